@@ -1,0 +1,25 @@
+//! `make bench [FILTER=name]`: measures the release binaries and prints each figure by its goal.
+//! `docs/performance.md` describes the methods. A missed goal is printed, not failed.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout)]
+
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+#[path = "../tests/integration/harness/mod.rs"]
+mod harness;
+mod heartbeat;
+mod measure;
+
+pub const AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/fleet-agent");
+pub const FLEETCTL: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/fleetctl");
+
+const SUITES: &[(&str, fn())] = &[("start", heartbeat::start), ("idle", heartbeat::idle)];
+
+fn main() {
+    let filters: Vec<String> =
+        std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    for (name, suite) in SUITES {
+        if filters.is_empty() || filters.iter().any(|filter| name.contains(filter)) {
+            println!("\n{name}");
+            suite();
+        }
+    }
+}

@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Installs whatever a task needs and this Debian or Ubuntu machine lacks, saying so first.
+# Usage: deps.sh demo|test|lint|bench
+set -euo pipefail
+PATH=$PATH:/usr/sbin:/sbin
+
+# PROGRAM:PACKAGE. A program that is already there, from wherever, is left alone.
+needs=(cc:gcc /usr/include/stdio.h:libc6-dev nats-server:nats-server)
+podman=(podman:podman runc:runc catatonit:catatonit iptables:iptables
+    /usr/lib/podman/netavark:netavark /usr/lib/podman/aardvark-dns:aardvark-dns)
+case ${1:-} in
+demo) ;;
+test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-linux) ;;
+lint) needs+=(shellcheck:shellcheck) ;;
+bench) needs+=(prometheus-node-exporter:prometheus-node-exporter ss:iproute2) ;;
+*)
+    echo "usage: $0 demo|test|lint|bench" >&2
+    exit 2
+    ;;
+esac
+
+missing=()
+for need in "${needs[@]}"; do
+    program=${need%:*}
+    [[ -e $program && $program == /* ]] || command -v "$program" >/dev/null || missing+=("${need#*:}")
+done
+((${#missing[@]})) || exit 0
+
+if ! command -v apt-get >/dev/null; then
+    echo "Please install: ${missing[*]}" >&2
+    exit 1
+fi
+echo "Installing with apt-get: ${missing[*]}"
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+
+# These packages enable servers that listen on every interface. Only their programs are wanted.
+services=()
+for package in "${missing[@]}"; do
+    case $package in nats-server | prometheus* | docker-registry) services+=("$package") ;; esac
+done
+
+"${as_root[@]}" apt-get update -qq || echo "Some package lists did not update; trying with the rest."
+"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+if ((${#services[@]})) && [[ -d /run/systemd/system ]]; then
+    echo "Turning off the services that came with them: ${services[*]}"
+    "${as_root[@]}" systemctl disable --now "${services[@]}"
+fi

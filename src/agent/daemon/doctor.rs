@@ -1,0 +1,164 @@
+//! `fleet-agent doctor`: the way to the server, one step at a time. It leaves no trace in the
+//! fleet's records, so it is safe beside a running agent.
+
+use super::{EXIT_CONFIG, Failure};
+use crate::agent::link;
+use crate::config::{Config, Source};
+use crate::net::nats::{Fault, NatsUrl, Notice, Session};
+use crate::protocol::subjects::{self, Report};
+use crate::sys::clock;
+use async_nats::HeaderMap;
+use async_nats::header::NATS_EXPECTED_STREAM;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::time::{Duration, Instant, SystemTime};
+use tokio::net::{TcpStream, lookup_host};
+use tokio::time::timeout;
+
+const STEP_DEADLINE: Duration = Duration::from_secs(10);
+
+/// The first thing that is wrong.
+struct Finding {
+    step: &'static str,
+    cause: String,
+    fix: &'static str,
+}
+
+fn finding(step: &'static str, cause: impl Display, fix: &'static str) -> Finding {
+    Finding { step, cause: cause.to_string(), fix }
+}
+
+fn say(verdict: &str, step: &str, detail: impl Display) {
+    let _ = writeln!(io::stdout(), "{verdict:<5}{step:<12}{detail}");
+}
+
+pub async fn examine(source: &Source) -> Result<ExitCode, Failure> {
+    let config = match source.load_with_files() {
+        Ok(config) => config,
+        Err(problems) => {
+            problems.to_string().lines().for_each(|line| say("FAIL", "config", line));
+            return Ok(EXIT_CONFIG.into());
+        }
+    };
+    let path = source.path().display();
+    say(
+        "ok",
+        "config",
+        format_args!("{path}: device {} of fleet {}", config.device_id, config.fleet),
+    );
+    let mut exit = ExitCode::SUCCESS;
+    for url in &config.nats.urls {
+        if let Err(Finding { step, cause, fix }) = examine_server(&config, url).await {
+            say("FAIL", step, cause);
+            say("", "fix", fix);
+            exit = ExitCode::FAILURE;
+        }
+    }
+    Ok(exit)
+}
+
+async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
+    reach(url.address().host(), url.address().port()).await?;
+    let started = Instant::now();
+    let opened = Session::open(&config.nats, url, &link::dial(config)).await;
+    let handshake = started.elapsed();
+    if let Err(error) = &opened {
+        match error.fault {
+            Fault::Files => return Err(finding("config", &error.cause, error.fix)),
+            Fault::Tls => return Err(finding("tls", &error.cause, error.fix)),
+            Fault::Unreachable => {
+                let fix =
+                    "check that this is NATS' client port, and that the URL's scheme suits it";
+                return Err(finding("nats", &error.cause, fix));
+            }
+            Fault::AuthRejected => {}
+        }
+    }
+    let offered = opened.as_ref().map(|session| session.client.server_info().tls_required);
+    match offered {
+        _ if url.demands_tls() || config.nats.tls.paths().next().is_some() => {
+            say("ok", "tls", "the server's certificate is valid");
+        }
+        Ok(true) => say("ok", "tls", "the server's certificate is valid"),
+        _ => say("-", "tls", "not required by this config"),
+    }
+    check_clock()?;
+    let session = opened.map_err(|error| finding("auth", error.cause, error.fix))?;
+    say("ok", "auth", format_args!("{url} let this device in"));
+    check_permissions(config, session, handshake).await
+}
+
+/// DNS, then TCP.
+async fn reach(host: &str, port: u16) -> Result<(), Finding> {
+    let addresses: Vec<SocketAddr> = within_deadline(lookup_host((host, port)))
+        .await
+        .map_err(|error| {
+            finding(
+                "dns",
+                format_args!("{host}: {error}"),
+                "check the host name and /etc/resolv.conf",
+            )
+        })?
+        .collect();
+    let shown: Vec<String> = addresses.iter().map(|address| address.ip().to_string()).collect();
+    say("ok", "dns", format_args!("{host} is {}", shown.join(", ")));
+    let mut failures = Vec::new();
+    for address in addresses {
+        match within_deadline(TcpStream::connect(address)).await {
+            Ok(_) => {
+                say("ok", "tcp", format_args!("{address} accepts connections"));
+                return Ok(());
+            }
+            Err(error) => failures.push(format!("{address}: {error}")),
+        }
+    }
+    let fix = "start the server, or check the port and any firewall between";
+    Err(finding("tcp", failures.join("; "), fix))
+}
+
+async fn within_deadline<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    timeout(STEP_DEADLINE, step).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+}
+
+fn check_clock() -> Result<(), Finding> {
+    let now = SystemTime::now();
+    if clock::is_behind(now) {
+        let cause = format!("it says {}, before this agent was built", clock::rfc3339(now));
+        return Err(finding("clock", cause, "set the clock, or let NTP through (UDP port 123)"));
+    }
+    say("ok", "clock", clock::rfc3339(now));
+    Ok(())
+}
+
+async fn check_permissions(
+    config: &Config,
+    mut session: Session,
+    handshake: Duration,
+) -> Result<(), Finding> {
+    let lost =
+        || finding("permissions", "the server closed the connection", "see the server's log");
+    // The header keeps these empty messages out of the streams.
+    let mut headers = HeaderMap::new();
+    headers.insert(NATS_EXPECTED_STREAM, "none");
+    for report in [Report::Info, Report::Event] {
+        let subject = report.subject(&config.fleet, &config.device_id);
+        let sent = session.client.publish_with_headers(subject, headers.clone(), "".into()).await;
+        sent.map_err(|_| lost())?;
+    }
+    let _held =
+        session.client.subscribe(subjects::roll_call(&config.fleet)).await.map_err(|_| lost())?;
+    // The server speaks up only to refuse. The handshake shows how long that could take.
+    match timeout(handshake * 2 + Duration::from_millis(500), session.notice()).await {
+        Ok(Notice::Denied(words)) => {
+            let words = crate::sys::text::escape(&words);
+            Err(finding("permissions", words, "allow that subject for this user on the server"))
+        }
+        Ok(Notice::Ended) => Err(lost()),
+        Err(_) => {
+            say("ok", "permissions", "the server refuses none of this device's subjects");
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The `fleet-agent` process: its arguments, exit codes, signals, reloads and systemd.
+
+mod doctor;
+mod notify;
+mod reload;
+mod run;
+
+use crate::config::document::Problems;
+use crate::config::{self, Source};
+use crate::net::http::ListenAddr;
+use crate::sys::{logging, random};
+use clap::{Parser, Subcommand};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+/// `EX_CONFIG` of sysexits.h. A restart won't help, so a service manager should not try one.
+const EXIT_CONFIG: u8 = 78;
+
+/// Reports this device to its fleet over NATS.
+#[derive(Debug, Parser)]
+#[command(
+    name = "fleet-agent",
+    version,
+    after_help = "RUST_LOG sets the log level: error, warn, info (default), debug or trace."
+)]
+pub struct Args {
+    /// The config file; config.d/*.toml beside it is read too
+    #[arg(short, long, global = true, value_name = "PATH", default_value = config::DEFAULT_PATH)]
+    config: PathBuf,
+
+    /// Serve /healthz, /readyz and /metrics here, such as :7777 for all interfaces
+    #[arg(long, value_name = "ADDR")]
+    debug_addr: Option<ListenAddr>,
+
+    /// How log lines look
+    #[arg(long, value_name = "FORMAT", default_value = "auto")]
+    log_format: logging::Format,
+
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Validate the config and print it as the agent understands it, without secrets
+    Check,
+    /// Try each step from the config to a working connection, and name the first that fails
+    Doctor,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Config(#[from] Problems),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub fn main() -> ExitCode {
+    let args = Args::parse();
+    random::seed();
+    let source = Source::new(&args.config);
+    let outcome = match args.command {
+        Some(Command::Check) => check(&source),
+        Some(Command::Doctor) => block_on(doctor::examine(&source)),
+        None => {
+            logging::init(args.log_format);
+            block_on(run::until_stopped(source, args.debug_addr))
+        }
+    };
+    outcome.unwrap_or_else(|failure| {
+        for line in failure.to_string().lines() {
+            match args.command {
+                None => tracing::error!("{line}"),
+                Some(_) => drop(writeln!(io::stderr(), "error: {line}")),
+            }
+        }
+        match failure {
+            Failure::Config(_) => EXIT_CONFIG.into(),
+            Failure::Io(_) => ExitCode::FAILURE,
+        }
+    })
+}
+
+fn check(source: &Source) -> Result<ExitCode, Failure> {
+    match io::stdout().write_all(source.load_with_files()?.effective().as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn block_on(work: impl Future<Output = Result<ExitCode, Failure>>) -> Result<ExitCode, Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .thread_keep_alive(Duration::from_secs(1))
+        .build()?;
+    let outcome = runtime.block_on(work);
+    // Don't wait for a DNS lookup that is stuck on its thread.
+    runtime.shutdown_background();
+    outcome
+}

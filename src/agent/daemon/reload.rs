@@ -1,0 +1,75 @@
+//! Notices a changed config, and refuses one that is broken.
+//!
+//! It polls metadata. inotify would need a watch on each folder that a link passes through, set up
+//! again after every swap, and sees nothing on some mounts.
+
+use crate::agent::Status;
+use crate::config::document::Problems;
+use crate::config::{Config, Source, Stamp};
+use crate::protocol::condition::Code;
+use crate::protocol::event::Level;
+use std::time::Duration;
+use tokio::time::sleep;
+
+const POLL: Duration = Duration::from_secs(2);
+
+/// A change must rest this long, since half of a file can be valid too.
+const SETTLE: Duration = Duration::from_millis(250);
+
+pub struct Reloader {
+    source: Source,
+    status: Status,
+    /// The files as they were when last accepted.
+    accepted: Stamp,
+}
+
+impl Reloader {
+    pub fn start(source: Source, status: Status) -> Result<(Self, Config), Problems> {
+        let accepted = source.stamp();
+        let config = source.load()?;
+        Ok((Self { source, status, accepted }, config))
+    }
+
+    /// Resolves when the files are worth reading again.
+    pub async fn due(&self) {
+        loop {
+            sleep(POLL).await;
+            let seen = self.source.stamp();
+            // What a refused edit lacked may be a certificate that is about to be copied in.
+            let refused = self.status.state().conditions.contains_key(&Code::ConfigInvalid);
+            if seen != self.accepted || refused {
+                sleep(SETTLE).await;
+                if self.source.stamp() == seen {
+                    return;
+                }
+            }
+        }
+    }
+
+    /// The new config, if it is valid and differs from `current`.
+    pub fn reload(&mut self, current: &Config) -> Option<Config> {
+        let stamp = self.source.stamp();
+        // New connection settings must be usable, or the edit would cut the device off.
+        let loaded = self.source.load().and_then(|new| match new.nats == current.nats {
+            true => Ok(new),
+            false => self.source.load_with_files(),
+        });
+        let new = match loaded {
+            Ok(new) => new,
+            Err(problems) => {
+                let problems = problems.to_string().replace('\n', "; ");
+                self.status
+                    .set(Code::ConfigInvalid, Some(format!("keeping the old config: {problems}")));
+                return None;
+            }
+        };
+        self.accepted = stamp;
+        self.status.set(Code::ConfigInvalid, None);
+        if new == *current {
+            return None;
+        }
+        let message = format!("applied {}", self.source.path().display());
+        self.status.event(Level::Info, "config-reloaded", message);
+        Some(new)
+    }
+}

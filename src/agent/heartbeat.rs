@@ -1,0 +1,223 @@
+//! Samples the device, and publishes DeviceInfo and queued events when they are due.
+
+use super::host::{Host, Sample};
+use super::link::Connection;
+use super::{LiveConfig, Status};
+use crate::config::Config;
+use crate::net::backoff::jitter;
+use crate::protocol::FORMAT;
+use crate::protocol::device_info::{DeviceInfo, RunState};
+use crate::protocol::event::Level;
+use crate::protocol::subjects::{self, Report};
+use async_nats::{Client, Subscriber};
+use futures_util::StreamExt;
+use serde::Serialize;
+use std::time::Duration;
+use tokio::time::{Instant, sleep_until, timeout};
+
+/// Heartbeats outside the schedule come from a budget: a few at once, then one a second.
+const EXTRA_EVERY: Duration = Duration::from_secs(1);
+const EXTRA_BURST: u32 = 3;
+
+/// The longest between two looks at the hardware, however slow the heartbeat.
+const MAX_SAMPLE_GAP: Duration = Duration::from_mins(1);
+
+/// The longest that a stuffed connection may hold up the loop, or the goodbye.
+const SEND_DEADLINE: Duration = Duration::from_secs(2);
+
+pub struct Heartbeat<H> {
+    config: LiveConfig,
+    host: H,
+    status: Status,
+    connection: Connection,
+    instance: String,
+    sample: Sample,
+    sample_due: Instant,
+    /// The last one published on this connection.
+    sent: Option<DeviceInfo>,
+}
+
+impl<H: Host> Heartbeat<H> {
+    pub fn new(config: LiveConfig, host: H, status: Status, connection: Connection) -> Self {
+        let instance = format!("{:012x}", fastrand::u64(..1 << 48));
+        Self {
+            config,
+            host,
+            status,
+            connection,
+            instance,
+            sample: Sample::default(),
+            sample_due: Instant::now(),
+            sent: None,
+        }
+    }
+
+    pub async fn run(mut self, stop: impl Future<Output = ()>) {
+        tokio::select! {
+            () = self.beat_for_ever() => {}
+            () = stop => {}
+        }
+        self.status.event(Level::Info, "agent-stopped", "asked to stop".into());
+        self.publish(RunState::Stopping).await;
+    }
+
+    async fn beat_for_ever(&mut self) {
+        let mut changes = self.status.changes();
+        let mut roll_calls: Option<Subscriber> = None;
+        let mut throttle = Throttle::new(Instant::now());
+        let mut due = Instant::now();
+        let mut changed = false;
+        loop {
+            let wake = due.min(self.sample_due);
+            self.status.pulse(wake);
+            tokio::select! {
+                biased;
+                () = sleep_until(wake) => {
+                    self.take_sample();
+                    changed = true;
+                    if Instant::now() >= due {
+                        self.sent = None;
+                        due = self.next_due();
+                        self.publish(RunState::Running).await;
+                    }
+                }
+                Ok(()) = self.connection.changed() => {
+                    roll_calls = self.subscribe().await;
+                    if roll_calls.is_some() {
+                        self.take_sample();
+                        self.sent = None;
+                        due = self.next_due();
+                        self.publish(RunState::Running).await;
+                    }
+                }
+                () = sleep_until(throttle.ready_at()), if changed => {
+                    changed = false;
+                    if self.publish(RunState::Running).await {
+                        throttle.spend(Instant::now());
+                        due = self.next_due();
+                    }
+                }
+                Ok(()) = self.config.changed() => changed = true,
+                Ok(()) = changes.changed() => changed = true,
+                Some(_) = async { roll_calls.as_mut()?.next().await }, if !changed => {
+                    self.sent = None;
+                    changed = true;
+                }
+            }
+        }
+    }
+
+    fn next_due(&self) -> Instant {
+        Instant::now() + jitter(self.config.borrow().heartbeat_interval)
+    }
+
+    fn client(&self) -> Option<Client> {
+        self.connection.borrow().clone()
+    }
+
+    async fn subscribe(&self) -> Option<Subscriber> {
+        let subject = subjects::roll_call(&self.config.borrow().fleet);
+        timeout(SEND_DEADLINE, self.client()?.subscribe(subject)).await.ok()?.ok()
+    }
+
+    fn take_sample(&mut self) {
+        self.sample = self.host.sample();
+        // Later than any jittered heartbeat, which takes its own sample: one wake-up serves both.
+        let gap = self.config.borrow().heartbeat_interval.min(MAX_SAMPLE_GAP);
+        self.sample_due = Instant::now() + gap.mul_f32(1.2);
+        for (code, problem) in self.sample.conditions.drain(..) {
+            self.status.set(code, problem);
+        }
+    }
+
+    /// Sends the queued events, and DeviceInfo if it is news. Tells whether it was.
+    async fn publish(&mut self, state: RunState) -> bool {
+        let Some(client) = self.client() else { return false };
+        let config = self.config.borrow().clone();
+        let info = self.device_info(&config, state);
+        let is_news = self.sent.as_ref().is_none_or(|sent| sent.differs_from(&info));
+        let sending = async {
+            if is_news {
+                send(&client, &config, Report::Info, &info).await?;
+                self.status.counters().heartbeats.inc();
+                self.sent = Some(info);
+            }
+            while let Some(event) = self.status.take_event() {
+                send(&client, &config, Report::Event, &event).await?;
+            }
+            if state == RunState::Stopping {
+                client.flush().await?;
+            }
+            Ok::<(), async_nats::Error>(())
+        };
+        // The link notices a dead connection by itself, and the next heartbeat repairs any loss.
+        if let Ok(Err(error)) = timeout(SEND_DEADLINE, sending).await {
+            tracing::debug!("heartbeat not sent: {error}");
+        }
+        is_news
+    }
+
+    fn device_info(&self, config: &Config, state: RunState) -> DeviceInfo {
+        DeviceInfo {
+            v: FORMAT,
+            device_id: config.device_id.clone(),
+            labels: config.all_labels(),
+            agent_version: env!("CARGO_PKG_VERSION").into(),
+            instance: self.instance.clone(),
+            interval_s: config.heartbeat_interval.as_secs_f64().ceil() as u32,
+            state,
+            inventory: self.sample.inventory.clone(),
+            usage: self.sample.usage.clone(),
+            allow: config.allow.iter().map(ToString::to_string).collect(),
+            plan_generation: 0,
+            workloads: Vec::new(),
+            conditions: self.status.state().wire_conditions(),
+        }
+    }
+}
+
+async fn send(
+    client: &Client,
+    config: &Config,
+    report: Report,
+    body: &impl Serialize,
+) -> Result<(), async_nats::Error> {
+    let subject = report.subject(&config.fleet, &config.device_id);
+    Ok(client.publish(subject, serde_json::to_vec(body)?.into()).await?)
+}
+
+/// A token bucket, kept as the time at which it is full again.
+struct Throttle {
+    full_at: Instant,
+}
+
+impl Throttle {
+    fn new(now: Instant) -> Self {
+        Self { full_at: now }
+    }
+
+    fn ready_at(&self) -> Instant {
+        self.full_at.checked_sub(EXTRA_EVERY * (EXTRA_BURST - 1)).unwrap_or(self.full_at)
+    }
+
+    fn spend(&mut self, now: Instant) {
+        self.full_at = self.full_at.max(now) + EXTRA_EVERY;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_throttle_allows_three_at_once_and_then_one_a_second() {
+        let start = Instant::now();
+        let (mut throttle, mut now) = (Throttle::new(start), start);
+        let seconds = [(); 6].map(|()| {
+            now = now.max(throttle.ready_at());
+            throttle.spend(now);
+            (now - start).as_secs()
+        });
+        assert_eq!(seconds, [0, 0, 0, 1, 2, 3]);
+    }
+}

@@ -1,0 +1,197 @@
+//! Keeps a NATS connection up for ever, and says why when there is none.
+
+use super::{LiveConfig, Status};
+use crate::config::{Config, Stamp};
+use crate::net::backoff::Backoff;
+use crate::net::nats::{ConnectError, Dial, Fault, Notice, Session};
+use crate::protocol::condition::Code;
+use crate::protocol::subjects::{self, Report};
+use async_nats::Client;
+use std::convert::Infallible;
+use std::time::Duration;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+
+const RETRY: Backoff = Backoff { first: Duration::from_millis(500), cap: Duration::from_secs(30) };
+
+/// A server that said no will say no again, so a revoked fleet must not hammer it.
+const RETRY_REJECTED: Backoff =
+    Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(5) };
+
+/// A connection that ends sooner counts as a failure, so a flapping link backs off too.
+const STABLE_AFTER: Duration = Duration::from_secs(10);
+
+/// How often a waiting link looks for replaced credentials.
+const FILE_CHECK: Duration = Duration::from_secs(1);
+
+/// The client, while there is a connection. Each connection has a new one, so nothing that was
+/// queued for an old connection is ever sent.
+pub type Connection = watch::Receiver<Option<Client>>;
+
+pub fn dial(config: &Config) -> Dial {
+    Dial {
+        name: format!("fleet-agent {}", config.device_id),
+        inbox_prefix: subjects::inbox(&config.device_id),
+        timeout: Duration::from_secs(15),
+        // At most a minute, which also keeps a NAT's mapping alive.
+        ping_interval: config
+            .heartbeat_interval
+            .clamp(Duration::from_secs(1), Duration::from_mins(1)),
+        backlog: 64,
+    }
+}
+
+pub async fn keep_up(
+    mut live: LiveConfig,
+    status: Status,
+    online: watch::Sender<Option<Client>>,
+) -> Infallible {
+    loop {
+        let config = live.borrow_and_update().clone();
+        let link = Link { config: &config, status: &status, online: &online };
+        tokio::select! {
+            never = link.reconnect_for_ever() => match never {},
+            () = other_settings(&mut live, &config) => link.go_offline(),
+        }
+    }
+}
+
+async fn other_settings(live: &mut LiveConfig, old: &Config) {
+    let differs = |new: &std::sync::Arc<Config>| {
+        new.nats != old.nats || new.heartbeat_interval != old.heartbeat_interval
+    };
+    if live.wait_for(differs).await.is_err() {
+        std::future::pending().await
+    }
+}
+
+struct Link<'a> {
+    config: &'a Config,
+    status: &'a Status,
+    online: &'a watch::Sender<Option<Client>>,
+}
+
+impl Link<'_> {
+    async fn reconnect_for_ever(&self) -> Infallible {
+        let (mut failures, mut rejections) = (0, 0);
+        loop {
+            let files = Stamp::of(self.config.nats.files());
+            let (policy, count) = match self.config.nats.connect(&dial(self.config)).await {
+                Ok(session) => {
+                    let started = Instant::now();
+                    self.hold(session).await;
+                    if started.elapsed() > STABLE_AFTER {
+                        (failures, rejections) = (0, 0);
+                    }
+                    (RETRY, &mut failures)
+                }
+                Err(error) => {
+                    self.status.counters().connect_failures.inc();
+                    self.report(Some(&error));
+                    match error.fault {
+                        Fault::AuthRejected => (RETRY_REJECTED, &mut rejections),
+                        _ => (RETRY, &mut failures),
+                    }
+                }
+            };
+            let delay = policy.delay(*count);
+            *count = count.saturating_add(1);
+            tracing::debug!("next NATS attempt in {delay:.1?}");
+            tokio::select! {
+                () = sleep(delay) => {}
+                () = self.files_replaced(files) => (failures, rejections) = (0, 0),
+            }
+        }
+    }
+
+    async fn files_replaced(&self, before: Stamp) {
+        if self.config.nats.files().next().is_none() {
+            return std::future::pending().await;
+        }
+        loop {
+            sleep(FILE_CHECK).await;
+            if Stamp::of(self.config.nats.files()) != before {
+                return;
+            }
+        }
+    }
+
+    /// Offers the connection to the other parts until it ends.
+    async fn hold(&self, mut session: Session) {
+        tracing::info!("connected to {}", session.url);
+        self.status.counters().connects.inc();
+        self.report(None);
+        self.status.set_server(Some(session.url.to_string()));
+        self.online.send_replace(Some(session.client.clone()));
+
+        // The server never confirms a publish, so a refusal is over when it stops being repeated.
+        let heartbeats = Report::Info.subject(&self.config.fleet, &self.config.device_id);
+        let patience = self.config.heartbeat_interval * 2 + Duration::from_secs(1);
+        let mut denied_until = None;
+        loop {
+            tokio::select! {
+                notice = session.notice() => match notice {
+                    Notice::Ended => break,
+                    Notice::Denied(words) if words.contains(&format!("\"{heartbeats}\"")) => {
+                        denied_until = Some(Instant::now() + patience);
+                        self.status.set(Code::NatsPermissionDenied, Some(denial(&words)));
+                    }
+                    Notice::Denied(words) => self.note_other_denial(&words),
+                },
+                () = sleep_until(denied_until.unwrap_or_else(Instant::now)), if denied_until.is_some() => {
+                    denied_until = None;
+                    self.status.set(Code::NatsPermissionDenied, None);
+                }
+            }
+        }
+        let lost = format!("{}: the connection was lost; reconnecting", session.url);
+        self.status.set(Code::NatsUnreachable, Some(lost));
+        self.go_offline();
+    }
+
+    /// Keeps the first: reporting each one would publish an event, which may be refused in turn.
+    fn note_other_denial(&self, words: &str) {
+        if !self.status.state().conditions.contains_key(&Code::NatsPermissionLimited) {
+            self.status.set(Code::NatsPermissionLimited, Some(denial(words)));
+        }
+    }
+
+    fn go_offline(&self) {
+        self.online.send_replace(None);
+        self.status.set_server(None);
+        self.status.set(Code::NatsPermissionDenied, None);
+        self.status.set(Code::NatsPermissionLimited, None);
+    }
+
+    /// Raises the one condition that explains `error`, and clears the others.
+    fn report(&self, error: Option<&ConnectError>) {
+        let current = error.map(|error| match error.fault {
+            Fault::Files => Code::CredentialsUnreadable,
+            Fault::Unreachable => Code::NatsUnreachable,
+            Fault::Tls => Code::NatsTlsFailed,
+            Fault::AuthRejected => Code::NatsAuthRejected,
+        });
+        for code in [
+            Code::CredentialsUnreadable,
+            Code::NatsUnreachable,
+            Code::NatsTlsFailed,
+            Code::NatsAuthRejected,
+        ] {
+            self.status.set(code, error.filter(|_| current == Some(code)).map(ToString::to_string));
+        }
+    }
+}
+
+fn denial(words: &str) -> String {
+    format!("{words}; allow that subject for this user on the server")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rejected_device_ends_up_waiting_minutes() {
+        assert!(RETRY_REJECTED.delay(8) >= Duration::from_secs(150));
+    }
+}

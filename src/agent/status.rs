@@ -1,0 +1,183 @@
+//! What the agent's parts say about themselves, for the heartbeat, the health endpoint and systemd.
+
+use crate::protocol::FORMAT;
+use crate::protocol::condition::{Code, Condition};
+use crate::protocol::event::{Event, Level};
+use crate::sys::text;
+use prometheus_client::metrics::counter::Counter;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+/// Events kept while offline. The oldest make room.
+const MAX_EVENTS: usize = 64;
+const MAX_CONDITION_BYTES: usize = 1024;
+const MAX_EVENT_BYTES: usize = 4096;
+
+/// How far past its due time the main loop may run before the agent counts as wedged.
+const OVERDUE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Status(Arc<Shared>);
+
+struct Shared {
+    state: watch::Sender<State>,
+    next_pulse: watch::Sender<Instant>,
+    counters: Counters,
+}
+
+#[derive(Default)]
+pub struct Counters {
+    pub heartbeats: Counter,
+    pub connects: Counter,
+    pub connect_failures: Counter,
+    pub events_dropped: Counter,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// The NATS server's URL, while connected.
+    pub server: Option<String>,
+    pub conditions: BTreeMap<Code, String>,
+    events: VecDeque<(Instant, Event)>,
+}
+
+impl State {
+    /// Why the agent isn't ready, a line a reason.
+    pub fn failures(&self) -> Vec<String> {
+        let failures = self.lines(true);
+        if failures.is_empty() && self.server.is_none() {
+            return vec![format!("{}: not connected yet", Code::NatsUnreachable.as_str())];
+        }
+        failures
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.lines(false)
+    }
+
+    fn lines(&self, failing: bool) -> Vec<String> {
+        let chosen = self.conditions.iter().filter(|(code, _)| code.fails_readiness() == failing);
+        chosen
+            .map(|(code, message)| format!("{}: {}", code.as_str(), text::escape(message)))
+            .collect()
+    }
+
+    pub fn wire_conditions(&self) -> Vec<Condition> {
+        let wire = |(code, message): (&Code, &String)| Condition {
+            code: code.as_str().into(),
+            message: message.clone(),
+        };
+        self.conditions.iter().map(wire).collect()
+    }
+}
+
+impl Default for Status {
+    fn default() -> Self {
+        Self(Arc::new(Shared {
+            state: watch::Sender::default(),
+            next_pulse: watch::Sender::new(Instant::now()),
+            counters: Counters::default(),
+        }))
+    }
+}
+
+impl Status {
+    pub fn state(&self) -> watch::Ref<'_, State> {
+        self.0.state.borrow()
+    }
+
+    /// Wakes when the state changes or an event is queued.
+    pub fn changes(&self) -> watch::Receiver<State> {
+        self.0.state.subscribe()
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.0.counters
+    }
+
+    /// Raises a condition with a message, or clears it. Only a change is logged and reported, so
+    /// a message must not hold anything that varies while the problem stays the same.
+    pub fn set(&self, code: Code, problem: Option<String>) {
+        let problem =
+            problem.map(|message| text::shorten(&message, MAX_CONDITION_BYTES).into_owned());
+        if self.state().conditions.get(&code) == problem.as_ref() {
+            return;
+        }
+        let Some(message) = problem else {
+            self.0.state.send_modify(|state| drop(state.conditions.remove(&code)));
+            return self.event(Level::Info, code.as_str(), "cleared".into());
+        };
+        self.0.state.send_modify(|state| drop(state.conditions.insert(code, message.clone())));
+        self.event(Level::Warning, code.as_str(), message);
+    }
+
+    pub fn set_server(&self, server: Option<String>) {
+        self.0.state.send_modify(|state| state.server = server);
+    }
+
+    /// Logs something that happened, and queues it for the operator.
+    pub fn event(&self, level: Level, reason: &str, message: String) {
+        let message = text::shorten(&message, MAX_EVENT_BYTES).into_owned();
+        match level {
+            Level::Info => tracing::info!("{reason}: {message}"),
+            Level::Warning => tracing::warn!("{reason}: {message}"),
+        }
+        let event = Event { v: FORMAT, level, reason: reason.into(), message, age_ms: 0 };
+        self.0.state.send_modify(|state| {
+            if state.events.len() == MAX_EVENTS {
+                state.events.pop_front();
+                self.counters().events_dropped.inc();
+            }
+            state.events.push_back((Instant::now(), event));
+        });
+    }
+
+    /// The oldest queued event, with its age.
+    pub fn take_event(&self) -> Option<Event> {
+        let mut oldest = None;
+        self.0.state.send_if_modified(|state| {
+            oldest = state.events.pop_front();
+            false
+        });
+        let (queued, event) = oldest?;
+        Some(Event { age_ms: queued.elapsed().as_millis() as u64, ..event })
+    }
+
+    /// The main loop's promise to come round again by `due`.
+    pub fn pulse(&self, due: Instant) {
+        self.0.next_pulse.send_replace(due);
+    }
+
+    pub fn is_wedged(&self) -> bool {
+        self.0.next_pulse.borrow().elapsed() > OVERDUE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_newest_events_wait_with_their_age() {
+        let status = Status::default();
+        (0..100).for_each(|n| status.event(Level::Info, "n", n.to_string()));
+        tokio::time::advance(Duration::from_secs(7)).await;
+        let events: Vec<Event> = std::iter::from_fn(|| status.take_event()).collect();
+        assert_eq!((events.len(), events[0].message.as_str(), events[0].age_ms), (64, "36", 7000));
+        assert_eq!(status.counters().events_dropped.get(), 36);
+    }
+
+    #[tokio::test]
+    async fn a_standing_condition_is_reported_once() {
+        let status = Status::default();
+        for problem in [None, Some("low"), Some("low"), None, None] {
+            status.set(Code::DiskLow, problem.map(String::from));
+        }
+        let messages: Vec<_> =
+            std::iter::from_fn(|| status.take_event()).map(|e| e.message).collect();
+        assert_eq!(messages, ["low", "cleared"]);
+    }
+}

@@ -1,0 +1,63 @@
+//! `fleetctl context`.
+
+use super::connection::Flags;
+use super::output::{self, Table};
+use crate::control::context::{self, Contexts};
+use crate::protocol::names::ContextName;
+use crate::sys::secret::Secrets;
+use anyhow::Result;
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Save this command's connection flags, and use them from now on
+    Save {
+        #[arg(default_value = "default")]
+        name: ContextName,
+    },
+    /// Switch to a saved context
+    Use { name: ContextName },
+    /// List the saved contexts
+    List,
+    /// Print the connection that commands would use, without secrets
+    Show,
+    /// Remove a saved context
+    Delete { name: ContextName },
+}
+
+pub fn run(command: Command, flags: &Flags) -> Result<()> {
+    match command {
+        Command::Save { name } => {
+            let target = flags.target()?;
+            target.nats.credentials.load()?;
+            target.nats.tls.load()?;
+            Contexts::locate()?.save(&name, &target)?;
+            output::print(format_args!("context {name} saved and in use"))
+        }
+        Command::Use { name } => {
+            Contexts::locate()?.select(&name)?;
+            output::print(format_args!("context {name} in use"))
+        }
+        Command::List => list(&Contexts::locate()?),
+        Command::Show => {
+            output::print(context::render(&flags.target()?, Secrets::Hidden).trim_end())
+        }
+        Command::Delete { name } => {
+            Contexts::locate()?.delete(&name)?;
+            output::print(format_args!("context {name} deleted"))
+        }
+    }
+}
+
+fn list(contexts: &Contexts) -> Result<()> {
+    let current = contexts.current()?;
+    let mut table = Table::new(&["CURRENT", "NAME", "FLEET", "SERVER"]);
+    for name in contexts.names()? {
+        let mark = if current.as_ref() == Some(&name) { "*" } else { " " };
+        let (fleet, server) = match contexts.load(&name) {
+            Ok(target) => (target.fleet.to_string(), output::join(&target.nats.urls)),
+            Err(error) => (String::new(), error.to_string()),
+        };
+        table.row([mark.into(), name.to_string(), fleet, server]);
+    }
+    table.print_or("No contexts. `fleetctl context save --server URL` makes one.")
+}

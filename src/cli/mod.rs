@@ -1,0 +1,57 @@
+//! `fleetctl`: arguments in, text out. The work itself is in `control`.
+
+mod args;
+mod connection;
+mod context;
+mod describe;
+mod dev;
+mod devices;
+mod events;
+mod outage;
+mod output;
+
+use crate::sys::{random, text};
+use anyhow::Result;
+use args::{Args, Command, Delete, Describe, Get};
+use clap::{CommandFactory, Parser};
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+pub fn main() -> ExitCode {
+    let args = Args::parse();
+    random::seed();
+    let outcome =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| {
+            let outcome = runtime.block_on(run(args));
+            runtime.shutdown_background();
+            outcome
+        });
+    match outcome.unwrap_or_else(|error| Err(error.into())) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::PipeClosed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            for line in text::chain(error.as_ref()).lines() {
+                let _ = writeln!(io::stderr(), "error: {}", text::escape(line));
+            }
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(Args { connection, command }: Args) -> Result<()> {
+    let target = || connection.target();
+    match command {
+        Command::Get(Get::Devices(args)) => devices::get(&target()?, args).await,
+        Command::Get(Get::Events(args)) => events::get(&target()?, args).await,
+        Command::Describe(Describe::Device { id }) => describe::device(&target()?, &id).await,
+        Command::Delete(Delete::Device { ids }) => devices::delete(&target()?, &ids).await,
+        Command::Context(command) => context::run(command, &connection),
+        Command::Dev(args) => dev::run(args).await,
+        Command::Completions { shell } => {
+            // The generator panics if a write fails.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Args::command(), "fleetctl", &mut script);
+            output::print(String::from_utf8_lossy(&script).trim_end())
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The `[nats]` and `[credentials]` sections, which the agent's config and fleetctl's contexts share.
+
+use super::document::{Field, Table};
+use super::render::TomlWriter;
+use crate::net::nats::{Credentials, Endpoint, NatsUrl, SecretSource};
+use crate::net::tls::TlsFiles;
+use crate::sys::text;
+
+const NATS_KEYS: &[&str] = &["urls", "tls"];
+const TLS_KEYS: &[&str] = &["ca", "cert", "key"];
+const CREDENTIAL_KEYS: &[&str] = &[
+    "type",
+    "nats_user",
+    "nats_pass",
+    "nats_pass_file",
+    "token",
+    "token_file",
+    "nkey",
+    "nkey_file",
+    "creds_file",
+];
+
+/// The keys of each section.
+pub const KEYS: [(&str, &[&str]); 3] =
+    [("credentials", CREDENTIAL_KEYS), ("nats", NATS_KEYS), ("nats.tls", TLS_KEYS)];
+
+const MAX_URLS: usize = 16;
+
+/// Each `type`, with the keys that go with it.
+const KINDS: [(&str, &[&str]); 5] = [
+    ("toml-shared", &["nats_user", "nats_pass", "nats_pass_file"]),
+    ("token", &["token", "token_file"]),
+    ("nkey", &["nkey", "nkey_file"]),
+    ("creds", &["creds_file"]),
+    ("none", &[]),
+];
+
+/// With `open_files`, a credentials or TLS file that can't be used is a mistake too.
+pub fn read(root: &Table<'_>, open_files: bool) -> Option<Endpoint> {
+    let (nats, login) = (root.section("nats"), root.section("credentials"));
+    let tls_table = nats.section("tls");
+    let tls = tls_files(&tls_table);
+    let credentials = credentials(&login);
+    let urls = nats
+        .require("urls", "add urls = [\"nats://HOST:4222\"] under [nats]")
+        .and_then(|field| urls(&field, &tls, credentials.as_ref()));
+    if open_files && let Err(error) = tls.load() {
+        tls_table.fail::<()>(format_args!("nats.tls: {error}"));
+    }
+    let credentials = credentials?;
+    // An inline seed is always checked: it can't be mended without editing the config.
+    if (open_files || credentials.file().is_none())
+        && let Err(error) = credentials.load()
+    {
+        let culprit = login.entries().find(|(key, _)| key.ends_with("_file") || *key == "nkey");
+        return culprit.map_or_else(|| login.fail(&error), |(_, field)| field.fail(&error));
+    }
+    Some(Endpoint { urls: urls?, credentials, tls })
+}
+
+fn urls(field: &Field<'_>, tls: &TlsFiles, login: Option<&Credentials>) -> Option<Vec<NatsUrl>> {
+    let lists: Vec<_> =
+        field.list().iter().map(|item| item.check(NatsUrl::parse_list(item.text()?))).collect();
+    let urls = lists.into_iter().collect::<Option<Vec<_>>>()?.concat();
+    let plain_websocket = urls.iter().any(|url| url.address().scheme() == "ws");
+    if !(1..=MAX_URLS).contains(&urls.len()) {
+        field.fail(format_args!("give 1 to {MAX_URLS} URLs"))
+    } else if plain_websocket && tls.paths().next().is_some() {
+        field.fail("ws:// has no TLS, but [nats.tls] is set; use wss://")
+    } else if login.is_some_and(|login| *login != Credentials::None)
+        && urls.iter().any(|url| url.login().is_some())
+    {
+        field.fail("a URL has a login, and so has [credentials]; keep one")
+    } else {
+        Some(urls)
+    }
+}
+
+fn tls_files(table: &Table<'_>) -> TlsFiles {
+    let path = |key| table.get(key).and_then(|field| field.path());
+    if table.get("key").is_some() {
+        table.require("cert", "a key needs its certificate");
+    }
+    TlsFiles { ca: path("ca"), cert: path("cert"), key: path("key") }
+}
+
+fn credentials(table: &Table<'_>) -> Option<Credentials> {
+    let (kind, keys) = match table.get("type") {
+        Some(field) => {
+            let given = field.text()?.trim();
+            let unknown = || field.fail(text::not_one_of(given, &KINDS.map(|(kind, _)| kind)));
+            KINDS.into_iter().find(|(kind, _)| *kind == given).or_else(unknown)?
+        }
+        None => {
+            let used = |keys: &[&str]| keys.iter().any(|key| table.get(key).is_some());
+            KINDS.into_iter().find(|(_, keys)| used(keys)).unwrap_or(("none", &[]))
+        }
+    };
+    for (key, field) in table.entries() {
+        if key != "type" && CREDENTIAL_KEYS.contains(&key) && !keys.contains(&key) {
+            field.fail::<()>(format_args!(
+                "not a key of type \"{kind}\"; keep one kind of credentials"
+            ));
+        }
+    }
+    Some(match kind {
+        "toml-shared" => {
+            let password = secret(table, "nats_pass");
+            let user = table.require("nats_user", "a password needs its user")?.text()?.to_owned();
+            Credentials::Password { user, password: password? }
+        }
+        "token" => Credentials::Token(secret(table, "token")?),
+        "nkey" => Credentials::Nkey(secret(table, "nkey")?),
+        "creds" => Credentials::Creds(table.require("creds_file", "name the .creds file")?.path()?),
+        _ => Credentials::None,
+    })
+}
+
+/// `key`, or the file that `key_file` names.
+fn secret(table: &Table<'_>, key: &str) -> Option<SecretSource> {
+    let file_key = format!("{key}_file");
+    match table.get(&file_key) {
+        Some(file) if table.get(key).is_some() => {
+            file.fail(format_args!("{key} is set too; keep one"))
+        }
+        Some(file) => file.path().map(SecretSource::File),
+        None => {
+            let inline = table.require(key, &format!("set it, or {file_key}"))?;
+            Some(SecretSource::Inline(inline.text()?.to_owned().into()))
+        }
+    }
+}
+
+/// Writes what [`read`] reads.
+pub fn write(out: &mut TomlWriter, endpoint: &Endpoint) {
+    out.section("nats");
+    let urls: Vec<String> = endpoint.urls.iter().map(|url| url.with_login(out.secrets())).collect();
+    out.list("urls", &urls);
+    let TlsFiles { ca, cert, key } = &endpoint.tls;
+    if endpoint.tls.paths().next().is_some() {
+        out.section("nats.tls");
+    }
+    for (name, path) in [("ca", ca), ("cert", cert), ("key", key)] {
+        path.iter().for_each(|path| out.path(name, path));
+    }
+    out.section("credentials");
+    let (kind, secret) = match &endpoint.credentials {
+        Credentials::None => ("none", None),
+        Credentials::Password { password, .. } => ("toml-shared", Some(("nats_pass", password))),
+        Credentials::Token(token) => ("token", Some(("token", token))),
+        Credentials::Nkey(seed) => ("nkey", Some(("nkey", seed))),
+        Credentials::Creds(path) => ("creds", Some(("creds", &SecretSource::File(path.clone())))),
+    };
+    out.text("type", kind);
+    if let Credentials::Password { user, .. } = &endpoint.credentials {
+        out.text("nats_user", user);
+    }
+    match secret {
+        Some((key, SecretSource::Inline(secret))) => out.secret(key, secret),
+        Some((key, SecretSource::File(path))) => out.path(&format!("{key}_file"), path),
+        None => {}
+    }
+}

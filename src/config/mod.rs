@@ -1,0 +1,68 @@
+//! The agent's config file, in three steps: `files` parses and merges, `validate` makes a
+//! [`Config`], and `render` writes one out again.
+
+pub mod document;
+pub mod endpoint;
+mod files;
+mod hardware_id;
+mod render;
+#[cfg(test)]
+mod tests;
+mod validate;
+
+pub use files::{Source, Stamp};
+pub use render::TomlWriter;
+
+use crate::net::http::ListenAddr;
+use crate::net::nats::Endpoint;
+use crate::protocol::labels::{self, Labels};
+use crate::protocol::names::{DeviceId, FleetName};
+use crate::protocol::permission::Permission;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub const DEFAULT_PATH: &str = "/etc/fleet-agent/config.toml";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Config {
+    pub device_id: DeviceId,
+    pub fleet: FleetName,
+    pub runtime_enabled: bool,
+    pub heartbeat_interval: Duration,
+    pub state_dir: PathBuf,
+    pub allow: BTreeSet<Permission>,
+    /// Those in the file. See [`Config::all_labels`].
+    pub labels: Labels,
+    pub nats: Endpoint,
+    pub health_listen: Option<ListenAddr>,
+}
+
+impl Config {
+    /// The defaults for everything that has one.
+    pub fn new(device_id: DeviceId, nats: Endpoint) -> Self {
+        Self {
+            device_id,
+            fleet: FleetName::default(),
+            runtime_enabled: true,
+            heartbeat_interval: Duration::from_secs(30),
+            state_dir: "/var/lib/fleet-agent".into(),
+            allow: BTreeSet::new(),
+            labels: Labels::new(),
+            nats,
+            health_listen: None,
+        }
+    }
+
+    /// The built-in labels, overlaid with the file's.
+    pub fn all_labels(&self) -> Labels {
+        let built_in = [
+            (labels::ARCH, labels::native_arch()),
+            (labels::OS, std::env::consts::OS),
+            (labels::DEVICE_ID, self.device_id.as_str()),
+        ];
+        let mut all = Labels::from(built_in.map(|(key, value)| (key.into(), value.into())));
+        all.extend(self.labels.clone());
+        all
+    }
+}

@@ -1,0 +1,76 @@
+//! The merged document into a [`Config`].
+
+use super::document::Table;
+use super::{Config, endpoint, hardware_id};
+use crate::protocol::labels::{self, Labels, MAX_LABELS};
+use crate::protocol::names::DeviceId;
+use crate::sys::text;
+use std::path::Path;
+use std::time::Duration;
+
+const SECTIONS: &[&str] = &["agent", "credentials", "nats", "labels", "health"];
+
+/// The keys of each section that has fixed ones.
+const KEYS: &[(&str, &[&str])] = &[
+    (
+        "agent",
+        &["device_id", "fleet", "runtime_enabled", "heartbeat_interval", "state_dir", "allow"],
+    ),
+    ("health", &["listen"]),
+];
+
+pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
+    root.refuse_unknown_in(SECTIONS, &[KEYS, &endpoint::KEYS].concat());
+    let agent = root.section("agent");
+    let device_id = device_id(&agent);
+    let labels = labels(&root.section("labels"), device_id.as_ref());
+    let nats = endpoint::read(root, open_files);
+    let fleet = agent.get("fleet").and_then(|field| field.parse());
+    let runtime_enabled = agent.get("runtime_enabled").and_then(|field| field.boolean());
+    let intervals = Duration::from_millis(100)..=Duration::from_hours(24);
+    let interval = agent.get("heartbeat_interval").and_then(|field| field.duration(intervals));
+    let state_dir = agent.get("state_dir").and_then(|field| field.path());
+    let allow = agent.get("allow").map(|field| field.list()).unwrap_or_default();
+    let allow = allow.iter().filter_map(|word| word.parse()).collect();
+    let health_listen = root.section("health").get("listen").and_then(|field| field.parse());
+
+    let defaults = Config::new(device_id?, nats?);
+    Some(Config {
+        fleet: fleet.unwrap_or(defaults.fleet),
+        runtime_enabled: runtime_enabled.unwrap_or(defaults.runtime_enabled),
+        heartbeat_interval: interval.unwrap_or(defaults.heartbeat_interval),
+        state_dir: state_dir.unwrap_or(defaults.state_dir),
+        allow,
+        labels,
+        health_listen,
+        ..defaults
+    })
+}
+
+fn device_id(agent: &Table<'_>) -> Option<DeviceId> {
+    match agent.get("device_id") {
+        Some(field) => field.parse(),
+        None => hardware_id::derive(Path::new("/")).or_else(|| {
+            agent.fail(
+                "agent.device_id is missing, and this machine has no board serial, network card \
+                 or machine-id to make one from; add device_id = \"…\" under [agent]",
+            )
+        }),
+    }
+}
+
+fn labels(table: &Table<'_>, device_id: Option<&DeviceId>) -> Labels {
+    if table.entries().count() > MAX_LABELS {
+        return table.fail(format_args!("more than {MAX_LABELS} labels")).unwrap_or_default();
+    }
+    let labels = table.entries().filter_map(|(key, field)| {
+        let value = field.text()?;
+        field.check(labels::check_key(key).and_then(|()| labels::check_value(value)))?;
+        if key == labels::DEVICE_ID && device_id.is_some_and(|id| id.as_str() != value) {
+            let value = text::quote(value);
+            return field.fail(format_args!("{value} is not this device's id; remove the label"));
+        }
+        Some((key.to_owned(), value.to_owned()))
+    });
+    labels.collect()
+}

@@ -1,0 +1,68 @@
+//! The fleet's events, stored and live.
+
+use super::feed::{Entry, Feed, Stored};
+use super::{Error, Target, Update};
+use crate::protocol::event::Event;
+use crate::protocol::names::DeviceId;
+use crate::protocol::subjects::{self, Report};
+use std::time::{Duration, SystemTime};
+
+#[derive(Debug, Clone)]
+pub struct DatedEvent {
+    pub device: DeviceId,
+    /// By the server's clock.
+    pub time: SystemTime,
+    pub event: Event,
+}
+
+pub struct EventLog(Feed);
+
+impl EventLog {
+    /// The log, and its `limit` latest events with the oldest first.
+    pub async fn load(
+        target: &Target,
+        device: Option<&DeviceId>,
+        limit: usize,
+    ) -> Result<(Self, Vec<DatedEvent>), Error> {
+        let mut log = Self(Feed::open(target, Report::Event, device));
+        let mut events = Vec::new();
+        let trim = |events: &mut Vec<DatedEvent>| {
+            events.sort_by_key(|event| event.time);
+            events.drain(..events.len().saturating_sub(limit));
+        };
+        loop {
+            match log.next().await {
+                Update::Item(event) => events.push(event),
+                Update::CaughtUp => break,
+                Update::Lost(error) => return Err(error),
+            }
+            if events.len() > limit.saturating_mul(2) {
+                trim(&mut events);
+            }
+        }
+        trim(&mut events);
+        Ok((log, events))
+    }
+
+    /// Passes over whatever isn't an event. Safe to cancel.
+    pub async fn next(&mut self) -> Update<DatedEvent> {
+        loop {
+            match self.0.next().await {
+                Update::Item(Entry::Message(message)) => {
+                    if let Some(event) = date(&message) {
+                        return Update::Item(event);
+                    }
+                }
+                Update::Item(_) => {}
+                Update::CaughtUp => return Update::CaughtUp,
+                Update::Lost(error) => return Update::Lost(error),
+            }
+        }
+    }
+}
+
+fn date(message: &Stored) -> Option<DatedEvent> {
+    let event: Event = serde_json::from_slice(&message.body).ok()?;
+    let time = message.time.checked_sub(Duration::from_millis(event.age_ms))?;
+    Some(DatedEvent { device: subjects::sender(&message.subject)?, time, event })
+}

@@ -1,0 +1,286 @@
+//! Reads a report stream from its start and then follows it, across lost connections.
+//!
+//! A message with a malformed header or subject makes `async-nats` drop its connection, and a
+//! stream would deliver it again each time. So a feed has a connection of its own, and after a
+//! loss it steps over the next messages with a request that returns them encoded in JSON.
+
+use super::fleet::ROLL_CALL_WAIT;
+use super::jetstream::{self, NO_MESSAGE};
+use super::{Error, Fleet, Target};
+use crate::net::backoff::Backoff;
+use crate::protocol::names::DeviceId;
+use crate::protocol::subjects::Report;
+use crate::sys::task::Task;
+use async_nats::{Message, StatusCode};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use serde::Deserialize;
+use serde_json::json;
+use std::convert::Infallible;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+
+/// Messages asked for at once. Even at their largest they fit a server's buffer for one client.
+const BATCH: u32 = 512;
+const PULL_EXPIRES: Duration = Duration::from_secs(5);
+const SILENCE: Duration = Duration::from_secs(15);
+const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(5) };
+
+/// Messages without headers in a row, after which stepping gives way to batches again.
+const CLEAN_RUN: u32 = 32;
+
+/// What a reader of the fleet learns next.
+#[derive(Debug)]
+pub enum Update<T> {
+    Item(T),
+    /// All that was stored has been delivered. Comes again after each loss.
+    CaughtUp,
+    /// Reading failed and is being tried again.
+    Lost(Error),
+}
+
+pub(super) enum Entry {
+    Message(Stored),
+    /// The server's clock.
+    Now(SystemTime),
+    /// The stream was replaced: what came before no longer exists.
+    Reset,
+    /// There is no JetStream, so only what is published from now on can be seen.
+    LiveOnly,
+}
+
+pub(super) struct Stored {
+    pub subject: String,
+    pub body: Bytes,
+    /// When the server received it.
+    pub time: SystemTime,
+}
+
+pub(super) struct Feed {
+    updates: mpsc::Receiver<Update<Entry>>,
+    _reader: Task,
+}
+
+impl Feed {
+    /// Every device's reports, or one's.
+    pub fn open(target: &Target, report: Report, device: Option<&DeviceId>) -> Self {
+        let (sender, updates) = mpsc::channel(BATCH as usize);
+        let fleet = &target.fleet;
+        let filter = device.map_or_else(|| report.wildcard(fleet), |id| report.subject(fleet, id));
+        let stream = report.stream(fleet);
+        let reader = Reader { report, stream, filter, sender, created: None, next: 1, steps: 0 };
+        Self { updates, _reader: Task::spawn(reader.run(target.clone())) }
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Update<Entry> {
+        self.updates.recv().await.unwrap_or(Update::Lost(Error::Disconnected))
+    }
+}
+
+struct Reader {
+    report: Report,
+    stream: String,
+    filter: String,
+    sender: mpsc::Sender<Update<Entry>>,
+    created: Option<String>,
+    /// The first sequence number not yet delivered.
+    next: u64,
+    /// Clean messages still to step over one by one.
+    steps: u32,
+}
+
+impl Reader {
+    async fn run(mut self, target: Target) {
+        let mut failures = 0;
+        loop {
+            let before = self.next;
+            let Err(error) = self.follow(&target).await;
+            let dropped = matches!(error, Error::Disconnected);
+            failures = if self.next == before { failures + 1 } else { 0 };
+            if dropped {
+                self.steps = CLEAN_RUN;
+            }
+            // One dropped connection may only mean a bad message, which is nothing to report.
+            if !dropped || failures > 1 {
+                self.send(Update::Lost(error)).await;
+                sleep(RETRY.delay(failures)).await;
+            }
+        }
+    }
+
+    async fn send(&self, update: Update<Entry>) {
+        // The task is aborted when the feed is dropped.
+        let _ = self.sender.send(update).await;
+    }
+
+    async fn follow(&mut self, target: &Target) -> Result<Infallible, Error> {
+        let mut fleet = Fleet::connect(target).await?;
+        loop {
+            let stream = match fleet.stream(self.report).await {
+                // A server that is starting, or electing a leader, can briefly look like this too.
+                Err(Error::NoJetStream)
+                    if self.report == Report::Info && self.created.is_none() =>
+                {
+                    return self.listen(fleet).await;
+                }
+                stream => stream?,
+            };
+            let replaced = self.created.as_ref().is_some_and(|known| *known != stream.created);
+            if replaced || stream.state.last_seq + 1 < self.next {
+                self.next = 1;
+                self.send(Update::Item(Entry::Reset)).await;
+            }
+            self.created = Some(stream.created);
+            self.step(&mut fleet, stream.state.last_seq).await?;
+            self.consume(&mut fleet, stream.state.last_seq).await?;
+        }
+    }
+
+    /// Reads one message a request, for as long as any might be malformed.
+    async fn step(&mut self, fleet: &mut Fleet, last: u64) -> Result<(), Error> {
+        #[derive(Deserialize)]
+        struct Answer {
+            message: Encoded,
+        }
+        #[derive(Deserialize)]
+        struct Encoded {
+            subject: String,
+            seq: u64,
+            time: String,
+            hdrs: Option<String>,
+            data: Option<String>,
+        }
+        let get = format!("STREAM.MSG.GET.{}", self.stream);
+        while self.steps > 0 && self.next <= last {
+            let wanted = json!({ "seq": self.next, "next_by_subj": self.filter });
+            let message = match jetstream::call::<Answer>(&mut fleet.session, &get, wanted).await {
+                Err(error) if error.is_api(NO_MESSAGE) => break,
+                answer => answer?.message,
+            };
+            let suspect = message.hdrs.is_some() || !message.subject.is_ascii();
+            self.steps = if suspect { CLEAN_RUN } else { self.steps - 1 };
+            let body = data_encoding::BASE64.decode(message.data.unwrap_or_default().as_bytes());
+            let time = jetstream::time(&message.time)?;
+            let stored =
+                Stored { subject: message.subject, body: body.unwrap_or_default().into(), time };
+            self.next = message.seq + 1;
+            self.send(Update::Item(Entry::Message(stored))).await;
+        }
+        Ok(())
+    }
+
+    /// Reads in batches through a temporary consumer. Returns when that needs making again.
+    async fn consume(&mut self, fleet: &mut Fleet, last: u64) -> Result<(), Error> {
+        #[derive(Deserialize)]
+        struct Consumer {
+            name: String,
+            created: String,
+            num_pending: u64,
+        }
+        let config = json!({ "stream_name": self.stream, "config": {
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": self.next,
+            "filter_subject": self.filter,
+            "ack_policy": "none",
+            "mem_storage": true,
+            "num_replicas": 1,
+            "inactive_threshold": SILENCE.as_nanos() as u64,
+        }});
+        let create = format!("CONSUMER.CREATE.{}", self.stream);
+        let consumer: Consumer = jetstream::call(&mut fleet.session, &create, config).await?;
+        // The only way to ask a 2.9 server the time.
+        self.send(Update::Item(Entry::Now(jetstream::time(&consumer.created)?))).await;
+
+        let client = fleet.session.client.clone();
+        let inbox = client.new_inbox();
+        let mut messages =
+            client.subscribe(inbox.clone()).await.map_err(|_| Error::Disconnected)?;
+        let pull = format!("$JS.API.CONSUMER.MSG.NEXT.{}.{}", self.stream, consumer.name);
+        let batch =
+            json!({ "batch": BATCH, "expires": PULL_EXPIRES.as_nanos() as u64 }).to_string();
+        let (mut at_end, mut announced) = (consumer.num_pending == 0, false);
+        let (mut outstanding, mut delivered) = (0, 0);
+        loop {
+            if at_end && !std::mem::replace(&mut announced, true) {
+                self.send(Update::CaughtUp).await;
+            }
+            if outstanding == 0 {
+                let asked =
+                    client.publish_with_reply(pull.clone(), inbox.clone(), batch.clone().into());
+                asked.await.map_err(|_| Error::Disconnected)?;
+                outstanding = BATCH;
+            }
+            let message = tokio::select! {
+                // What arrived before a drop comes first, so that `next` stops at the culprit.
+                biased;
+                message = messages.next() => message.ok_or(Error::Disconnected)?,
+                notice = fleet.session.notice() => return Err(notice.into()),
+                () = sleep(SILENCE) => return Ok(()),
+            };
+            match Delivery::of(&message) {
+                Some(delivery) if delivery.count == delivered + 1 => {
+                    (outstanding, delivered) = (outstanding - 1, delivery.count);
+                    at_end = delivery.pending == 0 || delivery.sequence >= last;
+                    self.next = delivery.sequence + 1;
+                    self.send(Update::Item(Entry::Message(stored(message, delivery.time)))).await;
+                }
+                None if announced && message.status == Some(StatusCode::TIMEOUT) => outstanding = 0,
+                // A gap, a consumer that is gone, or pending messages that were purged meanwhile.
+                _ => {
+                    sleep(RETRY.first).await;
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// Without JetStream: calls the roll, and passes on whatever is published.
+    async fn listen(&mut self, mut fleet: Fleet) -> Result<Infallible, Error> {
+        let subscribed = fleet.session.client.subscribe(self.filter.clone()).await;
+        let mut messages = subscribed.map_err(|_| Error::Disconnected)?;
+        self.send(Update::Item(Entry::LiveOnly)).await;
+        self.send(Update::Item(Entry::Now(SystemTime::now()))).await;
+        fleet.roll_call().await?;
+        let (answered, mut announced) = (Instant::now() + ROLL_CALL_WAIT, false);
+        loop {
+            tokio::select! {
+                Some(message) = messages.next() => {
+                    self.send(Update::Item(Entry::Message(stored(message, SystemTime::now())))).await;
+                }
+                () = sleep_until(answered), if !announced => {
+                    announced = true;
+                    self.send(Update::CaughtUp).await;
+                }
+                notice = fleet.session.notice() => return Err(notice.into()),
+            }
+        }
+    }
+}
+
+fn stored(message: Message, time: SystemTime) -> Stored {
+    Stored { subject: message.subject.to_string(), body: message.payload, time }
+}
+
+/// What the server says of a stored message, in the reply subject. No publisher can forge that.
+#[derive(Debug, PartialEq)]
+struct Delivery {
+    sequence: u64,
+    /// Counts this consumer's deliveries, from 1.
+    count: u64,
+    time: SystemTime,
+    pending: u64,
+}
+
+impl Delivery {
+    fn of(message: &Message) -> Option<Self> {
+        let tokens: Vec<&str> =
+            message.reply.as_ref()?.strip_prefix("$JS.ACK.")?.split('.').collect();
+        // The longer form starts with a domain and an account.
+        let numbers = tokens.get(if tokens.len() > 7 { 5 } else { 3 }..)?;
+        let number = |index: usize| numbers.get(index)?.parse::<u64>().ok();
+        let time = UNIX_EPOCH + Duration::from_nanos(number(2)?);
+        Some(Self { sequence: number(0)?, count: number(1)?, time, pending: number(3)? })
+    }
+}

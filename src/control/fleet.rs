@@ -1,0 +1,108 @@
+//! An operator's connection to one fleet, and the streams that hold the fleet's reports.
+
+use super::Error;
+use super::jetstream::{self, STREAM_NOT_FOUND, StreamInfo};
+use crate::net::nats::{Dial, Endpoint, Session};
+use crate::protocol::MAX_REPORT_BYTES;
+use crate::protocol::names::{DeviceId, FleetName};
+use crate::protocol::subjects::{self, Report};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use std::time::Duration;
+
+/// How long devices get to answer a roll call: their throttle, and a slow link's round trip.
+pub(super) const ROLL_CALL_WAIT: Duration = Duration::from_millis(1500);
+
+/// JetStream reserves this much storage for each of the two streams.
+const MAX_STREAM_BYTES: u64 = 256 << 20;
+
+/// Which fleet, on which servers.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Target {
+    pub nats: Endpoint,
+    pub fleet: FleetName,
+}
+
+pub struct Fleet {
+    pub(super) session: Session,
+    pub name: FleetName,
+}
+
+impl Fleet {
+    pub async fn connect(target: &Target) -> Result<Self, Error> {
+        let dial = Dial {
+            name: "fleetctl".into(),
+            inbox_prefix: "_INBOX".into(),
+            timeout: Duration::from_secs(5),
+            ping_interval: Duration::from_secs(10),
+            backlog: 65_536,
+        };
+        Ok(Self { session: target.nats.connect(&dial).await?, name: target.fleet.clone() })
+    }
+
+    /// The stream of `report`. On first use it makes both streams, and gives the devices that
+    /// were already running a moment to appear in them.
+    pub(super) async fn stream(&mut self, report: Report) -> Result<StreamInfo, Error> {
+        let info = format!("STREAM.INFO.{}", report.stream(&self.name));
+        match jetstream::call(&mut self.session, &info, Value::Null).await {
+            Err(error) if error.is_api(STREAM_NOT_FOUND) => {}
+            known => return known,
+        }
+        self.create_streams().await?;
+        self.roll_call().await?;
+        tokio::time::sleep(ROLL_CALL_WAIT).await;
+        jetstream::call(&mut self.session, &info, Value::Null).await
+    }
+
+    /// Makes whichever stream is missing. One that exists keeps its settings.
+    pub async fn create_streams(&mut self) -> Result<(), Error> {
+        const NAME_IN_USE: u64 = 10058;
+        for (report, per_device, max_age) in
+            [(Report::Event, 200, Duration::from_hours(7 * 24)), (Report::Info, 4, Duration::ZERO)]
+        {
+            let name = report.stream(&self.name);
+            let config = json!({
+                "name": name,
+                "subjects": [report.wildcard(&self.name)],
+                "storage": "file",
+                "discard": "old",
+                "max_msgs_per_subject": per_device,
+                "max_age": max_age.as_nanos() as u64,
+                "max_bytes": MAX_STREAM_BYTES,
+                "max_msg_size": MAX_REPORT_BYTES,
+                // An acknowledgement goes wherever the publisher asks, and a rollup header erases
+                // other devices' messages.
+                "no_ack": true,
+                "allow_rollup_hdrs": false,
+            });
+            let create = format!("STREAM.CREATE.{name}");
+            match jetstream::call::<IgnoredAny>(&mut self.session, &create, config).await {
+                Err(error) if !error.is_api(NAME_IN_USE) => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn roll_call(&self) -> Result<(), Error> {
+        let sent = self.session.client.publish(subjects::roll_call(&self.name), "".into()).await;
+        sent.map_err(|_| Error::Disconnected)
+    }
+
+    /// Erases a device's heartbeats and events, and tells whether there were any.
+    pub async fn forget(&mut self, device: &DeviceId) -> Result<bool, Error> {
+        #[derive(Deserialize)]
+        struct Purged {
+            purged: u64,
+        }
+        let mut erased = 0;
+        for report in [Report::Info, Report::Event] {
+            self.stream(report).await?;
+            let purge = format!("STREAM.PURGE.{}", report.stream(&self.name));
+            let filter = json!({ "filter": report.subject(&self.name, device) });
+            erased += jetstream::call::<Purged>(&mut self.session, &purge, filter).await?.purged;
+        }
+        Ok(erased > 0)
+    }
+}

@@ -1,0 +1,64 @@
+//! A [`FleetView`] that keeps itself up to date.
+
+use super::feed::{Entry, Feed};
+use super::view::FleetView;
+use super::{Error, Target, Update};
+use crate::protocol::names::DeviceId;
+use crate::protocol::subjects::Report;
+use std::time::{Instant, SystemTime};
+
+pub struct FleetWatch {
+    feed: Feed,
+    pub view: FleetView,
+    /// The server's time, and when it was learnt.
+    clock: (SystemTime, Instant),
+    live_only: bool,
+}
+
+impl FleetWatch {
+    /// The whole fleet or one device, as of now.
+    pub async fn load(target: &Target, device: Option<&DeviceId>) -> Result<Self, Error> {
+        let mut watch = Self {
+            feed: Feed::open(target, Report::Info, device),
+            view: FleetView::default(),
+            clock: (SystemTime::now(), Instant::now()),
+            live_only: false,
+        };
+        loop {
+            match watch.next().await {
+                Update::Item(_) => {}
+                Update::CaughtUp => return Ok(watch),
+                Update::Lost(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Takes in the next heartbeat, and tells whose it was. Safe to cancel.
+    pub async fn next(&mut self) -> Update<DeviceId> {
+        loop {
+            match self.feed.next().await {
+                Update::Item(Entry::Message(message)) => {
+                    if let Some(id) = self.view.apply(&message.subject, &message.body, message.time)
+                    {
+                        return Update::Item(id);
+                    }
+                }
+                Update::Item(Entry::Now(now)) => self.clock = (now, Instant::now()),
+                Update::Item(Entry::Reset) => self.view = FleetView::default(),
+                Update::Item(Entry::LiveOnly) => self.live_only = true,
+                Update::CaughtUp => return Update::CaughtUp,
+                Update::Lost(error) => return Update::Lost(error),
+            }
+        }
+    }
+
+    /// By the server's clock, the only one that liveness is judged by.
+    pub fn now(&self) -> SystemTime {
+        self.clock.0 + self.clock.1.elapsed()
+    }
+
+    /// Whether the server has no JetStream, and so no memory of devices that aren't connected.
+    pub fn is_live_only(&self) -> bool {
+        self.live_only
+    }
+}

@@ -1,0 +1,11 @@
+//! The `fleet-agent` and `fleetctl` binaries as a library. `docs/architecture.md` has the code map.
+
+pub mod agent;
+#[cfg(feature = "operator")]
+pub mod cli;
+pub mod config;
+#[cfg(feature = "operator")]
+pub mod control;
+pub mod net;
+pub mod protocol;
+pub mod sys;

@@ -1,0 +1,163 @@
+//! A small HTTP/1 server for health and metrics, with bounds on what a client can hold.
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, StatusCode};
+use hyper_util::rt::TokioIo;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::fmt;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+use std::time::Duration;
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::sys::{task::Task, text};
+
+const MAX_CONNECTIONS: usize = 64;
+const CONNECTION_DEADLINE: Duration = Duration::from_secs(10);
+
+pub type Response = hyper::Response<Full<Bytes>>;
+
+/// `IP:PORT`, `localhost:PORT`, or `:PORT` for all interfaces.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ListenAddr {
+    host: Option<IpAddr>,
+    port: u16,
+}
+
+impl FromStr for ListenAddr {
+    type Err = String;
+
+    fn from_str(given: &str) -> Result<Self, String> {
+        let parsed = match given.rsplit_once(':').unwrap_or(("", given)) {
+            ("", port) => port.parse().ok().map(|port| Self { host: None, port }),
+            ("localhost", port) => {
+                port.parse().ok().map(|port| Self { host: Some(Ipv4Addr::LOCALHOST.into()), port })
+            }
+            _ => given.parse::<SocketAddr>().ok().map(Self::from),
+        };
+        parsed.ok_or_else(|| {
+            format!(
+                "{} is not an address to listen on; write \"127.0.0.1:7777\", or \":7777\" for all interfaces",
+                text::quote(given)
+            )
+        })
+    }
+}
+
+impl From<SocketAddr> for ListenAddr {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: Some(address.ip()), port: address.port() }
+    }
+}
+
+impl fmt::Display for ListenAddr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host {
+            Some(host) => SocketAddr::new(host, self.port).fmt(f),
+            None => write!(f, ":{}", self.port),
+        }
+    }
+}
+
+impl ListenAddr {
+    pub async fn bind(self) -> io::Result<TcpListener> {
+        if let Some(host) = self.host {
+            return TcpListener::bind((host, self.port)).await;
+        }
+        // `[::]` takes IPv4 as well, but some kernels have no IPv6.
+        match TcpListener::bind((Ipv6Addr::UNSPECIFIED, self.port)).await {
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+                TcpListener::bind((Ipv4Addr::UNSPECIFIED, self.port)).await
+            }
+            bound => bound,
+        }
+    }
+}
+
+/// The next connection. Failures, such as running out of descriptors, pass: wait and go on.
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) => return accepted,
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
+/// A plain-text response.
+pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
+}
+
+/// A response in Prometheus' text format.
+pub fn metrics(registry: &prometheus_client::registry::Registry) -> Response {
+    let mut body = String::new();
+    if prometheus_client::encoding::prometheus_text::encode(&mut body, registry).is_err() {
+        return text(StatusCode::INTERNAL_SERVER_ERROR, "can't encode the metrics\n");
+    }
+    let mut response = text(StatusCode::OK, body);
+    let format = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+    response.headers_mut().insert(CONTENT_TYPE, format);
+    response
+}
+
+/// Answers GET and HEAD by path, one request a connection, for ever.
+pub async fn serve<F>(listener: TcpListener, answer: F) -> Infallible
+where
+    F: Fn(&str) -> Response + Clone + Send + Sync + 'static,
+{
+    let mut connections = VecDeque::new();
+    loop {
+        let (stream, _) = accept(&listener).await;
+        let answer = answer.clone();
+        let service = service_fn(move |request: Request<Incoming>| {
+            std::future::ready(Ok::<_, Infallible>(match *request.method() {
+                Method::GET | Method::HEAD => answer(request.uri().path()),
+                _ => text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n"),
+            }))
+        });
+        // The oldest makes room, so that idle clients can't lock a liveness probe out.
+        if connections.len() == MAX_CONNECTIONS {
+            connections.pop_front();
+        }
+        connections.push_back(Task::spawn(async move {
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .half_close(true)
+                .max_buf_size(16 * 1024)
+                .serve_connection(TokioIo::new(stream), service);
+            let _ = tokio::time::timeout(CONNECTION_DEADLINE, connection).await;
+        }));
+        // A burst of arrivals must not push out connections that never had their turn.
+        tokio::task::yield_now().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_as_people_write_them() {
+        let shown = |given: &str| given.parse::<ListenAddr>().map(|address| address.to_string());
+        assert_eq!(shown(":7777").unwrap(), ":7777");
+        assert_eq!(shown("7777").unwrap(), ":7777");
+        assert_eq!(shown("localhost:80").unwrap(), "127.0.0.1:80");
+        assert_eq!(shown("[::1]:80").unwrap(), "[::1]:80");
+        for bad in ["", ":", ":70000", "127.0.0.1", "::1", "example.com:80"] {
+            assert!(shown(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Why a connection failed, as a kind to act on and words to show.
+
+use super::NatsUrl;
+use crate::net::tls::TlsFault;
+use crate::sys::text;
+use async_nats::ConnectErrorKind as Kind;
+use std::error::Error;
+
+/// Ordered by how far the attempt got.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    /// A credentials or TLS file can't be used.
+    Files,
+    Unreachable,
+    Tls,
+    AuthRejected,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{cause}; {fix}")]
+pub struct ConnectError {
+    pub fault: Fault,
+    pub cause: String,
+    pub fix: &'static str,
+}
+
+const CHECK_SERVER: &str = "check the URL, that nats-server is running, and any firewall between";
+
+impl ConnectError {
+    pub(super) fn files(cause: impl ToString) -> Self {
+        let fix = "put a valid file there, readable by this user";
+        Self { fault: Fault::Files, cause: cause.to_string(), fix }
+    }
+
+    pub(super) fn timed_out(url: &NatsUrl) -> Self {
+        Self::at(url, Fault::Unreachable, "no answer from a NATS server in time", CHECK_SERVER)
+    }
+
+    fn at(url: &NatsUrl, fault: Fault, cause: &str, fix: &'static str) -> Self {
+        // Part of the cause can be the server's own text.
+        Self { fault, cause: format!("{url}: {}", text::escape(&text::shorten(cause, 300))), fix }
+    }
+
+    pub(super) fn classify(url: &NatsUrl, error: &async_nats::ConnectError) -> Self {
+        if let Some(tls) = TlsFault::find(error) {
+            return Self::at(url, Fault::Tls, &tls.cause, tls.fix);
+        }
+        let cause = error.source().map_or_else(|| error.to_string(), text::chain);
+        let lapsed = ["authentication expired", "authentication revoked"];
+        let rejected = lapsed.iter().any(|words| cause.to_lowercase().contains(words));
+        match error.kind() {
+            kind if rejected || kind == Kind::AuthorizationViolation => Self::at(
+                url,
+                Fault::AuthRejected,
+                "the server rejected the credentials",
+                "check them against the server's configuration",
+            ),
+            Kind::TimedOut => Self::timed_out(url),
+            Kind::Dns => Self::at(
+                url,
+                Fault::Unreachable,
+                &cause,
+                "check the host name and this machine's DNS settings",
+            ),
+            Kind::Tls if cause.contains("does not offer it") => Self::at(
+                url,
+                Fault::Tls,
+                "the server does not offer TLS",
+                "turn TLS on in the server, or use nats:// with no TLS settings",
+            ),
+            Kind::Tls => Self::at(url, Fault::Tls, &cause, "check the TLS settings on both sides"),
+            _ => Self::at(url, Fault::Unreachable, &cause, CHECK_SERVER),
+        }
+    }
+
+    /// One error for a round of attempts: every cause, with the kind of the one that got furthest.
+    pub(super) fn combine(failures: impl Iterator<Item = Self>) -> Self {
+        let mut combined = Self { fault: Fault::Files, cause: String::new(), fix: CHECK_SERVER };
+        let mut causes = Vec::new();
+        for failure in failures {
+            if failure.fault >= combined.fault {
+                (combined.fault, combined.fix) = (failure.fault, failure.fix);
+            }
+            causes.push(failure.cause);
+        }
+        causes.dedup();
+        combined.cause = causes.join("; ");
+        combined
+    }
+}

@@ -1,0 +1,108 @@
+//! One connection, from its handshake to its end.
+//!
+//! `async-nats` would reconnect by itself, but with the files that it read at first, without
+//! saying why attempts fail, and replaying what was queued meanwhile. So a session never outlives
+//! its socket, and its owner opens the next one.
+
+use super::{ConnectError, Credentials, Endpoint, NatsUrl};
+use async_nats::connection::State;
+use async_nats::{Client, Event, ServerError};
+use std::time::Duration;
+use tokio::sync::mpsc;
+
+/// How a client presents itself and how patient it is.
+#[derive(Debug, Clone)]
+pub struct Dial {
+    /// Shown in the server's monitoring.
+    pub name: String,
+    pub inbox_prefix: String,
+    /// For each address of a server.
+    pub timeout: Duration,
+    /// A link that stays silent for three of these is given up.
+    pub ping_interval: Duration,
+    /// Messages that may wait in one subscription.
+    pub backlog: usize,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// The server refused a publish or a subscription, in its own words.
+    Denied(String),
+    Ended,
+}
+
+pub struct Session {
+    pub client: Client,
+    pub url: NatsUrl,
+    notices: mpsc::Receiver<Notice>,
+}
+
+impl Session {
+    pub async fn open(
+        endpoint: &Endpoint,
+        url: &NatsUrl,
+        dial: &Dial,
+    ) -> Result<Self, ConnectError> {
+        let credentials = match &endpoint.credentials {
+            Credentials::None => url.login().unwrap_or(&Credentials::None),
+            configured => configured,
+        };
+        let (sender, notices) = mpsc::channel(16);
+        let mut options = credentials
+            .load()
+            .map_err(ConnectError::files)?
+            .tls_client_config(endpoint.tls.load().map_err(ConnectError::files)?)
+            .name(&dial.name)
+            .custom_inbox_prefix(&dial.inbox_prefix)
+            .connection_timeout(dial.timeout)
+            .ping_interval(dial.ping_interval)
+            .subscription_capacity(dial.backlog)
+            .client_capacity(64)
+            .read_buffer_capacity(4096)
+            // A cluster advertises its private addresses, which a device behind NAT can't reach.
+            .ignore_discovered_servers()
+            .max_reconnects(1)
+            .event_callback(move |event| {
+                // A full queue loses nothing that matters: the channel closing also means the end.
+                if let Some(notice) = notice_of(event) {
+                    let _ = sender.try_send(notice);
+                }
+                std::future::ready(())
+            });
+        if !url.demands_tls() && endpoint.tls.paths().next().is_none() {
+            options = options.tls_optional();
+        }
+        // The client's own timeout leaves out the DNS lookup.
+        let client = tokio::time::timeout(dial.timeout * 3, options.connect(url.address()))
+            .await
+            .map_err(|_| ConnectError::timed_out(url))?
+            .map_err(|error| ConnectError::classify(url, &error))?;
+        // The client insists on one attempt to reconnect. Port 0 makes that fail on the spot.
+        let dead_end = client.set_server_pool("nats://127.0.0.1:0");
+        match tokio::time::timeout(dial.timeout, dead_end).await {
+            Ok(Ok(())) => Ok(Self { client, url: url.clone(), notices }),
+            _ => Err(ConnectError::timed_out(url)),
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.client.connection_state() == State::Connected
+    }
+
+    /// The next thing that the server or the client has to say. Safe to cancel.
+    pub async fn notice(&mut self) -> Notice {
+        self.notices.recv().await.unwrap_or(Notice::Ended)
+    }
+}
+
+fn notice_of(event: Event) -> Option<Notice> {
+    match event {
+        Event::Disconnected | Event::Closed => Some(Notice::Ended),
+        Event::ServerError(ServerError::Other(words))
+            if words.starts_with("Permissions Violation") =>
+        {
+            Some(Notice::Denied(words))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,63 @@
+//! Health problems. One code names a problem in the log, `/readyz`, DeviceInfo and
+//! `docs/troubleshooting.md`.
+
+use serde::{Deserialize, Serialize};
+
+/// A problem as it travels. The code is text, so that readers pass on ones they don't know.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Condition {
+    pub code: String,
+    #[serde(default)]
+    pub message: String,
+}
+
+macro_rules! codes {
+    ($($name:ident = $text:literal, $fails:literal;)*) => {
+        /// The problems that this version can have.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Code { $($name),* }
+
+        impl Code {
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$name => $text),* }
+            }
+
+            /// Whether the agent can't do its job meanwhile. The others are warnings.
+            pub fn fails_readiness(self) -> bool {
+                match self { $(Self::$name => $fails),* }
+            }
+        }
+    };
+}
+
+codes! {
+    NatsUnreachable = "nats-unreachable", true;
+    NatsTlsFailed = "nats-tls-failed", true;
+    NatsAuthRejected = "nats-auth-rejected", true;
+    NatsPermissionDenied = "nats-permission-denied", true;
+    NatsPermissionLimited = "nats-permission-limited", false;
+    CredentialsUnreadable = "credentials-unreadable", true;
+    ClockBehind = "clock-behind", false;
+    ConfigInvalid = "config-invalid", false;
+    HealthListenFailed = "health-listen-failed", false;
+    DiskLow = "disk-low", false;
+    DiskReadOnly = "disk-read-only", false;
+    Undervoltage = "undervoltage", false;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_troubleshooting_page_has_a_row_for_every_code() {
+        let page = include_str!("../../docs/troubleshooting.md");
+        for code in Code::ALL {
+            let readiness = if code.fails_readiness() { "503" } else { "200" };
+            let row = format!("| `{}` | {readiness} |", code.as_str());
+            assert!(page.contains(&row), "missing: {row}");
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Names that are safe as a subject token, a label value and a file name.
+
+use crate::sys::text;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::str::FromStr;
+
+const MAX_NAME: usize = 63;
+
+/// Defines a string that only `$check` lets in, from a user or from the wire.
+macro_rules! checked_name {
+    ($(#[$doc:meta])* $name:ident, $check:expr) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(try_from = "String")]
+        pub struct $name(String);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = String;
+
+            fn try_from(given: String) -> Result<Self, String> {
+                $check(given.as_str()).map(|()| Self(given))
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(given: &str) -> Result<Self, String> {
+                given.to_owned().try_into()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+
+checked_name!(DeviceId, |given| check("device id", given));
+checked_name!(FleetName, |given| check("fleet name", given));
+
+checked_name!(
+    /// Names one of fleetctl's saved contexts.
+    ContextName, |given| check("context name", given));
+
+impl Default for FleetName {
+    fn default() -> Self {
+        Self("default".into())
+    }
+}
+
+/// One to 63 letters, digits and `inner` characters, with a letter or digit at each end.
+pub(super) fn is_word(given: &str, inner: &str) -> bool {
+    let plain = |c: char| c.is_ascii_alphanumeric();
+    given.len() <= MAX_NAME
+        && given.starts_with(plain)
+        && given.ends_with(plain)
+        && given.chars().all(|c| plain(c) || inner.contains(c))
+}
+
+fn check(what: &str, given: &str) -> Result<(), String> {
+    if is_word(given, "-_") {
+        return Ok(());
+    }
+    Err(format!(
+        "{} is not a valid {what}; use 1 to {MAX_NAME} letters, digits, - and _, with a letter or digit at each end",
+        text::quote(given)
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_that_means_something_in_a_subject_or_path_is_a_name() {
+        for bad in ["", "a.b", "*", ">", "a b", "a\r\nPUB", "../a", "-a", "é", &"a".repeat(64)] {
+            assert!(bad.parse::<DeviceId>().is_err(), "{bad:?}");
+            assert!(serde_json::from_value::<DeviceId>(bad.into()).is_err(), "{bad:?}");
+        }
+        assert_eq!("Till_07-a".parse::<DeviceId>().unwrap().as_str(), "Till_07-a");
+    }
+}

@@ -1,0 +1,98 @@
+use super::*;
+use serde_json::Value;
+use std::process::Command;
+
+pub const JETSTREAM: &str = "jetstream { store_dir: store }";
+
+/// A real nats-server. `NATS_SERVER` names another build than the one on `PATH`.
+pub struct Nats {
+    pub port: u16,
+    pub dir: Dir,
+    process: Option<Process>,
+}
+
+impl Nats {
+    /// With JetStream and no login.
+    pub fn start() -> Self {
+        Self::with(JETSTREAM)
+    }
+
+    pub fn with(settings: &str) -> Self {
+        let mut nats = Self::stopped(settings);
+        nats.resume();
+        nats
+    }
+
+    pub fn stopped(settings: &str) -> Self {
+        let nats = Self { port: free_port(), dir: Dir::new(), process: None };
+        nats.configure(settings);
+        nats
+    }
+
+    /// Takes effect at once if the server is running.
+    pub fn configure(&self, settings: &str) {
+        self.dir.write("nats.conf", format!("listen: 127.0.0.1:{}\n{settings}\n", self.port));
+        if let Some(process) = &self.process {
+            let reloads = || process.log().matches("Reloaded server configuration").count();
+            let before = reloads();
+            process.signal(Signal::HUP);
+            wait_until("the server to reload", || reloads() > before);
+        }
+    }
+
+    pub fn resume(&mut self) {
+        let program = std::env::var("NATS_SERVER").unwrap_or("nats-server".into());
+        let process =
+            Process::spawn(command(&program, &["-c", "nats.conf"]).current_dir(self.dir.path()));
+        process.wait_log("Server is ready");
+        self.process = Some(process);
+    }
+
+    pub fn stop(&mut self) {
+        self.process.take().unwrap().end(Signal::INT);
+    }
+
+    /// Restarts with nothing stored.
+    pub fn wipe(&mut self) {
+        self.stop();
+        std::fs::remove_dir_all(self.dir.join("store")).unwrap();
+        self.resume();
+    }
+
+    pub fn url(&self) -> String {
+        format!("nats://127.0.0.1:{}", self.port)
+    }
+
+    pub fn ctl_command(&self, args: &[&str]) -> Command {
+        let mut command = command(FLEETCTL, args);
+        command.env("NATS_URL", self.url());
+        command
+    }
+
+    #[track_caller]
+    pub fn ctl(&self, args: &[&str]) -> Outcome {
+        run(&mut self.ctl_command(args))
+    }
+
+    #[track_caller]
+    pub fn devices(&self) -> Vec<Value> {
+        serde_json::from_value(self.ctl(&["get", "devices", "-o", "json"]).json()).unwrap()
+    }
+
+    #[track_caller]
+    pub fn wait_device(&self, id: &str, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        wait_for(&format!("{id}: {what}"), || {
+            self.devices().into_iter().find(|device| device["device_id"] == id && holds(device))
+        })
+    }
+
+    #[track_caller]
+    pub fn wait_status(&self, id: &str, status: &str) -> Value {
+        self.wait_device(id, status, |device| device["status"] == status)
+    }
+}
+
+/// The codes of a DeviceInfo's conditions.
+pub fn codes(device: &Value) -> Vec<&str> {
+    device["conditions"].as_array().unwrap().iter().map(|c| c["code"].as_str().unwrap()).collect()
+}

@@ -1,0 +1,100 @@
+use super::DEADLINE;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+/// A port that stays this process's own, even while its server is down. It lies below the range
+/// that the kernel hands out, and a lock file keeps other test processes off it.
+pub fn free_port() -> u16 {
+    static HELD: Mutex<Vec<File>> = Mutex::new(Vec::new());
+    let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("ports");
+    std::fs::create_dir_all(&folder).unwrap();
+    loop {
+        let port = fastrand::u16(20_000..24_000);
+        let lock = File::create(folder.join(port.to_string())).unwrap();
+        if lock.try_lock().is_ok() && TcpStream::connect(("127.0.0.1", port)).is_err() {
+            HELD.lock().unwrap().push(lock);
+            return port;
+        }
+    }
+}
+
+/// The status and body of a GET on loopback.
+pub fn http_get(port: u16, path: &str) -> Option<(u16, String)> {
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
+    stream.set_read_timeout(Some(DEADLINE / 10)).unwrap();
+    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).ok()?;
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).ok()?;
+    let (head, body) = answer.split_once("\r\n\r\n")?;
+    Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned()))
+}
+
+/// A TCP relay that can go silent without closing anything, as a NAT or a modem does.
+pub struct Relay {
+    pub port: u16,
+    state: Arc<RelayState>,
+}
+
+#[derive(Default)]
+struct RelayState {
+    accepted: AtomicUsize,
+    /// Connections numbered below this one forward nothing.
+    silent_below: AtomicUsize,
+}
+
+impl Relay {
+    pub fn to(target: u16) -> Self {
+        let port = free_port();
+        let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
+        let state = Arc::<RelayState>::default();
+        let shared = state.clone();
+        thread::spawn(move || {
+            for near in listener.incoming().flatten() {
+                let number = shared.accepted.fetch_add(1, SeqCst);
+                let Ok(far) = TcpStream::connect(("127.0.0.1", target)) else { continue };
+                for (from, to) in [(&near, &far), (&far, &near)] {
+                    let (from, to, shared) =
+                        (from.try_clone().unwrap(), to.try_clone().unwrap(), shared.clone());
+                    thread::spawn(move || {
+                        forward(from, to, || number < shared.silent_below.load(SeqCst))
+                    });
+                }
+            }
+        });
+        Self { port, state }
+    }
+
+    pub fn connections(&self) -> usize {
+        self.state.accepted.load(SeqCst)
+    }
+
+    /// Stops forwarding, for new connections too.
+    pub fn go_silent(&self) {
+        self.state.silent_below.store(usize::MAX, SeqCst);
+    }
+
+    /// Lets new connections through. The old ones stay dead.
+    pub fn heal(&self) {
+        self.state.silent_below.store(self.connections(), SeqCst);
+    }
+}
+
+fn forward(mut from: TcpStream, mut to: TcpStream, silent: impl Fn() -> bool) -> io::Result<()> {
+    to.set_nodelay(true)?;
+    let mut buffer = [0; 16384];
+    loop {
+        let length = from.read(&mut buffer).unwrap_or(0);
+        match (silent(), length) {
+            (true, _) => {
+                thread::sleep(DEADLINE * 2);
+                return Ok(());
+            }
+            (false, 0) => return to.shutdown(Shutdown::Write),
+            (false, _) => to.write_all(&buffer[..length])?,
+        }
+    }
+}
