@@ -106,7 +106,7 @@ fn credentials(table: &Table<'_>) -> Option<Credentials> {
     Some(match kind {
         "toml-shared" => {
             let password = secret(table, "nats_pass");
-            let user = table.require("nats_user", "a password needs its user")?.text()?.to_owned();
+            let user = filled(&table.require("nats_user", "a password needs its user")?)?;
             Credentials::Password { user, password: password? }
         }
         "token" => Credentials::Token(secret(table, "token")?),
@@ -126,8 +126,16 @@ fn secret(table: &Table<'_>, key: &str) -> Option<SecretSource> {
         Some(file) => file.path().map(SecretSource::File),
         None => {
             let inline = table.require(key, &format!("set it, or {file_key}"))?;
-            Some(SecretSource::Inline(inline.text()?.to_owned().into()))
+            Some(SecretSource::Inline(filled(&inline)?.into()))
         }
+    }
+}
+
+/// An empty login is nearly always a template's unset variable.
+fn filled(field: &Field<'_>) -> Option<String> {
+    match field.text()? {
+        "" => field.fail("the value is empty; fill it in"),
+        text => Some(text.to_owned()),
     }
 }
 

@@ -97,6 +97,8 @@ fn advice(line: &str, cause: &str) -> Option<String> {
     let label_like = key.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
     let fix = if line.starts_with("//") || line.starts_with(';') {
         "comments start with #"
+    } else if line.starts_with("```") {
+        "remove the ``` lines that came with the pasted text"
     } else if value.is_some() && label_like && key.contains('/') {
         return Some(format!("a key with / needs quotes: {} = …", text::quote(key)));
     } else if line.contains(['“', '”', '‘', '’']) {
