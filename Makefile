@@ -1,6 +1,6 @@
-.PHONY: demo test lint bench release
+.PHONY: demo test test-all test-versions lint bench release
 
-# A private server and three agents on this machine, until Ctrl-C.
+# A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
 	@scripts/deps.sh demo
 	cargo build --locked
@@ -10,6 +10,13 @@ demo:
 test:
 	@scripts/deps.sh test
 	scripts/as-root.sh test --locked -- --test-threads=6 $(FILTER)
+
+# With the slow suites.
+test-all: test test-versions
+
+test-versions:
+	@scripts/deps.sh test
+	scripts/test-versions.sh $(FILTER)
 
 lint:
 	@scripts/deps.sh lint

@@ -7,11 +7,17 @@
 mod harness;
 mod heartbeat;
 mod measure;
+mod workload;
 
 pub const AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/fleet-agent");
 pub const FLEETCTL: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/fleetctl");
 
-const SUITES: &[(&str, fn())] = &[("start", heartbeat::start), ("idle", heartbeat::idle)];
+const SUITES: &[(&str, fn())] = &[
+    ("start", heartbeat::start),
+    ("idle", heartbeat::idle),
+    ("apply", workload::apply),
+    ("workload-idle", workload::idle),
+];
 
 fn main() {
     let filters: Vec<String> =

@@ -7,12 +7,14 @@ PATH=$PATH:/usr/sbin:/sbin
 # PROGRAM:PACKAGE. A program that is already there, from wherever, is left alone.
 needs=(cc:gcc /usr/include/stdio.h:libc6-dev nats-server:nats-server)
 podman=(podman:podman runc:runc catatonit:catatonit iptables:iptables
-    /usr/lib/podman/netavark:netavark /usr/lib/podman/aardvark-dns:aardvark-dns)
+    /usr/lib/podman/netavark:netavark /usr/lib/podman/aardvark-dns:aardvark-dns
+    /usr/share/doc/busybox-static/copyright:busybox-static)
 case ${1:-} in
-demo) ;;
-test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-linux) ;;
+demo) needs+=("${podman[@]}") ;;
+test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-linux
+    curl:curl script:bsdutils docker-registry:docker-registry htpasswd:apache2-utils) ;;
 lint) needs+=(shellcheck:shellcheck) ;;
-bench) needs+=(prometheus-node-exporter:prometheus-node-exporter ss:iproute2) ;;
+bench) needs+=("${podman[@]}" prometheus-node-exporter:prometheus-node-exporter ss:iproute2) ;;
 *)
     echo "usage: $0 demo|test|lint|bench" >&2
     exit 2

@@ -9,6 +9,7 @@ use crate::protocol::FORMAT;
 use crate::protocol::device_info::{DeviceInfo, RunState};
 use crate::protocol::event::Level;
 use crate::protocol::subjects::{self, Report};
+use crate::sys::task;
 use async_nats::{Client, Subscriber};
 use futures_util::StreamExt;
 use serde::Serialize;
@@ -18,6 +19,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 /// Heartbeats outside the schedule come from a budget: a few at once, then one a second.
 const EXTRA_EVERY: Duration = Duration::from_secs(1);
 const EXTRA_BURST: u32 = 3;
+/// One change tends to bring others, and a single heartbeat can tell them all.
+const GATHER: Duration = Duration::from_millis(50);
 
 /// The longest between two looks at the hardware, however slow the heartbeat.
 const MAX_SAMPLE_GAP: Duration = Duration::from_mins(1);
@@ -66,7 +69,8 @@ impl<H: Host> Heartbeat<H> {
         let mut roll_calls: Option<Subscriber> = None;
         let mut throttle = Throttle::new(Instant::now());
         let mut due = Instant::now();
-        let mut changed = false;
+        let mut changed: Option<Instant> = None;
+        let note = |changed: Option<Instant>| changed.or(Some(Instant::now()));
         loop {
             let wake = due.min(self.sample_due);
             self.status.pulse(wake);
@@ -74,7 +78,7 @@ impl<H: Host> Heartbeat<H> {
                 biased;
                 () = sleep_until(wake) => {
                     self.take_sample();
-                    changed = true;
+                    changed = note(changed);
                     if Instant::now() >= due {
                         self.sent = None;
                         due = self.next_due();
@@ -90,18 +94,18 @@ impl<H: Host> Heartbeat<H> {
                         self.publish(RunState::Running).await;
                     }
                 }
-                () = sleep_until(throttle.ready_at()), if changed => {
-                    changed = false;
+                () = task::until(changed.map(|at| throttle.ready_at().max(at + GATHER))) => {
+                    changed = None;
                     if self.publish(RunState::Running).await {
                         throttle.spend(Instant::now());
                         due = self.next_due();
                     }
                 }
-                Ok(()) = self.config.changed() => changed = true,
-                Ok(()) = changes.changed() => changed = true,
-                Some(_) = async { roll_calls.as_mut()?.next().await }, if !changed => {
+                Ok(()) = self.config.changed() => changed = note(changed),
+                Ok(()) = changes.changed() => changed = note(changed),
+                Some(_) = async { roll_calls.as_mut()?.next().await }, if changed.is_none() => {
                     self.sent = None;
-                    changed = true;
+                    changed = note(changed);
                 }
             }
         }
@@ -158,10 +162,11 @@ impl<H: Host> Heartbeat<H> {
     }
 
     fn device_info(&self, config: &Config, state: RunState) -> DeviceInfo {
-        DeviceInfo {
+        let status = self.status.state();
+        let mut info = DeviceInfo {
             v: FORMAT,
             device_id: config.device_id.clone(),
-            labels: config.all_labels(),
+            labels: status.record.relabel(config.all_labels()),
             agent_version: env!("CARGO_PKG_VERSION").into(),
             instance: self.instance.clone(),
             interval_s: config.heartbeat_interval.as_secs_f64().ceil() as u32,
@@ -169,10 +174,13 @@ impl<H: Host> Heartbeat<H> {
             inventory: self.sample.inventory.clone(),
             usage: self.sample.usage.clone(),
             allow: config.allow.iter().map(ToString::to_string).collect(),
-            plan_generation: 0,
-            workloads: Vec::new(),
-            conditions: self.status.state().wire_conditions(),
-        }
+            no_runtime: !config.runtime_enabled,
+            plan_generation: status.plan_generation,
+            workloads: status.workloads.values().cloned().collect(),
+            conditions: status.wire_conditions(),
+        };
+        info.shrink_to_fit();
+        info
     }
 }
 

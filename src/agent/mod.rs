@@ -6,36 +6,74 @@ mod health;
 mod heartbeat;
 pub mod host;
 mod link;
+mod plan;
+pub mod runtime;
 mod status;
+pub mod store;
+mod workloads;
 
 pub use status::Status;
 
 use crate::config::Config;
 use crate::protocol::event::Level;
 use host::Host;
+use runtime::Runtime;
 use std::sync::Arc;
+use store::{Documents, Store};
 use tokio::sync::watch;
 
 /// The config in force. The device id, fleet, state folder and runtime must stay as they were
 /// when the agent started; everything else applies as it changes.
 pub type LiveConfig = watch::Receiver<Arc<Config>>;
 
-pub struct Agent<H> {
+/// Where a device's workloads run, and where it remembers them.
+pub struct Platform<R> {
+    pub runtime: R,
+    pub store: Arc<dyn Store>,
+}
+
+pub struct Agent<H, R> {
     pub config: LiveConfig,
     pub host: H,
+    /// None for a device that only reports.
+    pub platform: Option<Platform<R>>,
     pub status: Status,
 }
 
-impl<H: Host> Agent<H> {
+impl<H: Host, R: Runtime> Agent<H, R> {
     /// Works until `stop` resolves, then says goodbye.
     pub async fn run(self, stop: impl Future<Output = ()>) {
-        let Self { config, host, status } = self;
+        let Self { config, host, platform, status } = self;
         let version = env!("CARGO_PKG_VERSION");
         status.event(Level::Info, "agent-started", format!("fleet-agent {version} started"));
+        status.forget_workloads();
+        let (orders, ordered) = watch::channel(workloads::Orders::new());
+        let (mut documents, mut supervisor, mut held) = (None, None, Vec::new());
+        if let Some(Platform { runtime, store }) = platform {
+            let saved = documents.insert(Arc::new(Documents::new(store, status.clone()))).clone();
+            let started = workloads::Supervisor::start(
+                runtime,
+                saved,
+                config.clone(),
+                status.clone(),
+                ordered,
+            );
+            (supervisor, held) = (Some(started.0), started.1);
+        }
+        let follower = plan::Follower::new(
+            config.clone(),
+            status.clone(),
+            orders,
+            documents,
+            &std::mem::take(&mut held),
+        );
         let (online, connection) = watch::channel(None);
-        let heartbeat = heartbeat::Heartbeat::new(config.clone(), host, status.clone(), connection);
+        let heartbeat =
+            heartbeat::Heartbeat::new(config.clone(), host, status.clone(), connection.clone());
         tokio::select! {
             never = link::keep_up(config, status, online) => match never {},
+            never = follower.run(connection) => match never {},
+            Some(never) = async { Some(supervisor?.run().await) } => match never {},
             () = heartbeat.run(stop) => {}
         }
     }

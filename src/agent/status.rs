@@ -3,6 +3,9 @@
 use crate::protocol::FORMAT;
 use crate::protocol::condition::{Code, Condition};
 use crate::protocol::event::{Event, Level};
+use crate::protocol::names::DeploymentName;
+use crate::protocol::record::DeviceRecord;
+use crate::protocol::workload::WorkloadStatus;
 use crate::sys::text;
 use prometheus_client::metrics::counter::Counter;
 use std::collections::{BTreeMap, VecDeque};
@@ -41,6 +44,9 @@ pub struct State {
     /// The NATS server's URL, while connected.
     pub server: Option<String>,
     pub conditions: BTreeMap<Code, String>,
+    pub plan_generation: u64,
+    pub record: DeviceRecord,
+    pub workloads: BTreeMap<DeploymentName, WorkloadStatus>,
     events: VecDeque<(Instant, Event)>,
 }
 
@@ -118,14 +124,49 @@ impl Status {
         self.0.state.send_modify(|state| state.server = server);
     }
 
+    pub fn set_plan(&self, generation: u64, record: Option<&DeviceRecord>) {
+        let record = record.cloned().unwrap_or_default();
+        self.0.state.send_if_modified(|state| {
+            let changed = (state.plan_generation, &state.record) != (generation, &record);
+            (state.plan_generation, state.record) = (generation, record);
+            changed
+        });
+    }
+
+    pub fn set_workload(&self, name: &DeploymentName, status: Option<WorkloadStatus>) {
+        self.0.state.send_modify(|state| {
+            match status {
+                Some(status) => state.workloads.insert(name.clone(), status),
+                None => state.workloads.remove(name),
+            };
+        });
+    }
+
+    /// Drops what an earlier agent in this process said about its workloads.
+    pub fn forget_workloads(&self) {
+        self.0.state.send_modify(|state| state.workloads.clear());
+        for code in [Code::RuntimeUnavailable, Code::StateUnreadable, Code::StateUnwritable] {
+            self.set(code, None);
+        }
+    }
+
     /// Logs something that happened, and queues it for the operator.
     pub fn event(&self, level: Level, reason: &str, message: String) {
-        let message = text::shorten(&message, MAX_EVENT_BYTES).into_owned();
+        self.queue(None, level, reason, &message);
+    }
+
+    pub fn workload_event(&self, name: &DeploymentName, level: Level, reason: &str, message: &str) {
+        self.queue(Some(name.clone()), level, reason, message);
+    }
+
+    fn queue(&self, deployment: Option<DeploymentName>, level: Level, reason: &str, message: &str) {
+        let message = text::shorten(message, MAX_EVENT_BYTES).into_owned();
+        let event =
+            Event { v: FORMAT, level, reason: reason.into(), message, deployment, age_ms: 0 };
         match level {
-            Level::Info => tracing::info!("{reason}: {message}"),
-            Level::Warning => tracing::warn!("{reason}: {message}"),
+            Level::Info => tracing::info!("{reason}: {}", event.text()),
+            Level::Warning => tracing::warn!("{reason}: {}", event.text()),
         }
-        let event = Event { v: FORMAT, level, reason: reason.into(), message, age_ms: 0 };
         self.0.state.send_modify(|state| {
             if state.events.len() == MAX_EVENTS {
                 state.events.pop_front();

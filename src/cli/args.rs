@@ -1,7 +1,9 @@
 //! The tree of commands. A command with several flags declares them beside its code.
 
-use super::{connection, context, dev, devices, events};
-use crate::protocol::names::DeviceId;
+use super::{
+    apply, backup, connection, context, deployments, dev, devices, events, pods, records, secrets,
+};
+use crate::protocol::names::{DeploymentName, DeviceId};
 use clap::{Parser, Subcommand};
 
 /// Looks after a fleet of devices that run fleet-agent.
@@ -16,6 +18,8 @@ pub struct Args {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Run a manifest or a Compose file on the devices that it selects
+    Apply(apply::Args),
     /// List things
     #[command(subcommand)]
     Get(Get),
@@ -25,6 +29,19 @@ pub enum Command {
     /// Remove things
     #[command(subcommand)]
     Delete(Delete),
+    /// Set or remove labels
+    #[command(subcommand)]
+    Label(records::Label),
+    /// Manage devices' variables
+    #[command(subcommand, aliases = ["vars", "variable"])]
+    Var(records::Var),
+    /// Manage secrets
+    #[command(subcommand, alias = "secrets")]
+    Secret(secrets::Command),
+    /// Save the plan, specs, secrets and devices' settings in a file
+    Backup(backup::BackupArgs),
+    /// Put a backup back on the server
+    Restore(backup::RestoreArgs),
     /// Save and switch between connections
     #[command(subcommand)]
     Context(context::Command),
@@ -40,6 +57,15 @@ pub enum Get {
     /// Devices, and whether they are online
     #[command(aliases = ["device", "nodes", "node"])]
     Devices(devices::GetArgs),
+    /// Deployments, and how they are doing
+    #[command(aliases = ["deployment", "deploy"])]
+    Deployments(deployments::GetArgs),
+    /// Containers on devices
+    #[command(aliases = ["pod", "po"])]
+    Pods(pods::GetArgs),
+    /// Secrets, without their values
+    #[command(alias = "secret")]
+    Secrets(secrets::ListArgs),
     /// What happened on devices
     #[command(alias = "event")]
     Events(events::GetArgs),
@@ -47,13 +73,19 @@ pub enum Get {
 
 #[derive(Debug, Subcommand)]
 pub enum Describe {
-    /// A device's labels, hardware, conditions and latest events
+    /// A device's labels, workloads, hardware, conditions and latest events
     #[command(aliases = ["devices", "node"])]
     Device { id: DeviceId },
+    /// A deployment's manifest, how it is doing on each device, and its latest events
+    #[command(aliases = ["deployments", "deploy"])]
+    Deployment { name: DeploymentName },
 }
 
 #[derive(Debug, Subcommand)]
 pub enum Delete {
+    /// Remove deployments from every device. Their volumes stay
+    #[command(aliases = ["deployments", "deploy"])]
+    Deployment(deployments::DeleteArgs),
     /// Forget devices. One that is still running returns with its next heartbeat
     #[command(aliases = ["devices", "node"])]
     Device {

@@ -1,19 +1,26 @@
 //! `fleetctl describe`.
 
-use super::output::{self, Table};
-use super::{devices, events};
-use crate::control::events::EventLog;
+use super::output::{self, Format, Table};
+use super::{deployments, devices, events, pods, progress};
+use crate::control::bucket::Bucket;
+use crate::control::census::Census;
+use crate::control::events::{DatedEvent, EventLog};
 use crate::control::view::Device;
 use crate::control::watch::FleetWatch;
 use crate::control::{Error, Target};
+use crate::control::{deploy, manifest, outlook};
 use crate::protocol::device_info::DeviceInfo;
-use crate::protocol::names::DeviceId;
+use crate::protocol::keys::Key;
+use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::record::DeviceRecord;
 use crate::sys::{clock, text};
 use anyhow::Result;
 use std::fmt::{Display, Write};
 use std::time::{Duration, SystemTime};
 
 const LATEST_EVENTS: usize = 10;
+/// Of a deployment's devices, the worst off first.
+const SHOWN_DEVICES: usize = 50;
 
 /// Named values, one under another.
 #[derive(Default)]
@@ -38,7 +45,10 @@ impl Sheet {
     }
 
     fn table(&mut self, name: &str, mut table: Table) {
-        let lines = table.render();
+        self.block(name, &table.render());
+    }
+
+    fn block(&mut self, name: &str, lines: &str) {
         if lines.is_empty() {
             return self.list(name, []);
         }
@@ -58,13 +68,13 @@ pub async fn device(target: &Target, id: &DeviceId) -> Result<()> {
     let mut sheet = Sheet::default();
     status(&mut sheet, device, watch.now());
     hardware(&mut sheet, &device.info);
-    match EventLog::load(target, Some(id), LATEST_EVENTS).await {
+    if !watch.is_live_only() {
+        settings(&mut sheet, Bucket::open(target).await?.get(&Key::Device(id.clone())).await);
+    }
+    workloads(&mut sheet, device, watch.now());
+    match EventLog::load(target, Some(id), LATEST_EVENTS, |_| true).await {
         Err(Error::NoJetStream) => sheet.field("Events", "not kept without JetStream"),
-        loaded => {
-            let mut table = events::table();
-            loaded?.1.iter().for_each(|event| table.row(events::row(event)));
-            sheet.table("Events", table);
-        }
+        loaded => history(&mut sheet, &loaded?.1),
     }
     sheet.print()
 }
@@ -100,4 +110,85 @@ fn hardware(sheet: &mut Sheet, DeviceInfo { inventory, usage, .. }: &DeviceInfo)
     sheet.field("Disk", of(usage.disk_mib, inventory.disk_mib));
     sheet.field("Temperature", usage.temperature_c.map(|c| format!("{c}°C")).unwrap_or_default());
     sheet.field("Uptime", output::span(Duration::from_secs(usage.uptime_s)));
+}
+
+fn history(sheet: &mut Sheet, all: &[DatedEvent]) {
+    let mut table = events::table();
+    all.iter().for_each(|event| table.row(events::row(event)));
+    sheet.table("Events", table);
+}
+
+/// What the operator has set on a device, beyond the labels that it reports.
+fn settings(sheet: &mut Sheet, record: Result<Option<DeviceRecord>, Error>) {
+    let record = match record {
+        Ok(record) => record.unwrap_or_default(),
+        Err(error) => return sheet.field("Settings", error),
+    };
+    let removed = record.labels.iter().filter(|(_, value)| value.is_none());
+    sheet.field("Unlabelled", output::join(removed.map(|(key, _)| key)));
+    sheet.list("Variables", record.vars.iter().map(|(name, value)| format!("{name}={value}")));
+    sheet.field("Own secrets", output::join(record.secrets.keys()));
+}
+
+fn workloads(sheet: &mut Sheet, device: &Device, now: SystemTime) {
+    if device.info.no_runtime {
+        return sheet.field("Workloads", "none; runtime_enabled is false");
+    }
+    let mut table = Table::new(&["DEPLOYMENT", "STATE", "VERDICT", "SPEC", "REASON"]);
+    for one in &device.info.workloads {
+        let spec = one
+            .running
+            .as_ref()
+            .map_or(one.spec.clone(), |other| format!("{} (runs {other})", one.spec));
+        table.row([
+            one.name.to_string(),
+            one.state.to_string(),
+            one.verdict.to_string(),
+            spec,
+            one.reason.clone().unwrap_or_default(),
+        ]);
+    }
+    sheet.table("Workloads", table);
+    let mut table = pods::table(Format::Table);
+    pods::of(device, device.liveness(now)).for_each(|pod| table.row(pod.row()));
+    sheet.table("Pods", table);
+}
+
+pub async fn deployment(target: &Target, name: &DeploymentName) -> Result<()> {
+    let census = Census::take(target).await?;
+    deployments::warn_of_damage(&census);
+    deployments::require(&census, name)?;
+    let mut sheet = Sheet::default();
+    sheet.field("Deployment", name);
+    match census.plan.entry(name) {
+        Some(entry) => {
+            sheet.field("Selector", &entry.selector);
+            sheet.field("Spec", format_args!("{}, attempt {}", entry.spec.short(), entry.attempt));
+            sheet.field("Secrets", output::join(entry.secrets.keys()));
+        }
+        None => sheet.field("Selector", deployments::absence(&census, name)),
+    }
+    let mut devices: Vec<_> = outlook::survey(&census, name).collect();
+    sheet.field("Status", progress::tally(devices.iter().map(|(_, outlook)| outlook)));
+    devices.sort_by_key(|(_, outlook)| outlook.phase);
+    let mut table = Table::new(&["DEVICE", "STATE", "RUNS", "REASON"]);
+    for (member, outlook) in devices.iter().take(SHOWN_DEVICES) {
+        let workload = member.workload(name).filter(|one| !one.pods.is_empty());
+        let runs = workload.map(|one| one.running.as_ref().unwrap_or(&one.spec).clone());
+        table.row([
+            member.id().to_string(),
+            outlook.state.clone(),
+            runs.unwrap_or_default(),
+            outlook.reason.clone().unwrap_or_default(),
+        ]);
+    }
+    sheet.table("Devices", table);
+    if devices.len() > SHOWN_DEVICES {
+        sheet.field("Not shown", output::count(devices.len() - SHOWN_DEVICES, "device"));
+    }
+    let about = |dated: &DatedEvent| dated.event.deployment.as_ref() == Some(name);
+    history(&mut sheet, &EventLog::load(target, None, LATEST_EVENTS, about).await?.1);
+    let current = deploy::current(&census, name).await?;
+    sheet.block("Manifest", current.as_ref().map(manifest::render).unwrap_or_default().trim_end());
+    sheet.print()
 }

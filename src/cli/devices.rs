@@ -2,7 +2,7 @@
 
 use super::outage::Outage;
 use super::output::{self, Format, Table};
-use crate::control::view::{Device, Liveness};
+use crate::control::view::{Device, FleetView, Liveness};
 use crate::control::watch::FleetWatch;
 use crate::control::{Fleet, Target};
 use crate::protocol::device_info::DeviceInfo;
@@ -198,4 +198,15 @@ pub async fn unknown(target: &Target, id: &DeviceId) -> anyhow::Error {
         None => "`fleetctl get devices` lists them".into(),
     };
     anyhow!("fleet {} has no device {id}; {hint}", target.fleet)
+}
+
+pub fn note_if_unknown(view: &FleetView, id: &DeviceId) {
+    if view.device(id).is_none() {
+        let meant =
+            text::closest(id.as_str(), view.devices().map(|device| device.info.device_id.as_str()));
+        let hint = meant.map(|meant| format!(" (did you mean {meant}?)")).unwrap_or_default();
+        output::note(format_args!(
+            "note: no device {id} has reported yet{hint}; this applies once it does"
+        ));
+    }
 }

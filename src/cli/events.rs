@@ -4,7 +4,7 @@ use super::outage::Outage;
 use super::output::{self, Format, Table};
 use crate::control::Target;
 use crate::control::events::{DatedEvent, EventLog};
-use crate::protocol::names::DeviceId;
+use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::sys::clock;
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -14,6 +14,9 @@ pub struct GetArgs {
     /// Only this device's
     #[arg(short, long, value_name = "ID")]
     device: Option<DeviceId>,
+    /// Only those about this deployment
+    #[arg(long, value_name = "NAME")]
+    deployment: Option<DeploymentName>,
     /// How many of the latest to show
     #[arg(long, value_name = "N", default_value_t = 100)]
     tail: usize,
@@ -25,7 +28,10 @@ pub struct GetArgs {
 }
 
 pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
-    let (mut log, mut events) = EventLog::load(target, args.device.as_ref(), args.tail).await?;
+    let wanted =
+        |dated: &DatedEvent| args.deployment.is_none() || dated.event.deployment == args.deployment;
+    let (mut log, mut events) =
+        EventLog::load(target, args.device.as_ref(), args.tail, wanted).await?;
     let mut table = table();
     if !args.watch {
         if args.output == Format::Json {
@@ -43,7 +49,7 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
             }
         }
         table.print()?;
-        events.extend(outage.filter(log.next().await));
+        events.extend(outage.filter(log.next().await).filter(wanted));
     }
 }
 
@@ -53,7 +59,7 @@ pub fn table() -> Table {
 
 pub fn row(DatedEvent { device, time, event }: &DatedEvent) -> [String; 5] {
     let level = event.level.as_str().into();
-    [clock::rfc3339(*time), device.to_string(), level, event.reason.clone(), event.message.clone()]
+    [clock::rfc3339(*time), device.to_string(), level, event.reason.clone(), event.text()]
 }
 
 fn as_json(DatedEvent { device, time, event }: &DatedEvent) -> Value {
@@ -62,6 +68,7 @@ fn as_json(DatedEvent { device, time, event }: &DatedEvent) -> Value {
         "device_id": device,
         "level": event.level,
         "reason": event.reason,
+        "deployment": event.deployment,
         "message": event.message,
     })
 }

@@ -1,14 +1,22 @@
 //! `fleetctl`: arguments in, text out. The work itself is in `control`.
 
+mod apply;
 mod args;
+mod backup;
+mod confirm;
 mod connection;
 mod context;
+mod deployments;
 mod describe;
 mod dev;
 mod devices;
 mod events;
 mod outage;
 mod output;
+mod pods;
+mod progress;
+mod records;
+mod secrets;
 
 use crate::sys::{random, text};
 use anyhow::Result;
@@ -45,6 +53,19 @@ async fn run(Args { connection, command }: Args) -> Result<()> {
         Command::Get(Get::Events(args)) => events::get(&target()?, args).await,
         Command::Describe(Describe::Device { id }) => describe::device(&target()?, &id).await,
         Command::Delete(Delete::Device { ids }) => devices::delete(&target()?, &ids).await,
+        Command::Apply(args) => apply::run(&target()?, args).await,
+        Command::Get(Get::Deployments(args)) => deployments::get(&target()?, args).await,
+        Command::Get(Get::Pods(args)) => pods::get(&target()?, args).await,
+        Command::Get(Get::Secrets(args)) => secrets::list(&target()?, args).await,
+        Command::Describe(Describe::Deployment { name }) => {
+            describe::deployment(&target()?, &name).await
+        }
+        Command::Delete(Delete::Deployment(args)) => deployments::delete(&target()?, args).await,
+        Command::Label(command) => records::label(&target()?, command).await,
+        Command::Var(command) => records::var(&target()?, command).await,
+        Command::Secret(command) => secrets::run(&target()?, command).await,
+        Command::Backup(args) => backup::backup(&target()?, args).await,
+        Command::Restore(args) => backup::restore(&target()?, args).await,
         Command::Context(command) => context::run(command, &connection),
         Command::Dev(args) => dev::run(args).await,
         Command::Completions { shell } => {

@@ -137,6 +137,17 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+/// `3 devices (a, b, c)`, naming only the first few.
+pub fn devices(ids: &[impl Display]) -> String {
+    const NAMED: usize = 8;
+    let names: Vec<String> = ids.iter().take(NAMED).map(ToString::to_string).collect();
+    let more = if ids.len() > NAMED { ", …" } else { "" };
+    match ids.len() {
+        0 => "no device".into(),
+        all => format!("{} ({}{more})", count(all, "device"), names.join(", ")),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,8 +4,8 @@
 //! `sudo fleet-agent check` one id and the service another.
 
 use crate::protocol::names::DeviceId;
+use crate::sys::digest;
 use crate::sys::kernel::read_value;
-use data_encoding::HEXLOWER;
 use std::fs;
 use std::path::Path;
 
@@ -42,9 +42,7 @@ fn network_card(root: &Path) -> Option<String> {
 /// Hashed, since machine-id(5) asks that it stay off the network.
 fn machine_id(root: &Path) -> Option<String> {
     let id = read_value(root.join("etc/machine-id")).filter(|id| id.len() == 32)?;
-    let digest =
-        ring::digest::digest(&ring::digest::SHA256, format!("fleet-agent {id}").as_bytes());
-    Some(format!("host-{}", HEXLOWER.encode(&digest.as_ref()[..8])))
+    Some(format!("host-{}", digest::short(format!("fleet-agent {id}").as_bytes(), 16)))
 }
 
 /// The letters and digits of `raw`, unless it is a filler that many boards share.

@@ -36,6 +36,8 @@ pub struct Config {
     pub labels: Labels,
     pub nats: Endpoint,
     pub health_listen: Option<ListenAddr>,
+    /// podman's API socket, unless the agent is to look for it.
+    pub runtime_socket: Option<PathBuf>,
 }
 
 impl Config {
@@ -51,7 +53,13 @@ impl Config {
             labels: Labels::new(),
             nats,
             health_listen: None,
+            runtime_socket: None,
         }
+    }
+
+    /// This device's part of the state folder. A copied card that takes another id starts afresh.
+    pub fn own_state_dir(&self) -> PathBuf {
+        self.state_dir.join(format!("{}.{}", self.fleet, self.device_id))
     }
 
     /// The built-in labels, overlaid with the file's.

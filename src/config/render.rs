@@ -26,6 +26,10 @@ impl Config {
             out.section("health");
             out.text("listen", listen);
         }
+        if let Some(socket) = &self.runtime_socket {
+            out.section("runtime");
+            out.path("socket", socket);
+        }
         out.section("labels");
         self.labels.iter().for_each(|(key, value)| out.text(key, value));
         out.finish()

@@ -1,14 +1,14 @@
 //! The merged document into a [`Config`].
 
-use super::document::Table;
+use super::document::{Field, Table};
 use super::{Config, endpoint, hardware_id};
 use crate::protocol::labels::{self, Labels, MAX_LABELS};
 use crate::protocol::names::DeviceId;
 use crate::sys::text;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-const SECTIONS: &[&str] = &["agent", "credentials", "nats", "labels", "health"];
+const SECTIONS: &[&str] = &["agent", "credentials", "nats", "labels", "health", "runtime"];
 
 /// The keys of each section that has fixed ones.
 const KEYS: &[(&str, &[&str])] = &[
@@ -17,6 +17,7 @@ const KEYS: &[(&str, &[&str])] = &[
         &["device_id", "fleet", "runtime_enabled", "heartbeat_interval", "state_dir", "allow"],
     ),
     ("health", &["listen"]),
+    ("runtime", &["socket"]),
 ];
 
 pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
@@ -33,6 +34,7 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     let allow = agent.get("allow").map(|field| field.list()).unwrap_or_default();
     let allow = allow.iter().filter_map(|word| word.parse()).collect();
     let health_listen = root.section("health").get("listen").and_then(|field| field.parse());
+    let runtime_socket = root.section("runtime").get("socket").and_then(|field| socket(&field));
 
     let defaults = Config::new(device_id?, nats?);
     Some(Config {
@@ -43,8 +45,18 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
         allow,
         labels,
         health_listen,
+        runtime_socket,
         ..defaults
     })
+}
+
+/// A path, or the URL that podman prints for one.
+fn socket(field: &Field<'_>) -> Option<PathBuf> {
+    match field.text()?.trim().split_once("://") {
+        Some(("unix", path)) if path.starts_with('/') => Some(path.into()),
+        Some(_) => field.fail("only a local socket will do, such as \"/run/podman/podman.sock\""),
+        None => field.path(),
+    }
 }
 
 fn device_id(agent: &Table<'_>) -> Option<DeviceId> {

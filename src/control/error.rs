@@ -1,4 +1,6 @@
 use crate::net::nats::ConnectError;
+use crate::protocol::keys::Key;
+use crate::protocol::stored::Unreadable;
 
 /// What can go wrong between the operator and NATS.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -19,6 +21,11 @@ pub enum Error {
     Api { code: u64, description: String },
     #[error("NATS gave an answer that makes no sense: {0}")]
     Malformed(String),
+    #[error("{0} {1}")]
+    Stored(Key, Unreadable),
+    /// What was asked can't be done, and why.
+    #[error("{0}")]
+    Refused(String),
 }
 
 impl Error {

@@ -18,11 +18,12 @@ pub struct DatedEvent {
 pub struct EventLog(Feed);
 
 impl EventLog {
-    /// The log, and its `limit` latest events with the oldest first.
+    /// The log, and its `limit` latest `wanted` events with the oldest first.
     pub async fn load(
         target: &Target,
         device: Option<&DeviceId>,
         limit: usize,
+        wanted: impl Fn(&DatedEvent) -> bool,
     ) -> Result<(Self, Vec<DatedEvent>), Error> {
         let mut log = Self(Feed::open(target, Report::Event, device));
         let mut events = Vec::new();
@@ -32,7 +33,7 @@ impl EventLog {
         };
         loop {
             match log.next().await {
-                Update::Item(event) => events.push(event),
+                Update::Item(event) => events.extend(Some(event).filter(&wanted)),
                 Update::CaughtUp => break,
                 Update::Lost(error) => return Err(error),
             }

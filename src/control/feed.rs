@@ -5,7 +5,7 @@
 //! loss it steps over the next messages with a request that returns them encoded in JSON.
 
 use super::fleet::ROLL_CALL_WAIT;
-use super::jetstream::{self, NO_MESSAGE};
+use super::jetstream::{self, Got, NO_MESSAGE};
 use super::{Error, Fleet, Target};
 use crate::net::backoff::Backoff;
 use crate::protocol::names::DeviceId;
@@ -140,31 +140,17 @@ impl Reader {
 
     /// Reads one message a request, for as long as any might be malformed.
     async fn step(&mut self, fleet: &mut Fleet, last: u64) -> Result<(), Error> {
-        #[derive(Deserialize)]
-        struct Answer {
-            message: Encoded,
-        }
-        #[derive(Deserialize)]
-        struct Encoded {
-            subject: String,
-            seq: u64,
-            time: String,
-            hdrs: Option<String>,
-            data: Option<String>,
-        }
         let get = format!("STREAM.MSG.GET.{}", self.stream);
         while self.steps > 0 && self.next <= last {
             let wanted = json!({ "seq": self.next, "next_by_subj": self.filter });
-            let message = match jetstream::call::<Answer>(&mut fleet.session, &get, wanted).await {
+            let message = match jetstream::call::<Got>(&mut fleet.session, &get, wanted).await {
                 Err(error) if error.is_api(NO_MESSAGE) => break,
                 answer => answer?.message,
             };
             let suspect = message.hdrs.is_some() || !message.subject.is_ascii();
             self.steps = if suspect { CLEAN_RUN } else { self.steps - 1 };
-            let body = data_encoding::BASE64.decode(message.data.unwrap_or_default().as_bytes());
             let time = jetstream::time(&message.time)?;
-            let stored =
-                Stored { subject: message.subject, body: body.unwrap_or_default().into(), time };
+            let stored = Stored { subject: message.subject, body: message.data.0.into(), time };
             self.next = message.seq + 1;
             self.send(Update::Item(Entry::Message(stored))).await;
         }

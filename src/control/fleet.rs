@@ -1,7 +1,7 @@
 //! An operator's connection to one fleet, and the streams that hold the fleet's reports.
 
-use super::Error;
-use super::jetstream::{self, STREAM_NOT_FOUND, StreamInfo};
+use super::jetstream::{self, NAME_IN_USE, STREAM_NOT_FOUND, StreamInfo};
+use super::{Error, bucket};
 use crate::net::nats::{Dial, Endpoint, Session};
 use crate::protocol::MAX_REPORT_BYTES;
 use crate::protocol::names::{DeviceId, FleetName};
@@ -14,8 +14,8 @@ use std::time::Duration;
 /// How long devices get to answer a roll call: their throttle, and a slow link's round trip.
 pub(super) const ROLL_CALL_WAIT: Duration = Duration::from_millis(1500);
 
-/// JetStream reserves this much storage for each of the two streams.
-const MAX_STREAM_BYTES: u64 = 256 << 20;
+/// JetStream reserves this much storage for each of a fleet's streams.
+pub(super) const MAX_STREAM_BYTES: u64 = 256 << 20;
 
 /// Which fleet, on which servers.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -41,7 +41,7 @@ impl Fleet {
         Ok(Self { session: target.nats.connect(&dial).await?, name: target.fleet.clone() })
     }
 
-    /// The stream of `report`. On first use it makes both streams, and gives the devices that
+    /// The stream of `report`. On first use it makes all the streams, and gives the devices that
     /// were already running a moment to appear in them.
     pub(super) async fn stream(&mut self, report: Report) -> Result<StreamInfo, Error> {
         let info = format!("STREAM.INFO.{}", report.stream(&self.name));
@@ -57,13 +57,9 @@ impl Fleet {
 
     /// Makes whichever stream is missing. One that exists keeps its settings.
     pub async fn create_streams(&mut self) -> Result<(), Error> {
-        const NAME_IN_USE: u64 = 10058;
-        for (report, per_device, max_age) in
-            [(Report::Event, 200, Duration::from_hours(7 * 24)), (Report::Info, 4, Duration::ZERO)]
-        {
-            let name = report.stream(&self.name);
-            let config = json!({
-                "name": name,
+        let reports = |report: Report, per_device: u32, max_age: Duration| {
+            json!({
+                "name": report.stream(&self.name),
                 "subjects": [report.wildcard(&self.name)],
                 "storage": "file",
                 "discard": "old",
@@ -75,8 +71,14 @@ impl Fleet {
                 // other devices' messages.
                 "no_ack": true,
                 "allow_rollup_hdrs": false,
-            });
-            let create = format!("STREAM.CREATE.{name}");
+            })
+        };
+        for config in [
+            bucket::stream_config(&self.name),
+            reports(Report::Event, 200, Duration::from_hours(7 * 24)),
+            reports(Report::Info, 4, Duration::ZERO),
+        ] {
+            let create = format!("STREAM.CREATE.{}", config["name"].as_str().unwrap_or_default());
             match jetstream::call::<IgnoredAny>(&mut self.session, &create, config).await {
                 Err(error) if !error.is_api(NAME_IN_USE) => return Err(error),
                 _ => {}

@@ -5,13 +5,16 @@
 
 use super::Error;
 use crate::net::nats::{Notice, Session};
-use async_nats::{Message, Request, RequestErrorKind};
+use crate::protocol::stored::Blob;
+use async_nats::{Client, Message, Request, RequestErrorKind};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use std::time::SystemTime;
 
 pub const STREAM_NOT_FOUND: u64 = 10059;
 pub const NO_MESSAGE: u64 = 10037;
+pub const NAME_IN_USE: u64 = 10058;
 const NOT_ENABLED: [u64; 2] = [10039, 10076];
 
 #[derive(Deserialize)]
@@ -39,36 +42,57 @@ pub struct StreamState {
     pub last_seq: u64,
 }
 
-/// Calls `$JS.API.{operation}`. A null body is sent as none.
+/// The answer to `STREAM.MSG.GET`.
+#[derive(Deserialize)]
+pub struct Got {
+    pub message: Encoded,
+}
+
+/// A stored message, with its headers and body in Base64.
+#[derive(Deserialize)]
+pub struct Encoded {
+    pub subject: String,
+    pub seq: u64,
+    pub time: String,
+    pub hdrs: Option<Blob>,
+    #[serde(default)]
+    pub data: Blob,
+}
+
+/// Calls `$JS.API.{operation}`, and fails as soon as the server refuses that or the connection ends.
 pub async fn call<T: DeserializeOwned>(
     session: &mut Session,
     operation: &str,
-    body: serde_json::Value,
+    body: Value,
 ) -> Result<T, Error> {
-    let payload = if body.is_null() { String::new() } else { body.to_string() };
-    let subject = format!("$JS.API.{operation}");
-    decode(&request(session, subject, Request::new().payload(payload.into())).await?)
-}
-
-/// A request that fails as soon as the server refuses it or the connection ends.
-pub async fn request(
-    session: &mut Session,
-    subject: String,
-    request: Request,
-) -> Result<Message, Error> {
-    let client = session.client.clone();
+    let (client, (subject, request)) = (session.client.clone(), prepare(operation, &body));
     tokio::select! {
-        answer = client.send_request(subject, request) => answer.map_err(|error| match error.kind() {
-            RequestErrorKind::NoResponders => Error::NoJetStream,
-            RequestErrorKind::TimedOut => Error::Timeout,
-            _ => Error::Disconnected,
-        }),
+        answer = send(&client, subject, request) => answer,
         notice = session.notice() => Err(notice.into()),
     }
 }
 
+/// The subject and the request for an operation. A null body is sent as none.
+pub fn prepare(operation: &str, body: &Value) -> (String, Request) {
+    let payload = if body.is_null() { String::new() } else { body.to_string() };
+    (format!("$JS.API.{operation}"), Request::new().payload(payload.into()))
+}
+
+pub async fn send<T: DeserializeOwned>(
+    client: &Client,
+    subject: String,
+    request: Request,
+) -> Result<T, Error> {
+    let answer = client.send_request(subject, request).await.map_err(|error| match error.kind() {
+        RequestErrorKind::NoResponders => Error::NoJetStream,
+        RequestErrorKind::TimedOut => Error::Timeout,
+        _ => Error::Disconnected,
+    });
+    decode(&answer?)
+}
+
 /// The body of an answer, or the error in it.
-pub fn decode<T: DeserializeOwned>(answer: &Message) -> Result<T, Error> {
+fn decode<T: DeserializeOwned>(answer: &Message) -> Result<T, Error> {
     let malformed = |error: serde_json::Error| Error::Malformed(error.to_string());
     match serde_json::from_slice::<Outcome>(&answer.payload).map_err(malformed)?.error {
         Some(error) if NOT_ENABLED.contains(&error.err_code) => Err(Error::NoJetStream),

@@ -1,11 +1,21 @@
 //! The operator's side as a library. It prints nothing.
 
+pub mod backup;
+pub mod bucket;
+pub mod census;
 pub mod context;
+pub mod deploy;
 mod error;
 pub mod events;
 mod feed;
 mod fleet;
 mod jetstream;
+pub mod manifest;
+pub mod outlook;
+pub mod records;
+pub mod registry;
+pub mod secrets;
+pub mod sweep;
 pub mod view;
 pub mod watch;
 

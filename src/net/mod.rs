@@ -2,6 +2,7 @@
 
 pub mod backoff;
 pub mod http;
+pub mod http_client;
 pub mod nats;
 pub mod pem;
 pub mod tls;

@@ -42,6 +42,12 @@ codes! {
     ClockBehind = "clock-behind", false;
     ConfigInvalid = "config-invalid", false;
     HealthListenFailed = "health-listen-failed", false;
+    RuntimeUnavailable = "runtime-unavailable", true;
+    PlanInvalid = "plan-invalid", false;
+    PlanBehind = "plan-behind", false;
+    PlanUnreadable = "plan-unreadable", false;
+    StateUnreadable = "state-unreadable", false;
+    StateUnwritable = "state-unwritable", false;
     DiskLow = "disk-low", false;
     DiskReadOnly = "disk-read-only", false;
     Undervoltage = "undervoltage", false;

@@ -3,6 +3,7 @@
 use super::condition::Condition;
 use super::labels::Labels;
 use super::names::DeviceId;
+use super::workload::WorkloadStatus;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
@@ -25,10 +26,14 @@ pub struct DeviceInfo {
     pub usage: Usage,
     #[serde(default)]
     pub allow: Vec<String>,
+    /// The device runs no containers, whatever selects it.
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub no_runtime: bool,
+    /// Of the newest plan that the device has seen.
     #[serde(default)]
     pub plan_generation: u64,
     #[serde(default)]
-    pub workloads: Vec<serde_json::Value>,
+    pub workloads: Vec<WorkloadStatus>,
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }
@@ -76,6 +81,26 @@ pub struct Usage {
 }
 
 impl DeviceInfo {
+    /// Gives up the workloads' details until it is small enough to be stored: a device whose
+    /// heartbeats were refused would seem offline.
+    pub fn shrink_to_fit(&mut self) {
+        let cuts: [fn(&mut Vec<WorkloadStatus>); 4] = [
+            |all| all.iter_mut().flat_map(|one| &mut one.pods).for_each(|pod| pod.ports.clear()),
+            |all| all.iter_mut().for_each(|one| one.pods.clear()),
+            |all| all.iter_mut().for_each(|one| one.reason = None),
+            |all| all.truncate(100),
+        ];
+        for cut in cuts {
+            if self.workloads.is_empty()
+                || serde_json::to_vec(self)
+                    .is_ok_and(|body| body.len() <= super::MAX_REPORT_BYTES - 1024)
+            {
+                return;
+            }
+            cut(&mut self.workloads);
+        }
+    }
+
     /// Whether the two differ in more than usage.
     pub fn differs_from(&self, other: &Self) -> bool {
         *self != Self { usage: self.usage.clone(), ..other.clone() }

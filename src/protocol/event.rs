@@ -1,6 +1,7 @@
 //! Things that happened on a device. The subject names the device, and the server adds the time.
 
 use super::device_info::first_format;
+use super::names::DeploymentName;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -11,6 +12,8 @@ pub struct Event {
     /// A stable word, such as `agent-started` or a condition's code.
     pub reason: String,
     pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<DeploymentName>,
     /// How long the event waited on the device, by its monotonic clock.
     #[serde(default)]
     pub age_ms: u64,
@@ -21,6 +24,16 @@ pub struct Event {
 pub enum Level {
     Info,
     Warning,
+}
+
+impl Event {
+    /// The message, after the deployment that it is about.
+    pub fn text(&self) -> String {
+        match &self.deployment {
+            Some(name) => format!("{name}: {}", self.message),
+            None => self.message.clone(),
+        }
+    }
 }
 
 impl Level {

@@ -3,14 +3,26 @@
 pub mod condition;
 pub mod device_info;
 pub mod event;
+pub mod keys;
 pub mod labels;
+pub mod login;
 pub mod names;
 pub mod permission;
+pub mod plan;
+pub mod record;
 pub mod selector;
+pub mod spec;
+pub mod stored;
 pub mod subjects;
+pub mod workload;
 
 /// The version in every body. It rises only when old readers would misread the new form.
 pub const FORMAT: u32 = 1;
 
 /// The largest heartbeat or event that the streams store and readers accept.
 pub const MAX_REPORT_BYTES: usize = 64 * 1024;
+
+/// For fields that are left out of a body while they say nothing.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

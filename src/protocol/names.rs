@@ -1,17 +1,17 @@
 //! Names that are safe as a subject token, a label value and a file name.
 
 use crate::sys::text;
-use serde::{Deserialize, Serialize};
-use std::fmt;
-use std::str::FromStr;
 
 const MAX_NAME: usize = 63;
+/// For the parts of a container's name on a device, which must fit a DNS name together.
+const MAX_PART: usize = 40;
 
 /// Defines a string that only `$check` lets in, from a user or from the wire.
 macro_rules! checked_name {
     ($(#[$doc:meta])* $name:ident, $check:expr) => {
         $(#[$doc])*
-        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize)]
         #[serde(try_from = "String")]
         pub struct $name(String);
 
@@ -29,7 +29,7 @@ macro_rules! checked_name {
             }
         }
 
-        impl FromStr for $name {
+        impl std::str::FromStr for $name {
             type Err = String;
 
             fn from_str(given: &str) -> Result<Self, String> {
@@ -37,14 +37,21 @@ macro_rules! checked_name {
             }
         }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(&self.0)
             }
         }
     };
 }
 
+pub(super) use checked_name;
+
+checked_name!(DeploymentName, |given| check_within("deployment name", given, MAX_PART));
+checked_name!(ContainerName, |given| check_within("container name", given, MAX_PART));
+checked_name!(NetworkName, |given| check_within("network name", given, MAX_PART));
+checked_name!(SecretName, |given| check("secret name", given));
+checked_name!(VariableName, |given| check("variable name", given));
 checked_name!(DeviceId, |given| check("device id", given));
 checked_name!(FleetName, |given| check("fleet name", given));
 
@@ -68,11 +75,15 @@ pub(super) fn is_word(given: &str, inner: &str) -> bool {
 }
 
 fn check(what: &str, given: &str) -> Result<(), String> {
-    if is_word(given, "-_") {
+    check_within(what, given, MAX_NAME)
+}
+
+fn check_within(what: &str, given: &str, most: usize) -> Result<(), String> {
+    if given.len() <= most && is_word(given, "-_") {
         return Ok(());
     }
     Err(format!(
-        "{} is not a valid {what}; use 1 to {MAX_NAME} letters, digits, - and _, with a letter or digit at each end",
+        "{} is not a valid {what}; use 1 to {most} letters, digits, - and _, with a letter or digit at each end",
         text::quote(given)
     ))
 }

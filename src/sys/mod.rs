@@ -2,6 +2,7 @@
 
 pub mod atomic;
 pub mod clock;
+pub mod digest;
 pub mod kernel;
 pub mod logging;
 pub mod random;

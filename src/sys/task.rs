@@ -17,3 +17,18 @@ impl Drop for Task {
         self.0.abort();
     }
 }
+
+/// Does file work off the runtime's thread, so that a slow card holds up no heartbeat.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> std::io::Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+}
+
+/// Resolves at `deadline`, or never.
+pub async fn until(deadline: Option<tokio::time::Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
+}

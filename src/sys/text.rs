@@ -99,6 +99,14 @@ pub fn shorten(text: &str, max_bytes: usize) -> Cow<'_, str> {
     Cow::Owned(format!("{}…", &text[..text.floor_char_boundary(max_bytes)]))
 }
 
+/// The end of `text`, starting with `…` if it was longer than `max_bytes`.
+pub fn ending(text: &str, max_bytes: usize) -> String {
+    match text.len().saturating_sub(max_bytes) {
+        0 => text.to_owned(),
+        excess => format!("…{}", &text[text.ceil_char_boundary(excess)..]),
+    }
+}
+
 /// Someone's text, quoted and bounded, for use inside a message.
 pub fn quote(text: &str) -> String {
     format!("\"{}\"", escape(&shorten(text, 80)))
@@ -109,7 +117,9 @@ pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     let word = shorten(word, 80).to_lowercase().replace('-', "_");
     candidates
         .into_iter()
-        .map(|candidate| (strsim::jaro_winkler(&word, &candidate.replace('-', "_")), candidate))
+        .map(|candidate| {
+            (strsim::jaro_winkler(&word, &candidate.to_lowercase().replace('-', "_")), candidate)
+        })
         .filter(|(likeness, _)| *likeness > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)

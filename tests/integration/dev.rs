@@ -11,14 +11,25 @@ fn the_demo_fleet_follows_its_own_suggestions_and_leaves_nothing_behind() {
     let suggestions =
         printed.lines().filter(|line| line.starts_with("  ") && !line.contains("--watch"));
     let script = suggestions.collect::<Vec<_>>().join("\n");
-    assert_has(&run(&mut command("sh", &["-ec", &script])).ok(), "Device:       demo-1");
+    let shown = run(&mut command("sh", &["-ec", &script])).ok();
+    for expected in ["Device:       demo-1", "Hello from demo-1 in paris", "2 rolled-back"] {
+        assert_has(&shown, expected);
+    }
 
     let children =
         std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", dev.pid())).unwrap();
-    assert_eq!(children.split_whitespace().count(), 4);
+    assert_eq!(children.split_whitespace().count(), 5);
     dev.end(Signal::INT).ok();
     assert!(
         children.split_whitespace().all(|pid| !std::path::Path::new("/proc").join(pid).exists())
     );
     assert_eq!(std::fs::read_dir(temporary.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn without_podman_the_demo_says_so_and_goes_on() {
+    let mut dev =
+        Process::spawn(command(FLEETCTL, &["dev", "--devices", "1"]).env("PATH", "/nowhere"));
+    dev.wait_stdout("Ctrl-C");
+    assert_has(&dev.end(Signal::INT).err, "no containers in this demo");
 }

@@ -87,5 +87,6 @@ fn refused_heartbeats_make_it_unready_until_they_are_allowed() {
     assert_eq!(status, 503);
     assert_has(&body, "fleet.default.up.info.d");
     nats.configure(&users("fleet.*.up.event.*"));
+    agent.wait_cleared("nats-permission-denied");
     assert_eq!(agent.wait_condition("warning nats-permission-limited").0, 200);
 }

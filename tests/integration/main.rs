@@ -3,16 +3,24 @@
 
 mod harness;
 
+mod apply;
+mod backup;
 mod config;
+mod containers;
 mod credentials;
 mod dev;
 mod doctor;
 mod fleetctl;
 mod health;
 mod heartbeats;
+mod images;
 mod layering;
 mod link;
+mod outages;
+mod plan;
+mod rollback;
 mod tls;
+mod workloads;
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_fleet-agent");
 pub const FLEETCTL: &str = env!("CARGO_BIN_EXE_fleetctl");

@@ -3,12 +3,15 @@
 
 use super::{EXIT_CONFIG, Failure};
 use crate::agent::link;
+use crate::agent::runtime::Podman;
 use crate::config::{Config, Source};
 use crate::net::nats::{Fault, NatsUrl, Notice, Session};
+use crate::protocol::keys::{self, Key};
 use crate::protocol::subjects::{self, Report};
 use crate::sys::clock;
 use async_nats::HeaderMap;
 use async_nats::header::NATS_EXPECTED_STREAM;
+use rustix::fs::Access;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -49,14 +52,37 @@ pub async fn examine(source: &Source) -> Result<ExitCode, Failure> {
         format_args!("{path}: device {} of fleet {}", config.device_id, config.fleet),
     );
     let mut exit = ExitCode::SUCCESS;
-    for url in &config.nats.urls {
-        if let Err(Finding { step, cause, fix }) = examine_server(&config, url).await {
+    let mut judge = |outcome| {
+        if let Err(Finding { step, cause, fix }) = outcome {
             say("FAIL", step, cause);
             say("", "fix", fix);
             exit = ExitCode::FAILURE;
         }
+    };
+    for url in &config.nats.urls {
+        judge(examine_server(&config, url).await);
+    }
+    if config.runtime_enabled {
+        judge(examine_runtime(&config).await);
     }
     Ok(exit)
+}
+
+async fn examine_runtime(config: &Config) -> Result<(), Finding> {
+    let podman = Podman::new(config).describe().await.map_err(|fault| {
+        let fix = "`systemctl enable --now podman.socket`, with --user for rootless podman";
+        finding("podman", crate::sys::text::escape(&fault.to_string()), fix)
+    })?;
+    say("ok", "podman", podman);
+    // The agent makes the folder when it first has something to save.
+    let folder = config.own_state_dir();
+    let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(&folder);
+    rustix::fs::access(nearest, Access::WRITE_OK | Access::EXEC_OK).map_err(|error| {
+        let fix = "give the agent's user that folder, or set state_dir";
+        finding("state", format_args!("can't write in {}: {error}", nearest.display()), fix)
+    })?;
+    say("ok", "state", folder.display());
+    Ok(())
 }
 
 async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
@@ -147,8 +173,24 @@ async fn check_permissions(
         let sent = session.client.publish_with_headers(subject, headers.clone(), "".into()).await;
         sent.map_err(|_| lost())?;
     }
-    let _held =
-        session.client.subscribe(subjects::roll_call(&config.fleet)).await.map_err(|_| lost())?;
+    let followed = [Key::Device(config.device_id.clone())]
+        .into_iter()
+        .chain(config.runtime_enabled.then_some(Key::Plan));
+    let (client, inbox) = (session.client.clone(), session.client.new_inbox());
+    let mut subjects = vec![subjects::roll_call(&config.fleet), inbox.clone()];
+    for key in followed {
+        subjects.push(keys::republished(&config.fleet, &key));
+        let asked = client.publish_with_reply(
+            keys::direct_get(&config.fleet, &key),
+            inbox.clone(),
+            "".into(),
+        );
+        asked.await.map_err(|_| lost())?;
+    }
+    let mut held = Vec::new();
+    for subject in subjects {
+        held.push(client.subscribe(subject).await.map_err(|_| lost())?);
+    }
     // The server speaks up only to refuse. The handshake shows how long that could take.
     match timeout(handshake * 2 + Duration::from_millis(500), session.notice()).await {
         Ok(Notice::Denied(words)) => {

@@ -3,7 +3,9 @@
 use super::reload::Reloader;
 use super::{Failure, notify};
 use crate::agent::host::LinuxHost;
-use crate::agent::{Agent, Status, health};
+use crate::agent::runtime::Podman;
+use crate::agent::store::Folder;
+use crate::agent::{Agent, Platform, Status, health};
 use crate::config::{Config, Source};
 use crate::net::http::ListenAddr;
 use crate::protocol::condition::Code;
@@ -28,8 +30,12 @@ pub async fn until_stopped(
         tracing::info!("device {} of fleet {}", config.device_id, config.fleet);
         daemon.health.follow(&config);
         let host = LinuxHost::new(&config);
+        let platform = config.runtime_enabled.then(|| Platform {
+            runtime: Podman::new(&config),
+            store: Arc::new(Folder(config.own_state_dir())),
+        });
         let (live, config) = watch::channel(Arc::new(config));
-        let agent = Agent { config, host, status: status.clone() };
+        let agent = Agent { config, host, platform, status: status.clone() };
         agent.run(async { next = daemon.supervise(&live).await }).await;
     }
     Ok(ExitCode::SUCCESS)
@@ -73,6 +79,7 @@ fn needs_new_agent(old: &Config, new: &Config) -> bool {
         || old.fleet != new.fleet
         || old.state_dir != new.state_dir
         || old.runtime_enabled != new.runtime_enabled
+        || old.runtime_socket != new.runtime_socket
 }
 
 /// The health endpoint, wherever the flag or else the config puts it.

@@ -1,6 +1,8 @@
 //! `fleetctl dev`: a whole fleet on this machine, in a temporary folder.
 
+mod podman;
 mod process;
+mod sample;
 
 use super::devices;
 use super::output::{self, Format};
@@ -15,15 +17,16 @@ use crate::sys::secret::Secrets;
 use crate::sys::signals::Signals;
 use crate::sys::{atomic, random};
 use anyhow::{Context, Error, Result};
+use podman::Podman;
 use process::Processes;
 use std::convert::Infallible;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
-const START_DEADLINE: Duration = Duration::from_secs(30);
+const START_DEADLINE: Duration = Duration::from_secs(90);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -37,44 +40,69 @@ pub async fn run(args: Args) -> Result<()> {
     let private = fs::Permissions::from_mode(0o700);
     let folder = tempfile::Builder::new().prefix("fleetctl-dev-").permissions(private).tempdir()?;
     let mut processes = Processes::new(folder.path());
+    let fleet: FleetName = format!("demo-{}", random::token::<2>()?).parse().map_err(Error::msg)?;
+    let podman = Podman::new(folder.path(), fleet.as_str());
+    let demo = Demo { devices: args.devices, fleet, folder: folder.path(), podman: &podman };
     let outcome = tokio::select! {
         // Ctrl-C reaches the children too, and their ending then is no failure.
         biased;
         _ = signals.next() => Ok(()),
-        Err(error) = host(&args, folder.path(), &mut processes) => Err(error),
+        Err(error) = demo.host(&mut processes) => Err(error),
     };
     processes.stop().await;
+    podman.clear().await;
     folder.close().context("can't remove the temporary folder")?;
     outcome
 }
 
-async fn host(args: &Args, folder: &Path, processes: &mut Processes) -> Result<Infallible> {
-    let started = timeout(START_DEADLINE, start(args, folder, processes)).await;
-    let watch = started.context("the fleet did not come up in time")??;
-    let mut table = devices::table(Format::Table);
-    watch.view.devices().for_each(|device| table.row(devices::row(device, watch.now())));
-    drop(watch);
-    table.print()?;
-    output::print(next_steps(folder)?)?;
-    Err(processes.server_failure().await)
+struct Demo<'a> {
+    devices: u8,
+    fleet: FleetName,
+    folder: &'a Path,
+    podman: &'a Podman,
 }
 
-async fn start(args: &Args, folder: &Path, processes: &mut Processes) -> Result<FleetWatch> {
-    let target = start_server(folder, processes).await?;
-    Fleet::connect(&target).await?.create_streams().await?;
-    Contexts::at(folder).save(&"dev".parse().map_err(Error::msg)?, &target)?;
-    for number in 1..=args.devices {
-        start_agent(number, &target, folder, processes)?;
+impl Demo<'_> {
+    async fn host(&self, processes: &mut Processes) -> Result<Infallible> {
+        let started = timeout(START_DEADLINE, self.start(processes)).await;
+        let (watch, port) = started.context("the fleet did not come up in time")??;
+        let mut table = devices::table(Format::Table);
+        watch.view.devices().for_each(|device| table.row(devices::row(device, watch.now())));
+        drop(watch);
+        table.print()?;
+        output::print(next_steps(self.folder, port)?)?;
+        Err(processes.server_failure().await)
     }
-    let mut watch = FleetWatch::load(&target, None).await?;
-    while watch.view.devices().count() < args.devices.into() {
-        processes.check()?;
-        let _ = timeout(Duration::from_millis(100), watch.next()).await;
+
+    /// Gives the fleet, and the sample deployment's port if that runs.
+    async fn start(&self, processes: &mut Processes) -> Result<(FleetWatch, Option<u16>)> {
+        let target =
+            Target { nats: start_server(self.folder, processes).await?, fleet: self.fleet.clone() };
+        Fleet::connect(&target).await?.create_streams().await?;
+        Contexts::at(self.folder).save(&"dev".parse().map_err(Error::msg)?, &target)?;
+        let socket = self.podman.start(processes).await.map(|()| self.podman.socket());
+        let socket = socket
+            .inspect_err(|cause| {
+                output::note(format_args!("note: no containers in this demo: {cause}"))
+            })
+            .ok();
+        for number in 1..=self.devices {
+            start_agent(number, &target, socket.clone(), self.folder, processes)?;
+        }
+        let mut watch = FleetWatch::load(&target, None).await?;
+        while watch.view.devices().count() < self.devices.into() {
+            processes.check()?;
+            let _ = timeout(Duration::from_millis(100), watch.next()).await;
+        }
+        let port = match socket {
+            Some(_) => sample::deploy(&target, self.folder).await?,
+            None => None,
+        };
+        Ok((FleetWatch::load(&target, None).await?, port))
     }
-    Ok(watch)
 }
 
-async fn start_server(folder: &Path, processes: &mut Processes) -> Result<Target> {
+async fn start_server(folder: &Path, processes: &mut Processes) -> Result<Endpoint> {
     // Loopback alone would let in every other user of this machine.
     let token = format!("dev{}", random::token::<16>()?);
     let settings = serde_json::json!({
@@ -99,13 +127,13 @@ async fn start_server(folder: &Path, processes: &mut Processes) -> Result<Target
         }
     };
     let credentials = Credentials::Token(SecretSource::Inline(token.into()));
-    let nats = Endpoint { urls: vec![url], credentials, tls: TlsFiles::default() };
-    Ok(Target { nats, fleet: FleetName::default() })
+    Ok(Endpoint { urls: vec![url], credentials, tls: TlsFiles::default() })
 }
 
 fn start_agent(
     number: u8,
     target: &Target,
+    runtime_socket: Option<PathBuf>,
     folder: &Path,
     processes: &mut Processes,
 ) -> Result<()> {
@@ -115,7 +143,9 @@ fn start_agent(
     let (site, tier) = places[usize::from(number - 1) % places.len()];
     let config = Config {
         heartbeat_interval: Duration::from_secs(5),
-        runtime_enabled: false,
+        fleet: target.fleet.clone(),
+        runtime_enabled: runtime_socket.is_some(),
+        runtime_socket,
         state_dir: home.join("state"),
         labels: [("site".into(), site.into()), ("tier".into(), tier.into())].into(),
         ..Config::new(id.parse().map_err(Error::msg)?, target.nats.clone())
@@ -129,11 +159,12 @@ fn start_agent(
     processes.start(&id, "fleet-agent", &["--config", &format!("{id}/config.toml")]).map(drop)
 }
 
-fn next_steps(folder: &Path) -> Result<String> {
+fn next_steps(folder: &Path, port: Option<u16>) -> Result<String> {
     let quoted = |path: &Path| format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"));
     let program = std::env::current_exe()?;
     let programs = quoted(program.parent().unwrap_or(&program));
     let home = quoted(folder);
+    let workloads = port.map(sample::next_steps).unwrap_or_default();
     Ok(format!(
         "
 The fleet is up. In another terminal:
@@ -142,7 +173,7 @@ The fleet is up. In another terminal:
   fleetctl get devices -l site=paris -o wide
   fleetctl describe device demo-1
   echo 'colour = \"red\"' >> \"${HOME_VARIABLE}/demo-1/config.toml\"
-  fleetctl get devices --watch
+{workloads}  fleetctl get devices --watch
   fleetctl get events
 
 Ctrl-C stops everything and removes the folder."

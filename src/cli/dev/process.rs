@@ -26,16 +26,15 @@ impl Processes {
         let path = find(program).with_context(|| {
             format!("{program} is not installed; `make demo` installs what is missing")
         })?;
+        let mut command = Command::new(path);
+        command.args(args).current_dir(&self.folder);
+        self.spawn(name, command)
+    }
+
+    pub fn spawn(&mut self, name: &str, mut command: Command) -> Result<u32> {
         let log = File::create(self.log(name))?;
-        let child = Command::new(&path)
-            .args(args)
-            .current_dir(&self.folder)
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .kill_on_drop(true)
-            .spawn()
-            .with_context(|| format!("can't run {}", path.display()))?;
+        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).kill_on_drop(true);
+        let child = command.spawn().with_context(|| format!("can't run {name}"))?;
         let pid = child.id().unwrap_or_default();
         self.children.push((name.to_owned(), child));
         Ok(pid)
@@ -78,7 +77,7 @@ impl Processes {
 }
 
 /// Beside this program, on `PATH`, or in `/usr/sbin`, where Debian puts nats-server.
-fn find(program: &str) -> Option<PathBuf> {
+pub fn find(program: &str) -> Option<PathBuf> {
     let beside = std::env::current_exe().ok().and_then(|own| Some(own.parent()?.to_owned()));
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders =

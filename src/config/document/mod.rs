@@ -4,7 +4,7 @@
 mod reader;
 mod toml;
 
-pub use self::toml::{parse_toml, read_toml};
+pub use self::toml::{parse_toml, read_source, read_toml};
 pub use reader::{Field, Reader, Table};
 
 use crate::sys::text;
@@ -39,6 +39,8 @@ pub struct Node {
 pub enum Value {
     /// A string, or a number, boolean or date exactly as typed. The reader decides what it means.
     Scalar(String),
+    /// YAML's key without a value.
+    Null,
     List(Vec<Node>),
     Table(Vec<(String, Node)>),
 }

@@ -30,6 +30,10 @@ impl Reader {
         self.problems.borrow_mut().insert(problem);
     }
 
+    pub fn is_sound(&self) -> bool {
+        self.problems.borrow().is_empty()
+    }
+
     /// `value`, unless anything was wrong. Whoever gives `None` has recorded why.
     pub fn finish<T>(&self, value: Option<T>) -> Result<T, Problems> {
         let problems = self.problems.take();
@@ -64,9 +68,38 @@ impl<'a> Field<'a> {
     pub fn text(&self) -> Option<&'a str> {
         match &self.node.value {
             Value::Scalar(text) => Some(text),
+            Value::Null => self.fail("the value is missing"),
             Value::List(_) => self.fail("expected one value, found a list"),
             Value::Table(_) => self.fail("expected one value, found a table"),
         }
+    }
+
+    /// The text, unless this is a list, a table or nothing. That is not a mistake.
+    pub fn scalar(&self) -> Option<&'a str> {
+        match &self.node.value {
+            Value::Scalar(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn is_table(&self) -> bool {
+        matches!(self.node.value, Value::Table(_))
+    }
+
+    /// A whole number that fits `T`.
+    pub fn number<T: FromStr>(&self) -> Option<T> {
+        let given = self.text()?;
+        let number = given.trim().replace('_', "").parse().ok();
+        number
+            .or_else(|| self.fail(format_args!("{} is not a whole number in range", quote(given))))
+    }
+
+    /// The meaning of one of some words.
+    pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Option<T> {
+        let given = self.text()?.trim();
+        let found = choices.iter().find(|(word, _)| *word == given).map(|(_, meaning)| *meaning);
+        let words: Vec<&str> = choices.iter().map(|(word, _)| *word).collect();
+        found.or_else(|| self.fail(text::not_one_of(given, &words)))
     }
 
     /// Parses the text without the spaces around it.
@@ -106,6 +139,7 @@ impl<'a> Field<'a> {
     pub fn list(&self) -> Vec<Field<'a>> {
         match &self.node.value {
             Value::List(items) => items.iter().map(|node| Field { node, ..self.clone() }).collect(),
+            Value::Null => Vec::new(),
             _ => vec![self.clone()],
         }
     }
@@ -114,6 +148,7 @@ impl<'a> Field<'a> {
     pub fn map(&self) -> Table<'a> {
         let entries: &[_] = match &self.node.value {
             Value::Table(entries) => entries,
+            Value::Null => &[],
             _ => self.fail("expected a table of keys and values").unwrap_or_default(),
         };
         Table { reader: self.reader, name: self.name.clone(), place: &self.node.place, entries }

@@ -8,9 +8,11 @@ use std::sync::Arc;
 use toml::de::{DeTable, DeValue};
 
 pub fn read_toml(path: &Path) -> Result<Node, Problem> {
-    let source =
-        text::read(path).map_err(|error| Place::whole(path).problem(unreadable(&error)))?;
-    parse_toml(path, &source)
+    parse_toml(path, &read_source(path)?)
+}
+
+pub fn read_source(path: &Path) -> Result<String, Problem> {
+    text::read(path).map_err(|error| Place::whole(path).problem(unreadable(&error)))
 }
 
 fn unreadable(error: &io::Error) -> String {

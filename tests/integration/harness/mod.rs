@@ -6,6 +6,8 @@ mod net;
 mod pki;
 mod podman;
 mod process;
+mod registry;
+mod rig;
 mod wire;
 
 pub use agent::*;
@@ -14,6 +16,8 @@ pub use net::*;
 pub use pki::*;
 pub use podman::*;
 pub use process::*;
+pub use registry::*;
+pub use rig::*;
 pub use rustix::process::Signal;
 pub use wire::*;
 

@@ -24,7 +24,9 @@ pub fn free_port() -> u16 {
 
 /// The status and body of a GET on loopback.
 pub fn http_get(port: u16, path: &str) -> Option<(u16, String)> {
-    let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
+    // A connection that was forwarded to a container just as that went hangs for minutes.
+    let mut stream =
+        TcpStream::connect_timeout(&([127, 0, 0, 1], port).into(), DEADLINE / 90).ok()?;
     stream.set_read_timeout(Some(DEADLINE / 10)).unwrap();
     stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes()).ok()?;
     let mut answer = String::new();

@@ -1,22 +1,79 @@
 use super::*;
+use serde_json::Value;
 use std::process::Command;
 
-/// A podman with storage of its own, emptied when dropped.
+/// busybox, with a `/www` to serve.
+pub const IMAGE: &str = "localhost/busybox:1";
+
+/// A podman with storage of its own, emptied when dropped. `PODMAN` names another build than the
+/// one on `PATH`.
 pub struct Podman {
     pub dir: Dir,
+    /// Ends the ids of the devices that use it, since all podmans share the host's networks.
+    pub mark: String,
+    service: Option<Process>,
 }
 
 impl Podman {
     pub fn new() -> Self {
         let dir = Dir::new();
-        dir.write("containers.conf", include_str!("../../../scripts/containers.conf"));
-        Self { dir }
+        // One folder for all, so that one lock covers the host's bridges and their DNS server.
+        let networks = format!("{}/networks", env!("CARGO_TARGET_TMPDIR"));
+        let settings = include_str!("../../../scripts/containers.conf");
+        let helpers = std::env::var("PODMAN_HELPERS")
+            .map(|folder| format!("helper_binaries_dir = [{folder:?}]"));
+        let settings = settings.replace(
+            "[engine]",
+            &format!("[engine]\nlock_type = \"file\"\n{}", helpers.unwrap_or_default()),
+        );
+        let pools = "default_subnet_pools = [{ base = \"10.199.0.0/16\", size = 27 }]";
+        dir.write(
+            "containers.conf",
+            format!("{settings}network_config_dir = {networks:?}\n{pools}\n"),
+        );
+        Self { dir, mark: format!("{:06x}", fastrand::u32(..1 << 24)), service: None }
+    }
+
+    /// With its API up, and [`IMAGE`].
+    pub fn serving() -> Self {
+        let mut podman = Self::new();
+        podman.import(IMAGE, "base", &[]);
+        podman.serve();
+        podman
+    }
+
+    pub fn socket(&self) -> String {
+        self.dir.join("podman.sock")
+    }
+
+    pub fn serve(&mut self) {
+        let address = format!("unix://{}", self.socket());
+        self.service =
+            Some(Process::spawn(&mut self.command(&["system", "service", "-t", "0", &address])));
+        wait_until("podman's socket", || {
+            std::os::unix::net::UnixStream::connect(self.socket()).is_ok()
+        });
+    }
+
+    /// The containers live on.
+    pub fn kill_service(&mut self) {
+        self.service = None;
+    }
+
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn service_pid(&self) -> u32 {
+        self.service.as_ref().unwrap().pid()
+    }
+
+    pub fn signal_service(&self, signal: Signal) {
+        self.service.as_ref().unwrap().signal(signal);
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
         let [root, run, tmp] = ["root", "run", "tmp"].map(|name| self.dir.join(name));
+        let program = std::env::var("PODMAN").unwrap_or("podman".into());
         let mut command =
-            command("podman", &["--root", &root, "--runroot", &run, "--tmpdir", &tmp]);
+            command(&program, &["--root", &root, "--runroot", &run, "--tmpdir", &tmp]);
         command.args(args).env("CONTAINERS_CONF", self.dir.join("containers.conf"));
         command
     }
@@ -25,11 +82,72 @@ impl Podman {
     pub fn run(&self, args: &[&str]) -> String {
         run(&mut self.command(args)).ok()
     }
+
+    /// Makes an image of busybox that serves `page` on port 80 unless told otherwise.
+    pub fn import(&self, name: &str, page: &str, changes: &[&str]) {
+        let build = Dir::new();
+        build.write("root/www/index.html", page);
+        let script = "mkdir root/bin root/etc; mkdir -m 1777 root/tmp; cp /bin/busybox root/bin
+            for applet in $(/bin/busybox --list); do [ $applet = busybox ] || echo $applet; done |
+                perl -lne 'symlink q(busybox), qq(root/bin/$_)'
+            tar -C root -cf image.tar .";
+        run(command("sh", &["-ec", script]).current_dir(build.path())).ok();
+        let mut import =
+            self.command(&["import", "--change", r#"CMD ["httpd", "-f", "-h", "/www"]"#]);
+        import.args(changes.iter().flat_map(|change| ["--change", change]));
+        run(import.args([&build.join("image.tar"), name])).ok();
+    }
+
+    pub fn has_image(&self, name: &str) -> bool {
+        run(&mut self.command(&["image", "exists", name])).code == Some(0)
+    }
+
+    /// The containers whose names hold `part`, in order of name.
+    pub fn containers(&self, part: &str) -> Vec<Value> {
+        // Listing fails now and then while a container is being removed.
+        let listed = wait_for("podman ps", || {
+            serde_json::from_str::<Vec<Value>>(
+                &run(&mut self.command(&["ps", "-a", "--format", "json"])).out,
+            )
+            .ok()
+        });
+        let name = |one: &Value| one["Names"][0].as_str().unwrap().to_owned();
+        let mut found: Vec<Value> =
+            listed.into_iter().filter(|one| name(one).contains(part)).collect();
+        found.sort_by_key(name);
+        found
+    }
+
+    /// The id and process of each such container that runs. Any restart changes this.
+    pub fn running(&self, part: &str) -> Vec<(String, u64)> {
+        let up = self.containers(part).into_iter().filter(|one| one["State"] == "running");
+        up.map(|one| (one["Id"].as_str().unwrap().to_owned(), one["Pid"].as_u64().unwrap()))
+            .collect()
+    }
+
+    /// Runs a script in the first such container.
+    #[track_caller]
+    pub fn exec(&self, part: &str, script: &str) -> String {
+        self.run(&["exec", &self.running(part)[0].0, "sh", "-ec", script])
+    }
+
+    pub fn networks(&self) -> Vec<String> {
+        let listed =
+            self.command(&["network", "ls", "--format", "{{.Name}}"]).output().unwrap().stdout;
+        String::from_utf8_lossy(&listed)
+            .lines()
+            .filter(|name| name.contains(&self.mark))
+            .map(Into::into)
+            .collect()
+    }
 }
 
 impl Drop for Podman {
     fn drop(&mut self) {
+        self.kill_service();
         let _ = self.command(&["rm", "--all", "--force", "--time", "0"]).output();
-        let _ = command("umount", &[&self.dir.join("root/overlay")]).output();
+        let _ = self.command(&["network", "rm", "--force"]).args(self.networks()).output();
+        let _ = command("umount", &["-R", &self.dir.join("root/overlay")]).output();
+        let _ = command("umount", &["-R", &self.dir.join("root")]).output();
     }
 }

@@ -1,0 +1,140 @@
+//! An agent that runs a container.
+
+use crate::harness::*;
+use crate::heartbeat::{Idle, own_copy};
+use crate::measure::*;
+use serde_json::{Value, json};
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+const ROUNDS: usize = 21;
+
+fn app(name: &str, port: u16, more: &str) -> String {
+    let container = format!(
+        "[containers.web]\nimage = {IMAGE:?}\nstop_timeout = 0\nports = [\"127.0.0.1:{port}:80\"]\n{more}"
+    );
+    manifest(name, &container)
+}
+
+fn api(podman: &Podman, method: &str, path: &str, body: Value) {
+    let (mut socket, body) = (UnixStream::connect(podman.socket()).unwrap(), body.to_string());
+    let length = body.len();
+    write!(
+        socket,
+        "{method} /v4.0.0/libpod/{path} HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}"
+    )
+    .unwrap();
+    let mut answer = String::new();
+    socket.read_to_string(&mut answer).unwrap();
+    assert!(answer.starts_with("HTTP/1.0 2"), "{answer}");
+}
+
+/// Milliseconds from calling `begin` to the first 200 on `port`.
+fn until_serving<T>(port: u16, begin: impl FnOnce() -> T) -> f64 {
+    std::thread::sleep(Duration::from_millis(500));
+    let started = Instant::now();
+    std::thread::scope(|scope| {
+        let visitor = scope.spawn(|| {
+            while !answers(port) {
+                assert!(started.elapsed() < DEADLINE);
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            started.elapsed().as_secs_f64() * 1000.0
+        });
+        let _held = begin();
+        visitor.join().unwrap()
+    })
+}
+
+/// podman holds the port open while it sets up, so an early visitor must not wait for an answer.
+fn answers(port: u16) -> bool {
+    let patience = Duration::from_millis(4);
+    let visit = || {
+        let mut stream =
+            std::net::TcpStream::connect_timeout(&([127, 0, 0, 1], port).into(), patience)?;
+        stream.set_read_timeout(Some(patience))?;
+        stream.write_all(b"GET / HTTP/1.0\r\n\r\n")?;
+        let mut head = [0; 12];
+        stream.read_exact(&mut head).map(|()| head.ends_with(b"200"))
+    };
+    visit().unwrap_or(false)
+}
+
+/// `network` is made beforehand, unless it is podman's own.
+fn bare(podman: &Podman, network: Option<&str>) -> f64 {
+    let port = free_port();
+    network.inspect(|name| {
+        api(podman, "POST", "networks/create", json!({ "name": name, "dns_enabled": true }))
+    });
+    let body = json!({
+        "name": "bare",
+        "image": IMAGE,
+        "netns": { "nsmode": "bridge" },
+        "Networks": { network.unwrap_or("podman"): {} },
+        "portmappings": [{ "host_ip": "127.0.0.1", "host_port": port, "container_port": 80 }],
+    });
+    let time = until_serving(port, || {
+        api(podman, "POST", "containers/create", body);
+        api(podman, "POST", "containers/bare/start", Value::Null);
+    });
+    api(podman, "DELETE", "containers/bare?force=true&timeout=0", Value::Null);
+    network.inspect(|name| api(podman, "DELETE", &format!("networks/{name}"), Value::Null));
+    time
+}
+
+pub fn apply() {
+    let rig = Rig::start();
+    let (id, config) = rig.config("a", "");
+    let _device = rig.adopt(id, Agent::start(&config.replace("interval = 1", "interval = 30")));
+    let named = format!("bare-{}", rig.podman.mark);
+    let mut times = [const { Vec::new() }; 3];
+    for _ in 0..ROUNDS {
+        times[0].push(bare(&rig.podman, None));
+        times[1].push(bare(&rig.podman, Some(&named)));
+        let port = free_port();
+        let mut apply = rig.nats.ctl_command(&[
+            "apply",
+            "-f",
+            &rig.dir.write("app.toml", app("web", port, "")),
+        ]);
+        times[2].push(until_serving(port, || Process::spawn(&mut apply)));
+        rig.ctl(&["delete", "deployment", "web", "--yes", "--wait"]).ok();
+    }
+    let [default, with_names, ours] = times.map(median);
+    report("bare create and start, default network, to the first 200", default, "ms", Goal::None);
+    report("the same on a network with names, as a deployment has", with_names, "ms", Goal::None);
+    report("fleetctl apply to the first 200", ours, "ms", Goal::None);
+    report("apply / bare, default network", ours / default, "x", Goal::AtMost(1.15));
+    report("apply / bare, network with names", ours / with_names, "x", Goal::AtMost(1.15));
+}
+
+pub fn idle() {
+    let (rig, dir) = (Rig::start(), Dir::new());
+    let config = rig.config("a", "").1.replace("interval = 1", "interval = 30");
+    let agent = Process::spawn(&mut command(
+        &own_copy(&dir),
+        &["--config", &dir.write("config.toml", config)],
+    ));
+    wait_until("the device", || !rig.nats.devices().is_empty());
+    rig.deploy(&app("web", free_port(), "health = { http = \"/\", port = 80 }"));
+    let (podman, started) = (rig.podman.service_pid(), Instant::now());
+    let before = cpu_time(podman);
+    let idle = Idle::measure(
+        agent.pid(),
+        &rig.nats,
+        &mut Wire::subscribe(&rig.nats, "fleet.default.up.info.*"),
+    );
+    report("memory (PSS)", idle.pss, "MiB", Goal::AtMost(4.5));
+    report("CPU, with an HTTP check every 10 s", idle.cpu_percent, "%", Goal::AtMost(0.1));
+    report("written to disk", idle.written, "bytes", Goal::AtMost(0.0));
+    report("on the wire per heartbeat", idle.wire, "bytes", Goal::AtMost(1150.0));
+    report(
+        "podman's service, which the event stream keeps up: PSS",
+        memory_mib(podman, "Pss"),
+        "MiB",
+        Goal::None,
+    );
+    let share = (cpu_time(podman) - before).div_duration_f64(started.elapsed());
+    report("podman's service: CPU", share * 100.0, "%", Goal::None);
+}

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Unpacks one package of another Debian suite into a folder, from the mirror that apt uses.
+# Usage: debian-file.sh SUITE PACKAGE FOLDER
+set -euo pipefail
+suite=$1 package=$2 folder=$3
+[[ -d $folder ]] && exit 0
+
+# shellcheck disable=SC2016 # apt's own placeholder
+mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
+[[ $mirror ]] || {
+    echo "apt has no Debian mirror to fetch $package from." >&2
+    exit 1
+}
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+# A private apt checks the suite's signature, where this machine has its key, and the file's hash.
+mkdir -p "$work/lists/partial"
+echo "deb $mirror $suite main" >"$work/sources.list"
+apt=(apt-get -qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
+    -o "Dir::State::Lists=$work/lists" -o Dir::Cache=- -o "APT::Sandbox::User=$(id -un)")
+echo "Fetching $package from Debian $suite."
+"${apt[@]}" update
+(cd "$work" && "${apt[@]}" download "$package/$suite")
+mkdir -p "$(dirname "$folder")"
+dpkg-deb -x "$work"/*.deb "$folder"

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# The integration tests again, on newer builds of nats-server and podman.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+tools=$PWD/target/tools
+suite() { scripts/as-root.sh test --locked --test integration -- --test-threads=6 "$@"; }
+
+for release in trixie sid; do
+    scripts/debian-file.sh $release nats-server "$tools/nats-$release"
+done
+[[ -d $tools/podman ]] || micromamba create -y -q -p "$tools/podman" -c conda-forge 'podman>=5'
+
+server() { find "$tools/nats-$1" -type f -name nats-server -path '*bin/*'; }
+NATS_SERVER=$(server trixie) suite "$@"
+NATS_SERVER=$(server sid) PODMAN=$tools/podman/bin/podman suite "$@"

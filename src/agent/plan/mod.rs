@@ -1,0 +1,308 @@
+//! Follows the plan and this device's record, and turns them into orders. Only a valid, newer
+//! word changes an order: anything else raises a condition.
+
+mod known;
+mod share;
+mod source;
+
+use super::link::Connection;
+use super::store::Documents;
+use super::workloads::{Orders, Release};
+use super::{LiveConfig, Status};
+use crate::config::Config;
+use crate::net::backoff::{Backoff, jitter};
+use crate::protocol::condition::Code;
+use crate::protocol::keys::Key;
+use crate::protocol::names::DeploymentName;
+use crate::protocol::plan::Plan;
+use crate::protocol::record::DeviceRecord;
+use crate::protocol::stored::Stored;
+use async_nats::Subscriber;
+use futures_util::StreamExt;
+use futures_util::future::join_all;
+use known::Known;
+use share::Shelf;
+use source::{Answer, Source};
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+const DOCUMENT: &str = "plan";
+/// The server repeats each write at most once, so it is asked again after this many heartbeats.
+const RECHECK_BEATS: u32 = 20;
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+/// Longer than a request for the record can take, which it would otherwise interrupt for ever.
+const RETRY_SAVE: Duration = Duration::from_secs(30);
+const FETCHES_AT_ONCE: usize = 8;
+
+const SILENCE: &str =
+    "the server has lost this fleet's bucket, or may not serve it to this device; what runs stays";
+
+type Problems = Vec<(Code, String)>;
+
+pub struct Follower {
+    config: LiveConfig,
+    status: Status,
+    orders: watch::Sender<Orders>,
+    /// None on a device without a runtime, which follows only its record and saves nothing.
+    documents: Option<Arc<Documents>>,
+    known: Known,
+    unsaved: bool,
+    shelf: Shelf,
+    plan_problems: Problems,
+    record_problems: Problems,
+    incomplete: bool,
+    /// The head as last read, and whether everything has been read again since it first was so.
+    head: (Option<Vec<u8>>, bool),
+}
+
+impl Follower {
+    pub fn new(
+        config: LiveConfig,
+        status: Status,
+        orders: watch::Sender<Orders>,
+        documents: Option<Arc<Documents>>,
+        held: &[Arc<Release>],
+    ) -> Self {
+        let known =
+            documents.as_ref().and_then(|documents| documents.load(DOCUMENT)).unwrap_or_default();
+        let mut shelf = Shelf::default();
+        held.iter().for_each(|release| shelf.stock(release));
+        let (plan_problems, record_problems, head) = Default::default();
+        let (unsaved, incomplete) = (false, false);
+        let mut follower = Self {
+            config,
+            status,
+            orders,
+            documents,
+            known,
+            unsaved,
+            shelf,
+            plan_problems,
+            record_problems,
+            incomplete,
+            head,
+        };
+        follower.issue();
+        follower
+    }
+
+    pub async fn run(mut self, mut connection: Connection) -> Infallible {
+        loop {
+            let fleet = self.config().fleet.clone();
+            let source =
+                connection.borrow_and_update().clone().map(|client| Source { client, fleet });
+            tokio::select! {
+                never = self.follow(source.as_ref()) => return never,
+                Ok(()) = connection.changed() => {}
+            }
+        }
+    }
+
+    fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    fn record_key(&self) -> Key {
+        Key::Device(self.config().device_id.clone())
+    }
+
+    fn has_runtime(&self) -> bool {
+        self.documents.is_some()
+    }
+
+    async fn follow(&mut self, source: Option<&Source>) -> Infallible {
+        let (mut records, mut plans) = (None, None);
+        if let Some(source) = source {
+            records = source.subscribe(&self.record_key()).await;
+            if self.has_runtime() {
+                plans = source.subscribe(&Key::Plan).await;
+            }
+        }
+        let mut config = self.config.clone();
+        let (mut due, mut retries, mut again) = (Instant::now(), 0u32, BTreeSet::new());
+        // Until the record has been read on this connection, a plan would be judged by old labels.
+        let (mut caught_up, mut pushed) = (false, None);
+        loop {
+            if let Some(plan) = pushed.take_if(|_| caught_up) {
+                self.take_plan(Answer::Value(plan));
+                again = self.shelf.failed();
+            }
+            self.settle(source, std::mem::take(&mut again)).await;
+            due = due.min(Instant::now() + self.pause(retries));
+            let (unsaved, must_read) = (self.unsaved, !caught_up || self.is_troubled());
+            // A request may go unanswered for long, so news interrupts it.
+            tokio::select! {
+                // A record comes before a plan that was written after it.
+                biased;
+                Some(record) = next(&mut records) => self.take_record(Answer::Value(record)),
+                Some(plan) = next(&mut plans) => {
+                    (pushed, retries) = (Some(plan), 0);
+                    caught_up &= self.known.record.is_some();
+                    if !caught_up {
+                        due = Instant::now();
+                    }
+                }
+                Ok(()) = config.changed() => {}
+                () = tokio::time::sleep(RETRY_SAVE), if unsaved => {}
+                answered = self.recheck(source, due, must_read) => {
+                    if answered {
+                        (again, pushed) = (self.shelf.failed(), None);
+                    }
+                    caught_up = true;
+                    retries = if self.is_troubled() { retries.saturating_add(1) } else { 0 };
+                    due = Instant::now() + self.pause(retries);
+                }
+            }
+        }
+    }
+
+    fn is_troubled(&self) -> bool {
+        self.incomplete || !self.plan_problems.is_empty() || !self.record_problems.is_empty()
+    }
+
+    /// Until the server is asked again.
+    fn pause(&self, retries: u32) -> Duration {
+        let period =
+            (self.config().heartbeat_interval * RECHECK_BEATS).min(Duration::from_hours(1));
+        match self.is_troubled() {
+            true => Backoff { first: FIRST_RETRY, cap: period }.delay(retries),
+            false => jitter(period),
+        }
+    }
+
+    /// At `due`, reads the record and the plan if need be. Tells whether the server gave them.
+    async fn recheck(&mut self, source: Option<&Source>, due: Instant, must_read: bool) -> bool {
+        let Some(source) = source else { return std::future::pending().await };
+        tokio::time::sleep_until(due).await;
+        if !must_read && !self.may_have_missed(source).await {
+            return false;
+        }
+        let record = source.get(&self.record_key()).await;
+        let answered = !matches!(record, Answer::Silence);
+        self.take_record(record);
+        if !answered || !self.has_runtime() {
+            return false;
+        }
+        let plan = source.get(&Key::Plan).await;
+        let answered = !matches!(plan, Answer::Silence);
+        self.take_plan(plan);
+        answered
+    }
+
+    /// The head changes just before a write, so a new one calls for two readings: the first may
+    /// come between the two.
+    async fn may_have_missed(&mut self, source: &Source) -> bool {
+        let head = source.get(&Key::Head).await.required().ok();
+        let (same, confirmed) = (head == self.head.0, self.head.1);
+        self.head = (head, same);
+        !(same && confirmed)
+    }
+
+    fn take_record(&mut self, answer: Answer) {
+        let behind = "the server's record of this device is older than the device's own, which stays; set its labels, variables and secrets again";
+        let record = match answer {
+            // A fleet that only reports need never have a bucket.
+            Answer::Silence if self.known == Known::default() => {
+                return self.record_problems.clear();
+            }
+            Answer::Silence => Err((Code::PlanUnreadable, SILENCE.into())),
+            Answer::Absent => Ok(DeviceRecord::default()),
+            Answer::Value(bytes) => DeviceRecord::decode(&bytes).map_err(|cause| {
+                (
+                    Code::PlanInvalid,
+                    format!("this device's record {cause}; keeping the last good one"),
+                )
+            }),
+        };
+        let merged = record.and_then(|record| {
+            match (record.generation > 0, self.known.merge_record(record)) {
+                (_, order) if order.is_lt() => Err((Code::PlanBehind, behind.into())),
+                // That there is no record is worth saving only along with a plan.
+                (exists, order) => Ok(order.is_gt() && (exists || !self.known.slots.is_empty())),
+            }
+        });
+        self.unsaved |= merged == Ok(true);
+        self.record_problems = merged.err().into_iter().collect();
+    }
+
+    fn take_plan(&mut self, answer: Answer) {
+        let plan = match answer {
+            Answer::Absent => Ok(Plan::default()),
+            Answer::Silence => Err((Code::PlanUnreadable, SILENCE.into())),
+            Answer::Value(bytes) => Plan::decode(&bytes).map_err(|cause| {
+                (Code::PlanInvalid, format!("the plan {cause}; keeping the last good one"))
+            }),
+        };
+        let plan = match plan {
+            Ok(plan) => plan,
+            Err(problem) => return self.plan_problems = vec![problem],
+        };
+        let labels =
+            self.known.record.clone().unwrap_or_default().relabel(self.config().all_labels());
+        let merged = self.known.merge_plan(plan, &labels);
+        self.unsaved |= merged.changed;
+        let list = |names: &[DeploymentName]| {
+            names.iter().map(DeploymentName::as_str).collect::<Vec<_>>().join(", ")
+        };
+        self.plan_problems.clear();
+        if !merged.foreign.is_empty() {
+            let message = format!(
+                "the entry is damaged or needs a newer agent, so nothing changes for: {}",
+                list(&merged.foreign)
+            );
+            self.plan_problems.push((Code::PlanInvalid, message));
+        }
+        if !merged.behind.is_empty() {
+            let message = format!(
+                "the server's plan is missing or older than this device's; apply or delete: {}",
+                list(&merged.behind)
+            );
+            self.plan_problems.push((Code::PlanBehind, message));
+        }
+    }
+
+    /// Fetches what the orders lack, and `again`; then saves.
+    async fn settle(&mut self, source: Option<&Source>, mut again: BTreeSet<Key>) {
+        loop {
+            again.extend(self.issue());
+            let Some(source) = source.filter(|_| !again.is_empty()) else { break };
+            let keys: Vec<Key> =
+                std::iter::from_fn(|| again.pop_first()).take(FETCHES_AT_ONCE).collect();
+            let answers = join_all(keys.iter().map(|key| source.get(key))).await;
+            keys.into_iter()
+                .zip(answers)
+                .for_each(|(key, answer)| self.shelf.put(key, answer.required()));
+        }
+        if self.unsaved {
+            self.unsaved = match &self.documents {
+                Some(documents) => !documents.save(DOCUMENT, &self.known).await,
+                None => false,
+            };
+        }
+    }
+
+    /// Publishes the orders and conditions as they stand, and gives the keys still to fetch.
+    fn issue(&mut self) -> BTreeSet<Key> {
+        let share = self.shelf.share(&self.known, &self.config());
+        self.incomplete = share.incomplete;
+        self.orders.send_if_modified(|orders| std::mem::replace(orders, share.orders) != *orders);
+        self.status.set_plan(self.known.generation, self.known.record.as_ref());
+        for code in [Code::PlanInvalid, Code::PlanBehind, Code::PlanUnreadable] {
+            let first = self
+                .plan_problems
+                .iter()
+                .chain(&self.record_problems)
+                .find(|(kind, _)| *kind == code);
+            self.status.set(code, first.map(|(_, message)| message.clone()));
+        }
+        share.wanted
+    }
+}
+
+async fn next(subscription: &mut Option<Subscriber>) -> Option<Vec<u8>> {
+    Some(subscription.as_mut()?.next().await?.payload.into())
+}

@@ -1,0 +1,166 @@
+//! This device's share of the plan, from the specs and secrets at hand. Pure.
+
+use super::known::Known;
+use crate::agent::workloads::{Command, HeldSecret, Hold, Order, Orders, Release, Stamp};
+use crate::config::Config;
+use crate::protocol::keys::Key;
+use crate::protocol::names::DeploymentName;
+use crate::protocol::plan::{Entry, Slot};
+use crate::protocol::spec::{Spec, SpecHash, Surroundings};
+use crate::protocol::stored::{Blob, SecretValue, Stored};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+enum Item {
+    Spec(Arc<Spec>),
+    Secret(Blob),
+    /// Reading it again may help.
+    Absent(String),
+    Unusable(String),
+}
+
+/// The immutable values that this device's entries point at.
+#[derive(Default)]
+pub struct Shelf {
+    items: BTreeMap<Key, Item>,
+}
+
+#[derive(Default)]
+pub struct Share {
+    pub orders: Orders,
+    /// To be fetched.
+    pub wanted: BTreeSet<Key>,
+    /// Something was asked for and did not come.
+    pub incomplete: bool,
+    used: BTreeSet<Key>,
+}
+
+/// Why there is no release to run, and whether that is final.
+type Obstacle = (bool, String);
+
+fn refused(reason: String) -> Obstacle {
+    (true, reason)
+}
+
+impl Shelf {
+    pub fn stock(&mut self, release: &Release) {
+        self.items.insert(Key::Spec(release.hash.clone()), Item::Spec(release.spec.clone()));
+        for secret in release.secrets.values() {
+            self.items.extend(
+                Key::parse(&secret.key).map(|key| (key, Item::Secret(secret.value.clone()))),
+            );
+        }
+    }
+
+    /// Takes in the server's answer, or why there was none.
+    pub fn put(&mut self, key: Key, answer: Result<Vec<u8>, String>) {
+        let item = match (&key, answer) {
+            (_, Err(cause)) => Ok(Item::Absent(format!("{key} {cause}"))),
+            (Key::Spec(hash), Ok(bytes)) => {
+                read_spec(hash, &bytes).map(|spec| Item::Spec(Arc::new(spec)))
+            }
+            (_, Ok(bytes)) => SecretValue::decode(&bytes)
+                .map(|secret| Item::Secret(secret.value))
+                .map_err(|e| e.to_string()),
+        };
+        let item = item.unwrap_or_else(|cause| Item::Unusable(format!("{key} {cause}")));
+        self.items.insert(key, item);
+    }
+
+    /// What could not be had or used, so that it can be asked for again.
+    pub fn failed(&self) -> BTreeSet<Key> {
+        let failed = self
+            .items
+            .iter()
+            .filter(|(_, item)| matches!(item, Item::Absent(_) | Item::Unusable(_)));
+        failed.map(|(key, _)| key.clone()).collect()
+    }
+
+    /// Also drops what no entry needs any more.
+    pub fn share(&mut self, known: &Known, config: &Config) -> Share {
+        let mut share = Share::default();
+        let Some(record) = &known.record else { return share };
+        let labels = record.relabel(config.all_labels());
+        let device = Surroundings { id: &config.device_id, labels: &labels, record };
+        for (name, slot) in &known.slots {
+            let mut stamp = Stamp { entry: slot.generation(), record: record.generation };
+            let command = match slot {
+                Slot::Foreign(_) => continue,
+                Slot::Live(entry) if entry.selector.matches(&labels) => {
+                    match self.release(name, entry, &device, config, &mut share) {
+                        Ok(release) => {
+                            Command::Run { release: Arc::new(release), attempt: entry.attempt }
+                        }
+                        Err((refused, reason)) => {
+                            Command::Hold(Hold { spec: entry.spec.clone(), refused, reason })
+                        }
+                    }
+                }
+                Slot::Live(_) => Command::Remove,
+                Slot::Deleted(_) => {
+                    // A tombstone holds whatever the record says.
+                    stamp.record = u64::MAX;
+                    Command::Remove
+                }
+            };
+            share.orders.insert(name.clone(), Order { stamp, command });
+        }
+        self.items.retain(|key, _| share.used.contains(key));
+        share
+    }
+
+    fn get(&self, key: &Key, share: &mut Share) -> Result<&Item, Obstacle> {
+        share.used.insert(key.clone());
+        match self.items.get(key) {
+            None => {
+                share.wanted.insert(key.clone());
+                Err((false, format!("waiting for {key}")))
+            }
+            Some(Item::Absent(reason)) => {
+                share.incomplete = true;
+                Err((false, reason.clone()))
+            }
+            Some(Item::Unusable(reason)) => Err(refused(reason.clone())),
+            Some(item) => Ok(item),
+        }
+    }
+
+    fn release(
+        &self,
+        name: &DeploymentName,
+        entry: &Entry,
+        device: &Surroundings<'_>,
+        config: &Config,
+        share: &mut Share,
+    ) -> Result<Release, Obstacle> {
+        let mistaken = || refused("a key holds another kind of value".into());
+        let Item::Spec(spec) = self.get(&Key::Spec(entry.spec.clone()), share)? else {
+            return Err(mistaken());
+        };
+        spec.check_allowed(|needed| config.allow.contains(&needed)).map_err(refused)?;
+        let values = spec.values(device).map_err(refused)?;
+        let keys = spec.secret_keys(device, &entry.secrets).map_err(refused)?;
+        let secrets = keys.into_iter().map(|(name, key)| match self.get(&key, share)? {
+            Item::Secret(value) => {
+                Ok((name, HeldSecret { key: key.to_string(), value: value.clone() }))
+            }
+            _ => Err(mistaken()),
+        });
+        // All are looked up before any failure counts, so that they are fetched together.
+        let secrets = secrets.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
+        let release = Release::new(entry.spec.clone(), spec.clone(), values, secrets);
+        release.instances(name).map_err(refused)?;
+        Ok(release)
+    }
+}
+
+fn read_spec(hash: &SpecHash, bytes: &[u8]) -> Result<Spec, String> {
+    if SpecHash::of(bytes) != *hash {
+        return Err("does not match its hash; apply the deployment again".into());
+    }
+    let spec = Spec::decode(bytes).map_err(|error| error.to_string())?;
+    match spec.flaws().first() {
+        Some(flaw) => Err(format!("is not valid: {flaw}")),
+        None => Ok(spec),
+    }
+}

@@ -1,0 +1,56 @@
+//! Reads the fleet's bucket the cheap way: a plain subscription to its writes, and direct gets.
+//! A JetStream consumer for each device would cost the server far more.
+
+use crate::protocol::keys::{self, Key};
+use crate::protocol::names::FleetName;
+use async_nats::{Client, Request, StatusCode, Subscriber};
+use std::time::Duration;
+
+/// Enough for the largest spec on a 2G link.
+const DEADLINE: Duration = Duration::from_mins(2);
+/// For values of a few bytes.
+const SHORT_DEADLINE: Duration = Duration::from_secs(20);
+
+pub enum Answer {
+    Value(Vec<u8>),
+    Absent,
+    /// There is no JetStream, or no bucket, or no permission. A server with JetStream says
+    /// nothing at all about a bucket that it doesn't have, so these can't be told apart.
+    Silence,
+}
+
+#[derive(Clone)]
+pub struct Source {
+    pub client: Client,
+    pub fleet: FleetName,
+}
+
+impl Source {
+    pub async fn subscribe(&self, key: &Key) -> Option<Subscriber> {
+        self.client.subscribe(keys::republished(&self.fleet, key)).await.ok()
+    }
+
+    pub async fn get(&self, key: &Key) -> Answer {
+        let deadline =
+            if matches!(key, Key::Head | Key::Device(_)) { SHORT_DEADLINE } else { DEADLINE };
+        let request = Request::new().timeout(Some(deadline));
+        match self.client.send_request(keys::direct_get(&self.fleet, key), request).await {
+            Ok(message) if message.status.is_none_or(|status| status == StatusCode::OK) => {
+                Answer::Value(message.payload.into())
+            }
+            Ok(message) if message.status == Some(StatusCode::NOT_FOUND) => Answer::Absent,
+            _ => Answer::Silence,
+        }
+    }
+}
+
+impl Answer {
+    /// The value, or what to say after its key.
+    pub fn required(self) -> Result<Vec<u8>, String> {
+        match self {
+            Self::Value(bytes) => Ok(bytes),
+            Self::Absent => Err("is not on the server; apply or set it again".into()),
+            Self::Silence => Err("can't be read: the server does not answer for it".into()),
+        }
+    }
+}

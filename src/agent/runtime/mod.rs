@@ -1,0 +1,147 @@
+//! What the agent needs of a container runtime. It sees only this device's own containers.
+
+mod podman;
+
+pub use podman::Podman;
+
+use crate::protocol::login::Login;
+use crate::protocol::names::{ContainerName, DeploymentName, NetworkName};
+use crate::protocol::spec::{Container, ImageRef, Network, Port};
+use crate::protocol::stored::Blob;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// One copy of one form of a container.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct InstanceId {
+    pub deployment: DeploymentName,
+    pub container: ContainerName,
+    pub replica: u32,
+    /// Of all that shapes the container. Any other difference needs no new one.
+    pub hash: String,
+}
+
+/// Unique within the deployment, and safe as a file name.
+impl fmt::Display for InstanceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.container, self.replica, self.hash)
+    }
+}
+
+/// A container that should exist.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Instance {
+    pub id: InstanceId,
+    pub shape: Arc<Shape>,
+}
+
+/// What the copies of a container share.
+#[derive(Debug, Default, PartialEq)]
+pub struct Shape {
+    /// With its placeholders filled in.
+    pub container: Container,
+    /// How many containers stand in line before it.
+    pub depth: u32,
+    pub networks: BTreeMap<NetworkName, Network>,
+    /// By environment variable or path.
+    pub secrets: BTreeMap<String, Blob>,
+    pub login: Option<Login>,
+}
+
+/// A container that exists.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Found {
+    pub id: InstanceId,
+    pub life: Life,
+    /// Differs from one run to the next.
+    pub started_at: i64,
+    pub depth: u32,
+    pub stop_timeout: Duration,
+    pub ports: Vec<Port>,
+}
+
+impl Found {
+    pub fn created(Instance { id, shape }: &Instance) -> Self {
+        let (depth, stop_timeout) = (shape.depth, shape.container.stop_timeout());
+        Self {
+            id: id.clone(),
+            life: Life::Created,
+            started_at: 0,
+            depth,
+            stop_timeout,
+            ports: Vec::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Life {
+    Created,
+    Running,
+    Exited(i32),
+    Paused,
+    /// Being stopped or removed, or in a state that we don't know.
+    Changing,
+}
+
+/// A failure, by whose it is.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// The runtime is absent or hung.
+    #[error("{0}")]
+    Down(String),
+    #[error("the image is not on the device")]
+    NoImage,
+    /// The device's or the network's, so a retry may help.
+    #[error("{0}")]
+    Passing(String),
+    #[error("{0}")]
+    Release(String),
+}
+
+/// Where the agent can connect to a container's port.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Reach {
+    pub address: SocketAddr,
+    /// Something in between accepts connections whether or not the container does.
+    pub proxied: bool,
+}
+
+/// How a container ended.
+#[derive(Debug, Clone, Default)]
+pub struct Remains {
+    pub out_of_memory: bool,
+    pub last_output: String,
+}
+
+/// An answer from the runtime. Each call has a deadline of its own.
+pub trait Answer<T>: Future<Output = Result<T, Fault>> + Send {}
+impl<T, F: Future<Output = Result<T, Fault>> + Send> Answer<T> for F {}
+
+pub trait Runtime: Send + Sync + 'static {
+    fn list(&self, deployment: Option<&DeploymentName>) -> impl Answer<Vec<Found>>;
+    /// Tells which deployment may have changed, until the runtime goes away. It starts with a
+    /// `None`, since anything may have changed before.
+    fn watch(&self, changed: impl Fn(Option<DeploymentName>) + Send) -> impl Answer<()>;
+
+    fn has_image(&self, image: &ImageRef) -> impl Answer<bool>;
+    fn pull(&self, image: &ImageRef, login: Option<&Login>, limit: Duration) -> impl Answer<()>;
+    /// Fails while a container uses it. Leaves one that has other names too.
+    fn remove_image(&self, image: &ImageRef) -> impl Answer<()>;
+
+    fn create(&self, instance: &Instance) -> impl Answer<()>;
+    fn start(&self, instance: &Instance) -> impl Answer<()>;
+    fn stop(&self, found: &Found) -> impl Answer<()>;
+    /// Never removes a volume.
+    fn remove(&self, found: &Found) -> impl Answer<()>;
+    /// Removes the deployment's networks and files, but for those of `keep`.
+    fn tidy(&self, deployment: &DeploymentName, keep: &[Instance]) -> impl Answer<()>;
+
+    fn remains(&self, id: &InstanceId) -> impl Answer<Remains>;
+    fn reach(&self, instance: &Instance, port: u16) -> impl Answer<Reach>;
+    /// Runs the container's `exec` health check, and tells whether it passed.
+    fn check(&self, id: &InstanceId) -> impl Answer<bool>;
+}

@@ -1,0 +1,175 @@
+//! Requests to podman's libpod API, one connection each.
+
+use crate::agent::runtime::Fault;
+use crate::net::http_client::{self, Reply};
+use crate::sys::text;
+use bytes::Bytes;
+use hyper::header::{CONTENT_TYPE, HOST};
+use hyper::http::request::Builder;
+use hyper::{Method, Request, StatusCode};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Duration;
+use tokio::net::UnixStream;
+
+const SYSTEM_SOCKET: &str = "/run/podman/podman.sock";
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+/// For reading.
+pub const QUICK: Duration = Duration::from_secs(15);
+/// For making and removing things, which can mean copying a volume's files on a slow card.
+pub const SLOW: Duration = Duration::from_mins(5);
+
+pub struct Api {
+    candidates: Vec<PathBuf>,
+    /// The first that answered, and whether it is rootless. Falling back on another podman later
+    /// would run everything twice.
+    chosen: OnceLock<(PathBuf, bool)>,
+}
+
+#[derive(Debug)]
+pub enum Error {
+    Down(String),
+    Refused(StatusCode, String),
+}
+
+impl Error {
+    pub fn is(&self, wanted: StatusCode) -> bool {
+        matches!(self, Self::Refused(status, _) if *status == wanted)
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Down(cause) => Self::Down(cause),
+            Error::Refused(_, cause) => Self::Passing(cause),
+        }
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Down(format!("podman broke off: {}", text::chain(&error)))
+    }
+}
+
+/// Takes one status for success, and tells whether it was another success.
+pub fn unless<T>(status: StatusCode, outcome: Result<T, Error>) -> Result<bool, Error> {
+    match outcome {
+        Err(error) if error.is(status) => Ok(false),
+        outcome => outcome.map(|_| true),
+    }
+}
+
+/// Text as one part of a path or a query.
+pub fn encode(part: impl ToString) -> String {
+    utf8_percent_encode(&part.to_string(), NON_ALPHANUMERIC).to_string()
+}
+
+pub fn request(method: Method, path: &str) -> Builder {
+    let request = Request::builder().method(method).uri(format!("/v4.0.0/libpod/{path}"));
+    request.header(HOST, "podman").header(CONTENT_TYPE, "application/json")
+}
+
+pub async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    let late = |_| Error::Down("podman does not answer; restart it, and check the disk".into());
+    tokio::time::timeout(limit, work).await.map_err(late)?
+}
+
+/// The user's own podman before the system's.
+fn usual_sockets() -> Vec<PathBuf> {
+    let user = rustix::process::geteuid();
+    let session = std::env::var_os("XDG_RUNTIME_DIR").filter(|folder| !folder.is_empty());
+    let session =
+        session.map_or_else(|| format!("/run/user/{}", user.as_raw()).into(), PathBuf::from);
+    let own = (!user.is_root()).then(|| session.join("podman/podman.sock"));
+    own.into_iter().chain([SYSTEM_SOCKET.into()]).collect()
+}
+
+impl Api {
+    pub fn new(socket: Option<&Path>) -> Self {
+        let candidates = socket.map_or_else(usual_sockets, |socket| vec![socket.into()]);
+        Self { candidates, chosen: OnceLock::new() }
+    }
+
+    /// Known once any request has been made.
+    pub fn chosen(&self) -> Option<&(PathBuf, bool)> {
+        self.chosen.get()
+    }
+
+    async fn connect(&self) -> Result<UnixStream, Error> {
+        let chosen = self.chosen().map(|(socket, _)| std::slice::from_ref(socket));
+        let (mut causes, mut fix) =
+            (Vec::new(), "install podman and enable podman.socket, or set runtime_enabled = false");
+        for socket in chosen.unwrap_or(&self.candidates) {
+            match UnixStream::connect(socket).await {
+                Ok(stream) => {
+                    let rootless = stream.peer_cred()?.uid() != 0;
+                    self.chosen.get_or_init(|| (socket.clone(), rootless));
+                    return Ok(stream);
+                }
+                Err(error) => {
+                    if error.kind() == ErrorKind::PermissionDenied {
+                        fix = "let the agent's user open that socket";
+                    }
+                    causes.push(format!("{}: {error}", socket.display()));
+                }
+            }
+        }
+        Err(Error::Down(format!("can't reach podman at {}; {fix}", causes.join(" or "))))
+    }
+
+    /// An answer to be read as it comes. The deadline is the caller's.
+    pub async fn open(&self, request: Builder, body: Bytes) -> Result<Reply, Error> {
+        let request = request.body(body).map_err(io::Error::other)?;
+        let reply = http_client::send(self.connect().await?, request).await?;
+        let status = reply.status;
+        if status.is_success() || status == StatusCode::NOT_MODIFIED {
+            return Ok(reply);
+        }
+        let body: Value =
+            serde_json::from_slice(&reply.whole(MAX_ANSWER_BYTES).await?).unwrap_or_default();
+        let words = body["message"].as_str().or(body["error"].as_str());
+        Err(Error::Refused(
+            status,
+            words.map_or_else(|| format!("podman answered {status}"), Into::into),
+        ))
+    }
+
+    /// A null body is sent as none.
+    pub async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        body: Value,
+        limit: Duration,
+    ) -> Result<Vec<u8>, Error> {
+        let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
+        within(limit, async {
+            Ok(self.open(request(method, path), body).await?.whole(MAX_ANSWER_BYTES).await?)
+        })
+        .await
+    }
+
+    pub async fn read(&self, path: &str) -> Result<Vec<u8>, Error> {
+        self.call(Method::GET, path, Value::Null, QUICK).await
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+        serde_json::from_slice(&self.read(path).await?)
+            .map_err(|error| Error::Down(format!("podman's answer makes no sense: {error}")))
+    }
+
+    /// What is gone already counts as removed.
+    pub async fn delete(&self, path: &str, limit: Duration) -> Result<(), Error> {
+        unless(StatusCode::NOT_FOUND, self.call(Method::DELETE, path, Value::Null, limit).await)
+            .map(drop)
+    }
+}

@@ -1,0 +1,47 @@
+//! Whose fault it is that podman can't create or start a container. Its errors are only words.
+
+use super::api::Error;
+use crate::agent::runtime::Fault;
+
+/// Marks of trouble on the device, in lower case, each with a fix where there is a plain one.
+const PASSING: &[(&str, &str)] = &[
+    ("address already in use", "; free the port"),
+    ("cannot assign requested address", "; the device lacks that address"),
+    ("no space left", "; free some space"),
+    ("disk quota exceeded", "; free some space"),
+    ("statfs ", "; create that path on the device"),
+    ("stat /dev/", "; plug the device in"),
+    ("cannot stat", ""),
+    ("input/output error", ""),
+    ("read-only file system", ""),
+    ("too many open files", ""),
+    ("cannot allocate memory", ""),
+    ("resource temporarily unavailable", ""),
+    ("database is locked", ""),
+    ("already in use", ""),
+    ("already allocated", ""),
+    ("no such container", ""),
+    ("state improper", ""),
+    ("network not found", ""),
+    ("netavark", ""),
+    ("aardvark", ""),
+    ("iptables", ""),
+    ("rootlessport", ""),
+    ("slirp4netns", ""),
+    ("pasta failed", ""),
+];
+
+/// An error that we don't know is put down to the release, since going back is the safer mistake.
+pub fn blame(error: Error) -> Fault {
+    let Error::Refused(_, words) = error else { return error.into() };
+    let lower = words.to_lowercase();
+    if lower.contains("image not known") {
+        return Fault::NoImage;
+    }
+    // The release asked to mount something where the container has no room for it.
+    let own_root = lower.contains("read-only file system") && lower.contains("error mounting");
+    match PASSING.iter().find(|(mark, _)| lower.contains(mark)).filter(|_| !own_root) {
+        Some((_, fix)) => Fault::Passing(format!("{words}{fix}")),
+        None => Fault::Release(words),
+    }
+}

@@ -1,0 +1,219 @@
+//! An instance as the body of podman's request to create a container. Pure.
+
+use super::files::Files;
+use super::naming::Owner;
+use crate::agent::runtime::Instance;
+use crate::protocol::spec::{Container, ContainerPath, NetworkMode, Port, Source, Transport};
+use serde_json::{Map, Value, json};
+use std::net::Ipv4Addr;
+
+const CPU_PERIOD_MICROS: u32 = 100_000;
+/// What podman's own command line keeps writable in a read-only container.
+const SCRATCH: [&str; 3] = ["/run", "/tmp", "/var/tmp"];
+
+pub struct Creation<'a> {
+    pub owner: &'a Owner,
+    pub files: &'a Files,
+    pub instance: &'a Instance,
+    /// The paths that the image declares as volumes.
+    pub image_volumes: Vec<ContainerPath>,
+    pub rootless: bool,
+}
+
+impl Creation<'_> {
+    fn container(&self) -> &Container {
+        &self.instance.shape.container
+    }
+
+    pub fn body(&self) -> Value {
+        let one = self.container();
+        let (mounts, volumes) = self.storage();
+        let mode = match one.network {
+            NetworkMode::Bridge => "bridge",
+            NetworkMode::Host => "host",
+            NetworkMode::None => "none",
+        };
+        let ulimits = one
+            .ulimits
+            .iter()
+            .map(|(name, limit)| json!({ "type": name, "soft": limit.soft, "hard": limit.hard }));
+        let fields = [
+            ("name", self.owner.container(&self.instance.id).into()),
+            ("labels", json!(self.owner.container_labels(self.instance))),
+            ("image", one.image.exact().to_string().into()),
+            ("entrypoint", one.entrypoint.clone().into()),
+            ("command", one.command.clone().into()),
+            ("work_dir", one.workdir.clone().into()),
+            ("user", one.user.clone().into()),
+            ("groups", one.groups.clone().into()),
+            ("hostname", one.hostname.clone().into()),
+            ("env", self.environment()),
+            // A proxy's address can hold the device's password for it.
+            ("httpproxy", false.into()),
+            ("mounts", mounts.into()),
+            ("volumes", volumes.into()),
+            ("netns", json!({ "nsmode": mode })),
+            ("Networks", self.networks()),
+            ("portmappings", self.ports()),
+            ("dns_server", one.dns.iter().map(ToString::to_string).collect()),
+            ("hostadd", one.hosts.iter().map(|(name, ip)| format!("{name}:{ip}")).collect()),
+            ("devices", one.devices.iter().map(|node| json!({ "path": node.0 })).collect()),
+            ("cap_add", json!(one.capabilities)),
+            ("cap_drop", json!(one.drop_capabilities)),
+            ("privileged", one.privileged.into()),
+            ("no_new_privileges", one.no_new_privileges.into()),
+            ("read_only_filesystem", one.read_only.into()),
+            ("init", one.init.into()),
+            ("terminal", one.tty.into()),
+            ("stdin", one.stdin.into()),
+            ("resource_limits", self.limits()),
+            ("shm_size", one.shm_size.map(|size| size.0).into()),
+            ("r_limits", Some(ulimits.collect::<Vec<_>>()).filter(|all| !all.is_empty()).into()),
+            ("sysctl", json!(one.sysctls)),
+            // journald's limits are the host's business; this one we can set.
+            ("log_configuration", json!({ "driver": "k8s-file", "size": one.log_size() })),
+            ("stop_timeout", (one.stop_timeout().as_secs_f64().ceil() as u64).into()),
+            ("stop_signal", one.stop_signal.into()),
+            ("healthconfig", self.health()),
+            ("restart_policy", "no".into()),
+            ("sdnotifyMode", "ignore".into()),
+        ];
+        // Absent, a field takes podman's configured default.
+        fields.into_iter().filter(|(_, value): &(_, Value)| !value.is_null()).collect()
+    }
+
+    fn environment(&self) -> Value {
+        let secrets =
+            self.instance.shape.secrets.iter().filter(|(target, _)| !target.starts_with('/'));
+        let secrets =
+            secrets.map(|(name, value)| (name, String::from_utf8_lossy(&value.0).into_owned()));
+        self.container()
+            .env
+            .iter()
+            .map(|(name, value)| (name, value.clone()))
+            .chain(secrets)
+            .collect()
+    }
+
+    /// Bind and tmpfs mounts, and volumes.
+    fn storage(&self) -> (Vec<Value>, Vec<Value>) {
+        let (one, id) = (self.container(), &self.instance.id);
+        let mount = |kind: &str, source: &str, target: &str, options: &[&str]| json!({ "type": kind, "source": source, "destination": target, "options": options });
+        let volume = |source, target: &str, options: &[&str]| json!({ "Name": self.owner.volume(id, source, target), "Dest": target, "Options": options });
+        let (mut mounts, mut volumes) = (Vec::new(), Vec::new());
+        for given in &one.volumes {
+            let access = if given.read_only { "ro" } else { "rw" };
+            let target = given.target.as_str();
+            match &given.source {
+                Source::Host(path) if given.relabel => {
+                    mounts.push(mount("bind", path, target, &["rbind", access, "z"]))
+                }
+                Source::Host(path) => mounts.push(mount("bind", path, target, &["rbind", access])),
+                source => volumes.push(volume(source, target, &[access])),
+            }
+        }
+        for (source, target) in self.files.mounts(self.instance) {
+            mounts.push(mount("bind", &source.to_string_lossy(), target, &["rbind", "ro", "z"]));
+        }
+        for given in &one.tmpfs {
+            let mut parts = given.splitn(2, ':');
+            let target = parts.next().unwrap_or_default();
+            mounts.push(mount(
+                "tmpfs",
+                "tmpfs",
+                target,
+                &parts.flat_map(|all| all.split(',')).collect::<Vec<_>>(),
+            ));
+        }
+        let is_free = |mounts: &[Value], volumes: &[Value], path: &str| {
+            !mounts
+                .iter()
+                .chain(volumes)
+                .any(|taken| taken["destination"] == path || taken["Dest"] == path)
+        };
+        // podman would give each new container an empty one, and so lose the data at an update.
+        for path in &self.image_volumes {
+            if is_free(&mounts, &volumes, path.as_str()) {
+                volumes.push(volume(&Source::Unnamed, path.as_str(), &["rw"]));
+            }
+        }
+        for path in SCRATCH {
+            if one.read_only && is_free(&mounts, &volumes, path) {
+                mounts.push(mount("tmpfs", "tmpfs", path, &["tmpcopyup", "mode=1777"]));
+            }
+        }
+        (mounts, volumes)
+    }
+
+    fn networks(&self) -> Value {
+        let (id, mut joined) = (&self.instance.id, Map::new());
+        for (name, mut attachment) in self.container().attachments() {
+            let network = self.instance.shape.networks.get(&name).cloned().unwrap_or_default();
+            attachment.aliases.push(id.container.to_string());
+            let addresses: Vec<String> = attachment.ip.iter().map(ToString::to_string).collect();
+            let settings = json!({ "aliases": attachment.aliases, "static_ips": addresses });
+            joined.insert(self.owner.network(&id.deployment, &name, &network), settings);
+        }
+        Some(joined).filter(|joined| !joined.is_empty()).into()
+    }
+
+    fn ports(&self) -> Value {
+        let one = self.container();
+        // A rootless container's address can't be reached from the host.
+        let reached = one
+            .reached_ports()
+            .into_iter()
+            .filter(|_| self.rootless && one.network == NetworkMode::Bridge);
+        let covers = |port: u16| {
+            one.ports
+                .iter()
+                .any(|given| Port { host: Some(1), ..*given }.host_port_of(port).is_some())
+        };
+        let ours = reached.filter(|port| !covers(*port)).map(|container| Port {
+            ip: Some(Ipv4Addr::LOCALHOST.into()),
+            host: None,
+            container,
+            count: 1,
+            transport: Transport::Tcp,
+        });
+        let mapping = |port: Port| {
+            json!({
+                "host_ip": port.ip.filter(|ip| *ip != Ipv4Addr::UNSPECIFIED).map(|ip| ip.to_string()),
+                "host_port": port.host.unwrap_or(0),
+                "container_port": port.container,
+                "range": port.count,
+                "protocol": if port.transport == Transport::Udp { "udp" } else { "tcp" },
+            })
+        };
+        one.ports.iter().copied().chain(ours).map(mapping).collect()
+    }
+
+    fn limits(&self) -> Value {
+        let one = self.container();
+        let quota = |thousandths| u64::from(thousandths) * u64::from(CPU_PERIOD_MICROS) / 1000;
+        let limits = [
+            one.memory.map(|size| ("memory", json!({ "limit": size.0 }))),
+            one.cpus.map(|cpus| {
+                ("cpu", json!({ "quota": quota(cpus.thousandths), "period": CPU_PERIOD_MICROS }))
+            }),
+            one.pids.map(|pids| ("pids", json!({ "limit": pids }))),
+        ];
+        if limits.iter().all(Option::is_none) {
+            Value::Null
+        } else {
+            limits.into_iter().flatten().collect()
+        }
+    }
+
+    /// With no interval, podman sets no timer, and runs the check only when the agent asks.
+    fn health(&self) -> Value {
+        match self.container().health.as_ref().filter(|health| !health.exec.is_empty()) {
+            Some(health) => {
+                let test: Vec<&str> =
+                    ["CMD"].into_iter().chain(health.exec.iter().map(String::as_str)).collect();
+                json!({ "Test": test, "Interval": 0, "Retries": 1, "Timeout": health.timeout().as_nanos() as u64 })
+            }
+            None => json!({ "Test": ["NONE"] }),
+        }
+    }
+}

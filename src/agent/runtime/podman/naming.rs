@@ -1,0 +1,162 @@
+//! The names and labels of all that the agent makes in podman. They hold the fleet and the
+//! device, so agents can share one podman. Existing containers and volumes depend on them.
+
+use super::api::encode;
+use crate::agent::runtime::{Found, Instance, InstanceId, Life};
+use crate::protocol::names::{DeploymentName, DeviceId, FleetName, NetworkName};
+use crate::protocol::spec::{Network, Port, Source, Transport};
+use crate::sys::digest;
+use serde::Deserialize;
+use serde_json::json;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::str::FromStr;
+use std::time::Duration;
+
+const PREFIX: &str = "fleet-agent.";
+
+pub type Labels = BTreeMap<String, String>;
+
+pub struct Owner {
+    pub fleet: FleetName,
+    pub device: DeviceId,
+}
+
+/// A container as podman lists it.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Listed {
+    names: Vec<String>,
+    state: String,
+    #[serde(default)]
+    exit_code: i32,
+    #[serde(default)]
+    started_at: i64,
+    labels: Option<Labels>,
+    ports: Option<Vec<Published>>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct Published {
+    host_ip: String,
+    host_port: u16,
+    container_port: u16,
+    range: u16,
+    protocol: String,
+}
+
+pub fn label<T: FromStr>(labels: &Labels, name: &str) -> Option<T> {
+    labels.get(&format!("{PREFIX}{name}"))?.parse().ok()
+}
+
+impl Owner {
+    fn name(&self, rest: std::fmt::Arguments<'_>) -> String {
+        format!("{}.{}.{rest}", self.fleet, self.device)
+    }
+
+    pub fn container(&self, id: &InstanceId) -> String {
+        self.name(format_args!("{}.{id}", id.deployment))
+    }
+
+    /// podman can't alter a network, so one with other settings has another name.
+    pub fn network(
+        &self,
+        deployment: &DeploymentName,
+        name: &NetworkName,
+        network: &Network,
+    ) -> String {
+        let settings = match *network == Network::default() {
+            true => String::new(),
+            false => format!(".{}", digest::short(json!(network).to_string().as_bytes(), 8)),
+        };
+        self.name(format_args!("{deployment}.{name}{settings}"))
+    }
+
+    /// The volume behind a mount at `target`, unless it is a host path.
+    pub fn volume(&self, id: &InstanceId, source: &Source, target: &str) -> Option<String> {
+        let InstanceId { deployment, container, replica, .. } = id;
+        Some(match source {
+            Source::Host(_) => return None,
+            Source::Existing(name) => name.clone(),
+            Source::Volume(name) => self.name(format_args!("{deployment}.{name}")),
+            Source::Shared(name) => self.name(format_args!("_shared.{name}")),
+            Source::Unnamed => {
+                let path = digest::short(target.as_bytes(), 8);
+                self.name(format_args!("{deployment}.{container}.{replica}.{path}"))
+            }
+        })
+    }
+
+    /// The labels of all that is ours, or all of one deployment.
+    pub fn labels(&self, deployment: Option<&DeploymentName>) -> Labels {
+        let own = [("fleet", self.fleet.as_str()), ("device", self.device.as_str())];
+        let all = own.into_iter().chain(deployment.map(|name| ("deployment", name.as_str())));
+        all.map(|(name, value)| (format!("{PREFIX}{name}"), value.into())).collect()
+    }
+
+    /// A query for what has [`Owner::labels`].
+    pub fn filter(&self, deployment: Option<&DeploymentName>) -> String {
+        let labels =
+            self.labels(deployment).into_iter().map(|(name, value)| format!("{name}={value}"));
+        format!("filters={}", encode(json!({ "label": labels.collect::<Vec<_>>() })))
+    }
+
+    /// They say enough to stop the container properly when its spec is long gone.
+    pub fn container_labels(&self, Instance { id, shape }: &Instance) -> Labels {
+        let mut labels = shape.container.labels.clone();
+        labels.extend(self.labels(Some(&id.deployment)));
+        let own = [
+            ("container", id.container.to_string()),
+            ("replica", id.replica.to_string()),
+            ("hash", id.hash.clone()),
+            ("depth", shape.depth.to_string()),
+            ("stop-timeout", shape.container.stop_timeout().as_secs().to_string()),
+        ];
+        labels.extend(own.map(|(name, value)| (format!("{PREFIX}{name}"), value)));
+        labels
+    }
+
+    /// The name must be ours as well: an image committed from our container passes the labels on.
+    pub fn recognise(&self, listed: Listed) -> Option<Found> {
+        let labels = listed.labels?;
+        let id = InstanceId {
+            deployment: label(&labels, "deployment")?,
+            container: label(&labels, "container")?,
+            replica: label(&labels, "replica")?,
+            hash: label(&labels, "hash")
+                .filter(|hash: &String| hash.chars().all(|c| c.is_ascii_hexdigit()))?,
+        };
+        let life = match listed.state.as_str() {
+            "created" | "configured" | "initialized" => Life::Created,
+            "running" => Life::Running,
+            "exited" | "stopped" => Life::Exited(listed.exit_code),
+            "paused" => Life::Paused,
+            _ => Life::Changing,
+        };
+        let mut ports: Vec<Port> = listed.ports.iter().flatten().map(Published::port).collect();
+        ports.sort();
+        listed.names.contains(&self.container(&id)).then(|| Found {
+            id,
+            life,
+            started_at: listed.started_at,
+            depth: label(&labels, "depth").unwrap_or(0),
+            stop_timeout: Duration::from_secs(
+                label::<u16>(&labels, "stop-timeout").unwrap_or(10).into(),
+            ),
+            ports,
+        })
+    }
+}
+
+impl Published {
+    fn port(&self) -> Port {
+        Port {
+            ip: self.host_ip.parse().ok().filter(|ip: &IpAddr| !ip.is_unspecified()),
+            host: Some(self.host_port).filter(|port| *port > 0),
+            container: self.container_port,
+            count: self.range.max(1),
+            transport: if self.protocol == "udp" { Transport::Udp } else { Transport::Tcp },
+        }
+    }
+}

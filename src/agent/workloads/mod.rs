@@ -1,0 +1,135 @@
+//! Keeps this device's containers to its orders. It knows nothing of NATS, so it works the same
+//! offline.
+
+mod images;
+mod lookout;
+mod order;
+mod planner;
+mod probe;
+mod progress;
+mod release;
+mod track;
+mod worker;
+mod workload;
+
+pub use order::{Command, Hold, Order, Orders, Stamp};
+pub use release::{HeldSecret, Release};
+
+use super::runtime::Runtime;
+use super::store::Documents;
+use super::{LiveConfig, Status};
+use crate::protocol::names::DeploymentName;
+use crate::sys::kernel;
+use images::Images;
+use lookout::Lookout;
+use progress::Progress;
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::Arc;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use worker::Worker;
+
+const DOCUMENT_PREFIX: &str = "workload.";
+
+fn document(name: &DeploymentName) -> String {
+    format!("{DOCUMENT_PREFIX}{name}")
+}
+
+/// What all workers use.
+struct Shared<R> {
+    runtime: R,
+    documents: Arc<Documents>,
+    images: Images,
+    status: Status,
+    config: LiveConfig,
+    orders: watch::Receiver<Orders>,
+    boot: String,
+    /// Asks for the runtime to be listed now.
+    doubt: Notify,
+}
+
+/// Gives each deployment a worker, for as long as anything of it is wanted or left.
+pub struct Supervisor<R> {
+    shared: Arc<Shared<R>>,
+    stirs: BTreeMap<DeploymentName, Arc<Notify>>,
+    workers: JoinSet<DeploymentName>,
+}
+
+impl<R: Runtime> Supervisor<R> {
+    /// Starts on what was saved, and gives the releases in that.
+    pub fn start(
+        runtime: R,
+        documents: Arc<Documents>,
+        config: LiveConfig,
+        status: Status,
+        orders: watch::Receiver<Orders>,
+    ) -> (Self, Vec<Arc<Release>>) {
+        let names = documents.names();
+        let names =
+            names.iter().filter_map(|name| name.strip_prefix(DOCUMENT_PREFIX)?.parse().ok());
+        let saved: Vec<(DeploymentName, Progress)> = names
+            .filter_map(|name| documents.load(&document(&name)).map(|saved| (name, saved)))
+            .collect();
+        let releases = saved.iter().flat_map(|(_, progress)| progress.releases.clone()).collect();
+        let (images, doubt) = (Images::load(documents.clone()), Notify::new());
+        let boot = kernel::read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let shared =
+            Arc::new(Shared { runtime, documents, images, status, config, orders, boot, doubt });
+        let mut supervisor = Self { shared, stirs: BTreeMap::new(), workers: JoinSet::new() };
+        saved.into_iter().for_each(|(name, progress)| supervisor.hire(name, progress));
+        (supervisor, releases)
+    }
+
+    fn hire(&mut self, name: DeploymentName, progress: Progress) {
+        let (worker, stir) =
+            (Worker::new(name.clone(), progress, self.shared.clone()), Arc::new(Notify::new()));
+        self.stirs.insert(name.clone(), stir.clone());
+        self.workers.spawn(async move {
+            worker.run(stir).await;
+            name
+        });
+    }
+
+    /// Dropping this stops the work, and leaves the containers running.
+    pub async fn run(mut self) -> Infallible {
+        let (shared, stirred, working) =
+            (self.shared.clone(), watch::Sender::default(), watch::Sender::default());
+        let lookout = Lookout { shared: &shared, working: working.subscribe(), stirred: &stirred };
+        tokio::select! {
+            never = lookout.run() => never,
+            never = self.dispatch(&stirred, &working) => never,
+        }
+    }
+
+    async fn dispatch(
+        &mut self,
+        stirred: &watch::Sender<BTreeSet<DeploymentName>>,
+        working: &watch::Sender<BTreeSet<DeploymentName>>,
+    ) -> Infallible {
+        let (mut orders, mut stirrings) = (self.shared.orders.clone(), stirred.subscribe());
+        loop {
+            let mut names = BTreeSet::new();
+            stirred.send_if_modified(|stirred| {
+                names = std::mem::take(stirred);
+                false
+            });
+            names.iter().filter_map(|name| self.stirs.get(name)).for_each(|stir| stir.notify_one());
+            let ordered = orders.borrow_and_update().clone().into_iter();
+            names.extend(
+                ordered.filter(|(_, order)| order.command != Command::Remove).map(|(name, _)| name),
+            );
+            for name in names {
+                if !self.stirs.contains_key(&name) {
+                    self.hire(name, Progress::default());
+                }
+            }
+            working.send_replace(self.stirs.keys().cloned().collect());
+            tokio::select! {
+                Ok(()) = orders.changed() => {}
+                Ok(()) = stirrings.changed() => {}
+                Some(Ok(name)) = self.workers.join_next() => drop(self.stirs.remove(&name)),
+            }
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! From what should exist and what does, to what to do next. Pure, and without a memory.
+
+use crate::agent::runtime::{Found, Instance, InstanceId, Life};
+use crate::protocol::names::ContainerName;
+use crate::protocol::spec::Dependency;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Goal<'a> {
+    /// What should run, and nothing else. With `None`, nothing is known, and nothing is removed.
+    pub run: Option<&'a [Instance]>,
+    /// What should be created, ready to take over.
+    pub stage: &'a [Instance],
+}
+
+/// What the past says of one instance.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Standing {
+    /// The exit code of a job that is over.
+    pub finished: Option<i32>,
+    /// To be left alone for now: it is backing off, or waits for its image.
+    pub resting: bool,
+    pub healthy: bool,
+    pub must_restart: bool,
+    pub must_recreate: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Action {
+    Create(Instance),
+    Start(Instance),
+    Stop(Found),
+    Remove(Found),
+}
+
+impl Action {
+    pub fn id(&self) -> &InstanceId {
+        match self {
+            Self::Create(Instance { id, .. })
+            | Self::Start(Instance { id, .. })
+            | Self::Stop(Found { id, .. })
+            | Self::Remove(Found { id, .. }) => id,
+        }
+    }
+
+    /// Brings `found` to what it is once this has succeeded.
+    pub fn apply(&self, found: &mut Vec<Found>) {
+        let life = match self {
+            Self::Create(instance) => return found.push(Found::created(instance)),
+            Self::Remove(gone) => return found.retain(|one| one.id != gone.id),
+            Self::Start(_) => Life::Running,
+            Self::Stop(_) => Life::Exited(143),
+        };
+        found.iter_mut().filter(|one| one.id == *self.id()).for_each(|one| one.life = life);
+    }
+}
+
+/// The next actions. They don't depend on each other, so they can be done at once.
+pub fn plan(
+    goal: Goal<'_>,
+    found: &[Found],
+    standing: &dyn Fn(&InstanceId) -> Standing,
+) -> Vec<Action> {
+    let run = goal.run.unwrap_or_default();
+    let is_wanted =
+        |id: &InstanceId| run.iter().chain(goal.stage).any(|instance| instance.id == *id);
+    let obsolete = found.iter().filter(|one| goal.run.is_some() && !is_wanted(&one.id)).collect();
+    let scene = Scene { run, stage: goal.stage, found, obsolete, standing };
+    // Old containers go before the new start: podman takes down a crashed one's port forwarding
+    // in the background, and that would take the new one's with it.
+    let phases = [Scene::stop_obsolete, Scene::remove_obsolete, Scene::mend, Scene::create];
+    let due = phases.iter().map(|phase| {
+        let mut actions = phase(&scene);
+        actions.retain(|action| !standing(action.id()).resting);
+        actions
+    });
+    due.into_iter().find(|actions| !actions.is_empty()).unwrap_or_default()
+}
+
+struct Scene<'a> {
+    run: &'a [Instance],
+    stage: &'a [Instance],
+    found: &'a [Found],
+    obsolete: Vec<&'a Found>,
+    standing: &'a dyn Fn(&InstanceId) -> Standing,
+}
+
+fn is_up(found: &Found) -> bool {
+    !matches!(found.life, Life::Created | Life::Exited(_))
+}
+
+impl Scene<'_> {
+    fn find(&self, id: &InstanceId) -> Option<&Found> {
+        self.found.iter().find(|one| one.id == *id)
+    }
+
+    /// Dependents first.
+    fn stop_obsolete(&self) -> Vec<Action> {
+        let up = || self.obsolete.iter().filter(|one| is_up(one));
+        let deepest = up().map(|one| one.depth).max();
+        let end = |one: &&Found| match one.life == Life::Running
+            && !(self.standing)(&one.id).must_recreate
+        {
+            true => Action::Stop((*one).clone()),
+            false => Action::Remove((*one).clone()),
+        };
+        up().filter(|one| Some(one.depth) == deepest).map(end).collect()
+    }
+
+    fn mend(&self) -> Vec<Action> {
+        // Two versions must never have a volume at once.
+        let way_is_clear = !self.obsolete.iter().any(|one| is_up(one));
+        let mend = |instance: &Instance| {
+            let (found, standing) = (self.find(&instance.id)?, (self.standing)(&instance.id));
+            match found.life {
+                _ if standing.finished.is_some() => None,
+                _ if standing.must_recreate => Some(Action::Remove(found.clone())),
+                Life::Running if standing.must_restart => Some(Action::Stop(found.clone())),
+                Life::Created | Life::Exited(_) if way_is_clear && self.may_start(instance) => {
+                    Some(Action::Start(instance.clone()))
+                }
+                _ => None,
+            }
+        };
+        self.run.iter().filter_map(mend).collect()
+    }
+
+    fn may_start(&self, instance: &Instance) -> bool {
+        instance
+            .shape
+            .container
+            .depends_on
+            .iter()
+            .all(|(name, until)| self.has_reached(name, *until))
+    }
+
+    fn has_reached(&self, name: &ContainerName, until: Dependency) -> bool {
+        self.run.iter().filter(|other| other.id.container == *name).all(|other| {
+            let standing = (self.standing)(&other.id);
+            let running = self.find(&other.id).is_some_and(|one| one.life == Life::Running);
+            match until {
+                Dependency::Started => running || standing.finished.is_some(),
+                Dependency::Healthy => {
+                    (running && standing.healthy) || standing.finished == Some(0)
+                }
+                Dependency::Completed => standing.finished == Some(0),
+            }
+        })
+    }
+
+    fn remove_obsolete(&self) -> Vec<Action> {
+        self.obsolete
+            .iter()
+            .filter(|one| !is_up(one))
+            .map(|one| Action::Remove((*one).clone()))
+            .collect()
+    }
+
+    fn create(&self) -> Vec<Action> {
+        let staged = self.stage.iter().filter(|new| !self.run.iter().any(|old| old.id == new.id));
+        let is_missing = |instance: &&Instance| {
+            self.find(&instance.id).is_none() && (self.standing)(&instance.id).finished.is_none()
+        };
+        self.run.iter().chain(staged).filter(is_missing).cloned().map(Action::Create).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::release::tests::release;
+    use super::*;
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    /// Up to four containers in one of two forms each, which may depend on earlier ones.
+    fn version() -> impl Strategy<Value = Vec<Instance>> {
+        prop::collection::vec((0..2, 0..3, 0..8u32), 0..=4).prop_map(|containers| {
+            let containers = containers.iter().enumerate().map(|(index, (form, replicas, needs))| {
+                let earlier = (0..index).filter(|other| needs >> other & 1 == 1);
+                let needs: Value = earlier.map(|other| (format!("c{other}"), "healthy")).collect();
+                (format!("c{index}"), json!({ "image": format!("i{form}"), "replicas": replicas, "depends_on": needs }))
+            });
+            let spec = json!({ "containers": containers.collect::<Value>() });
+            release(spec).instances(&"d".parse().unwrap()).unwrap()
+        })
+    }
+
+    fn leftovers() -> impl Strategy<Value = Vec<Found>> {
+        use Life::*;
+        let life = prop::sample::select(vec![
+            None,
+            Some(Created),
+            Some(Running),
+            Some(Exited(1)),
+            Some(Paused),
+        ]);
+        (version(), version(), prop::collection::vec(life, 16)).prop_map(
+            |(first, second, lives)| {
+                let all = first.iter().chain(&second).zip(lives);
+                let mut found: Vec<Found> = all
+                    .filter_map(|(one, life)| Some(Found { life: life?, ..Found::created(one) }))
+                    .collect();
+                found.sort_by(|a, b| a.id.cmp(&b.id));
+                found.dedup_by(|a, b| a.id == b.id);
+                found
+            },
+        )
+    }
+
+    fn well(_: &InstanceId) -> Standing {
+        Standing { healthy: true, ..Standing::default() }
+    }
+
+    fn has(instances: &[Instance], id: &InstanceId) -> bool {
+        instances.iter().any(|one| one.id == *id)
+    }
+
+    proptest! {
+        /// `luck` decides which of the first actions succeed, as if the agent were killed midway.
+        #[test]
+        fn any_state_converges_safely_and_then_needs_nothing(
+            run in version(),
+            mut found in leftovers(),
+            luck in prop::collection::vec(any::<bool>(), 0..30),
+        ) {
+            found.retain(|one| one.life != Life::Paused || !has(&run, &one.id));
+            let (goal, mut luck) = (Goal { run: Some(&run), stage: &[] }, luck.into_iter());
+            for _ in 0..60 {
+                let before = found.clone();
+                for action in plan(goal, &before, &well) {
+                    match &action {
+                        Action::Stop(one) | Action::Remove(one) => prop_assert!(!has(&run, &one.id)),
+                        Action::Create(one) => prop_assert!(before.iter().all(|other| other.id != one.id)),
+                        Action::Start(one) => {
+                            prop_assert!(before.iter().all(|other| has(&run, &other.id) || !is_up(other)));
+                            for needed in run.iter().filter(|other| one.shape.container.depends_on.contains_key(&other.id.container)) {
+                                prop_assert!(before.iter().any(|other| other.id == needed.id && is_up(other)));
+                            }
+                        }
+                    }
+                    if luck.next().unwrap_or(true) {
+                        action.apply(&mut found);
+                    }
+                }
+            }
+            prop_assert_eq!(found.len(), run.len());
+            prop_assert!(found.iter().all(|one| has(&run, &one.id) && one.life == Life::Running));
+            prop_assert_eq!(plan(goal, &found, &well), []);
+        }
+
+        #[test]
+        fn without_a_known_goal_it_only_stages(stage in version(), mut found in leftovers()) {
+            let goal = Goal { run: None, stage: &stage };
+            for action in plan(goal, &found, &well) {
+                prop_assert!(matches!(&action, Action::Create(one) if has(&stage, &one.id)));
+                action.apply(&mut found);
+            }
+            prop_assert!(stage.iter().all(|one| found.iter().any(|other| other.id == one.id)));
+            prop_assert_eq!(plan(goal, &found, &well), []);
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! What a device remembers of one deployment across restarts: which version is wanted, which is
+//! in place, and which to go back to.
+
+use super::Release;
+use super::order::Stamp;
+use crate::protocol::spec::ImageRef;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Wanted {
+    /// No order has been seen, so whatever exists is left alone.
+    #[default]
+    Unknown,
+    Nothing,
+    Release(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub release: String,
+    pub reason: String,
+}
+
+/// Releases are named by id, so that each is stored once.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    pub stamp: Stamp,
+    pub wanted: Wanted,
+    pub attempt: u32,
+    /// The one whose containers are in place.
+    pub active: Option<String>,
+    /// The last to pass probation.
+    pub good: Option<String>,
+    pub failure: Option<Failure>,
+    /// The exit codes of jobs that are not to run again, by instance.
+    pub finished: BTreeMap<String, i32>,
+    /// The boot in which a job last started. An exit in an earlier one may be the shutdown's doing.
+    pub boot: String,
+    /// Those of the good release before this one, kept for an operator who goes back.
+    pub spare_images: BTreeSet<ImageRef>,
+    pub releases: Vec<Arc<Release>>,
+}
+
+fn images(release: &Release) -> impl Iterator<Item = ImageRef> {
+    release.spec.containers.values().map(|container| container.image.exact())
+}
+
+impl Progress {
+    pub fn release(&self, id: Option<&String>) -> Option<&Arc<Release>> {
+        self.releases.iter().find(|release| Some(&release.id) == id)
+    }
+
+    pub fn wanted_id(&self) -> Option<&String> {
+        match &self.wanted {
+            Wanted::Release(id) => Some(id),
+            _ => None,
+        }
+    }
+
+    /// Why the wanted release failed, if it has.
+    pub fn wanted_failure(&self) -> Option<&str> {
+        let failure =
+            self.failure.as_ref().filter(|failure| Some(&failure.release) == self.wanted_id());
+        failure.map(|failure| failure.reason.as_str())
+    }
+
+    /// The release to get in place: the wanted one, unless a failure calls for the good one.
+    pub fn target(&self) -> Option<&String> {
+        let failed = self.failure.as_ref().map(|failure| &failure.release);
+        let go_back =
+            failed.is_some() && (failed == self.wanted_id() || failed == self.active.as_ref());
+        self.good.as_ref().filter(|_| go_back).or(self.wanted_id())
+    }
+
+    pub fn is_on_probation(&self) -> bool {
+        self.active.is_some() && self.active != self.good
+    }
+
+    /// Tells whether that is news.
+    pub fn want(&mut self, release: &Arc<Release>, attempt: u32) -> bool {
+        if self.wanted_id() == Some(&release.id) && self.attempt == attempt {
+            return false;
+        }
+        (self.wanted, self.attempt) = (Wanted::Release(release.id.clone()), attempt);
+        if self.release(Some(&release.id)).is_none() {
+            self.releases.push(release.clone());
+        }
+        self.failure.take_if(|failure| failure.release == release.id);
+        self.finished.retain(|_, code| *code == 0);
+        self.forget_unused();
+        true
+    }
+
+    pub fn pass(&mut self) {
+        if let Some(previous) = self.release(self.good.as_ref()) {
+            let current: BTreeSet<_> =
+                self.release(self.active.as_ref()).into_iter().flat_map(|r| images(r)).collect();
+            let replaced: BTreeSet<_> =
+                images(previous).filter(|image| !current.contains(image)).collect();
+            if !replaced.is_empty() {
+                self.spare_images = replaced;
+            }
+        }
+        self.good = self.active.clone();
+        self.failure.take_if(|failure| Some(&failure.release) == self.good.as_ref());
+        self.forget_unused();
+    }
+
+    pub fn forget_unused(&mut self) {
+        let used = [self.wanted_id().cloned(), self.active.clone(), self.good.clone()];
+        self.releases.retain(|release| used.iter().flatten().any(|id| *id == release.id));
+    }
+
+    /// Those that must not be pruned.
+    pub fn images(&self) -> BTreeSet<ImageRef> {
+        self.releases
+            .iter()
+            .flat_map(|release| images(release))
+            .chain(self.spare_images.clone())
+            .collect()
+    }
+
+    pub fn redact(&self, text: String) -> String {
+        self.releases.iter().fold(text, |text, release| release.redact(text))
+    }
+}

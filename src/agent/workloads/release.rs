@@ -1,0 +1,189 @@
+//! One version of a deployment as this device runs it: a spec, with the values and secrets that
+//! it takes here. It needs nothing more from the server, so a rollback works offline.
+
+use crate::agent::runtime::{Instance, InstanceId, Shape};
+use crate::protocol::login::Login;
+use crate::protocol::names::{DeploymentName, NetworkName, SecretName};
+use crate::protocol::spec::{Container, Health, Network, Restart, Spec, SpecHash};
+use crate::protocol::stored::Blob;
+use crate::sys::digest;
+use crate::sys::secret::HIDDEN;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// Shorter text is too common to hide.
+const SHORTEST_SECRET: usize = 4;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HeldSecret {
+    /// Names this version. Hashes cover it rather than the value, which could be guessed from them.
+    pub key: String,
+    pub value: Blob,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Release {
+    pub id: String,
+    pub hash: SpecHash,
+    pub spec: Arc<Spec>,
+    values: BTreeMap<String, String>,
+    pub secrets: BTreeMap<SecretName, HeldSecret>,
+}
+
+impl Release {
+    pub fn new(
+        hash: SpecHash,
+        spec: Arc<Spec>,
+        values: BTreeMap<String, String>,
+        secrets: BTreeMap<SecretName, HeldSecret>,
+    ) -> Self {
+        let keys: Vec<&String> = secrets.values().map(|secret| &secret.key).collect();
+        let id = digest::short(json!([hash, values, keys]).to_string().as_bytes(), 16);
+        Self { id, hash, spec, values, secrets }
+    }
+
+    /// Fails if a secret doesn't suit its use.
+    pub fn instances(&self, deployment: &DeploymentName) -> Result<Vec<Instance>, String> {
+        let spec = self.spec.fill(|name| self.values.get(name).cloned())?;
+        let depths = spec.depths().ok_or("containers wait for each other")?;
+        let mut instances = Vec::new();
+        for (name, container) in &spec.containers {
+            let networks = container.attachments().into_keys();
+            let networks = networks
+                .map(|name| (name.clone(), spec.networks.get(&name).cloned().unwrap_or_default()));
+            let shape = Arc::new(Shape {
+                container: container.clone(),
+                depth: depths.get(name).copied().unwrap_or(0),
+                networks: networks.collect(),
+                secrets: self.secrets_of(container)?,
+                login: self.login_of(container)?,
+            });
+            let hash = self.hash_of(container, &shape.networks);
+            instances.extend((0..container.replicas()).map(|replica| Instance {
+                id: InstanceId {
+                    deployment: deployment.clone(),
+                    container: name.clone(),
+                    replica,
+                    hash: hash.clone(),
+                },
+                shape: shape.clone(),
+            }));
+        }
+        Ok(instances)
+    }
+
+    fn secret(&self, name: &SecretName) -> Result<&Blob, String> {
+        self.secrets
+            .get(name)
+            .map(|held| &held.value)
+            .ok_or_else(|| format!("the secret {name} is missing"))
+    }
+
+    fn secrets_of(&self, container: &Container) -> Result<BTreeMap<String, Blob>, String> {
+        let secrets = container.secrets.iter().map(|(target, name)| {
+            let value = self.secret(name)?;
+            match target.starts_with('/') || str::from_utf8(&value.0).is_ok_and(|text| !text.contains('\0')) {
+                true => Ok((target.clone(), value.clone())),
+                false => Err(format!("the secret {name} is not text, so it can be a file but not the variable {target}")),
+            }
+        });
+        secrets.collect()
+    }
+
+    fn login_of(&self, container: &Container) -> Result<Option<Login>, String> {
+        let Some(name) = &container.registry_secret else { return Ok(None) };
+        let login = Login::parse(&self.secret(name)?.0, container.image.registry());
+        login.map(Some).map_err(|cause| format!("the secret {name} {cause}"))
+    }
+
+    /// Covers only what podman is told, and nothing at its default. Any change to this restarts
+    /// containers on every device that upgrades.
+    fn hash_of(&self, container: &Container, networks: &BTreeMap<NetworkName, Network>) -> String {
+        let health = container.health.clone().map(|Health { port, tcp, exec, timeout, .. }| {
+            let timeout = timeout.filter(|_| !exec.is_empty());
+            Health { port: port.or(tcp), exec, timeout, ..Health::default() }
+        });
+        let shaping = Container {
+            image: container.image.exact(),
+            registry_secret: None,
+            restart: Restart::default(),
+            replicas: None,
+            depends_on: BTreeMap::new(),
+            health,
+            ..container.clone()
+        };
+        let secrets =
+            container.secrets.values().filter_map(|name| Some(&self.secrets.get(name)?.key));
+        let all = serde_json::to_vec(&(shaping, secrets.collect::<Vec<_>>(), networks));
+        digest::short(&all.unwrap_or_default(), 10)
+    }
+
+    /// `text` without any line of this release's secrets.
+    pub fn redact(&self, text: String) -> String {
+        let values: Vec<_> =
+            self.secrets.values().map(|held| String::from_utf8_lossy(&held.value.0)).collect();
+        let mut lines: Vec<&str> =
+            values.iter().flat_map(|value| value.lines()).map(str::trim).collect();
+        // One secret can be part of another.
+        lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
+        let telling = lines.into_iter().filter(|line| line.len() >= SHORTEST_SECRET);
+        telling.fold(text, |text, line| text.replace(line, HIDDEN))
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use serde_json::Value;
+
+    pub fn release(spec: Value) -> Release {
+        let hash = SpecHash::of(spec.to_string().as_bytes());
+        let secret =
+            HeldSecret { key: "secret.fleet.db.1".into(), value: Blob(b"hunter2\n".into()) };
+        let values = [("var.mode".into(), "fast".into())].into();
+        Release::new(
+            hash,
+            serde_json::from_value(spec).unwrap(),
+            values,
+            [("db".parse().unwrap(), secret)].into(),
+        )
+    }
+
+    fn hash(changes: Value) -> String {
+        let mut web = json!({
+            "image": format!("a.io/web:1@sha256:{}", "0".repeat(64)),
+            "env": { "MODE": "${var.mode}" },
+            "secrets": { "PASSWORD": "db" },
+            "ports": ["80"],
+            "health": { "http": "/", "port": 80 },
+        });
+        web.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        let instances =
+            release(json!({ "containers": { "web": web } })).instances(&"d".parse().unwrap());
+        instances.unwrap()[0].id.hash.clone()
+    }
+
+    #[test]
+    fn the_hash_of_a_container_never_changes_between_versions_of_the_agent() {
+        assert_eq!(hash(json!({})), "0f890fd0ba");
+    }
+
+    #[test]
+    fn only_what_shapes_a_container_changes_its_hash() {
+        for same in [
+            json!({ "replicas": 3, "restart": "never", "read_only": false }),
+            json!({ "image": format!("a.io/web:2@sha256:{}", "0".repeat(64)) }),
+            json!({ "health": { "http": "/up", "port": 80, "interval": "1s" } }),
+            json!({ "env": { "MODE": "fast" } }),
+        ] {
+            assert_eq!(hash(same.clone()), hash(json!({})), "{same}");
+        }
+        for other in
+            [json!({ "image": "a.io/web:1" }), json!({ "env": {} }), json!({ "memory": "9m" })]
+        {
+            assert_ne!(hash(other.clone()), hash(json!({})), "{other}");
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The recent past of one instance, kept in memory: its run, its health and its backoff.
+
+use crate::agent::runtime::Life;
+use crate::net::backoff::Backoff;
+use std::time::Duration;
+use tokio::time::Instant;
+
+pub const RETRY: Backoff = Backoff { first: Duration::from_secs(1), cap: Duration::from_mins(5) };
+/// A run this long forgives the crashes before it.
+const STEADY: Duration = Duration::from_mins(2);
+/// An exit that may be someone's doing (a shutdown, `podman rm`) waits this long to be judged.
+const GRACE: Duration = Duration::from_secs(1);
+/// How long past its stop timeout a container may be neither up nor down.
+const STUCK: Duration = Duration::from_secs(30);
+/// Failures in a row after which the container itself is suspect: an automatic port may be taken.
+const RECREATE_EVERY: u32 = 3;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Checkup {
+    /// Has not passed a check in this run.
+    #[default]
+    Starting,
+    Healthy,
+    /// Has failed, but fewer times than its retries.
+    Failing,
+    Unhealthy(String),
+}
+
+/// The end of a run, not judged yet.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Ending {
+    Exited(i32),
+    Unhealthy(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Trouble {
+    /// The release's own.
+    Crash(String),
+    /// The device's.
+    Obstacle(String),
+}
+
+#[derive(Debug, Default)]
+pub struct Track {
+    /// Counts the runs that this agent has seen.
+    pub run: u32,
+    pub up_since: Option<Instant>,
+    pub checkup: Checkup,
+    /// With the time to judge it.
+    pub ending: Option<(Ending, Instant)>,
+    pub trouble: Option<Trouble>,
+    pub restarts: u32,
+    pub crashes: u32,
+    pub rests_until: Option<Instant>,
+    pub must_restart: bool,
+    pub must_recreate: bool,
+    pub is_being_recreated: bool,
+    failures: u32,
+    stuck_at: Option<Instant>,
+}
+
+impl Track {
+    /// Takes in a listing. Unless it was `watched`, a failed run may be the runtime's doing.
+    pub fn see(&mut self, life: Option<Life>, stop_timeout: Duration, watched: bool, now: Instant) {
+        self.stuck_at = (life == Some(Life::Changing))
+            .then(|| self.stuck_at.unwrap_or(now + stop_timeout + STUCK));
+        self.must_recreate |= self.stuck_at.is_some_and(|at| at <= now);
+        match life {
+            Some(Life::Running) if self.up_since.is_none() => self.started(now),
+            Some(Life::Running | Life::Paused | Life::Changing) => {}
+            Some(Life::Exited(code)) => {
+                let expected = self.must_restart;
+                if self.stopped(now) && !expected && (watched || code == 0) {
+                    let grace = if matches!(code, 0 | 137 | 143) { GRACE } else { Duration::ZERO };
+                    self.ending = Some((Ending::Exited(code), now + grace));
+                }
+            }
+            Some(Life::Created) | None => {
+                self.stopped(now);
+                self.ending = None;
+                self.must_recreate &= life.is_some();
+            }
+        }
+    }
+
+    pub fn started(&mut self, now: Instant) {
+        self.restarts += u32::from(self.run > 0);
+        self.run += 1;
+        (self.up_since, self.checkup, self.ending) = (Some(now), Checkup::Starting, None);
+        self.succeeded();
+    }
+
+    /// Tells whether it was up.
+    pub fn stopped(&mut self, now: Instant) -> bool {
+        self.must_restart = false;
+        let Some(since) = self.up_since.take() else { return false };
+        if now - since >= STEADY {
+            self.crashes = 0;
+        }
+        true
+    }
+
+    pub fn succeeded(&mut self) {
+        self.failures = 0;
+        self.trouble.take_if(|trouble| matches!(trouble, Trouble::Obstacle(_)));
+    }
+
+    /// The first restart is immediate.
+    pub fn crashed(&mut self, reason: String, now: Instant) {
+        if self.up_since.is_some_and(|since| now - since >= STEADY) {
+            self.crashes = 0;
+        }
+        self.rests_until = self.crashes.checked_sub(1).map(|earlier| now + RETRY.delay(earlier));
+        self.crashes = self.crashes.saturating_add(1);
+        self.trouble = Some(Trouble::Crash(reason));
+    }
+
+    pub fn failed(&mut self, trouble: Trouble, now: Instant) {
+        self.rests_until = Some(now + RETRY.delay(self.failures));
+        self.failures = self.failures.saturating_add(1);
+        self.must_recreate = self.failures.is_multiple_of(RECREATE_EVERY);
+        self.trouble = Some(trouble);
+    }
+
+    pub fn is_obstructed(&self) -> bool {
+        matches!(self.trouble, Some(Trouble::Obstacle(_)))
+    }
+
+    /// A new order gets a fresh chance at once.
+    pub fn forgive(&mut self) {
+        (self.crashes, self.failures, self.rests_until, self.trouble) = (0, 0, None, None);
+    }
+
+    pub fn timers(&self) -> impl Iterator<Item = Instant> {
+        [self.rests_until, self.stuck_at, self.ending.as_ref().map(|(_, due)| *due)]
+            .into_iter()
+            .flatten()
+    }
+}

@@ -1,0 +1,251 @@
+//! The shell around one [`Workload`]: it does the I/O that the workload asks for. Each deployment
+//! has its own, so none waits for another.
+
+use super::planner::Action;
+use super::probe::Probe;
+use super::progress::Progress;
+use super::track::Checkup;
+use super::workload::{Job, Saved, Step, Workload};
+use super::{Order, Orders, Shared, document};
+use crate::agent::LiveConfig;
+use crate::agent::runtime::{Fault, InstanceId, Runtime};
+use crate::net::backoff::Backoff;
+use crate::protocol::event::Level;
+use crate::protocol::names::DeploymentName;
+use crate::protocol::spec::ImageRef;
+use crate::protocol::workload::{WorkloadState, WorkloadStatus};
+use crate::sys::task::{self, Task};
+use futures_util::future::join_all;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::{Notify, Semaphore, mpsc, watch};
+use tokio::time::Instant;
+
+/// For a runtime that is down, and for a disk that is full.
+const RETRY: Backoff = Backoff { first: Duration::from_secs(1), cap: Duration::from_secs(30) };
+/// Each request can cost podman a few processes, which a small board feels.
+const ACTIONS_AT_ONCE: usize = 4;
+
+enum News {
+    Fetched(ImageRef, Result<bool, Fault>),
+    Checked(InstanceId, u32, Checkup),
+}
+
+/// Attempts at one thing that keeps failing.
+#[derive(Default)]
+struct Retry {
+    failures: u32,
+    due: Option<Instant>,
+}
+
+impl Retry {
+    fn note(&mut self, worked: bool) {
+        self.due = (!worked).then(|| Instant::now() + RETRY.delay(self.failures));
+        self.failures = if worked { 0 } else { self.failures.saturating_add(1) };
+    }
+
+    fn is_due(&self) -> bool {
+        self.due.is_none_or(|due| due <= Instant::now())
+    }
+}
+
+pub struct Worker<R> {
+    name: DeploymentName,
+    shared: Arc<Shared<R>>,
+    workload: Workload,
+    config: LiveConfig,
+    orders: watch::Receiver<Orders>,
+    order: Option<Order>,
+    jobs: Vec<(Job, Task)>,
+    news: (mpsc::Sender<News>, mpsc::Receiver<News>),
+    reported: Option<WorkloadStatus>,
+    listing: Retry,
+    saving: Retry,
+}
+
+impl<R: Runtime> Worker<R> {
+    pub fn new(name: DeploymentName, progress: Progress, shared: Arc<Shared<R>>) -> Self {
+        let (config, orders) = (shared.config.clone(), shared.orders.clone());
+        let workload = Workload::new(
+            name.clone(),
+            progress,
+            config.borrow().allow.clone(),
+            shared.boot.clone(),
+        );
+        let mut worker = Self {
+            name,
+            shared,
+            workload,
+            config,
+            orders,
+            order: None,
+            jobs: Vec::new(),
+            news: mpsc::channel(8),
+            reported: None,
+            listing: Retry::default(),
+            saving: Retry::default(),
+        };
+        worker.report();
+        worker
+    }
+
+    /// Works until nothing is left of the deployment. `stir` says that its containers may have changed.
+    pub async fn run(mut self, stir: Arc<Notify>) {
+        loop {
+            self.take_instructions();
+            let step = self.workload.step(Instant::now());
+            self.report();
+            self.keep_jobs();
+            let must_save = self.workload.saved != Saved::Yes && self.saving.is_due();
+            match step {
+                Step::End => break,
+                Step::Wait(_) if must_save => self.perform(Vec::new(), true).await,
+                Step::Wait(timer) => self.wait(timer, &stir).await,
+                Step::Act(actions) => self.perform(actions, must_save).await,
+                Step::List => self.list().await,
+                Step::Examine(id) => {
+                    let remains = self.shared.runtime.remains(&id).await.unwrap_or_default();
+                    self.workload.examined(&id, remains, Instant::now());
+                }
+                // Pruning must follow the save, or a restart could want an image that is gone.
+                Step::Tidy(keep) => {
+                    self.perform(Vec::new(), must_save).await;
+                    if let Err(fault) = self.shared.runtime.tidy(&self.name, &keep).await {
+                        tracing::debug!("{}: can't tidy up: {fault}", self.name);
+                    }
+                    self.shared.images.prune(&self.shared.runtime).await;
+                }
+            }
+        }
+        self.shared.documents.remove(&document(&self.name)).await;
+        self.shared.status.set_workload(&self.name, None);
+    }
+
+    fn take_instructions(&mut self) {
+        self.workload.set_allow(&self.config.borrow_and_update().allow);
+        let orders = self.orders.borrow_and_update();
+        if let Some(order) =
+            orders.get(&self.name).filter(|order| Some(*order) != self.order.as_ref())
+        {
+            self.workload.order(order);
+            self.order = Some(order.clone());
+        }
+    }
+
+    async fn list(&mut self) {
+        let asked_at = Instant::now();
+        let listing = self.shared.runtime.list(Some(&self.name)).await;
+        self.listing.note(listing.is_ok());
+        if listing.is_err() {
+            self.shared.doubt.notify_one();
+        }
+        self.workload.observe(listing, asked_at);
+    }
+
+    /// The save runs beside the actions, since none that the workload asks for depends on it.
+    async fn perform(&mut self, actions: Vec<Action>, save: bool) {
+        let (runtime, turns) = (&self.shared.runtime, &Semaphore::new(ACTIONS_AT_ONCE));
+        let acting = join_all(actions.iter().map(|action| async move {
+            let _turn = turns.acquire().await;
+            match action {
+                Action::Create(instance) => runtime.create(instance).await,
+                Action::Start(instance) => runtime.start(instance).await,
+                Action::Stop(found) => runtime.stop(found).await,
+                Action::Remove(found) => runtime.remove(found).await,
+            }
+        }));
+        let name = document(&self.name);
+        let saving =
+            async { save && self.shared.documents.save(&name, &self.workload.progress).await };
+        let (outcomes, saved) = tokio::join!(acting, saving);
+        if save {
+            self.saving.note(saved);
+            self.workload.saved = if saved { Saved::Yes } else { Saved::Failed };
+        }
+        for (action, outcome) in actions.iter().zip(outcomes) {
+            self.workload.acted(action, outcome, Instant::now());
+        }
+        if !actions.is_empty() && self.workload.is_cut_off() {
+            self.listing.note(false);
+            self.shared.doubt.notify_one();
+        }
+    }
+
+    /// Returns when there may be something to do.
+    async fn wait(&mut self, timer: Option<Instant>, stir: &Notify) {
+        let relist = tokio::select! {
+            () = stir.notified() => true,
+            () = task::until(timer.or(self.listing.due)) => true,
+            () = task::until(self.saving.due) => false,
+            Ok(()) = self.orders.changed() => false,
+            Ok(()) = self.config.changed() => false,
+            Some(news) = self.news.1.recv() => {
+                match news {
+                    News::Checked(id, run, checkup) => self.workload.checked(&id, run, checkup, Instant::now()),
+                    News::Fetched(image, outcome) => {
+                        self.jobs.retain(|(job, _)| job.image().as_ref() != Some(&image));
+                        self.workload.fetched(&image, outcome, Instant::now());
+                    }
+                }
+                false
+            }
+        };
+        if relist {
+            self.list().await;
+        }
+    }
+
+    fn keep_jobs(&mut self) {
+        let wanted = self.workload.jobs();
+        self.jobs.retain(|(job, _)| wanted.iter().any(|other| other.is_served_by(job)));
+        for job in wanted {
+            if !self.jobs.iter().any(|(other, _)| job.is_served_by(other)) {
+                let work = work(job.clone(), self.shared.clone(), self.news.0.clone());
+                self.jobs.push((job, Task::spawn(work)));
+            }
+        }
+    }
+
+    fn report(&mut self) {
+        self.shared.images.need(&self.name, self.workload.progress.images());
+        for (level, reason, message) in self.workload.take_events() {
+            self.event(level, reason, &message);
+        }
+        let status = self.workload.status();
+        if status == self.reported {
+            return;
+        }
+        let stage = |status: &WorkloadStatus| (status.state, status.generation);
+        if let Some(new) =
+            status.as_ref().filter(|new| self.reported.as_ref().map(stage) != Some(stage(new)))
+        {
+            let reason = new.reason.as_deref().unwrap_or_default();
+            match new.state {
+                WorkloadState::Refused => self.event(Level::Warning, "workload-refused", reason),
+                WorkloadState::Retrying => self.event(Level::Warning, "workload-retrying", reason),
+                _ => {}
+            }
+        }
+        self.shared.status.set_workload(&self.name, status.clone());
+        self.reported = status;
+    }
+
+    fn event(&self, level: Level, reason: &str, message: &str) {
+        self.shared.status.workload_event(&self.name, level, reason, message);
+    }
+}
+
+async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mpsc::Sender<News>) {
+    // The worker outlives its jobs, so sending can't fail.
+    let tell = |item| async { drop(news.send(item).await) };
+    match job {
+        Job::Fetch { instance, limit } => {
+            let outcome = shared.images.fetch(&shared.runtime, &instance, limit).await;
+            tell(News::Fetched(instance.shape.container.image.exact(), outcome)).await;
+        }
+        Job::Probe { instance, run, allowance } => {
+            let probe = Probe { runtime: &shared.runtime, instance: &instance, allowance };
+            probe.run(|checkup| tell(News::Checked(instance.id.clone(), run, checkup))).await;
+        }
+    }
+}

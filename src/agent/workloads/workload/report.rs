@@ -1,0 +1,150 @@
+//! A workload's state, as the heartbeat tells it.
+
+use super::{Saved, Workload};
+use crate::agent::runtime::{Instance, Life};
+use crate::agent::workloads::progress::Wanted;
+use crate::agent::workloads::track::{Checkup, Trouble};
+use crate::protocol::workload::{Pod, PodState, Verdict, WorkloadState, WorkloadStatus};
+
+impl Workload {
+    /// None while there is no sign that the deployment has anything to do with this device.
+    pub fn status(&self) -> Option<WorkloadStatus> {
+        let progress = &self.progress;
+        if progress.wanted_id().is_none()
+            && self.hold.is_none()
+            && self.found.is_empty()
+            && !self.is_cut_off()
+        {
+            return None;
+        }
+        let hash = |id| progress.release(id).map(|release| &release.hash);
+        let spec = self.hold.as_ref().map(|hold| &hold.spec).or(hash(progress.wanted_id()));
+        let (state, reason) = self.state();
+        Some(WorkloadStatus {
+            name: self.name.clone(),
+            spec: spec.map(|hash| hash.short().into()).unwrap_or_default(),
+            running: hash(progress.active.as_ref())
+                .filter(|hash| Some(*hash) != spec)
+                .map(|hash| hash.short().into()),
+            generation: progress.stamp.entry,
+            state,
+            verdict: self.verdict(),
+            reason,
+            pods: self
+                .running
+                .iter()
+                .filter(|_| self.seen_at.is_some())
+                .map(|one| self.pod(one))
+                .collect(),
+        })
+    }
+
+    fn verdict(&self) -> Verdict {
+        let progress = &self.progress;
+        match progress.wanted_id() {
+            _ if self.hold.is_some() => Verdict::Pending,
+            _ if progress.wanted_failure().is_some() => Verdict::Failed,
+            Some(id) if Some(id) == progress.active.as_ref() => {
+                if progress.is_on_probation() {
+                    Verdict::Probation
+                } else {
+                    Verdict::Passed
+                }
+            }
+            _ => Verdict::Pending,
+        }
+    }
+
+    fn state(&self) -> (WorkloadState, Option<String>) {
+        use WorkloadState::*;
+        let progress = &self.progress;
+        let failure = progress.wanted_failure().map(String::from);
+        let refusal = self.refusal(progress.wanted_id()).or_else(|| {
+            self.refusal(progress.active.as_ref()).filter(|_| self.incoming().is_none())
+        });
+        match (&self.hold, &progress.wanted) {
+            (Some(hold), _) => {
+                (if hold.refused { Refused } else { Pending }, Some(hold.reason.clone()))
+            }
+            (_, Wanted::Nothing) => (Removing, self.obstacle()),
+            (_, Wanted::Unknown) => (
+                Unmanaged,
+                Some(
+                    "left as found, since neither the saved state nor the plan mentions it".into(),
+                ),
+            ),
+            _ if refusal.is_some() => (Refused, refusal),
+            _ if failure.is_some() && progress.good.is_some() => (RolledBack, failure),
+            _ if self.is_cut_off() && self.verdict() == Verdict::Passed => {
+                (Unknown, self.obstacle())
+            }
+            _ if self.obstacle().is_some() => (Retrying, self.obstacle()),
+            _ if !self.fetches.is_empty() => (Pulling, None),
+            _ if self.seen_at.is_none() => (Unknown, None),
+            _ if failure.is_some() => (Degraded, self.crash().or(failure)),
+            _ if self.incoming().is_some() => (Starting, None),
+            _ if !self.running.is_empty()
+                && self.running.iter().all(|one| self.finished(&one.id) == Some(0)) =>
+            {
+                (Done, None)
+            }
+            _ if self.running.iter().all(|one| self.is_ready(one)) => (Running, None),
+            _ => self.crash().map_or((Starting, None), |crash| (Degraded, Some(crash))),
+        }
+    }
+
+    /// What stands in the way that is not the release's fault.
+    fn obstacle(&self) -> Option<String> {
+        let unsaved = self.saved == Saved::Failed
+            && self.incoming().is_some()
+            && self.progress.active.is_some();
+        let in_track = self.tracks.values().find_map(|track| match &track.trouble {
+            Some(Trouble::Obstacle(reason)) => Some(reason.clone()),
+            _ => None,
+        });
+        (self.outage.clone().or(in_track))
+            .or_else(|| self.fetches.values().find_map(|fetch| fetch.problem.clone()))
+            .or_else(|| unsaved.then(|| "the update waits until the state can be saved".into()))
+    }
+
+    fn crash(&self) -> Option<String> {
+        self.running.iter().filter(|one| !self.is_ready(one)).find_map(|one| {
+            match (
+                self.tracks.get(&one.id).and_then(|track| track.trouble.as_ref()),
+                self.finished(&one.id),
+            ) {
+                (Some(Trouble::Crash(reason)), _) => Some(reason.clone()),
+                (_, code) => {
+                    code.map(|code| format!("{} exited with code {code}", one.id.container))
+                }
+            }
+        })
+    }
+
+    fn pod(&self, instance: &Instance) -> Pod {
+        let id = &instance.id;
+        let (track, found) = (self.tracks.get(id), self.found.iter().find(|one| one.id == *id));
+        let unhealthy = track.is_some_and(|track| matches!(track.checkup, Checkup::Unhealthy(_)));
+        let crashed = track.is_some_and(|track| matches!(track.trouble, Some(Trouble::Crash(_))));
+        let state = match (self.finished(id), self.life(id)) {
+            (Some(0), _) => PodState::Done,
+            (Some(_), _) => PodState::Failed,
+            (_, Some(Life::Running)) if self.is_ready(instance) => PodState::Running,
+            (_, Some(Life::Running)) if unhealthy => PodState::Unhealthy,
+            (_, Some(Life::Running)) => PodState::Starting,
+            (_, Some(Life::Paused)) => PodState::Paused,
+            _ if crashed => PodState::Backoff,
+            _ => PodState::Waiting,
+        };
+        Pod {
+            name: id.container.clone(),
+            replica: id.replica,
+            state,
+            restarts: track.map_or(0, |track| track.restarts),
+            ports: found
+                .filter(|one| one.life == Life::Running)
+                .map(|one| one.ports.clone())
+                .unwrap_or_default(),
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! The state machine against a model of a runtime, with time in hand.
+
+use super::*;
+use crate::agent::runtime::Remains;
+use crate::agent::store;
+use crate::agent::workloads::order::Stamp;
+use crate::agent::workloads::release::tests::release;
+use crate::protocol::workload::{Verdict, WorkloadState, WorkloadStatus};
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use std::sync::Arc;
+
+/// Containers of an image named `bad` exit as soon as they start.
+struct World {
+    workload: Workload,
+    found: Vec<Found>,
+    disk: Progress,
+    now: Instant,
+    generation: u64,
+    starts: usize,
+}
+
+impl World {
+    fn new() -> Self {
+        let workload = Workload::new(
+            "d".parse().unwrap(),
+            Progress::default(),
+            BTreeSet::new(),
+            "boot".into(),
+        );
+        Self {
+            workload,
+            found: Vec::new(),
+            disk: Progress::default(),
+            now: Instant::now(),
+            generation: 0,
+            starts: 0,
+        }
+    }
+
+    fn order(&mut self, container: Value, attempt: u32) {
+        self.generation += 1;
+        let release = Arc::new(release(json!({ "containers": { "web": container } })));
+        self.workload.order(&Order {
+            stamp: Stamp { entry: self.generation, record: 0 },
+            command: Command::Run { release, attempt },
+        });
+    }
+
+    fn restart(&mut self, boot: &str) {
+        self.workload =
+            Workload::new("d".parse().unwrap(), self.disk.clone(), BTreeSet::new(), boot.into());
+    }
+
+    fn exit(&mut self, code: i32) {
+        self.found
+            .iter_mut()
+            .filter(|one| one.life == Life::Running)
+            .for_each(|one| one.life = Life::Exited(code));
+    }
+
+    fn run(&mut self, seconds: u64) -> WorkloadStatus {
+        let end = self.now + Duration::from_secs(seconds);
+        self.workload.observe(Ok(self.found.clone()), self.now);
+        for _ in 0..100_000 {
+            match self.workload.step(self.now) {
+                Step::Act(actions) => actions.iter().for_each(|action| self.perform(action)),
+                Step::Examine(id) => self.workload.examined(&id, Remains::default(), self.now),
+                Step::List => self.workload.observe(Ok(self.found.clone()), self.now),
+                Step::Tidy(_) => {}
+                Step::Wait(_) if self.workload.saved != Saved::Yes => {
+                    (self.disk, self.workload.saved) = (self.workload.progress.clone(), Saved::Yes);
+                }
+                Step::Wait(Some(timer)) if timer <= end => {
+                    self.now = timer;
+                    self.workload.observe(Ok(self.found.clone()), self.now);
+                }
+                Step::Wait(_) | Step::End => {
+                    self.now = end;
+                    return self.workload.status().unwrap();
+                }
+            }
+        }
+        panic!("it never comes to rest");
+    }
+
+    fn perform(&mut self, action: &Action) {
+        action.apply(&mut self.found);
+        if let Action::Start(instance) = action {
+            self.starts += 1;
+            if instance.shape.container.image.repository().contains("bad") {
+                self.found
+                    .iter_mut()
+                    .filter(|one| one.id == instance.id)
+                    .for_each(|one| one.life = Life::Exited(1));
+            }
+        }
+        self.workload.acted(action, Ok(()), self.now);
+    }
+}
+
+#[test]
+fn probation_lasts_a_minute_and_starts_again_after_a_restart_or_an_outage() {
+    let mut world = World::new();
+    world.order(json!({ "image": "a" }), 1);
+    assert_eq!(world.run(59).verdict, Verdict::Probation);
+    world.restart("boot");
+    assert_eq!(world.run(59).verdict, Verdict::Probation);
+    world.workload.observe(Err(Fault::Down("hung".into())), world.now);
+    world.exit(137);
+    assert_eq!(world.run(59).verdict, Verdict::Probation);
+    assert_eq!(world.run(1).verdict, Verdict::Passed);
+}
+
+#[test]
+fn a_crash_loop_backs_off_to_minutes_and_its_fix_waits_for_none_of_that() {
+    let mut world = World::new();
+    world.order(json!({ "image": "bad" }), 1);
+    assert_eq!(world.run(3600).state, WorkloadState::Degraded);
+    assert!((20..40).contains(&world.starts), "{}", world.starts);
+    assert!(world.workload.take_events().len() < 10);
+    world.order(json!({ "image": "fixed" }), 2);
+    assert_eq!(world.run(0).state, WorkloadState::Running);
+}
+
+#[test]
+fn a_job_is_done_if_it_exited_0_by_itself_but_not_if_a_shutdown_ended_it() {
+    for (boot, starts) in [("boot", 1), ("next boot", 2)] {
+        let mut world = World::new();
+        world.order(json!({ "image": "a", "restart": "on-failure" }), 1);
+        world.run(1);
+        world.exit(0);
+        world.restart(boot);
+        let state = world.run(5).state;
+        assert_eq!((world.starts, state == WorkloadState::Done), (starts, starts == 1));
+    }
+}
+
+#[test]
+fn a_job_that_must_not_restart_runs_again_only_for_a_new_attempt() {
+    let (mut world, job) = (World::new(), json!({ "image": "bad", "restart": "never" }));
+    world.order(job.clone(), 1);
+    world.run(600);
+    world.restart("boot");
+    world.order(job.clone(), 1);
+    assert_eq!((world.run(600).verdict, world.starts), (Verdict::Failed, 1));
+    world.order(job.clone(), 2);
+    assert_eq!((world.run(600).verdict, world.starts), (Verdict::Failed, 2));
+    world.restart("boot");
+    world.order(job, 3);
+    assert_eq!((world.run(600).verdict, world.starts), (Verdict::Failed, 3));
+}
+
+#[test]
+fn an_order_from_before_the_saved_one_is_ignored() {
+    let mut world = World::new();
+    world.generation = 10;
+    world.order(json!({ "image": "new" }), 1);
+    let before = world.run(100);
+    world.restart("boot");
+    world.generation = 5;
+    world.order(json!({ "image": "old" }), 1);
+    world.workload.order(&Order { stamp: Stamp { entry: 7, record: 0 }, command: Command::Remove });
+    assert_eq!(world.run(100), before);
+}
+
+#[test]
+fn state_saved_in_the_first_format_still_loads_whole() {
+    let golden = include_str!("../../../../tests/fixtures/state-v1/workload.shop.json");
+    let progress: Progress = store::unseal(golden.as_bytes()).unwrap();
+    assert_eq!(String::from_utf8(store::seal(&progress).unwrap()).unwrap(), golden);
+    let workload = Workload::new("shop".parse().unwrap(), progress, BTreeSet::new(), String::new());
+    assert_eq!(workload.status().unwrap().state, WorkloadState::RolledBack);
+    assert_eq!(
+        workload.running.iter().map(|one| one.id.to_string()).collect::<Vec<_>>(),
+        ["web.0.5ed3db5ffe"]
+    );
+}
+
+proptest! {
+    /// Whatever happens in between, the device ends on the last order if that works, and
+    /// otherwise on something that does.
+    #[test]
+    fn any_history_ends_with_a_working_version(history in prop::collection::vec((0..7, 0..90u64), 0..12), last in 0..2) {
+        let mut world = World::new();
+        world.order(json!({ "image": "first" }), 0);
+        world.run(60);
+        for (attempt, (event, seconds)) in (1..).zip(history) {
+            match event {
+                0 => world.exit(1),
+                1 => world.restart("boot"),
+                2 => {
+                    world.exit(143);
+                    world.restart(&format!("boot {attempt}"));
+                }
+                3 => world.order(json!({ "image": "bad" }), attempt),
+                other => world.order(json!({ "image": format!("good{other}"), "replicas": other - 3 }), attempt),
+            }
+            world.run(seconds);
+        }
+        world.order(json!({ "image": if last == 0 { "good4" } else { "bad" } }), 99);
+        let status = world.run(1000);
+        let expected = [(WorkloadState::Running, Verdict::Passed), (WorkloadState::RolledBack, Verdict::Failed)];
+        prop_assert_eq!((status.state, status.verdict), expected[last as usize]);
+        prop_assert!(!world.found.is_empty() && world.found.len() == status.pods.len());
+        prop_assert!(world.found.iter().all(|one| one.life == Life::Running));
+        let starts = world.starts;
+        prop_assert_eq!((world.run(1000), world.starts), (status, starts));
+    }
+}

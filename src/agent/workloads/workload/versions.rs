@@ -1,0 +1,202 @@
+//! Moving between releases: staging, the swap, probation and the way back.
+
+use super::{Fetch, Saved, Workload};
+use crate::agent::runtime::{Instance, InstanceId};
+use crate::agent::workloads::progress::Failure;
+use crate::agent::workloads::track::Checkup;
+use crate::protocol::event::Level;
+use std::time::Duration;
+use tokio::time::Instant;
+
+impl Workload {
+    /// To be called when a release has changed its role.
+    pub(super) fn changed(&mut self) {
+        self.touch();
+        self.retarget();
+    }
+
+    pub(super) fn retarget(&mut self) {
+        let progress = &self.progress;
+        let target = progress.target().filter(|id| Some(*id) != progress.active.as_ref());
+        let before = std::mem::take(&mut self.staged);
+        (self.running, self.staged) =
+            (self.instances(progress.active.as_ref()), self.instances(target));
+        self.untidy |= self.saved != Saved::Yes;
+        let images: Vec<_> = self
+            .running
+            .iter()
+            .chain(&self.staged)
+            .map(|one| one.shape.container.image.exact())
+            .collect();
+        self.fetches.retain(|image, _| images.contains(image));
+        if !self.stages_by_creating() && self.staged != before {
+            self.fetches.extend(
+                self.staged.iter().map(|one| (one.shape.container.image.exact(), Fetch::default())),
+            );
+        }
+    }
+
+    /// None for a release that the device's config has stopped allowing.
+    fn instances(&self, id: Option<&String>) -> Vec<Instance> {
+        let release = self.progress.release(id).filter(|_| self.refusal(id).is_none());
+        release.and_then(|release| release.instances(&self.name).ok()).unwrap_or_default()
+    }
+
+    pub(super) fn refusal(&self, id: Option<&String>) -> Option<String> {
+        self.progress.release(id)?.spec.check_allowed(|needed| self.allow.contains(&needed)).err()
+    }
+
+    /// New containers are made beside the old, so that most faults show while the old still run.
+    /// Two networks can't hold one subnet, though, so with a fixed one only the images come first.
+    pub(super) fn stages_by_creating(&self) -> bool {
+        !self
+            .staged
+            .iter()
+            .flat_map(|one| one.shape.networks.values())
+            .any(|network| network.subnet.is_some())
+    }
+
+    /// The release that waits to replace the active one.
+    pub(super) fn incoming(&self) -> Option<&String> {
+        let target = self.progress.target();
+        target.filter(|id| {
+            Some(*id) != self.progress.active.as_ref() && self.refusal(target).is_none()
+        })
+    }
+
+    /// Puts the incoming release in place if it is ready, and tells whether it did.
+    pub(super) fn swap(&mut self) -> bool {
+        let Some(incoming) = self.incoming().cloned() else { return false };
+        let is_staged = |one: &Instance| match self.stages_by_creating() {
+            true => self.life(&one.id).is_some() || self.finished(&one.id).is_some(),
+            false => !self.fetches.contains_key(&one.shape.container.image.exact()),
+        };
+        let going_back = Some(&incoming) == self.progress.good.as_ref();
+        // After a power cut, the saved state must explain the containers that are found.
+        let safe = self.saved == Saved::Yes || self.progress.active.is_none() || going_back;
+        if !safe || !self.staged.iter().all(is_staged) {
+            return false;
+        }
+        // A first version that works so far is a better way back than none.
+        if self.progress.good.is_none()
+            && self.ready_since.is_some()
+            && self.progress.failure.is_none()
+        {
+            self.progress.pass();
+        }
+        if self.progress.wanted_id() == Some(&incoming) {
+            self.events.push((
+                Level::Info,
+                "workload-starting",
+                format!("starting {}", self.label(&incoming)),
+            ));
+        }
+        (self.progress.active, self.ready_since) = (Some(incoming), None);
+        self.progress.forget_unused();
+        let old = std::mem::take(&mut self.running);
+        self.changed();
+        // A container that stays, but with another health check, has yet to pass that.
+        let rechecked = |new: &&Instance| {
+            old.iter().any(|one| {
+                one.id == new.id && one.shape.container.health != new.shape.container.health
+            })
+        };
+        for instance in self.running.iter().filter(rechecked) {
+            self.tracks.entry(instance.id.clone()).or_default().checkup = Checkup::Starting;
+        }
+        // A crash loop's backoff must not hold up its replacement.
+        for gone in old.iter().filter(|one| !self.running.iter().any(|kept| kept.id == one.id)) {
+            self.tracks.entry(gone.id.clone()).or_default().forgive();
+        }
+        self.forget_other_jobs();
+        true
+    }
+
+    fn forget_other_jobs(&mut self) {
+        let good = self.instances(self.progress.good.as_ref());
+        let kept: Vec<String> =
+            self.running.iter().chain(&good).map(|one| one.id.to_string()).collect();
+        self.progress.finished.retain(|id, _| kept.contains(id));
+    }
+
+    fn label(&self, id: &String) -> String {
+        let Some(release) = self.progress.release(Some(id)) else { return String::new() };
+        let has_twin = self
+            .progress
+            .releases
+            .iter()
+            .any(|other| other.hash == release.hash && other.id != *id);
+        let values = match (has_twin, self.progress.good.as_ref() == Some(id)) {
+            (false, _) => "",
+            (true, true) => " with the old values",
+            (true, false) => " with new values",
+        };
+        format!("spec {}{values}", release.hash.short())
+    }
+
+    /// How long the active release is on probation for, if it is.
+    pub(super) fn probation(&self) -> Option<Duration> {
+        let active = self.progress.active.as_ref();
+        let judged = self.progress.is_on_probation() && self.refusal(active).is_none();
+        self.progress.release(active).filter(|_| judged).map(|release| release.spec.probation())
+    }
+
+    pub(super) fn probation_ends(&self) -> Option<Instant> {
+        Some(self.ready_since? + self.probation()?)
+    }
+
+    /// Runs the probation's clock, which counts only while every container is ready.
+    pub(super) fn judge(&mut self, seen_at: Instant, now: Instant) {
+        let ready = self.probation().is_some() && self.running.iter().all(|one| self.is_ready(one));
+        self.ready_since = ready.then(|| self.ready_since.unwrap_or(now));
+        let in_doubt =
+            self.running.iter().filter_map(|one| self.tracks.get(&one.id)).any(|track| {
+                track.ending.is_some()
+                    || (track.up_since.is_some() && track.checkup == Checkup::Failing)
+            });
+        let nothing_can_fail =
+            ready && self.running.iter().all(|one| self.finished(&one.id).is_some());
+        let served = self.probation_ends().is_some_and(|end| end <= seen_at);
+        if (served || nothing_can_fail) && !in_doubt && !self.acted {
+            self.progress.pass();
+            let label = self.progress.good.as_ref().map(|id| self.label(id)).unwrap_or_default();
+            self.events.push((Level::Info, "workload-passed", format!("{label} passed probation")));
+            self.ready_since = None;
+            self.changed();
+        }
+    }
+
+    /// Holds a container's failure against its release, unless that has passed probation. Tells
+    /// whether that was news.
+    pub(super) fn condemn(&mut self, id: &InstanceId, reason: &str) -> bool {
+        let progress = &self.progress;
+        let is_active = self.running.iter().any(|one| one.id == *id);
+        let release = if is_active { progress.active.as_ref() } else { self.incoming() };
+        let Some(release) = release.filter(|id| Some(*id) != progress.good.as_ref()).cloned()
+        else {
+            return false;
+        };
+        if is_active {
+            self.ready_since = None;
+        }
+        if self.progress.failure.as_ref().is_some_and(|failure| failure.release == release) {
+            return false;
+        }
+        let label = self.label(&release);
+        self.events.push(match &self.progress.good {
+            Some(good) => {
+                let message =
+                    format!("{label} failed, so {} runs instead: {reason}", self.label(good));
+                (Level::Warning, "workload-rolled-back", message)
+            }
+            None => (
+                Level::Warning,
+                "workload-failed",
+                format!("{label} failed, with nothing to go back to: {reason}"),
+            ),
+        });
+        self.progress.failure = Some(Failure { release, reason: reason.into() });
+        self.changed();
+        true
+    }
+}

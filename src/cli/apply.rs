@@ -1,0 +1,245 @@
+//! `fleetctl apply`.
+
+use super::confirm::Consent;
+use super::{deployments, output, progress};
+use crate::config::document::{Problem, Problems};
+use crate::control::census::Census;
+use crate::control::deploy::{self, Effect, Preview};
+use crate::control::manifest::{self, Manifest, Options};
+use crate::control::{Error, Target, registry, secrets};
+use crate::protocol::login::Login;
+use crate::protocol::names::DeploymentName;
+use crate::protocol::selector::Selector;
+use crate::protocol::spec::Container;
+use crate::sys::text::{self, MAX_FILE_BYTES};
+use anyhow::{Context, Result, bail};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A manifest, a Compose file, a folder, or - for standard input. May be repeated
+    #[arg(short = 'f', long = "file", alias = "filename", value_name = "PATH", required = true)]
+    files: Vec<PathBuf>,
+    /// The deployment's name, in place of the file's
+    #[arg(long)]
+    name: Option<DeploymentName>,
+    /// Which devices run it, in place of the file's selector; '*' is all
+    #[arg(short = 'l', long)]
+    selector: Option<Selector>,
+    /// Show the difference, and which devices would gain, lose or refuse it; change nothing
+    #[arg(long, conflicts_with = "wait")]
+    dry_run: bool,
+    /// Leave image tags as they are, without asking registries for their digests
+    #[arg(long)]
+    no_pin: bool,
+    /// Ask this registry over plain HTTP, or without checking its certificate
+    #[arg(long, value_name = "HOST[:PORT]")]
+    insecure_registry: Vec<String>,
+    #[command(flatten)]
+    wait: progress::Args,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+pub async fn run(target: &Target, args: Args) -> Result<()> {
+    let mut manifests = read(&args)?;
+    manifests
+        .iter()
+        .flat_map(|one| &one.notes)
+        .for_each(|note| output::note(format_args!("note: {note}")));
+    let mut census = match Census::take(target).await {
+        Err(error @ Error::Connect(_)) if args.dry_run => {
+            return Err(error)
+                .context("the files are valid, but a dry run compares them with the fleet");
+        }
+        census => census?,
+    };
+    deployments::warn_of_damage(&census);
+    let mut problems = Vec::new();
+    for manifest in &mut manifests {
+        problems.extend(missing_secrets(&census, manifest).await?);
+        if !args.no_pin && problems.is_empty() {
+            problems.extend(pin(&census, manifest, &args.insecure_registry).await?);
+        }
+    }
+    if !problems.is_empty() {
+        return Err(Problems(problems).into());
+    }
+    let mut previews = Vec::new();
+    for manifest in manifests {
+        previews.push(deploy::preview(&mut census, manifest.deployment).await?);
+    }
+    if args.dry_run {
+        return previews.iter().try_for_each(show_dry_run);
+    }
+    let losses = previews.iter().filter(|one| !one.lose.is_empty());
+    let losses = losses
+        .map(|one| format!("This removes {} from {}.", one.new.name, output::devices(&one.lose)));
+    args.consent.require(&losses.collect::<Vec<_>>())?;
+    deploy::apply(&mut census, &previews).await?;
+    previews.iter().try_for_each(show_applied)?;
+    let longest = previews.iter().map(|one| one.new.spec.probation()).max().unwrap_or_default();
+    let names: Vec<_> = previews.into_iter().map(|one| one.new.name).collect();
+    deployments::sweep(&census.bucket).await;
+    args.wait.run(&mut census, &names, longest).await
+}
+
+fn read(args: &Args) -> Result<Vec<Manifest>> {
+    let environment = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let options = Options {
+        name: args.name.clone(),
+        selector: args.selector.clone(),
+        environment: environment.collect(),
+    };
+    let (mut manifests, mut problems) = (Vec::new(), Vec::new());
+    for path in &args.files {
+        let read = if path == Path::new("-") {
+            let bytes =
+                text::read_limited(std::io::stdin(), MAX_FILE_BYTES).context("standard input")?;
+            manifest::parse(Path::new("<stdin>"), &text::decode(&bytes), &options)
+                .map(|one| vec![one])
+        } else {
+            manifest::load(path, &options)
+        };
+        read.map_or_else(|Problems(more)| problems.extend(more), |more| manifests.extend(more));
+    }
+    if !problems.is_empty() {
+        return Err(Problems(problems).into());
+    } else if args.name.is_some() && manifests.len() > 1 {
+        bail!("--name suits one deployment, but these files hold {}", manifests.len());
+    }
+    manifest::check_distinct(&manifests).map_err(Problems::from)?;
+    Ok(manifests)
+}
+
+async fn missing_secrets(census: &Census, manifest: &Manifest) -> Result<Vec<Problem>> {
+    let mut problems = Vec::new();
+    for (container, one) in &manifest.deployment.spec.containers {
+        let used = one.secrets.values().map(|name| ("secrets", name));
+        for (key, name) in
+            used.chain(one.registry_secret.iter().map(|name| ("registry_secret", name)))
+        {
+            if !secrets::exists(&census.bucket, &census.plan, name).await? {
+                let message =
+                    format!("there is no secret {name}; run `fleetctl secret set {name}` first");
+                problems.push(manifest.place_of(container, key).problem(message));
+            }
+        }
+    }
+    Ok(problems)
+}
+
+async fn pin(
+    census: &Census,
+    manifest: &mut Manifest,
+    insecure: &[String],
+) -> Result<Vec<Problem>> {
+    let containers = manifest.deployment.spec.containers.clone().into_iter();
+    let loose: Vec<_> =
+        containers.filter(|(_, one)| !one.image.is_pinned() && !one.image.is_local()).collect();
+    // Each tag is asked for once, so containers that share one get the same bytes.
+    let mut asked = BTreeMap::new();
+    for (_, one) in &loose {
+        if !asked.contains_key(&one.image) {
+            let (image, login) = (one.image.clone(), login(census, one).await?);
+            let insecure = insecure.iter().any(|host| host == image.registry());
+            let answer = tokio::task::spawn_blocking(move || {
+                registry::pin(&image, login.as_ref(), insecure)
+            });
+            asked.insert(&one.image, answer);
+        }
+    }
+    let mut problems = Vec::new();
+    for (image, answer) in asked {
+        let answer = answer.await?;
+        for (name, _) in loose.iter().filter(|(_, one)| one.image == *image) {
+            match &answer {
+                Ok(pinned) => drop(
+                    manifest
+                        .deployment
+                        .spec
+                        .containers
+                        .entry(name.clone())
+                        .and_modify(|one| one.image = pinned.clone()),
+                ),
+                Err(cause) => problems.push(
+                    manifest.place_of(name, "image").problem(format!("can't pin {image}: {cause}")),
+                ),
+            }
+        }
+    }
+    Ok(problems)
+}
+
+/// The login that devices will use. If each has its own, the operator's stands in.
+async fn login(census: &Census, container: &Container) -> Result<Option<Login>> {
+    let registry = container.image.registry();
+    let Some(name) = &container.registry_secret else { return Ok(registry::local_login(registry)) };
+    match secrets::value(&census.bucket, None, name).await? {
+        Some(value) => Login::parse(&value.0, registry)
+            .map(Some)
+            .or_else(|cause| bail!("the secret {name} {cause}")),
+        None => Ok(registry::local_login(registry)),
+    }
+}
+
+fn effect(preview: &Preview) -> &'static str {
+    match preview.effect {
+        Effect::Created => "created",
+        Effect::Updated => "updated",
+        Effect::Retried => "unchanged, and to be tried again where it has not passed",
+        Effect::Unchanged => "unchanged",
+    }
+}
+
+fn remarks(preview: &Preview) -> Vec<String> {
+    let Preview { new, gain, keep, refuse, no_runtime, .. } = preview;
+    let refusals = refuse.iter().map(|(reason, ids)| {
+        format!("{} would refuse {}: {reason}", output::devices(ids), new.name)
+    });
+    let idle = (*no_runtime > 0).then(|| {
+        format!(
+            "{} leaves out {} with runtime_enabled = false",
+            new.name,
+            output::count(*no_runtime, "device")
+        )
+    });
+    let nobody = (gain.is_empty() && keep.is_empty() && refuse.is_empty())
+        .then(|| format!("no device matches {} yet", new.selector));
+    refusals.chain(idle).chain(nobody).collect()
+}
+
+fn show_applied(preview: &Preview) -> Result<()> {
+    let devices = output::count(preview.gain.len() + preview.keep.len(), "device");
+    output::print(format_args!(
+        "deployment {} {}: spec {}, {devices}",
+        preview.new.name,
+        effect(preview),
+        preview.hash.short()
+    ))?;
+    remarks(preview).iter().for_each(|remark| output::note(format_args!("note: {remark}")));
+    Ok(())
+}
+
+fn show_dry_run(preview: &Preview) -> Result<()> {
+    let name = &preview.new.name;
+    let [old, new] = [preview.old.as_ref(), Some(&preview.new)]
+        .map(|one| one.map(manifest::render).unwrap_or_default());
+    output::print(format_args!("deployment {name} {} (dry run)", effect(preview)))?;
+    if old != new {
+        let diff = similar::TextDiff::from_lines(&old, &new)
+            .unified_diff()
+            .header("current", "new")
+            .to_string();
+        output::print(diff.trim_end())?;
+    }
+    let kept = if preview.effect == Effect::Updated { "update" } else { "keep" };
+    for (verb, ids) in [("gain", &preview.gain), (kept, &preview.keep), ("lose", &preview.lose)] {
+        if !ids.is_empty() {
+            output::print(format_args!("{} would {verb} {name}", output::devices(ids)))?;
+        }
+    }
+    remarks(preview).iter().try_for_each(output::print)
+}

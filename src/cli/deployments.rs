@@ -1,0 +1,166 @@
+//! `fleetctl get deployments` and `fleetctl delete deployment`.
+
+use super::confirm::Consent;
+use super::output::{self, Format, Table};
+use super::progress;
+use crate::control::bucket::{Bucket, for_each};
+use crate::control::census::Census;
+use crate::control::deploy::{self, Deployment};
+use crate::control::outlook::{self, Outlook, Phase};
+use crate::control::{Target, sweep};
+use crate::protocol::names::DeploymentName;
+use crate::protocol::plan::Slot;
+use crate::sys::text;
+use anyhow::{Result, anyhow};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+#[derive(Debug, clap::Args)]
+pub struct GetArgs {
+    /// Only this deployment
+    name: Option<DeploymentName>,
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Format,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct DeleteArgs {
+    #[arg(required = true, value_name = "NAME")]
+    names: Vec<DeploymentName>,
+    #[command(flatten)]
+    wait: progress::Args,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+pub fn warn_of_damage(census: &Census) {
+    if let Some(cause) = &census.damage {
+        output::note(format_args!(
+            "warning: the plan {cause}; devices keep what they run. Restore a backup, or apply each deployment again"
+        ));
+    }
+}
+
+/// Tidying is no part of the command's outcome, so its failure is only a remark.
+pub async fn sweep(bucket: &Bucket) {
+    if let Err(error) = sweep::sweep(bucket, sweep::GRACE).await {
+        output::note(format_args!("note: old specs were not cleared away: {error}"));
+    }
+}
+
+/// Fails for a name that neither the plan nor any device has.
+pub fn require(census: &Census, name: &DeploymentName) -> Result<()> {
+    let known = census.deployments();
+    if known.contains(name) || matches!(census.plan.deployments.get(name), Some(Slot::Foreign(_))) {
+        return Ok(());
+    }
+    let hint = match text::closest(name.as_str(), known.iter().map(|name| name.as_str())) {
+        Some(meant) => format!("did you mean {meant}?"),
+        None => "`fleetctl get deployments` lists them".into(),
+    };
+    Err(anyhow!("fleet {} has no deployment {name}; {hint}", census.bucket.fleet))
+}
+
+/// What stands in for the selector of a deployment that only devices have.
+pub fn absence(census: &Census, name: &DeploymentName) -> &'static str {
+    match census.plan.deployments.get(name) {
+        Some(Slot::Deleted(_)) => "(deleted)",
+        Some(Slot::Foreign(_)) => "(unreadable)",
+        _ => "(not in the plan)",
+    }
+}
+
+pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
+    let census = &Census::take(target).await?;
+    warn_of_damage(census);
+    args.name.iter().try_for_each(|name| require(census, name))?;
+    let names = args.name.as_ref().map_or_else(|| census.deployments(), |name| [name].into());
+    let listed = for_each(names, |name| async move {
+        let current =
+            if args.output == Format::Table { None } else { deploy::current(census, name).await? };
+        Ok((
+            name,
+            current,
+            outlook::survey(census, name).map(|(_, outlook)| outlook).collect::<Vec<_>>(),
+        ))
+    });
+    let listed = listed.await?;
+    if args.output == Format::Json {
+        let all = listed
+            .iter()
+            .map(|(name, current, outlooks)| as_json(census, name, current.as_ref(), outlooks));
+        return output::json(&all.collect::<Vec<_>>());
+    }
+    const COLUMNS: [&str; 6] = ["NAME", "READY", "STATUS", "SPEC", "SELECTOR", "IMAGES"];
+    let mut table = Table::new(&COLUMNS[..if args.output == Format::Wide { 6 } else { 5 }]);
+    for (name, current, outlooks) in &listed {
+        let entry = census.plan.entry(name);
+        table.row([
+            name.to_string(),
+            format!("{}/{}", ready(outlooks), outlooks.len()),
+            progress::tally(outlooks),
+            entry.map(|entry| entry.spec.short().into()).unwrap_or_default(),
+            entry.map_or_else(|| absence(census, name).into(), |entry| entry.selector.to_string()),
+            output::join(
+                current
+                    .iter()
+                    .flat_map(|one| one.spec.containers.values())
+                    .map(|one| one.image.brief()),
+            ),
+        ]);
+    }
+    table.print_or(format_args!(
+        "No deployments in fleet {}. `fleetctl apply -f FILE` makes one.",
+        target.fleet
+    ))
+}
+
+fn ready(outlooks: &[Outlook]) -> usize {
+    outlooks.iter().filter(|outlook| outlook.phase == Phase::Done).count()
+}
+
+fn as_json(
+    census: &Census,
+    name: &DeploymentName,
+    current: Option<&Deployment>,
+    outlooks: &[Outlook],
+) -> Value {
+    let (entry, mut states) = (census.plan.entry(name), BTreeMap::<&str, u32>::new());
+    outlooks.iter().for_each(|outlook| *states.entry(&outlook.state).or_default() += 1);
+    json!({
+        "name": name,
+        "in_plan": entry.is_some(),
+        "selector": entry.map(|entry| &entry.selector),
+        "generation": entry.map(|entry| entry.generation),
+        "attempt": entry.map(|entry| entry.attempt),
+        "spec_hash": entry.map(|entry| &entry.spec),
+        "spec": current.map(|current| &current.spec),
+        "devices": outlooks.len(),
+        "ready": ready(outlooks),
+        "states": states,
+    })
+}
+
+pub async fn delete(target: &Target, args: DeleteArgs) -> Result<()> {
+    let mut census = Census::take(target).await?;
+    warn_of_damage(&census);
+    let mut losses = Vec::new();
+    for name in &args.names {
+        require(&census, name)?;
+        let holders: Vec<_> = deploy::holders(&census, name).map(|member| member.id()).collect();
+        if !holders.is_empty() {
+            losses.push(format!(
+                "This removes {name} from {}. Its volumes stay.",
+                output::devices(&holders)
+            ));
+        }
+    }
+    args.consent.require(&losses)?;
+    deploy::delete(&mut census, &args.names).await?;
+    args.names
+        .iter()
+        .try_for_each(|name| output::print(format_args!("deployment {name} deleted")))?;
+    sweep(&census.bucket).await;
+    args.wait.run(&mut census, &args.names, Duration::ZERO).await
+}

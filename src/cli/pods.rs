@@ -1,0 +1,133 @@
+//! `fleetctl get pods`: a row for each copy of each container on each device.
+
+use super::devices;
+use super::output::{self, Format, Table};
+use crate::control::Target;
+use crate::control::view::{Device, Liveness};
+use crate::control::watch::FleetWatch;
+use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::selector::Selector;
+use crate::protocol::workload::{Pod, WorkloadStatus};
+use anyhow::Result;
+use serde_json::{Value, json};
+
+#[derive(Debug, clap::Args)]
+pub struct GetArgs {
+    /// Only this deployment's
+    deployment: Option<DeploymentName>,
+    /// Only on this device
+    #[arg(short, long, value_name = "ID")]
+    device: Option<DeviceId>,
+    /// Only on devices with these labels
+    #[arg(short = 'l', long)]
+    selector: Option<Selector>,
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Format,
+}
+
+pub struct Listed<'a> {
+    device: &'a DeviceId,
+    liveness: Liveness,
+    workload: &'a WorkloadStatus,
+    pod: &'a Pod,
+}
+
+pub fn of(device: &Device, liveness: Liveness) -> impl Iterator<Item = Listed<'_>> {
+    let (id, workloads) = (&device.info.device_id, device.info.workloads.iter());
+    workloads.flat_map(move |workload| {
+        workload.pods.iter().map(move |pod| Listed { device: id, liveness, workload, pod })
+    })
+}
+
+pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
+    let watch = FleetWatch::load(target, args.device.as_ref()).await?;
+    if let Some(id) = args.device.filter(|id| watch.view.device(id).is_none()) {
+        return Err(devices::unknown(target, &id).await);
+    }
+    let selector = args.selector.unwrap_or_default();
+    let chosen = || watch.view.devices().filter(|device| selector.matches(&device.info.labels));
+    let wanted = |workload: &WorkloadStatus| {
+        args.deployment.as_ref().is_none_or(|name| *name == workload.name)
+    };
+    let pods = chosen()
+        .flat_map(|device| of(device, device.liveness(watch.now())))
+        .filter(|one| wanted(one.workload));
+    if args.output == Format::Json {
+        return output::json(&pods.map(|one| one.json()).collect::<Vec<_>>());
+    }
+    let mut table = table(args.output);
+    pods.for_each(|one| table.row(one.row()));
+    table.print_or("No pods.")?;
+    let absent = chosen().flat_map(|device| &device.info.workloads);
+    match absent.filter(|one| wanted(one) && one.pods.is_empty()).count() {
+        0 => {}
+        count => output::note(format_args!(
+            "note: {} no container yet; `fleetctl get deployments` shows why",
+            match count {
+                1 => "1 workload has".into(),
+                _ => format!("{count} workloads have"),
+            }
+        )),
+    }
+    Ok(())
+}
+
+pub fn table(format: Format) -> Table {
+    const COLUMNS: [&str; 9] = [
+        "DEVICE",
+        "DEPLOYMENT",
+        "CONTAINER",
+        "STATE",
+        "RESTARTS",
+        "PORTS",
+        "SPEC",
+        "VERDICT",
+        "REASON",
+    ];
+    Table::new(if format == Format::Wide { &COLUMNS } else { &COLUMNS[..6] })
+}
+
+impl Listed<'_> {
+    fn spec(&self) -> &str {
+        self.workload.running.as_ref().unwrap_or(&self.workload.spec)
+    }
+
+    pub fn row(&self) -> [String; 9] {
+        let Self { device, liveness, workload, pod } = self;
+        [
+            device.to_string(),
+            workload.name.to_string(),
+            if pod.replica == 0 {
+                pod.name.to_string()
+            } else {
+                format!("{}/{}", pod.name, pod.replica)
+            },
+            match liveness {
+                Liveness::Online => pod.state.to_string(),
+                away => format!("was {} (device {})", pod.state, away.as_str()),
+            },
+            pod.restarts.to_string(),
+            output::join(&pod.ports),
+            self.spec().into(),
+            workload.verdict.to_string(),
+            workload.reason.clone().unwrap_or_default(),
+        ]
+    }
+
+    fn json(&self) -> Value {
+        let Self { device, liveness, workload, pod } = self;
+        json!({
+            "device_id": device,
+            "device_status": liveness,
+            "deployment": workload.name,
+            "container": pod.name,
+            "replica": pod.replica,
+            "state": pod.state,
+            "restarts": pod.restarts,
+            "ports": pod.ports,
+            "spec": self.spec(),
+            "verdict": workload.verdict,
+            "reason": workload.reason,
+        })
+    }
+}

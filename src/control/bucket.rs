@@ -1,0 +1,252 @@
+//! The fleet's key-value bucket, from the operator's side. Reads go to the stream's leader, so
+//! they never lag.
+
+use super::fleet::MAX_STREAM_BYTES;
+use super::jetstream::{self, Got, NAME_IN_USE, NO_MESSAGE, STREAM_NOT_FOUND};
+use super::{Error, Fleet, Target};
+use crate::protocol::keys::{self, Key};
+use crate::protocol::names::FleetName;
+use crate::protocol::stored::{Stored, Unreadable};
+use crate::protocol::subjects::Report;
+use crate::sys::{clock, task::Task};
+use async_nats::header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE;
+use async_nats::{Client, HeaderMap, Request};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::time::{Duration, SystemTime};
+use tokio::sync::watch;
+
+const REQUESTS_AT_ONCE: usize = 64;
+/// The key has changed since it was read. Newer servers have a second number for it.
+const CHANGED: [u64; 2] = [10071, 10164];
+const MAX_RACES: u32 = 100;
+
+pub struct Bucket {
+    client: Client,
+    pub fleet: FleetName,
+    /// Set once the server has refused something, or gone.
+    broken: watch::Receiver<Option<Error>>,
+    _listener: Task,
+}
+
+/// A key's current value.
+#[derive(Debug, Clone)]
+pub struct Revision {
+    pub sequence: u64,
+    /// By the server's clock.
+    pub time: SystemTime,
+    pub headers: Vec<(String, String)>,
+    pub bytes: Vec<u8>,
+}
+
+/// The operator's clock, for generations.
+pub fn unix_millis() -> u64 {
+    clock::since_epoch(SystemTime::now()).as_millis() as u64
+}
+
+/// Does `work` for many items, a few at a time, and keeps their order.
+pub async fn for_each<I, T, F>(
+    items: impl IntoIterator<Item = I>,
+    work: impl FnMut(I) -> F,
+) -> Result<Vec<T>, Error>
+where
+    F: Future<Output = Result<T, Error>>,
+{
+    stream::iter(items).map(work).buffered(REQUESTS_AT_ONCE).try_collect().await
+}
+
+pub(super) fn stream_config(fleet: &FleetName) -> Value {
+    let all = keys::subject(fleet, ">");
+    json!({
+        "name": keys::stream(fleet),
+        "subjects": [all],
+        "storage": "file",
+        "max_msgs_per_subject": 1,
+        "max_bytes": MAX_STREAM_BYTES,
+        // A full bucket refuses a write, rather than forgetting a spec.
+        "discard": "new",
+        "allow_direct": true,
+        "allow_rollup_hdrs": false,
+        // NATS 2.9 can't add this later.
+        "republish": { "src": all, "dest": keys::republished(fleet, ">") },
+    })
+}
+
+impl Bucket {
+    pub async fn open(target: &Target) -> Result<Self, Error> {
+        // NATS 2.9 crashes if a stream is read while it is being made. The heartbeats' is made last.
+        let mut fleet = Fleet::connect(target).await?;
+        fleet.stream(Report::Info).await?;
+        let Fleet { mut session, name } = fleet;
+        let (client, (tell, broken)) = (session.client.clone(), watch::channel(None));
+        let _listener =
+            Task::spawn(
+                async move { drop(tell.send_replace(Some(session.notice().await.into()))) },
+            );
+        Ok(Self { client, fleet: name, broken, _listener })
+    }
+
+    async fn send<T: DeserializeOwned>(
+        &self,
+        subject: String,
+        request: Request,
+    ) -> Result<T, Error> {
+        let mut broken = self.broken.clone();
+        let failure =
+            async { broken.wait_for(Option::is_some).await.ok().and_then(|error| error.clone()) };
+        tokio::select! {
+            answer = jetstream::send(&self.client, subject, request) => answer,
+            error = failure => Err(error.unwrap_or(Error::Disconnected)),
+        }
+    }
+
+    async fn call<T: DeserializeOwned>(&self, operation: &str, body: Value) -> Result<T, Error> {
+        let (subject, request) =
+            jetstream::prepare(&format!("{operation}.{}", keys::stream(&self.fleet)), &body);
+        self.send(subject, request).await
+    }
+
+    async fn create(&self) -> Result<(), Error> {
+        match self.call::<IgnoredAny>("STREAM.CREATE", stream_config(&self.fleet)).await {
+            Err(error) if !error.is_api(NAME_IN_USE) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn read(&self, key: impl Display) -> Result<Option<Revision>, Error> {
+        let wanted = json!({ "last_by_subj": keys::subject(&self.fleet, key) });
+        let message = match self.call::<Got>("STREAM.MSG.GET", wanted).await {
+            Err(error) if error.is_api(NO_MESSAGE) || error.is_api(STREAM_NOT_FOUND) => {
+                return Ok(None);
+            }
+            answer => answer?.message,
+        };
+        let block = String::from_utf8_lossy(&message.hdrs.unwrap_or_default().0).into_owned();
+        let headers = block.lines().skip(1).filter_map(|line| line.split_once(':'));
+        // These were conditions on the write, and are no part of the value.
+        let headers = headers.filter(|(name, _)| !name.starts_with("Nats-Expected-"));
+        let mut headers: Vec<_> =
+            headers.map(|(name, value)| (name.to_owned(), value.trim().to_owned())).collect();
+        headers.sort_by(|a, b| a.0.cmp(&b.0));
+        let time = jetstream::time(&message.time)?;
+        Ok(Some(Revision { sequence: message.seq, time, headers, bytes: message.data.0 }))
+    }
+
+    pub async fn get<T: Stored>(&self, key: &Key) -> Result<Option<T>, Error> {
+        let revision = self.read(key).await?;
+        revision
+            .map(|found| T::decode(&found.bytes).map_err(|cause| Error::Stored(key.clone(), cause)))
+            .transpose()
+    }
+
+    /// The keys that match `wildcard`, in order.
+    pub async fn keys(&self, wildcard: &str) -> Result<Vec<String>, Error> {
+        #[derive(Deserialize)]
+        struct Page {
+            #[serde(default)]
+            total: usize,
+            state: State,
+        }
+        #[derive(Deserialize)]
+        struct State {
+            #[serde(default)]
+            subjects: BTreeMap<String, IgnoredAny>,
+        }
+        let (prefix, mut found) = (keys::subject(&self.fleet, ""), Vec::new());
+        loop {
+            let wanted =
+                json!({ "subjects_filter": format!("{prefix}{wildcard}"), "offset": found.len() });
+            let Page { total, state } = match self.call("STREAM.INFO", wanted).await {
+                Err(error) if error.is_api(STREAM_NOT_FOUND) => return Ok(found),
+                page => page?,
+            };
+            found.extend(state.subjects.keys().map(|subject| subject.replacen(&prefix, "", 1)));
+            if state.subjects.is_empty() || found.len() >= total {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// Makes the bucket if there is none.
+    pub async fn write(
+        &self,
+        key: impl Display,
+        bytes: &[u8],
+        headers: HeaderMap,
+    ) -> Result<(), Error> {
+        let request = || Request::new().headers(headers.clone()).payload(bytes.to_vec().into());
+        let subject = keys::subject(&self.fleet, key);
+        match self.send::<IgnoredAny>(subject.clone(), request()).await {
+            Err(Error::NoJetStream) => self.create().await?,
+            written => return written.map(drop),
+        }
+        self.send::<IgnoredAny>(subject, request()).await.map(drop)
+    }
+
+    pub async fn put(&self, key: &Key, bytes: &[u8]) -> Result<(), Error> {
+        self.write(key, bytes, HeaderMap::new()).await
+    }
+
+    /// Writes only if the key is still at `sequence`, where 0 is absent. Tells whether it was.
+    pub async fn replace(&self, key: &Key, bytes: &[u8], sequence: u64) -> Result<bool, Error> {
+        let mut headers = HeaderMap::new();
+        headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, sequence.to_string());
+        match self.write(key, bytes, headers).await {
+            Err(error) if CHANGED.iter().any(|code| error.is_api(*code)) => Ok(false),
+            written => written.map(|()| true),
+        }
+    }
+
+    /// Tells devices that miss the next write that they should look.
+    pub async fn announce(&self) -> Result<(), Error> {
+        self.put(&Key::Head, format!("{:08x}", fastrand::u32(..)).as_bytes()).await
+    }
+
+    /// Changes a value by compare-and-swap, so that no other writer's change is lost. `change`
+    /// gets a default in place of a damaged value, which is thereby mended.
+    pub async fn update<T, R>(
+        &self,
+        key: &Key,
+        mut change: impl FnMut(&mut T) -> Result<R, Error>,
+    ) -> Result<R, Error>
+    where
+        T: Stored + Default + Clone + PartialEq,
+    {
+        let stored = |cause| Error::Stored(key.clone(), cause);
+        for race in 0..MAX_RACES {
+            let revision = self.read(key).await?;
+            let before = match revision.as_ref().map(|found| T::decode(&found.bytes)) {
+                Some(Err(newer @ Unreadable::Newer(_))) => return Err(stored(newer)),
+                read => read.and_then(Result::ok).unwrap_or_default(),
+            };
+            let mut value = before.clone();
+            let outcome = change(&mut value)?;
+            if value == before {
+                return Ok(outcome);
+            }
+            let bytes = value.encode().map_err(stored)?;
+            self.announce().await?;
+            if self.replace(key, &bytes, revision.map_or(0, |found| found.sequence)).await? {
+                return Ok(outcome);
+            }
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..=u64::from(race) * 5))).await;
+        }
+        Err(Error::Refused(format!("{key} keeps being changed by others; try again")))
+    }
+
+    /// Erases one revision. If the key has been written since, nothing happens.
+    pub async fn erase(&self, revision: &Revision) -> Result<(), Error> {
+        const GONE: [u64; 2] = [10043, 10057];
+        match self
+            .call::<IgnoredAny>("STREAM.MSG.DELETE", json!({ "seq": revision.sequence }))
+            .await
+        {
+            Err(error) if !GONE.iter().any(|code| error.is_api(*code)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}

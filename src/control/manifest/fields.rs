@@ -1,0 +1,175 @@
+//! The values that manifests and Compose files write alike.
+
+use crate::config::document::{Field, Value};
+use crate::protocol::spec::{ContainerPath, Limit, Restart};
+use crate::sys::text::quote;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::str::FromStr;
+
+pub const RESTARTS: [(&str, Restart); 5] = [
+    ("always", Restart::Always),
+    ("unless-stopped", Restart::Always),
+    ("on-failure", Restart::OnFailure),
+    ("never", Restart::Never),
+    ("no", Restart::Never),
+];
+
+pub fn string(field: &Field<'_>) -> Option<String> {
+    field.text().map(Into::into)
+}
+
+pub fn flag(field: &Field<'_>) -> bool {
+    field.boolean().unwrap_or_default()
+}
+
+pub fn each<'a, T, C: FromIterator<T>>(
+    field: &Field<'a>,
+    read: impl FnMut(&Field<'a>) -> Option<T>,
+) -> C {
+    field.list().iter().filter_map(read).collect()
+}
+
+/// A table whose keys are names.
+pub fn named<'a, K, T>(
+    field: &Field<'a>,
+    mut read: impl FnMut(&K, &Field<'a>) -> Option<T>,
+) -> BTreeMap<K, T>
+where
+    K: FromStr<Err: Display> + Ord,
+{
+    let entries =
+        field.map().entries().collect::<Vec<_>>().into_iter().filter_map(|(key, value)| {
+            let name = value.check(key.parse())?;
+            read(&name, &value).map(|item| (name, item))
+        });
+    entries.collect()
+}
+
+/// A table of names, or a list of them, whose items have no settings.
+pub fn named_or_listed<'a, K, T>(
+    field: &Field<'a>,
+    mut read: impl FnMut(&K, Option<&Field<'a>>) -> Option<T>,
+) -> BTreeMap<K, T>
+where
+    K: FromStr<Err: Display> + Ord,
+{
+    match field.is_table() {
+        true => named(field, |name, value| read(name, Some(value))),
+        false => each(field, |item| {
+            item.parse().and_then(|name| read(&name, None).map(|value| (name, value)))
+        }),
+    }
+}
+
+/// A table, or a list of `KEY=VALUE`. A key without a value has `None`.
+pub fn pairs<'a>(
+    field: &Field<'a>,
+    separators: &[char],
+) -> Vec<(String, Option<String>, Field<'a>)> {
+    if !field.is_table() {
+        return each(field, |item| {
+            let text = item.text()?;
+            let (key, value) = text
+                .split_once(separators)
+                .map_or((text, None), |(key, value)| (key, Some(value.into())));
+            Some((key.into(), value, item.clone()))
+        });
+    }
+    let mut all = Vec::new();
+    for (key, value) in field.map().entries() {
+        match &value.node.value {
+            // TOML makes a table of an unquoted key with dots.
+            Value::Table(_) => all.extend(
+                pairs(&value, separators)
+                    .into_iter()
+                    .map(|(rest, text, at)| (format!("{key}.{rest}"), text, at)),
+            ),
+            Value::Null => all.push((key.into(), None, value)),
+            _ => all.extend(string(&value).map(|text| (key.into(), Some(text), value))),
+        }
+    }
+    all
+}
+
+/// [`pairs`] that all have values.
+pub fn settings(field: &Field<'_>, separators: &[char]) -> BTreeMap<String, String> {
+    let pairs = pairs(field, separators).into_iter();
+    pairs
+        .filter_map(|(key, value, at)| {
+            Some((
+                key.clone(),
+                value.or_else(|| at.fail(format_args!("{} has no value", quote(&key))))?,
+            ))
+        })
+        .collect()
+}
+
+/// Host names with their addresses.
+pub fn hosts(field: &Field<'_>) -> BTreeMap<String, String> {
+    let hosts = settings(field, &['=', ':']).into_iter();
+    hosts.map(|(name, address)| (name, address.trim_matches(['[', ']']).into())).collect()
+}
+
+/// A list of arguments, or one text to split as a shell would.
+pub fn arguments(field: &Field<'_>) -> Vec<String> {
+    match field.scalar() {
+        // A # inside a command is no comment.
+        Some(line) => match shlex::split(&line.replace('#', "\u{e000}")) {
+            Some(words) => words.iter().map(|word| word.replace('\u{e000}', "#")).collect(),
+            None => field.fail("a quote is not closed").unwrap_or_default(),
+        },
+        None => each(field, string),
+    }
+}
+
+pub fn shell(line: &str) -> Vec<String> {
+    ["/bin/sh", "-c", line].map(String::from).into()
+}
+
+pub fn target(field: &Field<'_>, path: &str) -> Option<ContainerPath> {
+    field.check(ContainerPath::tidy(path))
+}
+
+/// `PATH[:OPTIONS]`.
+pub fn tmpfs(field: &Field<'_>) -> Option<String> {
+    let given = field.text()?;
+    let (path, options) = given.split_at(given.find(':').unwrap_or(given.len()));
+    Some(format!("{}{options}", target(field, path)?))
+}
+
+pub fn ulimits(field: &Field<'_>) -> BTreeMap<String, Limit> {
+    named(field, |_, value| {
+        if !value.is_table() {
+            return value.parse();
+        }
+        let table = value.table(&["soft", "hard"]);
+        let [soft, hard] = ["soft", "hard"].map(|key| table.require(key, "give both")?.text());
+        value.check(format!("{}:{}", soft?, hard?).parse())
+    })
+}
+
+/// A signal's number on Linux, from that or its name.
+pub fn signal(field: &Field<'_>) -> Option<u8> {
+    const NAMES: [(&str, u8); 11] = [
+        ("HUP", 1),
+        ("INT", 2),
+        ("QUIT", 3),
+        ("ABRT", 6),
+        ("KILL", 9),
+        ("USR1", 10),
+        ("USR2", 12),
+        ("TERM", 15),
+        ("WINCH", 28),
+        ("PWR", 30),
+        ("RTMIN+3", 37),
+    ];
+    let given = field.text()?.trim().to_uppercase();
+    let named = NAMES
+        .iter()
+        .find(|(name, _)| *name == given.trim_start_matches("SIG"))
+        .map(|(_, number)| *number);
+    named
+        .or(given.parse().ok())
+        .or_else(|| field.fail("give a signal such as \"SIGINT\", or its number"))
+}

@@ -1,0 +1,81 @@
+//! A deployment as a manifest that reads back the same.
+
+use crate::control::deploy::Deployment;
+use crate::protocol::spec::Container;
+use serde_json::Value;
+use std::fmt::Write;
+use toml_writer::{ToTomlKey, ToTomlValue};
+
+/// A longer table gets a section, so that a diff shows the one entry that changed.
+const MAX_INLINE_BYTES: usize = 70;
+
+pub fn render(Deployment { name, selector, spec }: &Deployment) -> String {
+    let spec = serde_json::to_value(spec).unwrap_or_default();
+    let mut out =
+        format!("name = \"{name}\"\nselector = {}\n", selector.to_string().to_toml_value());
+    spec.get("probation").into_iter().for_each(|span| line(&mut out, "probation", span));
+    for (name, container) in entries(&spec["containers"]) {
+        let path = format!("containers.{}", name.to_toml_key());
+        let known = Container::KEYS.iter().filter_map(|key| Some((*key, container.get(key)?)));
+        section(&mut out, &path, known.collect());
+    }
+    for (name, network) in entries(&spec["networks"]) {
+        section(&mut out, &format!("networks.{}", name.to_toml_key()), entries(network));
+    }
+    out
+}
+
+fn entries(table: &Value) -> Vec<(&str, &Value)> {
+    table.as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value)).collect()
+}
+
+fn section(out: &mut String, path: &str, all: Vec<(&str, &Value)>) {
+    let is_long = |value: &Value| value.is_object() && inline(value).len() > MAX_INLINE_BYTES;
+    let (long, short): (Vec<_>, Vec<_>) = all.into_iter().partition(|(_, value)| is_long(value));
+    if !short.is_empty() || long.is_empty() {
+        let _ = writeln!(out, "\n[{path}]");
+    }
+    short.into_iter().for_each(|(key, value)| line(out, key, value));
+    for (key, value) in long {
+        section(out, &format!("{path}.{}", key.to_toml_key()), entries(value));
+    }
+}
+
+fn line(out: &mut String, key: &str, value: &Value) {
+    let _ = writeln!(out, "{} = {}", key.to_toml_key(), inline(value));
+}
+
+fn inline(value: &Value) -> String {
+    match value {
+        Value::String(text) => string(text),
+        Value::Array(items) => {
+            format!("[{}]", items.iter().map(inline).collect::<Vec<_>>().join(", "))
+        }
+        Value::Object(table) if table.is_empty() => "{}".into(),
+        Value::Object(table) => {
+            let pairs = table
+                .iter()
+                .map(|(key, value)| format!("{} = {}", key.to_toml_key(), inline(value)));
+            format!("{{ {} }}", pairs.collect::<Vec<_>>().join(", "))
+        }
+        other => other.to_string(),
+    }
+}
+
+/// With nothing unprintable but line ends, so that it reaches a terminal or a pipe unchanged.
+fn string(text: &str) -> String {
+    let quotes = if text.contains('\n') { "\"\"\"" } else { "\"" };
+    let mut out = format!("{quotes}{}", if text.contains('\n') { "\n" } else { "" });
+    for c in text.chars() {
+        let _ = match c {
+            '"' | '\\' => write!(out, "\\{c}"),
+            '\t' => write!(out, "\\t"),
+            '\r' => write!(out, "\\r"),
+            _ if c != '\n' && crate::sys::text::is_unprintable(c) => {
+                write!(out, "\\u{:04X}", u32::from(c))
+            }
+            _ => write!(out, "{c}"),
+        };
+    }
+    out + quotes
+}

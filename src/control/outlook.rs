@@ -1,0 +1,80 @@
+//! How far each device has got with the plan's word on a deployment.
+
+use super::census::{Census, Member};
+use super::view::Liveness;
+use crate::protocol::names::DeploymentName;
+use crate::protocol::plan::Slot;
+use crate::protocol::workload::{Verdict, WorkloadState};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    /// It will stay so until someone acts.
+    Failed,
+    /// It is trying, and may yet succeed.
+    Struggling,
+    Offline,
+    Working,
+    Done,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Outlook {
+    pub phase: Phase,
+    /// One word, for counting by.
+    pub state: String,
+    pub reason: Option<String>,
+}
+
+/// The devices that a deployment concerns: those it selects, and those that still have it.
+pub fn survey<'a>(
+    census: &'a Census,
+    name: &'a DeploymentName,
+) -> impl Iterator<Item = (Member<'a>, Outlook)> {
+    let slot = census.plan.deployments.get(name);
+    census
+        .members()
+        .filter_map(move |member| outlook(&member, name, slot).map(|outlook| (member, outlook)))
+}
+
+pub fn outlook(member: &Member<'_>, name: &DeploymentName, slot: Option<&Slot>) -> Option<Outlook> {
+    let entry = slot.and_then(Slot::live).filter(|entry| member.is_selected(&entry.selector));
+    let workload = member.workload(name);
+    if entry.is_none() && workload.is_none() {
+        return None;
+    }
+    let says = |phase, state: &str, reason| Some(Outlook { phase, state: state.into(), reason });
+    if member.liveness != Liveness::Online {
+        return says(Phase::Offline, member.liveness.as_str(), None);
+    }
+    let generation = slot.map_or(0, Slot::generation);
+    let Some(workload) = workload.filter(|workload| workload.generation >= generation) else {
+        // It has not acted on the entry yet, and a condition may say why.
+        let mut conditions = member.device.info.conditions.iter();
+        let cause =
+            conditions.find(|one| ["plan-invalid", "plan-unreadable"].contains(&one.code.as_str()));
+        let phase = if cause.is_some() { Phase::Struggling } else { Phase::Working };
+        return says(phase, "waiting", cause.map(|one| format!("{}: {}", one.code, one.message)));
+    };
+    let state = workload.state.to_string();
+    let ahead = workload.generation > generation
+        && entry.is_none_or(|entry| entry.spec.short() != workload.spec);
+    let (phase, state) = match (workload.state, workload.verdict) {
+        (WorkloadState::Removing, _) if workload.reason.is_none() => (Phase::Working, &*state),
+        (WorkloadState::Removing, _) => (Phase::Struggling, &*state),
+        _ if ahead => {
+            return says(
+                Phase::Failed,
+                "ahead",
+                Some("it has a newer version than the plan; apply or delete it".into()),
+            );
+        }
+        (WorkloadState::Refused, _) | (_, Verdict::Failed) => (Phase::Failed, &*state),
+        (WorkloadState::Running | WorkloadState::Done, Verdict::Passed) if entry.is_some() => {
+            (Phase::Done, &*state)
+        }
+        (WorkloadState::Running, Verdict::Probation) => (Phase::Working, "on-probation"),
+        _ if workload.reason.is_some() => (Phase::Struggling, &*state),
+        _ => (Phase::Working, &*state),
+    };
+    says(phase, state, workload.reason.clone())
+}

@@ -1,0 +1,151 @@
+//! Secrets. Each version has a key of its own, and the plan or a device's record names the current one.
+
+use super::bucket::{Bucket, for_each, unix_millis};
+use super::{Error, records};
+use crate::protocol::FORMAT;
+use crate::protocol::keys::Key;
+use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
+use crate::protocol::plan::{Plan, Slot};
+use crate::protocol::record::DeviceRecord;
+use crate::protocol::stored::{Blob, MAX_SECRET_BYTES, SecretValue, Stored, next_generation};
+use std::collections::BTreeSet;
+
+/// Whose a secret is, its name and its current version.
+pub type Listed = (Option<DeviceId>, SecretName, u64);
+
+/// Reads a value that is to be replaced, so a damaged one counts as none.
+async fn read_leniently<T: Stored>(bucket: &Bucket, key: &Key) -> Result<Option<T>, Error> {
+    match bucket.get(key).await {
+        Err(Error::Stored(..)) => Ok(None),
+        read => read,
+    }
+}
+
+async fn current_version(
+    bucket: &Bucket,
+    owner: Option<&DeviceId>,
+    name: &SecretName,
+) -> Result<Option<u64>, Error> {
+    let versions = match owner {
+        Some(id) => read_leniently::<DeviceRecord>(bucket, &Key::Device(id.clone()))
+            .await?
+            .map(|record| record.secrets),
+        None => read_leniently::<Plan>(bucket, &Key::Plan).await?.map(|plan| plan.secrets),
+    };
+    Ok(versions.and_then(|versions| versions.get(name).copied()))
+}
+
+pub async fn value(
+    bucket: &Bucket,
+    owner: Option<&DeviceId>,
+    name: &SecretName,
+) -> Result<Option<Blob>, Error> {
+    let Some(version) = current_version(bucket, owner, name).await? else { return Ok(None) };
+    let key = Key::Secret(owner.cloned(), name.clone(), version);
+    Ok(read_leniently::<SecretValue>(bucket, &key).await?.map(|secret| secret.value))
+}
+
+pub fn users<'a>(plan: &'a Plan, name: &'a SecretName) -> impl Iterator<Item = &'a DeploymentName> {
+    plan.entries()
+        .filter(|(_, entry)| entry.secrets.contains_key(name))
+        .map(|(deployment, _)| deployment)
+}
+
+/// Tells whether the value is new. If so, every deployment that uses it gets a new version.
+pub async fn set(
+    bucket: &Bucket,
+    owner: Option<&DeviceId>,
+    name: &SecretName,
+    new: Blob,
+) -> Result<bool, Error> {
+    if new.0.len() > MAX_SECRET_BYTES {
+        return Err(Error::Refused(format!(
+            "a secret holds at most {} KiB",
+            MAX_SECRET_BYTES / 1024
+        )));
+    } else if value(bucket, owner, name).await?.as_ref() == Some(&new) {
+        return Ok(false);
+    }
+    let key = |version| Key::Secret(owner.cloned(), name.clone(), version);
+    let bytes = SecretValue { v: FORMAT, value: new }
+        .encode()
+        .map_err(|cause| Error::Stored(key(0), cause))?;
+    let mut version =
+        next_generation(current_version(bucket, owner, name).await?.unwrap_or(0), unix_millis());
+    while !bucket.replace(&key(version), &bytes, 0).await? {
+        version = version.wrapping_add(1);
+    }
+    match owner {
+        Some(id) => {
+            records::edit(bucket, id, |record| _ = record.secrets.insert(name.clone(), version))
+                .await
+        }
+        None => bucket.update(&Key::Plan, |plan: &mut Plan| Ok(point(plan, name, version))).await,
+    }
+}
+
+fn point(plan: &mut Plan, name: &SecretName, version: u64) -> bool {
+    plan.generation = next_generation(plan.generation, unix_millis());
+    plan.secrets.insert(name.clone(), version);
+    for slot in plan.deployments.values_mut() {
+        if let Slot::Live(entry) = slot
+            && let Some(used) = entry.secrets.get_mut(name)
+        {
+            (*used, entry.generation) =
+                (version, next_generation(entry.generation, plan.generation));
+        }
+    }
+    true
+}
+
+/// Erases every version, and tells whether there was any.
+pub async fn delete(
+    bucket: &Bucket,
+    owner: Option<&DeviceId>,
+    name: &SecretName,
+) -> Result<bool, Error> {
+    // Listed first, so that a version that someone sets meanwhile is not erased.
+    let any_version = Key::Secret(owner.cloned(), name.clone(), 0).to_string();
+    let versions = bucket.keys(&format!("{}*", any_version.trim_end_matches('0'))).await?;
+    let unlist = |plan: &mut Plan| {
+        let users: Vec<&str> = users(plan, name).map(DeploymentName::as_str).collect();
+        if !users.is_empty() && plan.secrets.contains_key(name) {
+            return Err(Error::Refused(format!(
+                "{name} is used by {}; change or delete that first",
+                users.join(", ")
+            )));
+        }
+        Ok(plan.secrets.remove(name).is_some())
+    };
+    let was_set = match owner {
+        Some(id) => records::edit(bucket, id, |record| _ = record.secrets.remove(name)).await?,
+        None => bucket.update(&Key::Plan, unlist).await?,
+    };
+    for key in &versions {
+        if let Some(revision) = bucket.read(key).await? {
+            bucket.erase(&revision).await?;
+        }
+    }
+    Ok(was_set || !versions.is_empty())
+}
+
+/// The fleet's secrets, then each device's.
+pub async fn list(bucket: &Bucket, plan: &Plan) -> Result<Vec<Listed>, Error> {
+    let keys = bucket.keys("secret.device.>").await?;
+    let owners = keys.iter().filter_map(|key| match Key::parse(key)? {
+        Key::Secret(owner, ..) => owner,
+        _ => None,
+    });
+    let own = for_each(owners.collect::<BTreeSet<_>>(), |id| async move {
+        let record: DeviceRecord = bucket.get(&Key::Device(id.clone())).await?.unwrap_or_default();
+        Ok(record.secrets.into_iter().map(move |(name, version)| (Some(id.clone()), name, version)))
+    });
+    let fleet_wide = plan.secrets.iter().map(|(name, version)| (None, name.clone(), *version));
+    Ok(fleet_wide.chain(own.await?.into_iter().flatten()).collect())
+}
+
+/// Whether the fleet or any device has a secret of this name.
+pub async fn exists(bucket: &Bucket, plan: &Plan, name: &SecretName) -> Result<bool, Error> {
+    Ok(plan.secrets.contains_key(name)
+        || !bucket.keys(&format!("secret.device.*.{name}.*")).await?.is_empty())
+}

@@ -1,0 +1,76 @@
+//! One HTTP/1 request over a socket that the caller has opened. Deadlines are the caller's too.
+
+use crate::sys::task::Task;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::TokioIo;
+use std::io;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+/// The longest line that [`Reply::line`] takes.
+const MAX_LINE_BYTES: usize = 256 * 1024;
+
+/// An answer whose body is still to come. Dropping it closes the socket.
+pub struct Reply {
+    pub status: StatusCode,
+    body: Incoming,
+    unread: Vec<u8>,
+    _connection: Task,
+}
+
+pub async fn send<S>(socket: S, request: Request<Bytes>) -> io::Result<Reply>
+where
+    S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+{
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(socket));
+    let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
+    // Its errors reach the request or the body as well.
+    let _connection = Task::spawn(async { drop(connection.await) });
+    let response = sender.send_request(request.map(Full::new)).await.map_err(io::Error::other)?;
+    Ok(Reply {
+        status: response.status(),
+        body: response.into_body(),
+        unread: Vec::new(),
+        _connection,
+    })
+}
+
+impl Reply {
+    /// The next piece of the body, as it arrives.
+    pub async fn chunk(&mut self) -> io::Result<Option<Bytes>> {
+        while let Some(frame) = self.body.frame().await {
+            if let Ok(data) = frame.map_err(io::Error::other)?.into_data() {
+                return Ok(Some(data));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Tells whether there was more.
+    async fn read_on(&mut self, limit: usize) -> io::Result<bool> {
+        if self.unread.len() > limit {
+            return Err(io::Error::other(format!("the answer exceeds {} KiB", limit / 1024)));
+        }
+        Ok(self.chunk().await?.map(|chunk| self.unread.extend(chunk)).is_some())
+    }
+
+    pub async fn whole(mut self, limit: usize) -> io::Result<Vec<u8>> {
+        while self.read_on(limit).await? {}
+        Ok(self.unread)
+    }
+
+    /// The next line, with its end. Safe to cancel.
+    pub async fn line(&mut self) -> io::Result<Option<Vec<u8>>> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|byte| *byte == b'\n') {
+                let rest = self.unread.split_off(end + 1);
+                return Ok(Some(std::mem::replace(&mut self.unread, rest)));
+            }
+            if !self.read_on(MAX_LINE_BYTES).await? {
+                return Ok(Some(std::mem::take(&mut self.unread)).filter(|rest| !rest.is_empty()));
+            }
+        }
+    }
+}

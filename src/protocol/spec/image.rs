@@ -1,0 +1,185 @@
+//! Image references. Short names expand as in Docker, since Debian's podman searches no registry.
+
+use super::values::{is_hex, travels_as_text};
+use crate::sys::text::quote;
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ImageRef {
+    registry: String,
+    repository: String,
+    tag: Option<String>,
+    digest: Option<String>,
+}
+
+travels_as_text!(ImageRef);
+
+impl ImageRef {
+    pub fn registry(&self) -> &str {
+        &self.registry
+    }
+
+    pub fn repository(&self) -> &str {
+        &self.repository
+    }
+
+    pub fn tag(&self) -> Option<&str> {
+        self.tag.as_deref()
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.digest.is_some()
+    }
+
+    /// `localhost/` is podman's name for images that were built or loaded on the machine.
+    pub fn is_local(&self) -> bool {
+        self.registry == "localhost"
+    }
+
+    /// Such a registry may speak plain HTTP.
+    pub fn is_on_loopback(&self) -> bool {
+        let host = split_port(&self.registry).0.trim_matches(['[', ']']);
+        host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    }
+
+    pub fn pinned_to(&self, digest: &str) -> Result<Self, String> {
+        format!("{}@{digest}", self.unpinned()).parse()
+    }
+
+    /// Without the digest, if there is a tag to go by.
+    pub fn unpinned(&self) -> Self {
+        Self { digest: self.digest.clone().filter(|_| self.tag.is_none()), ..self.clone() }
+    }
+
+    /// With only the start of the digest.
+    pub fn brief(&self) -> String {
+        let mut full = self.to_string();
+        full.truncate(full.len() - if self.is_pinned() { 52 } else { 0 });
+        full
+    }
+
+    /// What decides the bytes: beside a digest, a tag is only a remark.
+    pub fn exact(&self) -> Self {
+        Self { tag: self.tag.clone().filter(|_| self.digest.is_none()), ..self.clone() }
+    }
+}
+
+fn split_port(registry: &str) -> (&str, Option<&str>) {
+    let split = registry.rsplit_once(':').filter(|_| !registry.ends_with(']'));
+    split.map_or((registry, None), |(host, port)| (host, Some(port)))
+}
+
+fn made_of(text: &str, plain: fn(&char) -> bool, inner: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| plain(&c) || inner.contains(c))
+}
+
+fn is_registry(registry: &str) -> bool {
+    let (host, port) = split_port(registry);
+    let address = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    let named = host.split('.').all(|label| made_of(label, char::is_ascii_alphanumeric, "-"));
+    port.is_none_or(|port| made_of(port, char::is_ascii_digit, "") && port.parse::<u16>().is_ok())
+        && address.map_or(named, |address| address.parse::<std::net::Ipv6Addr>().is_ok())
+}
+
+fn is_repository(repository: &str) -> bool {
+    let plain = |c: &char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let edge = |c: char| plain(&c);
+    repository
+        .split('/')
+        .all(|part| made_of(part, plain, "._-") && part.starts_with(edge) && part.ends_with(edge))
+}
+
+impl FromStr for ImageRef {
+    type Err = String;
+
+    fn from_str(given: &str) -> Result<Self, String> {
+        let bad = |fix: &str| Err(format!("{} is not an image's name; {fix}", quote(given)));
+        let (name, digest) = given.split_once('@').map_or((given, None), |(n, d)| (n, Some(d)));
+        let (name, tag) = match name.rsplit_once(':') {
+            Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
+            _ => (name, digest.is_none().then_some("latest")),
+        };
+        let (registry, repository) = match name.split_once('/') {
+            Some(("index.docker.io", rest)) => ("docker.io", rest),
+            Some((host, rest)) if host.contains(['.', ':']) || host == "localhost" => (host, rest),
+            _ => ("docker.io", name),
+        };
+        let is_tag = |tag: &str| {
+            made_of(tag, char::is_ascii_alphanumeric, "._-")
+                && tag.len() <= 128
+                && !tag.starts_with(['.', '-'])
+        };
+        let is_digest =
+            |digest: &str| digest.strip_prefix("sha256:").is_some_and(|hex| is_hex(hex, 64));
+        if given.contains("://") {
+            return bad("leave out the part up to ://");
+        } else if given.contains("${") {
+            return bad("an image can't vary by device; make a deployment for each");
+        } else if !is_registry(registry) || !is_repository(repository) || name.len() > 230 {
+            return bad("write it in lower case, like \"docker.io/library/nginx:1.27\"");
+        } else if !tag.is_none_or(is_tag) {
+            return bad("a tag has 1 to 128 letters, digits, _, . and -");
+        } else if !digest.is_none_or(is_digest) {
+            return bad("a digest is sha256: and 64 hexadecimal digits");
+        }
+        let official = registry == "docker.io" && !repository.contains('/');
+        Ok(Self {
+            registry: registry.to_ascii_lowercase(),
+            repository: format!("{}{repository}", if official { "library/" } else { "" }),
+            tag: tag.map(Into::into),
+            digest: digest.map(Into::into),
+        })
+    }
+}
+
+impl fmt::Display for ImageRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.registry, self.repository)?;
+        self.tag.iter().try_for_each(|tag| write!(f, ":{tag}"))?;
+        self.digest.iter().try_for_each(|digest| write!(f, "@{digest}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn short_names_expand_as_in_docker() {
+        for (given, full) in [
+            ("nginx", "docker.io/library/nginx:latest"),
+            ("docker.io/nginx:1.27", "docker.io/library/nginx:1.27"),
+            ("grafana/grafana", "docker.io/grafana/grafana:latest"),
+            ("localhost/app", "localhost/app:latest"),
+            ("[::1]:5000/a/b:c", "[::1]:5000/a/b:c"),
+        ] {
+            assert_eq!(given.parse::<ImageRef>().unwrap().to_string(), full);
+        }
+        for bad in
+            ["", "Nginx", "a b", "a:", "a@sha256:1", "https://a.io/b", "a.io/../b", "dir:/etc"]
+        {
+            assert!(bad.parse::<ImageRef>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_pinned_image_keeps_its_tag_only_for_show() {
+        let digest = format!("sha256:{}", "a".repeat(64));
+        let pinned = "a.io/b:1".parse::<ImageRef>().unwrap().pinned_to(&digest).unwrap();
+        assert_eq!(pinned.to_string(), format!("a.io/b:1@{digest}"));
+        assert_eq!(pinned.exact().to_string(), format!("a.io/b@{digest}"));
+        assert!(pinned.pinned_to("sha256:../x").is_err());
+    }
+
+    proptest! {
+        #[test]
+        fn whatever_parses_reads_back_the_same(given in "[a-cA0./:_@\\[\\]-]{0,12}") {
+            if let Ok(image) = given.parse::<ImageRef>() {
+                prop_assert_eq!(image.to_string().parse(), Ok(image));
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! A deployment's containers, as devices get them. The JSON has the shape of a manifest.
+//!
+//! Fields at their defaults are left out, so a new field changes no existing hash.
+
+mod check;
+mod image;
+mod mount;
+mod needs;
+mod port;
+pub mod template;
+mod values;
+
+pub use check::{Flaw, MAX_REPLICAS};
+pub use image::ImageRef;
+pub use mount::{DeviceNode, Mount, Source};
+pub use needs::Surroundings;
+pub use port::{Port, Transport};
+pub use values::{Capability, ContainerPath, Cpus, Limit, Size, Span, Subnet};
+
+use super::names::{ContainerName, NetworkName, SecretName, checked_name};
+use super::stored::{Blob, Stored};
+use crate::sys::digest;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+const HASH_DIGITS: usize = 32;
+/// The network that a container joins unless it names others.
+pub const DEFAULT_NETWORK: &str = "default";
+
+checked_name!(
+    /// Names a spec by its bytes.
+    SpecHash,
+    |given: &str| match values::is_hex(given, HASH_DIGITS) {
+        true => Ok(()),
+        false => Err("not the hash of a spec".to_owned()),
+    }
+);
+
+impl SpecHash {
+    pub fn of(encoded: &[u8]) -> Self {
+        Self(digest::short(encoded, HASH_DIGITS))
+    }
+
+    /// As heartbeats and listings show it.
+    pub fn short(&self) -> &str {
+        &self.0[..8]
+    }
+}
+
+/// Defines a table whose keys are all optional, and which refuses any other.
+macro_rules! sparse {
+    ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            $($(#[$about])* #[serde(skip_serializing_if = "super::is_default")] pub $field: $type,)*
+        }
+
+        impl $name {
+            pub const KEYS: &[&str] = &[$(stringify!($field)),*];
+        }
+    };
+}
+
+sparse!(Spec {
+    v: u32,
+    probation: Option<Span>,
+    containers: BTreeMap<ContainerName, Container>,
+    networks: BTreeMap<NetworkName, Network>,
+});
+
+impl Stored for Spec {
+    /// Half of what a NATS server takes in one message by default.
+    const MAX_BYTES: usize = 512 * 1024;
+}
+
+sparse!(Container {
+    image: ImageRef,
+    registry_secret: Option<SecretName>,
+    entrypoint: Option<Vec<String>>,
+    command: Vec<String>,
+    workdir: Option<String>,
+    user: Option<String>,
+    groups: Vec<String>,
+    hostname: Option<String>,
+    env: BTreeMap<String, String>,
+    labels: BTreeMap<String, String>,
+    /// By environment variable, or by the path of a file.
+    secrets: BTreeMap<String, SecretName>,
+    files: BTreeMap<ContainerPath, File>,
+    /// Paths that hold nothing but the `files` under them.
+    folders: BTreeSet<ContainerPath>,
+    ports: Vec<Port>,
+    volumes: Vec<Mount>,
+    /// `PATH[:OPTIONS]`.
+    tmpfs: Vec<String>,
+    network: NetworkMode,
+    networks: BTreeMap<NetworkName, Attachment>,
+    dns: Vec<IpAddr>,
+    hosts: BTreeMap<String, String>,
+    devices: Vec<DeviceNode>,
+    capabilities: BTreeSet<Capability>,
+    drop_capabilities: BTreeSet<Capability>,
+    privileged: bool,
+    no_new_privileges: bool,
+    read_only: bool,
+    init: bool,
+    tty: bool,
+    stdin: bool,
+    memory: Option<Size>,
+    cpus: Option<Cpus>,
+    pids: Option<u32>,
+    shm_size: Option<Size>,
+    ulimits: BTreeMap<String, Limit>,
+    sysctls: BTreeMap<String, String>,
+    log_size: Option<Size>,
+    restart: Restart,
+    stop_timeout: Option<Span>,
+    stop_signal: Option<u8>,
+    replicas: Option<u32>,
+    depends_on: BTreeMap<ContainerName, Dependency>,
+    health: Option<Health>,
+});
+
+sparse!(
+    /// A config file that travels in the spec.
+    File {
+        text: Option<String>,
+        base64: Option<Blob>,
+        executable: bool,
+        /// Whether `text` has placeholders. Off by default, since many formats use `${…}` too.
+        template: bool,
+    }
+);
+
+sparse!(Network {
+    /// No way out of the device.
+    internal: bool,
+    subnet: Option<Subnet>,
+    gateway: Option<IpAddr>,
+});
+
+sparse!(Attachment {
+    aliases: Vec<String>,
+    ip: Option<IpAddr>,
+});
+
+sparse!(Health {
+    /// A path to GET on `port`.
+    http: Option<String>,
+    port: Option<u16>,
+    /// A port to connect to.
+    tcp: Option<u16>,
+    exec: Vec<String>,
+    interval: Option<Span>,
+    timeout: Option<Span>,
+    retries: Option<u32>,
+    start_period: Option<Span>,
+});
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NetworkMode {
+    #[default]
+    Bridge,
+    Host,
+    None,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Restart {
+    #[default]
+    Always,
+    OnFailure,
+    Never,
+}
+
+/// What a container waits for in another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Dependency {
+    Started,
+    Healthy,
+    Completed,
+}
+
+impl Spec {
+    pub fn probation(&self) -> Duration {
+        Span::or(self.probation, 60)
+    }
+
+    /// How many containers stand in line before each, or none if some wait for each other.
+    pub fn depths(&self) -> Option<BTreeMap<&ContainerName, u32>> {
+        let mut depths = BTreeMap::new();
+        for depth in 0.. {
+            let placed = |name| depths.contains_key(name) || !self.containers.contains_key(name);
+            let free = self.containers.iter().filter(|(name, container)| {
+                !placed(name) && container.depends_on.keys().all(placed)
+            });
+            let free: Vec<_> = free.map(|(name, _)| (name, depth)).collect();
+            if free.is_empty() {
+                break;
+            }
+            depths.extend(free);
+        }
+        (depths.len() == self.containers.len()).then_some(depths)
+    }
+}
+
+impl Container {
+    pub fn replicas(&self) -> u32 {
+        self.replicas.unwrap_or(1)
+    }
+
+    pub fn stop_timeout(&self) -> Duration {
+        Span::or(self.stop_timeout, 10)
+    }
+
+    pub fn log_size(&self) -> u64 {
+        self.log_size.map_or(10 << 20, |size| size.0)
+    }
+
+    /// The networks that it joins.
+    pub fn attachments(&self) -> BTreeMap<NetworkName, Attachment> {
+        match self.network {
+            NetworkMode::Bridge if self.networks.is_empty() => DEFAULT_NETWORK
+                .parse()
+                .into_iter()
+                .map(|name| (name, Attachment::default()))
+                .collect(),
+            _ => self.networks.clone(),
+        }
+    }
+
+    /// The ports that the agent itself connects to.
+    pub fn reached_ports(&self) -> BTreeSet<u16> {
+        self.health.iter().filter_map(|health| health.port.or(health.tcp)).collect()
+    }
+}
+
+impl File {
+    pub fn bytes(&self) -> &[u8] {
+        let binary = self.base64.as_ref().map(|blob| &blob.0[..]);
+        self.text.as_deref().map(str::as_bytes).or(binary).unwrap_or_default()
+    }
+}
+
+impl Health {
+    pub fn interval(&self) -> Duration {
+        Span::or(self.interval, 10)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Span::or(self.timeout, 5)
+    }
+
+    pub fn retries(&self) -> u32 {
+        self.retries.unwrap_or(3)
+    }
+}

@@ -1,0 +1,62 @@
+use super::*;
+
+/// A real image registry on loopback.
+pub struct Registry {
+    pub port: u16,
+    dir: Dir,
+    process: Option<Process>,
+    /// Pushes from storage of its own, so that a device has no layer before it pulls.
+    builder: Podman,
+}
+
+/// The login of a private one.
+pub const REGISTRY_LOGIN: &str = "puller:s3cret-pw";
+
+impl Registry {
+    pub fn start(private: bool) -> Self {
+        let (port, dir) = (free_port(), Dir::new());
+        let mut settings = format!(
+            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:{port}'}}\n",
+            dir.join("data")
+        );
+        if private {
+            let (user, password) = REGISTRY_LOGIN.split_once(':').unwrap();
+            let users =
+                dir.write("users", run(&mut command("htpasswd", &["-nbB", user, password])).ok());
+            settings += &format!("auth: {{htpasswd: {{realm: test, path: {users}}}}}\n");
+        }
+        dir.write("config.yml", settings);
+        let mut registry = Self { port, dir, process: None, builder: Podman::new() };
+        registry.resume();
+        registry
+    }
+
+    pub fn resume(&mut self) {
+        self.process = Some(Process::spawn(&mut command(
+            "docker-registry",
+            &["serve", &self.dir.join("config.yml")],
+        )));
+        wait_for("the registry", || http_get(self.port, "/v2/"));
+    }
+
+    pub fn stop(&mut self) {
+        self.process = None;
+    }
+
+    /// Pushes an image that serves `page` as `name`, and gives its reference by tag and by digest.
+    pub fn push(&self, name: &str, page: &str) -> (String, String) {
+        let (image, digest) = (format!("127.0.0.1:{}/{name}", self.port), self.dir.join("digest"));
+        self.builder.import(&image, page, &[]);
+        self.builder.run(&[
+            "push",
+            "--tls-verify=false",
+            "--creds",
+            REGISTRY_LOGIN,
+            "--digestfile",
+            &digest,
+            &image,
+        ]);
+        let pinned = format!("{}@{}", image.rsplit_once(':').unwrap().0, self.dir.read("digest"));
+        (image, pinned)
+    }
+}
