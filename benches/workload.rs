@@ -18,7 +18,8 @@ fn app(name: &str, port: u16, more: &str) -> String {
 }
 
 fn api(podman: &Podman, method: &str, path: &str, body: Value) {
-    let (mut socket, body) = (UnixStream::connect(podman.socket()).unwrap(), body.to_string());
+    let mut socket = UnixStream::connect(podman.socket()).unwrap();
+    let body = if body.is_null() { String::new() } else { body.to_string() };
     let length = body.len();
     write!(
         socket,
