@@ -92,13 +92,15 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
             .map(|(name, current, outlooks)| as_json(census, name, current.as_ref(), outlooks));
         return output::json(&all.collect::<Vec<_>>());
     }
-    const COLUMNS: [&str; 6] = ["NAME", "READY", "STATUS", "SPEC", "SELECTOR", "IMAGES"];
-    let mut table = Table::new(&COLUMNS[..if args.output == Format::Wide { 6 } else { 5 }]);
+    const COLUMNS: [&str; 7] =
+        ["NAME", "READY", "UP-TO-DATE", "STATUS", "SPEC", "SELECTOR", "IMAGES"];
+    let mut table = Table::new(&COLUMNS[..if args.output == Format::Wide { 7 } else { 6 }]);
     for (name, current, outlooks) in &listed {
         let entry = census.plan.entry(name);
         table.row([
             name.to_string(),
             format!("{}/{}", ready(outlooks), outlooks.len()),
+            up_to_date(outlooks).to_string(),
             progress::tally(outlooks),
             entry.map(|entry| entry.spec.short().into()).unwrap_or_default(),
             entry.map_or_else(|| absence(census, name).into(), |entry| entry.selector.to_string()),
@@ -117,6 +119,10 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
 }
 
 fn ready(outlooks: &[Outlook]) -> usize {
+    outlooks.iter().filter(|outlook| outlook.serving).count()
+}
+
+fn up_to_date(outlooks: &[Outlook]) -> usize {
     outlooks.iter().filter(|outlook| outlook.phase == Phase::Done).count()
 }
 
@@ -138,6 +144,7 @@ fn as_json(
         "spec": current.map(|current| &current.spec),
         "devices": outlooks.len(),
         "ready": ready(outlooks),
+        "up_to_date": up_to_date(outlooks),
         "states": states,
     })
 }

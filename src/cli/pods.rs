@@ -57,7 +57,11 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
     }
     let mut table = table(args.output);
     pods.for_each(|one| table.row(one.row()));
-    table.print_or("No pods.")?;
+    table.print_or(
+        args.deployment
+            .as_ref()
+            .map_or("No pods.".into(), |name| format!("No device reports a pod of {name}.")),
+    )?;
     let absent = chosen().flat_map(|device| &device.info.workloads);
     match absent.filter(|one| wanted(one) && one.pods.is_empty()).count() {
         0 => {}

@@ -135,7 +135,7 @@ fn conclude(followed: &[Followed<'_>], census: &Census) -> Result<()> {
     for Followed { name, outlooks, .. } in followed {
         let mut by_reason: BTreeMap<String, Vec<&DeviceId>> = BTreeMap::new();
         let mut offline = Vec::new();
-        for (id, Outlook { phase, state, reason }) in outlooks {
+        for (id, Outlook { phase, state, reason, .. }) in outlooks {
             let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
             match phase {
                 Phase::Done => {}

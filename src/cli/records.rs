@@ -11,7 +11,7 @@ use crate::control::watch::FleetWatch;
 use crate::control::{Target, Update};
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeviceId, VariableName};
-use crate::protocol::record::DeviceRecord;
+use crate::protocol::record::{DeviceRecord, Setting};
 use crate::protocol::selector::Selector;
 use anyhow::{Error, Result, bail};
 use serde_json::json;
@@ -100,9 +100,10 @@ async fn edit_all(
     census: &Census,
     ids: &[DeviceId],
     what: &str,
-    change: impl Fn(&mut DeviceRecord),
+    settings: impl Iterator<Item = Setting>,
 ) -> Result<()> {
-    let changed = for_each(ids, |id| records::edit(&census.bucket, id, &change)).await?;
+    let settings: Vec<Setting> = settings.collect();
+    let changed = for_each(ids, |id| records::edit(&census.bucket, id, &settings)).await?;
     let changed: Vec<_> =
         ids.iter().zip(changed).filter(|(_, changed)| *changed).map(|(id, _)| id).collect();
     output::print(format_args!("{what} changed on {}", output::devices(&changed)))
@@ -140,7 +141,13 @@ pub async fn label(
     }
     gains.iter().for_each(output::note);
     consent.require(&losses)?;
-    edit_all(&census, &ids, "labels", |record| record.labels.extend(changes.clone())).await?;
+    edit_all(
+        &census,
+        &ids,
+        "labels",
+        changes.clone().into_iter().map(|(key, value)| Setting::Label(key, value)),
+    )
+    .await?;
     let _ = tokio::time::timeout(ECHO_WAIT, echoed(&mut census.watch, ids, &changes)).await;
     Ok(())
 }
@@ -171,18 +178,16 @@ pub async fn var(target: &Target, command: Var) -> Result<()> {
             let values: Result<Vec<_>, _> =
                 words.iter().map(|word| records::parse_variable(word)).collect();
             let (values, census) = (values.map_err(Error::msg)?, Census::take(target).await?);
-            edit_all(&census, &change.devices(&census, ids)?, "variables", |record| {
-                record.vars.extend(values.clone())
-            })
-            .await
+            let settings =
+                values.into_iter().map(|(name, value)| Setting::Variable(name, Some(value)));
+            edit_all(&census, &change.devices(&census, ids)?, "variables", settings).await
         }
         Var::Unset(change) => {
             let (ids, words) = change.split(|index, _| index == 0 && change.selector.is_none())?;
             let names: Result<Vec<VariableName>, _> =
                 words.iter().map(|word| word.parse()).collect();
             let (names, census) = (names.map_err(Error::msg)?, Census::take(target).await?);
-            let unset =
-                |record: &mut DeviceRecord| record.vars.retain(|name, _| !names.contains(name));
+            let unset = names.into_iter().map(|name| Setting::Variable(name, None));
             edit_all(&census, &change.devices(&census, ids)?, "variables", unset).await
         }
         Var::List { id, selector, output } => {

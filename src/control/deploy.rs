@@ -88,12 +88,12 @@ pub async fn preview(census: &mut Census, new: Deployment) -> Result<Preview, Er
     let has_passed = |member: Member<'_>, entry: &Entry| {
         member
             .workload(name)
-            .is_some_and(|one| one.generation == entry.generation && one.verdict == Verdict::Passed)
+            .is_some_and(|one| one.generation == entry.revision() && one.verdict == Verdict::Passed)
     };
     let effect = match entry {
         None => Effect::Created,
         Some(entry) if old.as_ref() != Some(&new) || entry.secrets != secrets => Effect::Updated,
-        Some(entry) if census.generation_on_devices(name) > entry.generation => Effect::Updated,
+        Some(entry) if census.generation_on_devices(name) > entry.revision() => Effect::Updated,
         Some(entry) if census.selected(selector).all(|member| has_passed(member, entry)) => {
             Effect::Unchanged
         }
@@ -132,7 +132,7 @@ pub async fn preview(census: &mut Census, new: Deployment) -> Result<Preview, Er
 
 /// Makes `slot` the plan's word on `name`, with a generation that no device has seen.
 fn place(plan: &mut Plan, census: &Census, name: &DeploymentName, slot: impl FnOnce(u64) -> Slot) {
-    let previous = plan.deployments.get(name).map_or(0, Slot::generation);
+    let previous = plan.deployments.get(name).map_or(0, Slot::revision);
     let previous = previous.max(plan.generation).max(census.generation_on_devices(name));
     plan.generation = next_generation(previous, unix_millis());
     plan.deployments.insert(name.clone(), slot(plan.generation));

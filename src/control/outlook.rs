@@ -4,7 +4,7 @@ use super::census::{Census, Member};
 use super::view::Liveness;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::Slot;
-use crate::protocol::workload::{Verdict, WorkloadState};
+use crate::protocol::workload::{Pod, PodState, Verdict, WorkloadState};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
@@ -23,6 +23,8 @@ pub struct Outlook {
     /// One word, for counting by.
     pub state: String,
     pub reason: Option<String>,
+    /// Its containers are all up or done, of whichever version.
+    pub serving: bool,
 }
 
 /// The devices that a deployment concerns: those it selects, and those that still have it.
@@ -42,16 +44,25 @@ pub fn outlook(member: &Member<'_>, name: &DeploymentName, slot: Option<&Slot>) 
     if entry.is_none() && workload.is_none() {
         return None;
     }
-    let says = |phase, state: &str, reason| Some(Outlook { phase, state: state.into(), reason });
+    let is_up = |pod: &Pod| matches!(pod.state, PodState::Running | PodState::Done);
+    let serving = member.liveness == Liveness::Online
+        && workload.is_some_and(|one| {
+            one.state == WorkloadState::Running
+                || (!one.pods.is_empty() && one.pods.iter().all(is_up))
+        });
+    let says =
+        |phase, state: &str, reason| Some(Outlook { phase, state: state.into(), reason, serving });
     if member.liveness != Liveness::Online {
         return says(Phase::Offline, member.liveness.as_str(), None);
     }
-    let generation = slot.map_or(0, Slot::generation);
+    let generation = slot.map_or(0, Slot::revision);
     let Some(workload) = workload.filter(|workload| workload.generation >= generation) else {
         // It has not acted on the entry yet, and a condition may say why.
         let mut conditions = member.device.info.conditions.iter();
-        let cause =
-            conditions.find(|one| ["plan-invalid", "plan-unreadable"].contains(&one.code.as_str()));
+        let cause = conditions.find(|one| match one.code.as_str() {
+            "plan-behind" => one.message.split([' ', ',']).any(|word| word == name.as_str()),
+            code => code.starts_with("plan-"),
+        });
         let phase = if cause.is_some() { Phase::Struggling } else { Phase::Working };
         return says(phase, "waiting", cause.map(|one| format!("{}: {}", one.code, one.message)));
     };
@@ -73,6 +84,7 @@ pub fn outlook(member: &Member<'_>, name: &DeploymentName, slot: Option<&Slot>) 
             (Phase::Done, &*state)
         }
         (WorkloadState::Running, Verdict::Probation) => (Phase::Working, "on-probation"),
+        (WorkloadState::Starting, _) => (Phase::Working, &*state),
         _ if workload.reason.is_some() => (Phase::Struggling, &*state),
         _ => (Phase::Working, &*state),
     };

@@ -6,7 +6,7 @@ use super::census::{Census, Member};
 use crate::protocol::keys::Key;
 use crate::protocol::labels::{self, DEVICE_ID, MAX_LABELS};
 use crate::protocol::names::{DeploymentName, DeviceId, VariableName};
-use crate::protocol::record::{DeviceRecord, MAX_VARIABLE_BYTES};
+use crate::protocol::record::{DeviceRecord, MAX_VARIABLE_BYTES, Setting};
 use crate::protocol::stored::next_generation;
 use crate::sys::text::quote;
 use std::collections::BTreeMap;
@@ -14,26 +14,19 @@ use std::collections::BTreeMap;
 /// Labels to set, and with `None` to take away.
 pub type LabelChanges = BTreeMap<String, Option<String>>;
 
-/// Tells whether anything changed.
-pub async fn edit(
-    bucket: &Bucket,
-    device: &DeviceId,
-    change: impl Fn(&mut DeviceRecord),
-) -> Result<bool, Error> {
+/// Tells whether any value changed. It writes regardless, since the device may know a later one.
+pub async fn edit(bucket: &Bucket, device: &DeviceId, settings: &[Setting]) -> Result<bool, Error> {
     let key = Key::Device(device.clone());
     let edited = bucket.update(&key, |record: &mut DeviceRecord| {
-        let before = record.clone();
-        change(record);
+        let generation = next_generation(record.generation, unix_millis());
+        let changes =
+            settings.iter().filter(|setting| record.set((*setting).clone(), generation)).count();
         if record.labels.values().flatten().count() > MAX_LABELS {
             return Err(Error::Refused(format!(
                 "{device} would have more than {MAX_LABELS} labels set"
             )));
         }
-        let changed = *record != before;
-        if changed {
-            record.generation = next_generation(record.generation, unix_millis());
-        }
-        Ok(changed)
+        Ok(changes > 0)
     });
     edited.await
 }

@@ -6,7 +6,7 @@ use crate::protocol::FORMAT;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
 use crate::protocol::plan::{Plan, Slot};
-use crate::protocol::record::DeviceRecord;
+use crate::protocol::record::{DeviceRecord, Setting};
 use crate::protocol::stored::{Blob, MAX_SECRET_BYTES, SecretValue, Stored, next_generation};
 use std::collections::BTreeSet;
 
@@ -63,39 +63,43 @@ pub async fn set(
             "a secret holds at most {} KiB",
             MAX_SECRET_BYTES / 1024
         )));
-    } else if value(bucket, owner, name).await?.as_ref() == Some(&new) {
-        return Ok(false);
     }
-    let key = |version| Key::Secret(owner.cloned(), name.clone(), version);
-    let bytes = SecretValue { v: FORMAT, value: new }
-        .encode()
-        .map_err(|cause| Error::Stored(key(0), cause))?;
-    let mut version =
-        next_generation(current_version(bucket, owner, name).await?.unwrap_or(0), unix_millis());
-    while !bucket.replace(&key(version), &bytes, 0).await? {
-        version = version.wrapping_add(1);
+    let is_new = value(bucket, owner, name).await?.as_ref() != Some(&new);
+    let mut version = current_version(bucket, owner, name).await?.unwrap_or(0);
+    if is_new {
+        let key = |version| Key::Secret(owner.cloned(), name.clone(), version);
+        let bytes = SecretValue { v: FORMAT, value: new }
+            .encode()
+            .map_err(|cause| Error::Stored(key(0), cause))?;
+        let plan = read_leniently::<Plan>(bucket, &Key::Plan).await?.unwrap_or_default();
+        version = next_generation(version.max(plan.generation), unix_millis());
+        while !bucket.replace(&key(version), &bytes, 0).await? {
+            version = version.wrapping_add(1);
+        }
     }
     match owner {
-        Some(id) => {
-            records::edit(bucket, id, |record| _ = record.secrets.insert(name.clone(), version))
-                .await
-        }
-        None => bucket.update(&Key::Plan, |plan: &mut Plan| Ok(point(plan, name, version))).await,
+        Some(id) => records::edit(bucket, id, &[Setting::Secret(name.clone(), Some(version))])
+            .await
+            .map(drop)?,
+        None => bucket
+            .update(&Key::Plan, |plan: &mut Plan| Ok(point(plan, name, version)))
+            .await
+            .map(drop)?,
     }
+    Ok(is_new)
 }
 
-fn point(plan: &mut Plan, name: &SecretName, version: u64) -> bool {
-    plan.generation = next_generation(plan.generation, unix_millis());
+/// Of two writers at once, the one with the later version wins, as it does on devices.
+fn point(plan: &mut Plan, name: &SecretName, version: u64) -> u64 {
+    let version = version.max(plan.secrets.get(name).copied().unwrap_or(0));
+    plan.generation = plan.generation.max(version);
     plan.secrets.insert(name.clone(), version);
     for slot in plan.deployments.values_mut() {
-        if let Slot::Live(entry) = slot
-            && let Some(used) = entry.secrets.get_mut(name)
-        {
-            (*used, entry.generation) =
-                (version, next_generation(entry.generation, plan.generation));
+        if let Slot::Live(entry) = slot {
+            entry.secrets.entry(name.clone()).and_modify(|used| *used = version);
         }
     }
-    true
+    version
 }
 
 /// Erases every version, and tells whether there was any.
@@ -118,7 +122,7 @@ pub async fn delete(
         Ok(plan.secrets.remove(name).is_some())
     };
     let was_set = match owner {
-        Some(id) => records::edit(bucket, id, |record| _ = record.secrets.remove(name)).await?,
+        Some(id) => records::edit(bucket, id, &[Setting::Secret(name.clone(), None)]).await?,
         None => bucket.update(&Key::Plan, unlist).await?,
     };
     for key in &versions {

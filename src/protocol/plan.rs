@@ -74,6 +74,14 @@ impl From<Value> for Slot {
     }
 }
 
+impl Entry {
+    /// A new secret leaves the generation alone, or it would revive an entry from an old backup.
+    /// Its version is a generation of its own.
+    pub fn revision(&self) -> u64 {
+        self.secrets.values().copied().fold(self.generation, u64::max)
+    }
+}
+
 impl Slot {
     pub fn deleted(generation: u64) -> Self {
         Self::Deleted(Tombstone { generation, deleted: true })
@@ -86,6 +94,11 @@ impl Slot {
             }
             Self::Foreign(value) => value.get("generation").and_then(Value::as_u64).unwrap_or(0),
         }
+    }
+
+    /// What devices report having acted on.
+    pub fn revision(&self) -> u64 {
+        self.live().map_or(self.generation(), Entry::revision)
     }
 
     pub fn live(&self) -> Option<&Entry> {

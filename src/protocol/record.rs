@@ -2,7 +2,7 @@
 
 use super::keys::Key;
 use super::labels::{DEVICE_ID, Labels};
-use super::names::{DeviceId, VariableName};
+use super::names::{DeviceId, SecretName, VariableName};
 use super::plan::SecretVersions;
 use super::stored::Stored;
 use super::{FORMAT, is_default};
@@ -26,12 +26,43 @@ pub struct DeviceRecord {
     /// Each takes the place of a fleet-wide secret of its name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: SecretVersions,
+    /// The generation at which each of those was last set or removed. A write to a record that
+    /// the server had lost, or had from a backup, thus changes nothing but what it names.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub changed: BTreeMap<String, u64>,
+}
+
+/// One change to a record. `None` removes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Setting {
+    Label(String, Option<String>),
+    Variable(VariableName, Option<String>),
+    Secret(SecretName, Option<u64>),
+}
+
+impl Setting {
+    fn key(&self) -> String {
+        match self {
+            Self::Label(key, _) => format!("label.{key}"),
+            Self::Variable(name, _) => format!("var.{name}"),
+            Self::Secret(name, _) => format!("secret.{name}"),
+        }
+    }
+}
+
+/// Tells whether that changed anything.
+fn put<K: Ord, V: PartialEq + Clone>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
+    let old = match value.clone() {
+        Some(value) => map.insert(key, value),
+        None => map.remove(&key),
+    };
+    old != value
 }
 
 impl Default for DeviceRecord {
     fn default() -> Self {
-        let (labels, vars, secrets) = Default::default();
-        Self { v: FORMAT, generation: 0, labels, vars, secrets }
+        let (labels, vars, secrets, changed) = Default::default();
+        Self { v: FORMAT, generation: 0, labels, vars, secrets, changed }
     }
 }
 
@@ -40,6 +71,50 @@ impl Stored for DeviceRecord {
 }
 
 impl DeviceRecord {
+    /// Tells whether the value was another.
+    pub fn set(&mut self, setting: Setting, generation: u64) -> bool {
+        self.changed.insert(setting.key(), generation);
+        self.generation = self.generation.max(generation);
+        match setting {
+            Setting::Label(key, value) => put(&mut self.labels, key, Some(value)),
+            Setting::Variable(name, value) => put(&mut self.vars, name, value),
+            Setting::Secret(name, version) => put(&mut self.secrets, name, version),
+        }
+    }
+
+    fn setting(&self, key: &str) -> Option<Setting> {
+        Some(match key.split_once('.')? {
+            ("label", key) => Setting::Label(key.into(), self.labels.get(key)?.clone()),
+            ("var", name) => {
+                Setting::Variable(name.parse().ok()?, self.vars.get(&name.parse().ok()?).cloned())
+            }
+            ("secret", name) => {
+                Setting::Secret(name.parse().ok()?, self.secrets.get(&name.parse().ok()?).copied())
+            }
+            _ => return None,
+        })
+    }
+
+    /// Takes in what `other` has that is newer, and gives the settings of which it knows less.
+    pub fn merge(&mut self, other: &Self) -> Vec<String> {
+        for (key, generation) in &other.changed {
+            if let Some(setting) =
+                other.setting(key).filter(|_| self.changed.get(key) < Some(generation))
+            {
+                self.set(setting, *generation);
+            }
+        }
+        let behind = self
+            .changed
+            .iter()
+            .filter(|(key, generation)| other.changed.get(*key) < Some(generation));
+        // That a removed one is missing there makes no difference.
+        behind
+            .filter(|(key, _)| self.setting(key) != other.setting(key))
+            .map(|(key, _)| key.clone())
+            .collect()
+    }
+
     /// The labels that selectors see on a device whose own are `labels`.
     pub fn relabel(&self, mut labels: Labels) -> Labels {
         for (key, value) in self.labels.iter().filter(|(key, _)| *key != DEVICE_ID) {

@@ -126,3 +126,33 @@ fn a_device_that_connected_before_there_was_a_bucket_takes_the_first_plan_withou
     wait_page(port, "up");
     assert!(!agent.log().contains("plan-"), "{}", agent.log());
 }
+
+#[test]
+fn after_a_restore_a_variable_or_secret_changes_nothing_else() {
+    let (rig, port) = (Rig::start(), free_port());
+    let (device, backup) = (rig.device("a", ""), rig.dir.join("backup.json"));
+    let app = |name: &str, container: String| manifest(name, &(container + "secrets = [\"key\"]"));
+    rig.ctl(&["secret", "set", "key", "first"]).ok();
+    rig.deploy(&app("gone", script("app", "exec sleep 999")));
+    rig.deploy(&app("shop", web(port, "old")));
+    rig.ctl(&["backup", &backup]).ok();
+    rig.ctl(&["label", "device", &device.id, "role=till"]).ok();
+    rig.ctl(&["delete", "deployment", "gone", "--yes", "--wait"]).ok();
+    rig.apply(&app("shop", web(port, "new")), &["-l", "role=till", "--wait"]).ok();
+    let before = rig.podman.running("");
+
+    Wire::connect(&rig.nats)
+        .publish(&format!("$KV.fleet_default.device.{}", device.id), r#"{"v":1,"generation":0}"#);
+    rig.ctl(&["restore", &backup, "--yes"]).ok();
+    rig.ctl(&["var", "set", &device.id, "x=1"]).ok();
+    rig.ctl(&["secret", "set", "key", "second"]).ok();
+    device.wait_condition("apply or delete: gone, shop");
+    rig.wait_beats(&device, 3);
+    assert_eq!(rig.podman.running(""), before);
+
+    rig.ctl(&["delete", "deployment", "gone", "--yes"]).ok();
+    rig.apply(&app("shop", web(port, "new")), &["-l", "role=till", "--wait"]).ok();
+    device.wait_condition("set again: label.role");
+    rig.ctl(&["label", "device", &device.id, "role=till"]).ok();
+    device.wait_cleared("plan-behind");
+}

@@ -15,7 +15,7 @@ fn each_kind_of_bad_release_is_undone_with_its_reason_and_left_alone_until_the_n
     let crash = on_probation(60, &script("web", "echo first words; echo no database >&2; exit 3"));
     let no_program = on_probation(
         60,
-        &format!("[containers.web]\nimage = \"{IMAGE}\"\ncommand = \"/bin/absent\""),
+        &format!("[containers.web]\nimage = \"{IMAGE}\"\ncommand = \"/bin/set-up-iptables\""),
     );
     let hungry = on_probation(60, &(script("web", "exec tail /dev/zero") + "memory = \"8m\""));
     let deaf = on_probation(
@@ -23,7 +23,7 @@ fn each_kind_of_bad_release_is_undone_with_its_reason_and_left_alone_until_the_n
         &(script("web", "exec sleep 999") + "health = { http = \"/\", port = 80 }"),
     );
     for (release, reason) in [
-        (&no_program, "/bin/absent"),
+        (&no_program, "/bin/set-up-iptables"),
         (&hungry, " memory"),
         (&deaf, "web is unhealthy: GET / on port 80: Connection refused"),
         (&crash, "web exited with code 3; last output: first words | no database"),

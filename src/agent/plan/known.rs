@@ -50,18 +50,24 @@ impl Known {
             {
                 self.slots.insert(name, slot);
                 merged.changed = true;
+            } else if let (Some(Slot::Live(ours)), Slot::Live(theirs)) =
+                (self.slots.get_mut(&name), slot)
+                && ours.generation == theirs.generation
+            {
+                for (secret, version) in &mut ours.secrets {
+                    let newest = theirs.secrets.get(secret).copied().unwrap_or(0).max(*version);
+                    merged.changed |= std::mem::replace(version, newest) != newest;
+                }
             }
         }
         merged
     }
 
-    /// Gives how the record's generation compares with the known one.
-    pub fn merge_record(&mut self, record: DeviceRecord) -> std::cmp::Ordering {
-        let order = Some(record.generation).cmp(&self.record.as_ref().map(|ours| ours.generation));
-        if order.is_gt() {
-            self.record = Some(record);
-        }
-        order
+    /// Tells whether anything changed, and gives the settings of which `record` knows less.
+    pub fn merge_record(&mut self, record: &DeviceRecord) -> (bool, Vec<String>) {
+        let before = self.record.clone();
+        let behind = self.record.get_or_insert_default().merge(record);
+        (self.record != before, behind)
     }
 }
 

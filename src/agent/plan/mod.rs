@@ -203,7 +203,6 @@ impl Follower {
     }
 
     fn take_record(&mut self, answer: Answer) {
-        let behind = "the server's record of this device is older than the device's own, which stays; set its labels, variables and secrets again";
         let record = match answer {
             // A fleet that only reports need never have a bucket.
             Answer::Silence if self.known == Known::default() => {
@@ -218,15 +217,21 @@ impl Follower {
                 )
             }),
         };
-        let merged = record.and_then(|record| {
-            match (record.generation > 0, self.known.merge_record(record)) {
-                (_, order) if order.is_lt() => Err((Code::PlanBehind, behind.into())),
-                // That there is no record is worth saving only along with a plan.
-                (exists, order) => Ok(order.is_gt() && (exists || !self.known.slots.is_empty())),
-            }
-        });
-        self.unsaved |= merged == Ok(true);
-        self.record_problems = merged.err().into_iter().collect();
+        self.record_problems.clear();
+        let record = match record {
+            Ok(record) => record,
+            Err(problem) => return self.record_problems.push(problem),
+        };
+        let (changed, behind) = self.known.merge_record(&record);
+        // That there is no record is worth saving only along with a plan.
+        self.unsaved |= changed && (record.generation > 0 || !self.known.slots.is_empty());
+        if !behind.is_empty() {
+            let message = format!(
+                "the server has lost some of this device's settings, which stay; set again: {}",
+                behind.join(", ")
+            );
+            self.record_problems.push((Code::PlanBehind, message));
+        }
     }
 
     fn take_plan(&mut self, answer: Answer) {

@@ -83,7 +83,7 @@ impl Shelf {
         let labels = record.relabel(config.all_labels());
         let device = Surroundings { id: &config.device_id, labels: &labels, record };
         for (name, slot) in &known.slots {
-            let mut stamp = Stamp { entry: slot.generation(), record: record.generation };
+            let mut stamp = Stamp { entry: slot.revision(), record: record.generation };
             let command = match slot {
                 Slot::Foreign(_) => continue,
                 Slot::Live(entry) if entry.selector.matches(&labels) => {

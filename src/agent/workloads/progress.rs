@@ -125,6 +125,6 @@ impl Progress {
     }
 
     pub fn redact(&self, text: String) -> String {
-        self.releases.iter().fold(text, |text, release| release.redact(text))
+        super::release::redact(&self.releases, text)
     }
 }

@@ -119,18 +119,18 @@ impl Release {
         let all = serde_json::to_vec(&(shaping, secrets.collect::<Vec<_>>(), networks));
         digest::short(&all.unwrap_or_default(), 10)
     }
+}
 
-    /// `text` without any line of this release's secrets.
-    pub fn redact(&self, text: String) -> String {
-        let values: Vec<_> =
-            self.secrets.values().map(|held| String::from_utf8_lossy(&held.value.0)).collect();
-        let mut lines: Vec<&str> =
-            values.iter().flat_map(|value| value.lines()).map(str::trim).collect();
-        // One secret can be part of another.
-        lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
-        let telling = lines.into_iter().filter(|line| line.len() >= SHORTEST_SECRET);
-        telling.fold(text, |text, line| text.replace(line, HIDDEN))
-    }
+/// `text` without any line of these releases' secrets.
+pub fn redact(releases: &[Arc<Release>], text: String) -> String {
+    let held = releases.iter().flat_map(|release| release.secrets.values());
+    let values: Vec<_> = held.map(|held| String::from_utf8_lossy(&held.value.0)).collect();
+    let mut lines: Vec<&str> =
+        values.iter().flat_map(|value| value.lines()).map(str::trim).collect();
+    // One secret can be part of another, or of its own next version.
+    lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
+    let telling = lines.into_iter().filter(|line| line.len() >= SHORTEST_SECRET);
+    telling.fold(text, |text, line| text.replace(line, HIDDEN))
 }
 
 #[cfg(test)]
@@ -185,5 +185,12 @@ pub(super) mod tests {
         {
             assert_ne!(hash(other.clone()), hash(json!({})), "{other}");
         }
+    }
+
+    #[test]
+    fn a_secret_that_extends_its_old_value_is_hidden_whole() {
+        let (old, mut new) = (release(json!({})), release(json!({})));
+        new.secrets.values_mut().for_each(|held| held.value = Blob(b"hunter2-more".into()));
+        assert_eq!(redact(&[old.into(), new.into()], "a hunter2-more b".into()), "a <hidden> b");
     }
 }

@@ -198,3 +198,26 @@ proptest! {
         prop_assert_eq!(read("a.toml", &render(&deployment), &[]).unwrap().deployment, deployment);
     }
 }
+
+#[test]
+fn a_service_without_a_policy_is_a_server_if_it_looks_like_one() {
+    let restart = |keys: &str| {
+        web(&read("compose.yaml", &format!("{SERVICE}{keys}"), &[]).unwrap())["restart"].clone()
+    };
+    let awaited =
+        "  app: { image: a, depends_on: { web: { condition: service_completed_successfully } } }";
+    assert_eq!(restart("    ports: [80]"), Value::Null);
+    assert_eq!(restart(""), "on-failure");
+    assert_eq!(restart(&format!("    ports: [80]\n{awaited}")), "on-failure");
+}
+
+#[test]
+fn pasted_yaml_is_told_what_came_with_it() {
+    assert!(
+        read("a.yaml", &format!("```yaml\n{SERVICE}```"), &[])
+            .unwrap_err()
+            .contains("remove the ```")
+    );
+    let spaced = SERVICE.replace("image: ", "image:\u{a0}") + "    user: a\n";
+    assert!(read("a.yaml", &spaced, &[]).unwrap_err().contains("a no-break space"));
+}

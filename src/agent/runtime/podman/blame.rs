@@ -3,6 +3,16 @@
 use super::api::Error;
 use crate::agent::runtime::Fault;
 
+/// Marks of a release's own mistake. They count first, since such a message quotes the release's text.
+const MISTAKES: &[&str] = &[
+    "executable file not found",
+    "command that was not found",
+    "container process: exec",
+    "unable to find user",
+    "unable to find group",
+    "does not exist on container",
+];
+
 /// Marks of trouble on the device, in lower case, each with a fix where there is a plain one.
 const PASSING: &[(&str, &str)] = &[
     ("address already in use", "; free the port"),
@@ -25,6 +35,7 @@ const PASSING: &[(&str, &str)] = &[
     ("network not found", ""),
     ("netavark", ""),
     ("aardvark", ""),
+    ("netns", ""),
     ("iptables", ""),
     ("rootlessport", ""),
     ("slirp4netns", ""),
@@ -37,6 +48,8 @@ pub fn blame(error: Error) -> Fault {
     let lower = words.to_lowercase();
     if lower.contains("image not known") {
         return Fault::NoImage;
+    } else if MISTAKES.iter().any(|mark| lower.contains(mark)) {
+        return Fault::Release(words);
     }
     // The release asked to mount something where the container has no room for it.
     let own_root = lower.contains("read-only file system") && lower.contains("error mounting");

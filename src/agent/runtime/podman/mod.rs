@@ -152,7 +152,15 @@ impl Runtime for Podman {
         let (owner, rootless, image_volumes) = (&self.owner, self.is_rootless(), image_volumes?);
         networks.and(files).and(volumes)?;
         let body = Creation { owner, files: &self.files, instance, image_volumes, rootless }.body();
-        self.api.call(Method::POST, "containers/create", body, SLOW).await.map(drop).map_err(blame)
+        let created =
+            self.api.call(Method::POST, "containers/create", body, SLOW).await.map_err(blame)?;
+        let created: Value = serde_json::from_slice(&created).unwrap_or_default();
+        for warning in
+            created["Warnings"].as_array().into_iter().flatten().filter_map(Value::as_str)
+        {
+            tracing::warn!("{}: podman warns: {warning}", instance.id.deployment);
+        }
+        Ok(())
     }
 
     async fn start(&self, instance: &Instance) -> Result<(), Fault> {

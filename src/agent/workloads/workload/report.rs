@@ -4,6 +4,8 @@ use super::{Saved, Workload};
 use crate::agent::runtime::{Instance, Life};
 use crate::agent::workloads::progress::Wanted;
 use crate::agent::workloads::track::{Checkup, Trouble};
+use crate::protocol::names::ContainerName;
+use crate::protocol::spec::Dependency;
 use crate::protocol::workload::{Pod, PodState, Verdict, WorkloadState, WorkloadStatus};
 
 impl Workload {
@@ -89,7 +91,7 @@ impl Workload {
                 (Done, None)
             }
             _ if self.running.iter().all(|one| self.is_ready(one)) => (Running, None),
-            _ => self.crash().map_or((Starting, None), |crash| (Degraded, Some(crash))),
+            _ => self.crash().map_or((Starting, self.awaited()), |crash| (Degraded, Some(crash))),
         }
     }
 
@@ -105,6 +107,23 @@ impl Workload {
         (self.outage.clone().or(in_track))
             .or_else(|| self.fetches.values().find_map(|fetch| fetch.problem.clone()))
             .or_else(|| unsaved.then(|| "the update waits until the state can be saved".into()))
+    }
+
+    /// Names a wait that has no deadline.
+    fn awaited(&self) -> Option<String> {
+        self.running.iter().find_map(|Instance { id, shape }| {
+            let unfinished = |(job, until): &(&ContainerName, &Dependency)| {
+                let mut copies = self.running.iter().filter(|other| other.id.container == **job);
+                **until == Dependency::Completed
+                    && copies.any(|copy| self.finished(&copy.id).is_none())
+            };
+            match (self.life(id), shape.container.depends_on.iter().find(unfinished)) {
+                (Some(Life::Paused), _) => Some(format!("{} is paused in podman", id.container)),
+                (_, job) => {
+                    job.map(|(job, _)| format!("{} waits for {job} to complete", id.container))
+                }
+            }
+        })
     }
 
     fn crash(&self) -> Option<String> {

@@ -77,8 +77,11 @@ pub fn read<'a>(
     let table = only(whole, &[&KEYS.map(|(key, _)| key)[..], &["deploy", "links"]].concat());
     table.require("image", "devices don't build, so push an image and name it here");
     project.draft.origins.insert((name.clone(), ""), whole.clone());
-    // A service without a policy is either a job or a server that nobody is there to restart.
-    let mut one = Container { restart: Restart::OnFailure, ..Container::default() };
+    // Without a policy it may be a job. If it is a server, nobody is there to start it again.
+    let serves = ["ports", "expose", "healthcheck"].iter().any(|key| table.get(key).is_some());
+    let restart =
+        if serves && !is_awaited(project, name) { Restart::Always } else { Restart::OnFailure };
+    let mut one = Container { restart, ..Container::default() };
     for (key, ours) in KEYS {
         let Some(field) = table.get(key).filter(|field| !matches!(field.node.value, Value::Null))
         else {
@@ -95,6 +98,17 @@ pub fn read<'a>(
     one.registry_secret = ours.get("registry_secret").and_then(|field| field.parse());
     one.replicas.take_if(|count| *count == 1);
     Some(one)
+}
+
+/// Whether another service waits for this one to complete.
+fn is_awaited(project: &Project<'_, '_>, name: &ContainerName) -> bool {
+    project.root.section("services").entries().any(|(_, service)| {
+        let path = ["depends_on", name.as_str(), "condition"];
+        let condition = path
+            .iter()
+            .try_fold(service, |field, key| field.is_table().then(|| field.map().get(key))?);
+        condition.and_then(|field| field.scalar()) == Some("service_completed_successfully")
+    })
 }
 
 fn in_profile(project: &Project<'_, '_>, profiles: &Field<'_>) -> bool {

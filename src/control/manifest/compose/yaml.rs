@@ -11,9 +11,28 @@ const MAX_DEPTH: usize = 32;
 const MAX_WEIGHT: usize = 8 << 20;
 
 pub fn parse(file: &Path, source: &str) -> Result<Node, Problem> {
-    let source = plain_indentation(source);
+    build(file, &plain_indentation(source)).map_err(|mut problem| {
+        // The parser may notice only on the next line.
+        let near =
+            || source.lines().take(problem.place.line).skip(problem.place.line.saturating_sub(2));
+        let advice = match () {
+            () if !problem.message.starts_with("not valid YAML") => "",
+            () if near().any(|line| line.starts_with("```")) => {
+                "; remove the ``` lines that came with the pasted text"
+            }
+            () if near().any(|line| line.trim_start().contains('\u{a0}')) => {
+                "; there is a no-break space here, so retype it"
+            }
+            () => "",
+        };
+        problem.message.push_str(advice);
+        problem
+    })
+}
+
+fn build(file: &Path, source: &str) -> Result<Node, Problem> {
     let mut builder = Builder {
-        events: Parser::new_from_str(&source),
+        events: Parser::new_from_str(source),
         file: file.into(),
         anchors: HashMap::new(),
         weight: 0,
