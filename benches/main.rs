@@ -6,7 +6,10 @@
 #[path = "../tests/integration/harness/mod.rs"]
 mod harness;
 mod heartbeat;
+mod link;
 mod measure;
+mod tunnel;
+mod tunnels;
 mod workload;
 
 pub const AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/fleet-agent");
@@ -17,6 +20,8 @@ const SUITES: &[(&str, fn())] = &[
     ("idle", heartbeat::idle),
     ("apply", workload::apply),
     ("workload-idle", workload::idle),
+    ("tunnel-loopback", tunnel::loopback),
+    ("tunnel-far", tunnel::far),
 ];
 
 fn main() {

@@ -7,12 +7,14 @@ use std::time::Duration;
 pub enum Goal {
     None,
     AtMost(f64),
+    AtLeast(f64),
 }
 
 pub fn report(what: &str, value: f64, unit: &str, goal: Goal) {
     let verdict = |met: bool| if met { "met" } else { "MISSED" };
     let goal = match goal {
         Goal::None => String::new(),
+        Goal::AtLeast(limit) => format!("goal at least {limit}: {}", verdict(value >= limit)),
         Goal::AtMost(limit) => format!("goal at most {limit}: {}", verdict(value <= limit)),
     };
     let decimals = if value < 1.0 {
@@ -22,7 +24,7 @@ pub fn report(what: &str, value: f64, unit: &str, goal: Goal) {
     } else {
         0
     };
-    println!("  {what:<58}{value:>9.decimals$} {unit:<8}{goal}");
+    println!("  {what:<66}{value:>9.decimals$} {unit:<8}{goal}");
 }
 
 pub fn median(mut values: Vec<f64>) -> f64 {

@@ -111,14 +111,43 @@ pub fn apply() {
 }
 
 pub fn idle() {
-    let (rig, dir) = (Rig::start(), Dir::new());
-    let config = rig.config("a", "").1.replace("interval = 1", "interval = 30");
-    let agent = Process::spawn(&mut command(
-        &own_copy(&dir),
-        &["--config", &dir.write("config.toml", config)],
-    ));
+    std::thread::scope(|scope| {
+        let everything = scope.spawn(|| watch_idle(true).0);
+        let (idle, [podman_pss, podman_cpu]) = watch_idle(false);
+        report("memory (PSS)", idle.pss, "MiB", Goal::AtMost(4.5));
+        report("CPU, with an HTTP check every 10 s", idle.cpu_percent, "%", Goal::AtMost(0.1));
+        report("written to disk", idle.written, "bytes", Goal::AtMost(0.0));
+        report("on the wire per heartbeat", idle.wire, "bytes", Goal::AtMost(1150.0));
+        report(
+            "podman's service, which the event stream keeps up: PSS",
+            podman_pss,
+            "MiB",
+            Goal::None,
+        );
+        report("podman's service: CPU", podman_cpu, "%", Goal::None);
+        report(
+            "with the tunnel too: memory (PSS)",
+            everything.join().unwrap().pss,
+            "MiB",
+            Goal::AtMost(5.0),
+        );
+    });
+}
+
+/// The agent's figures, and podman's memory and CPU.
+fn watch_idle(with_tunnel: bool) -> (Idle, [f64; 2]) {
+    let (rig, dir, hub) = (Rig::start(), Dir::new(), Hub::start(&[]));
+    let (id, mut config) = rig.config("a", "");
+    if with_tunnel {
+        config += &format!("[tunnel]\nurl = {:?}\nidentity = {:?}", hub.url(), hub.identity(&id));
+    }
+    let config = dir.write("config.toml", config.replace("interval = 1", "interval = 30"));
+    let agent = Process::spawn(&mut command(&own_copy(&dir), &["--config", &config]));
     wait_until("the device", || !rig.nats.devices().is_empty());
     rig.deploy(&app("web", free_port(), "health = { http = \"/\", port = 80 }"));
+    if with_tunnel {
+        hub.wait_connected(&id);
+    }
     let (podman, started) = (rig.podman.service_pid(), Instant::now());
     let before = cpu_time(podman);
     let idle = Idle::measure(
@@ -126,16 +155,6 @@ pub fn idle() {
         &rig.nats,
         &mut Wire::subscribe(&rig.nats, "fleet.default.up.info.*"),
     );
-    report("memory (PSS)", idle.pss, "MiB", Goal::AtMost(4.5));
-    report("CPU, with an HTTP check every 10 s", idle.cpu_percent, "%", Goal::AtMost(0.1));
-    report("written to disk", idle.written, "bytes", Goal::AtMost(0.0));
-    report("on the wire per heartbeat", idle.wire, "bytes", Goal::AtMost(1150.0));
-    report(
-        "podman's service, which the event stream keeps up: PSS",
-        memory_mib(podman, "Pss"),
-        "MiB",
-        Goal::None,
-    );
     let share = (cpu_time(podman) - before).div_duration_f64(started.elapsed());
-    report("podman's service: CPU", share * 100.0, "%", Goal::None);
+    (idle, [memory_mib(podman, "Pss"), share * 100.0])
 }

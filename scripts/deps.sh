@@ -9,12 +9,15 @@ needs=(cc:gcc /usr/include/stdio.h:libc6-dev nats-server:nats-server)
 podman=(podman:podman runc:runc catatonit:catatonit iptables:iptables
     /usr/lib/podman/netavark:netavark /usr/lib/podman/aardvark-dns:aardvark-dns
     /usr/share/doc/busybox-static/copyright:busybox-static)
+ssh=(ssh:openssh-client sshd:openssh-server)
 case ${1:-} in
 demo) needs+=("${podman[@]}") ;;
 test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-linux
-    curl:curl script:bsdutils docker-registry:docker-registry htpasswd:apache2-utils) ;;
+    curl:curl "${ssh[@]}" tinyproxy:tinyproxy-bin openssl:openssl
+    script:bsdutils docker-registry:docker-registry htpasswd:apache2-utils) ;;
 lint) needs+=(shellcheck:shellcheck) ;;
-bench) needs+=("${podman[@]}" prometheus-node-exporter:prometheus-node-exporter ss:iproute2) ;;
+bench) needs+=("${podman[@]}" prometheus-node-exporter:prometheus-node-exporter ss:iproute2
+    "${ssh[@]}" iperf3:iperf3 wrk:wrk nginx:nginx openssl:openssl) ;;
 *)
     echo "usage: $0 demo|test|lint|bench" >&2
     exit 2
@@ -39,7 +42,10 @@ as_root=()
 # These packages enable servers that listen on every interface. Only their programs are wanted.
 services=()
 for package in "${missing[@]}"; do
-    case $package in nats-server | prometheus* | docker-registry) services+=("$package") ;; esac
+    case $package in
+    nats-server | prometheus* | docker-registry | nginx) services+=("$package") ;;
+    openssh-server) services+=(ssh) ;;
+    esac
 done
 
 "${as_root[@]}" apt-get update -qq || echo "Some package lists did not update; trying with the rest."

@@ -6,6 +6,9 @@ pub mod cli;
 pub mod config;
 #[cfg(feature = "operator")]
 pub mod control;
+#[cfg(feature = "operator")]
+pub mod hub;
 pub mod net;
 pub mod protocol;
 pub mod sys;
+pub mod tunnel;

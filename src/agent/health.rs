@@ -3,6 +3,7 @@
 use super::Status;
 use crate::net::http::{self, ListenAddr, Response};
 use crate::protocol::condition::Code;
+use crate::tunnel::device::Meters;
 use hyper::StatusCode;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -82,7 +83,29 @@ fn metrics(status: &Status) -> Registry {
     ] {
         registry.register(name, help, counter.clone());
     }
+    if let Some(up) = state.tunnel {
+        tunnel_metrics(registry.sub_registry_with_prefix("tunnel"), up, &counters.tunnel);
+    }
     registry
+}
+
+fn tunnel_metrics(registry: &mut Registry, up: bool, meters: &Meters) {
+    registry.register("connected", "Whether the tunnel is up", ConstGauge::new(i64::from(up)));
+    registry.register("streams_open", "Visitors' streams now", meters.open.clone());
+    for (name, help, counter) in [
+        ("connects", "Connections made to the gateway", &meters.connects),
+        ("connect_failures", "Attempts that failed", &meters.connect_failures),
+        ("streams", "Streams opened", &meters.streams),
+        (
+            "streams_refused",
+            "Streams to a target that is unknown or took no connection",
+            &meters.refused,
+        ),
+        ("sent_bytes", "Carried to visitors", &meters.traffic.sent),
+        ("received_bytes", "Carried from visitors", &meters.traffic.received),
+    ] {
+        registry.register(name, help, counter.clone());
+    }
 }
 
 #[cfg(test)]

@@ -21,9 +21,6 @@ const RETRY_REJECTED: Backoff =
 /// A connection that ends sooner counts as a failure, so a flapping link backs off too.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
 
-/// How often a waiting link looks for replaced credentials.
-const FILE_CHECK: Duration = Duration::from_secs(1);
-
 /// The client, while there is a connection. Each connection has a new one, so nothing that was
 /// queued for an old connection is ever sent.
 pub type Connection = watch::Receiver<Option<Client>>;
@@ -74,8 +71,9 @@ struct Link<'a> {
 impl Link<'_> {
     async fn reconnect_for_ever(&self) -> Infallible {
         let (mut failures, mut rejections) = (0, 0);
+        let files: Vec<_> = self.config.nats.files().collect();
         loop {
-            let files = Stamp::of(self.config.nats.files());
+            let stamp = Stamp::of(&files);
             let (policy, count) = match self.config.nats.connect(&dial(self.config)).await {
                 Ok(session) => {
                     let started = Instant::now();
@@ -99,19 +97,7 @@ impl Link<'_> {
             tracing::debug!("next NATS attempt in {delay:.1?}");
             tokio::select! {
                 () = sleep(delay) => {}
-                () = self.files_replaced(files) => (failures, rejections) = (0, 0),
-            }
-        }
-    }
-
-    async fn files_replaced(&self, before: Stamp) {
-        if self.config.nats.files().next().is_none() {
-            return std::future::pending().await;
-        }
-        loop {
-            sleep(FILE_CHECK).await;
-            if Stamp::of(self.config.nats.files()) != before {
-                return;
+                () = stamp.outdated(&files) => (failures, rejections) = (0, 0),
             }
         }
     }

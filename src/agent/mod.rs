@@ -10,12 +10,14 @@ mod plan;
 pub mod runtime;
 mod status;
 pub mod store;
+mod tunnel;
 mod workloads;
 
 pub use status::Status;
 
 use crate::config::Config;
 use crate::protocol::event::Level;
+use futures_util::future::join;
 use host::Host;
 use runtime::Runtime;
 use std::sync::Arc;
@@ -41,7 +43,7 @@ pub struct Agent<H, R> {
 }
 
 impl<H: Host, R: Runtime> Agent<H, R> {
-    /// Works until `stop` resolves, then says goodbye.
+    /// Works until `stop` resolves, then says goodbye, and lets the tunnel's visitors finish.
     pub async fn run(self, stop: impl Future<Output = ()>) {
         let Self { config, host, platform, status } = self;
         let version = env!("CARGO_PKG_VERSION");
@@ -70,11 +72,18 @@ impl<H: Host, R: Runtime> Agent<H, R> {
         let (online, connection) = watch::channel(None);
         let heartbeat =
             heartbeat::Heartbeat::new(config.clone(), host, status.clone(), connection.clone());
+        let (stopping, stopped) = watch::channel(false);
+        let stop = async {
+            stop.await;
+            stopping.send_replace(true);
+        };
+        let until_drained =
+            join(heartbeat.run(stop), tunnel::keep_up(config.clone(), status.clone(), stopped));
         tokio::select! {
             never = link::keep_up(config, status, online) => match never {},
             never = follower.run(connection) => match never {},
             Some(never) = async { Some(supervisor?.run().await) } => match never {},
-            () = heartbeat.run(stop) => {}
+            _ = until_drained => {}
         }
     }
 }

@@ -3,12 +3,14 @@
 use crate::protocol::FORMAT;
 use crate::protocol::condition::{Code, Condition};
 use crate::protocol::event::{Event, Level};
-use crate::protocol::names::DeploymentName;
+use crate::protocol::names::{DeploymentName, PortName};
 use crate::protocol::record::DeviceRecord;
 use crate::protocol::workload::WorkloadStatus;
 use crate::sys::text;
+use crate::tunnel::device::Meters;
 use prometheus_client::metrics::counter::Counter;
 use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
@@ -29,7 +31,11 @@ struct Shared {
     state: watch::Sender<State>,
     next_pulse: watch::Sender<Instant>,
     counters: Counters,
+    services: watch::Sender<BTreeMap<DeploymentName, Services>>,
 }
+
+/// The ports that a deployment offers to the tunnel, each with its copies that are ready.
+pub type Services = BTreeMap<PortName, Vec<SocketAddr>>;
 
 #[derive(Default)]
 pub struct Counters {
@@ -37,12 +43,17 @@ pub struct Counters {
     pub connects: Counter,
     pub connect_failures: Counter,
     pub events_dropped: Counter,
+    pub tunnel: Arc<Meters>,
 }
 
 #[derive(Default)]
 pub struct State {
     /// The NATS server's URL, while connected.
     pub server: Option<String>,
+    /// Whether the tunnel is up, if there is to be one.
+    pub tunnel: Option<bool>,
+    /// The agent runs only the tunnel.
+    pub without_nats: bool,
     pub conditions: BTreeMap<Code, String>,
     pub plan_generation: u64,
     pub record: DeviceRecord,
@@ -54,10 +65,15 @@ impl State {
     /// Why the agent isn't ready, a line a reason.
     pub fn failures(&self) -> Vec<String> {
         let failures = self.lines(true);
-        if failures.is_empty() && self.server.is_none() {
-            return vec![format!("{}: not connected yet", Code::NatsUnreachable.as_str())];
-        }
-        failures
+        let waiting = [
+            (self.server.is_none() && !self.without_nats).then_some(Code::NatsUnreachable),
+            (self.tunnel == Some(false)).then_some(Code::TunnelUnreachable),
+        ];
+        let waiting = waiting
+            .into_iter()
+            .flatten()
+            .map(|code| format!("{}: not connected yet", code.as_str()));
+        if failures.is_empty() { waiting.collect() } else { failures }
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -86,6 +102,7 @@ impl Default for Status {
             state: watch::Sender::default(),
             next_pulse: watch::Sender::new(Instant::now()),
             counters: Counters::default(),
+            services: watch::Sender::default(),
         }))
     }
 }
@@ -124,6 +141,25 @@ impl Status {
         self.0.state.send_modify(|state| state.server = server);
     }
 
+    pub fn set_tunnel(&self, up: Option<bool>) {
+        self.0.state.send_if_modified(|state| std::mem::replace(&mut state.tunnel, up) != up);
+    }
+
+    pub fn do_without_nats(&self) {
+        self.0.state.send_modify(|state| state.without_nats = true);
+    }
+
+    pub fn services(&self) -> watch::Receiver<BTreeMap<DeploymentName, Services>> {
+        self.0.services.subscribe()
+    }
+
+    pub fn set_services(&self, name: &DeploymentName, services: Services) {
+        self.0.services.send_if_modified(|all| match services.is_empty() {
+            true => all.remove(name).is_some(),
+            false => all.insert(name.clone(), services.clone()) != Some(services),
+        });
+    }
+
     pub fn set_plan(&self, generation: u64, record: Option<&DeviceRecord>) {
         let record = record.cloned().unwrap_or_default();
         self.0.state.send_if_modified(|state| {
@@ -145,6 +181,7 @@ impl Status {
     /// Drops what an earlier agent in this process said about its workloads.
     pub fn forget_workloads(&self) {
         self.0.state.send_modify(|state| state.workloads.clear());
+        self.0.services.send_replace(BTreeMap::new());
         for code in [Code::RuntimeUnavailable, Code::StateUnreadable, Code::StateUnwritable] {
             self.set(code, None);
         }
@@ -166,6 +203,9 @@ impl Status {
         match level {
             Level::Info => tracing::info!("{reason}: {}", event.text()),
             Level::Warning => tracing::warn!("{reason}: {}", event.text()),
+        }
+        if self.state().without_nats {
+            return;
         }
         self.0.state.send_modify(|state| {
             if state.events.len() == MAX_EVENTS {

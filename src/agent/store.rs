@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 /// Rises only when an older agent would misread the files.
 const VERSION: u32 = 1;
@@ -192,7 +192,7 @@ impl Documents {
     }
 
     fn report(&self, code: Code, name: &str, problem: Option<String>) {
-        let mut problems = self.problems.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut problems = task::lock(&self.problems);
         match problem {
             Some(problem) => problems.insert((code, name.into()), problem),
             None => problems.remove(&(code, name.into())),

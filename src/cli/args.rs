@@ -1,7 +1,8 @@
 //! The tree of commands. A command with several flags declares them beside its code.
 
 use super::{
-    apply, backup, connection, context, deployments, dev, devices, events, pods, records, secrets,
+    apply, backup, connection, context, deployments, dev, devices, events, pods, provision,
+    records, secrets, serve, tunnels,
 };
 use crate::protocol::names::{DeploymentName, DeviceId};
 use clap::{Parser, Subcommand};
@@ -42,6 +43,17 @@ pub enum Command {
     Backup(backup::BackupArgs),
     /// Put a backup back on the server
     Restore(backup::RestoreArgs),
+    /// Listen on a local port that leads to a device's target
+    PortForward(tunnels::ForwardArgs),
+    /// Join standard input and output to a device's target, as for ssh's ProxyCommand
+    Connect(tunnels::ConnectArgs),
+    /// Make a fleet's certificate authority, and identities for its gateway and for you
+    Init(provision::InitArgs),
+    /// Provision devices
+    #[command(subcommand)]
+    Device(provision::Device),
+    /// Run the gateway that devices' tunnels dial
+    Serve(serve::Args),
     /// Save and switch between connections
     #[command(subcommand)]
     Context(context::Command),
@@ -66,6 +78,9 @@ pub enum Get {
     /// Secrets, without their values
     #[command(alias = "secret")]
     Secrets(secrets::ListArgs),
+    /// Devices that are connected to the gateway, and their targets
+    #[command(alias = "tunnel")]
+    Tunnels(tunnels::GetArgs),
     /// What happened on devices
     #[command(alias = "event")]
     Events(events::GetArgs),

@@ -1,7 +1,7 @@
 //! Works out which fleet a command is for, from flags, the environment and the saved context.
 
 use crate::control::Target;
-use crate::control::context::{ContextError, Contexts};
+use crate::control::context::{Context, ContextError, Contexts};
 use crate::net::nats::{Credentials, Endpoint, NatsUrl, SecretSource};
 use crate::net::tls::TlsFiles;
 use crate::protocol::names::{ContextName, FleetName};
@@ -13,7 +13,7 @@ use std::path::PathBuf;
 const DEFAULT_SERVER: &str = "nats://127.0.0.1:4222";
 
 /// Absolute, so that a saved context works from any folder.
-fn file() -> impl TypedValueParser<Value = PathBuf> {
+pub fn file() -> impl TypedValueParser<Value = PathBuf> {
     clap::builder::PathBufValueParser::new().try_map(std::path::absolute)
 }
 
@@ -83,7 +83,32 @@ pub struct Flags {
 
 impl Flags {
     pub fn target(&self) -> Result<Target> {
-        let mut target = self.saved()?.map_or_else(default_target, Ok)?;
+        // The current context counts only if no server is given: its credentials are for its own.
+        let saved =
+            if self.server.is_none() || self.context.is_some() { self.saved()? } else { None };
+        self.over(saved.map_or_else(default_target, |context| Ok(context.target))?)
+    }
+
+    /// For a new context, which takes nothing from the current one.
+    pub fn fresh_target(&self, nats: NatsUrl) -> Result<Target> {
+        let mut target = default_target()?;
+        target.nats.urls = vec![nats];
+        self.over(target)
+    }
+
+    /// The saved context with these flags over it.
+    pub fn context(&self) -> Result<Context> {
+        let (gateway, authority) =
+            self.saved()?.map(|saved| (saved.gateway, saved.authority)).unwrap_or_default();
+        Ok(Context { target: self.target()?, gateway, authority })
+    }
+
+    /// Whether a server is given, which sets the current context aside.
+    pub fn names_server(&self) -> bool {
+        self.server.is_some()
+    }
+
+    pub fn over(&self, mut target: Target) -> Result<Target> {
         if let Some(server) = &self.server {
             let urls = NatsUrl::parse_list(server.expose());
             let urls = urls.map_err(|cause| anyhow!("--server or NATS_URL: {cause}"))?;
@@ -112,15 +137,12 @@ impl Flags {
         Ok(target)
     }
 
-    /// The current context counts only if no server is given: its credentials are for its own.
-    fn saved(&self) -> Result<Option<Target>, ContextError> {
+    pub fn saved(&self) -> Result<Option<Context>, ContextError> {
         if let Some(name) = &self.context {
             return Contexts::locate()?.load(name).map(Some);
         }
         match Contexts::locate() {
-            Ok(contexts) if self.server.is_none() => {
-                contexts.current()?.map(|name| contexts.load(&name)).transpose()
-            }
+            Ok(contexts) => contexts.current()?.map(|name| contexts.load(&name)).transpose(),
             _ => Ok(None),
         }
     }

@@ -2,7 +2,7 @@
 
 use super::connection::Flags;
 use super::output::{self, Table};
-use crate::control::context::{self, Contexts};
+use crate::control::context::{self, Context, Contexts};
 use crate::protocol::names::ContextName;
 use crate::sys::secret::Secrets;
 use anyhow::Result;
@@ -13,6 +13,8 @@ pub enum Command {
     Save {
         #[arg(default_value = "default")]
         name: ContextName,
+        #[command(flatten)]
+        gateway: super::tunnels::Flags,
     },
     /// Switch to a saved context
     Use { name: ContextName },
@@ -26,11 +28,18 @@ pub enum Command {
 
 pub fn run(command: Command, flags: &Flags) -> Result<()> {
     match command {
-        Command::Save { name } => {
-            let target = flags.target()?;
+        Command::Save { name, gateway } => {
+            let (contexts, target) = (Contexts::locate()?, flags.target()?);
             target.nats.credentials.load()?;
             target.nats.tls.load()?;
-            Contexts::locate()?.save(&name, &target)?;
+            // A context keeps its own gateway, and takes the current one's only along with its server.
+            let inherited = if flags.names_server() { None } else { flags.saved()? };
+            let old = contexts.load(&name).ok().filter(|own| own.gateway.is_some()).or(inherited);
+            let (saved, authority) =
+                old.map(|old| (old.gateway, old.authority)).unwrap_or_default();
+            let gateway = gateway.over(saved)?;
+            gateway.iter().try_for_each(|access| access.load().map(drop))?;
+            contexts.save(&name, &Context { target, gateway, authority })?;
             output::print(format_args!("context {name} saved and in use"))
         }
         Command::Use { name } => {
@@ -39,7 +48,7 @@ pub fn run(command: Command, flags: &Flags) -> Result<()> {
         }
         Command::List => list(&Contexts::locate()?),
         Command::Show => {
-            output::print(context::render(&flags.target()?, Secrets::Hidden).trim_end())
+            output::print(context::render(&flags.context()?, Secrets::Hidden).trim_end())
         }
         Command::Delete { name } => {
             Contexts::locate()?.delete(&name)?;
@@ -54,7 +63,9 @@ fn list(contexts: &Contexts) -> Result<()> {
     for name in contexts.names()? {
         let mark = if current.as_ref() == Some(&name) { "*" } else { " " };
         let (fleet, server) = match contexts.load(&name) {
-            Ok(target) => (target.fleet.to_string(), output::join(&target.nats.urls)),
+            Ok(Context { target, .. }) => {
+                (target.fleet.to_string(), output::join(&target.nats.urls))
+            }
             Err(error) => (String::new(), error.to_string()),
         };
         table.row([mark.into(), name.to_string(), fleet, server]);

@@ -15,8 +15,11 @@ mod outage;
 mod output;
 mod pods;
 mod progress;
+mod provision;
 mod records;
 mod secrets;
+mod serve;
+mod tunnels;
 
 use crate::sys::{random, text};
 use anyhow::Result;
@@ -66,6 +69,12 @@ async fn run(Args { connection, command }: Args) -> Result<()> {
         Command::Secret(command) => secrets::run(&target()?, command).await,
         Command::Backup(args) => backup::backup(&target()?, args).await,
         Command::Restore(args) => backup::restore(&target()?, args).await,
+        Command::Get(Get::Tunnels(args)) => tunnels::get(&connection, args).await,
+        Command::PortForward(args) => tunnels::forward(&connection, args).await,
+        Command::Connect(args) => tunnels::connect(&connection, args).await,
+        Command::Init(args) => provision::init(&connection, args),
+        Command::Device(provision::Device::Add(args)) => provision::add(&connection, args),
+        Command::Serve(args) => serve::run(&connection, args).await,
         Command::Context(command) => context::run(command, &connection),
         Command::Dev(args) => dev::run(args).await,
         Command::Completions { shell } => {

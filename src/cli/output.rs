@@ -128,6 +128,10 @@ pub fn size(mib: u64) -> String {
     if mib < 1024 { format!("{mib} MiB") } else { format!("{:.1} GiB", mib as f64 / 1024.0) }
 }
 
+pub fn bytes(count: u64) -> String {
+    if count < 10 << 20 { format!("{} KiB", count.div_ceil(1024)) } else { size(count >> 20) }
+}
+
 pub fn share(part: u64, whole: u64) -> String {
     if whole == 0 { String::new() } else { format!("{:.0}%", part as f64 * 100.0 / whole as f64) }
 }

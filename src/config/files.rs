@@ -26,6 +26,16 @@ impl Stamp {
         let stamp = |meta: fs::Metadata| (meta.ino(), meta.size(), meta.ctime(), meta.ctime_nsec());
         Self(paths.into_iter().map(|path| fs::metadata(path).ok().map(stamp)).collect())
     }
+
+    /// Resolves when `paths` no longer have this stamp, which is never if there are none.
+    pub async fn outdated(&self, paths: &[&Path]) {
+        if paths.is_empty() {
+            return std::future::pending().await;
+        }
+        while Self::of(paths) == *self {
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
+    }
 }
 
 impl Source {

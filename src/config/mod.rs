@@ -8,6 +8,7 @@ mod hardware_id;
 mod render;
 #[cfg(test)]
 mod tests;
+pub mod tunnel;
 mod validate;
 
 pub use files::{Source, Stamp};
@@ -38,6 +39,7 @@ pub struct Config {
     pub health_listen: Option<ListenAddr>,
     /// podman's API socket, unless the agent is to look for it.
     pub runtime_socket: Option<PathBuf>,
+    pub tunnel: Option<tunnel::Tunnel>,
 }
 
 impl Config {
@@ -54,6 +56,7 @@ impl Config {
             nats,
             health_listen: None,
             runtime_socket: None,
+            tunnel: None,
         }
     }
 

@@ -30,6 +30,7 @@ impl Config {
             out.section("runtime");
             out.path("socket", socket);
         }
+        self.tunnel.iter().for_each(|tunnel| tunnel.write(&mut out));
         out.section("labels");
         self.labels.iter().for_each(|(key, value)| out.text(key, value));
         out.finish()

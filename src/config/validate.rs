@@ -1,6 +1,7 @@
 //! The merged document into a [`Config`].
 
 use super::document::{Field, Table};
+use super::tunnel::{self, Tunnel};
 use super::{Config, endpoint, hardware_id};
 use crate::protocol::labels::{self, Labels, MAX_LABELS};
 use crate::protocol::names::DeviceId;
@@ -8,7 +9,8 @@ use crate::sys::text;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-const SECTIONS: &[&str] = &["agent", "credentials", "nats", "labels", "health", "runtime"];
+const SECTIONS: &[&str] =
+    &["agent", "credentials", "nats", "labels", "health", "runtime", "tunnel"];
 
 /// The keys of each section that has fixed ones.
 const KEYS: &[(&str, &[&str])] = &[
@@ -18,6 +20,7 @@ const KEYS: &[(&str, &[&str])] = &[
     ),
     ("health", &["listen"]),
     ("runtime", &["socket"]),
+    ("tunnel", tunnel::KEYS),
 ];
 
 pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
@@ -35,6 +38,7 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     let allow = allow.iter().filter_map(|word| word.parse()).collect();
     let health_listen = root.section("health").get("listen").and_then(|field| field.parse());
     let runtime_socket = root.section("runtime").get("socket").and_then(|field| socket(&field));
+    let tunnel = root.get("tunnel").and_then(|field| Tunnel::read(&field.map(), open_files));
 
     let defaults = Config::new(device_id?, nats?);
     Some(Config {
@@ -46,6 +50,7 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
         labels,
         health_listen,
         runtime_socket,
+        tunnel,
         ..defaults
     })
 }

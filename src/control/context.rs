@@ -3,6 +3,7 @@
 
 use super::Target;
 use crate::config::document::{Problems, Reader, read_toml};
+use crate::config::tunnel::{self, Access};
 use crate::config::{TomlWriter, endpoint};
 use crate::protocol::names::ContextName;
 use crate::sys::secret::Secrets;
@@ -29,6 +30,15 @@ pub enum ContextError {
 
 fn at(path: &Path) -> impl FnOnce(io::Error) -> ContextError {
     |cause| ContextError::File { path: path.to_owned(), cause }
+}
+
+/// All that is saved under one name.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Context {
+    pub target: Target,
+    pub gateway: Option<Access>,
+    /// The folder that `fleetctl init` made.
+    pub authority: Option<PathBuf>,
 }
 
 pub struct Contexts {
@@ -90,24 +100,31 @@ impl Contexts {
         atomic::write(&path, format!("{name}\n").as_bytes(), atomic::PRIVATE).map_err(at(&path))
     }
 
-    pub fn load(&self, name: &ContextName) -> Result<Target, ContextError> {
+    pub fn load(&self, name: &ContextName) -> Result<Context, ContextError> {
         let document = read_toml(&self.existing(name)?).map_err(Problems::from)?;
         let reader = Reader::new(&self.folder);
         let root = reader.root(&document).map();
-        root.refuse_unknown_in(&["fleet", "nats", "credentials"], &endpoint::KEYS);
+        let sections = [&endpoint::KEYS[..], &[("tunnel", tunnel::ACCESS_KEYS)]].concat();
+        root.refuse_unknown_in(&["fleet", "authority", "nats", "credentials", "tunnel"], &sections);
+        let gateway = root.get("tunnel").and_then(|field| Access::read(&field.map()));
+        let authority = root.get("authority").and_then(|field| field.path());
         let fleet = root.get("fleet").and_then(|field| field.parse()).unwrap_or_default();
-        Ok(reader.finish(endpoint::read(&root, false).map(|nats| Target { nats, fleet }))?)
+        Ok(reader.finish(endpoint::read(&root, false).map(|nats| Context {
+            target: Target { nats, fleet },
+            gateway,
+            authority,
+        }))?)
     }
 
-    /// Saves `target`, and makes it the current one.
-    pub fn save(&self, name: &ContextName, target: &Target) -> Result<(), ContextError> {
+    /// Saves `context`, and makes it the current one.
+    pub fn save(&self, name: &ContextName, context: &Context) -> Result<(), ContextError> {
         DirBuilder::new()
             .recursive(true)
             .mode(0o700)
             .create(&self.folder)
             .map_err(at(&self.folder))?;
         let path = self.path(name);
-        let content = render(target, Secrets::Included);
+        let content = render(context, Secrets::Included);
         atomic::write(&path, content.as_bytes(), atomic::PRIVATE).map_err(at(&path))?;
         self.select(name)
     }
@@ -122,9 +139,11 @@ impl Contexts {
     }
 }
 
-pub fn render(target: &Target, secrets: Secrets) -> String {
+pub fn render(Context { target, gateway, authority }: &Context, secrets: Secrets) -> String {
     let mut out = TomlWriter::new(secrets);
     out.text("fleet", &target.fleet);
+    authority.iter().for_each(|folder| out.path("authority", folder));
     endpoint::write(&mut out, &target.nats);
+    gateway.iter().for_each(|access| access.write(&mut out));
     out.finish()
 }

@@ -1,7 +1,9 @@
 //! The operator's side as a library. It prints nothing.
 
+pub mod authority;
 pub mod backup;
 pub mod bucket;
+pub mod bundle;
 pub mod census;
 pub mod context;
 pub mod deploy;

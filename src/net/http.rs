@@ -6,7 +6,7 @@ use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, StatusCode};
+use hyper::{Method, Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -15,6 +15,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::sys::{task::Task, text};
@@ -81,6 +82,18 @@ impl ListenAddr {
     }
 }
 
+/// A listener whose connections send small writes at once, and notice a peer that has vanished.
+#[cfg(feature = "operator")]
+pub async fn listen_for_visitors(address: ListenAddr) -> io::Result<TcpListener> {
+    let listener = address.bind().await?;
+    // Accepted sockets inherit these, which saves each some system calls.
+    let options = socket2::SockRef::from(&listener);
+    options.set_tcp_nodelay(true)?;
+    options.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_mins(5)))?;
+    options.listen(4096)?;
+    Ok(listener)
+}
+
 /// The next connection. Failures, such as running out of descriptors, pass: wait and go on.
 pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
@@ -113,6 +126,27 @@ pub fn metrics(registry: &prometheus_client::registry::Registry) -> Response {
     response
 }
 
+/// Answers one GET or HEAD on `socket`. The deadline is the caller's.
+pub async fn answer_one<S, F>(socket: S, answer: impl Fn(Uri) -> F)
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+    F: Future<Output = Response>,
+{
+    let service = service_fn(|request: Request<Incoming>| {
+        let answering = matches!(*request.method(), Method::GET | Method::HEAD)
+            .then(|| answer(request.uri().clone()));
+        async {
+            Ok::<_, Infallible>(match answering {
+                Some(answering) => answering.await,
+                None => text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n"),
+            })
+        }
+    });
+    let mut builder = http1::Builder::new();
+    builder.keep_alive(false).half_close(true).max_buf_size(16 * 1024);
+    let _ = builder.serve_connection(TokioIo::new(socket), service).await;
+}
+
 /// Answers GET and HEAD by path, one request a connection, for ever.
 pub async fn serve<F>(listener: TcpListener, answer: F) -> Infallible
 where
@@ -122,22 +156,12 @@ where
     loop {
         let (stream, _) = accept(&listener).await;
         let answer = answer.clone();
-        let service = service_fn(move |request: Request<Incoming>| {
-            std::future::ready(Ok::<_, Infallible>(match *request.method() {
-                Method::GET | Method::HEAD => answer(request.uri().path()),
-                _ => text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n"),
-            }))
-        });
         // The oldest makes room, so that idle clients can't lock a liveness probe out.
         if connections.len() == MAX_CONNECTIONS {
             connections.pop_front();
         }
         connections.push_back(Task::spawn(async move {
-            let connection = http1::Builder::new()
-                .keep_alive(false)
-                .half_close(true)
-                .max_buf_size(16 * 1024)
-                .serve_connection(TokioIo::new(stream), service);
+            let connection = answer_one(stream, |uri| std::future::ready(answer(uri.path())));
             let _ = tokio::time::timeout(CONNECTION_DEADLINE, connection).await;
         }));
         // A burst of arrivals must not push out connections that never had their turn.

@@ -1,8 +1,11 @@
 //! Network plumbing that both the device and the operator need.
 
+pub mod address;
 pub mod backoff;
+pub mod certificate;
 pub mod http;
 pub mod http_client;
 pub mod nats;
 pub mod pem;
+pub mod proxy;
 pub mod tls;

@@ -1,6 +1,7 @@
 //! TLS for clients whose clock may be wrong.
 
-use super::pem::{self, Pem, PemError};
+use super::certificate;
+use super::pem::{Pem, PemError};
 use crate::sys::clock;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
@@ -88,7 +89,7 @@ pub fn client_config(
     identity: Option<CertifiedKey>,
 ) -> Result<ClientConfig, rustls::Error> {
     let provider = provider();
-    let issued = identity.as_ref().and_then(|own| pem::not_before(own.cert.first()?));
+    let issued = identity.as_ref().and_then(|own| certificate::not_before(own.cert.first()?));
     let verifier = FlooredVerifier {
         roots,
         floor: issued.unwrap_or(UNIX_EPOCH).max(clock::built_at()),

@@ -42,6 +42,10 @@ codes! {
     ClockBehind = "clock-behind", false;
     ConfigInvalid = "config-invalid", false;
     HealthListenFailed = "health-listen-failed", false;
+    TunnelUnreachable = "tunnel-unreachable", true;
+    TunnelTlsFailed = "tunnel-tls-failed", true;
+    TunnelRejected = "tunnel-rejected", true;
+    TunnelIdentityUnreadable = "tunnel-identity-unreadable", true;
     RuntimeUnavailable = "runtime-unavailable", true;
     PlanInvalid = "plan-invalid", false;
     PlanBehind = "plan-behind", false;

@@ -50,6 +50,16 @@ pub(super) use checked_name;
 checked_name!(DeploymentName, |given| check_within("deployment name", given, MAX_PART));
 checked_name!(ContainerName, |given| check_within("container name", given, MAX_PART));
 checked_name!(NetworkName, |given| check_within("network name", given, MAX_PART));
+checked_name!(
+    /// A port that a device's config, or a deployment, offers to the tunnel.
+    PortName,
+    |given| check("target name", given)
+);
+checked_name!(
+    /// A port of a device's config by its name, or a deployment's as `DEPLOYMENT.NAME`.
+    TargetName,
+    |given: &str| given.splitn(2, '.').try_for_each(|part| check("target name", part))
+);
 checked_name!(SecretName, |given| check("secret name", given));
 checked_name!(VariableName, |given| check("variable name", given));
 checked_name!(DeviceId, |given| check("device id", given));

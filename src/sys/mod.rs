@@ -4,6 +4,7 @@ pub mod atomic;
 pub mod clock;
 pub mod digest;
 pub mod kernel;
+pub mod limits;
 pub mod logging;
 pub mod random;
 pub mod secret;

@@ -8,17 +8,24 @@ fn the_demo_fleet_follows_its_own_suggestions_and_leaves_nothing_behind() {
     let printed = dev.stdout();
     assert_eq!(printed.matches("online").count(), 3);
 
-    let suggestions =
-        printed.lines().filter(|line| line.starts_with("  ") && !line.contains("--watch"));
+    let suggestions = printed.lines().filter(|line| {
+        line.starts_with("  ") && !line.contains("--watch") && !line.contains("port-forward")
+    });
     let script = suggestions.collect::<Vec<_>>().join("\n");
     let shown = run(&mut command("sh", &["-ec", &script])).ok();
-    for expected in ["Device:       demo-1", "Hello from demo-1 in paris", "2 rolled-back"] {
+    for expected in [
+        "Device:       demo-1",
+        "Hello from demo-1 in paris",
+        "2 rolled-back",
+        "health,web.http",
+        "HTTP/1.0 200 OK",
+    ] {
         assert_has(&shown, expected);
     }
 
     let children =
         std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", dev.pid())).unwrap();
-    assert_eq!(children.split_whitespace().count(), 5);
+    assert_eq!(children.split_whitespace().count(), 6);
     dev.end(Signal::INT).ok();
     assert!(
         children.split_whitespace().all(|pid| !std::path::Path::new("/proc").join(pid).exists())

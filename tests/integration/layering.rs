@@ -1,7 +1,8 @@
 use std::path::Path;
 
 /// From the top: a module may import only those after it.
-const LAYERS: [&str; 7] = ["cli", "control", "agent", "config", "protocol", "net", "sys"];
+const LAYERS: [&str; 9] =
+    ["cli", "hub", "control", "agent", "tunnel", "config", "protocol", "net", "sys"];
 
 fn source(folder: &Path) -> String {
     let read = |path: &Path| {

@@ -11,6 +11,7 @@ mod credentials;
 mod dev;
 mod doctor;
 mod fleetctl;
+mod gateway;
 mod health;
 mod heartbeats;
 mod images;
@@ -19,7 +20,9 @@ mod link;
 mod outages;
 mod plan;
 mod rollback;
+mod streams;
 mod tls;
+mod tunnel;
 mod workloads;
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_fleet-agent");

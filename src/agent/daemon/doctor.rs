@@ -4,11 +4,13 @@
 use super::{EXIT_CONFIG, Failure};
 use crate::agent::link;
 use crate::agent::runtime::Podman;
+use crate::config::tunnel::Access as Gateway;
 use crate::config::{Config, Source};
 use crate::net::nats::{Fault, NatsUrl, Notice, Session};
 use crate::protocol::keys::{self, Key};
 use crate::protocol::subjects::{self, Report};
 use crate::sys::clock;
+use crate::tunnel::dial::{self, DialError};
 use async_nats::HeaderMap;
 use async_nats::header::NATS_EXPECTED_STREAM;
 use rustix::fs::Access;
@@ -62,10 +64,47 @@ pub async fn examine(source: &Source) -> Result<ExitCode, Failure> {
     for url in &config.nats.urls {
         judge(examine_server(&config, url).await);
     }
+    if let Some(tunnel) = &config.tunnel {
+        judge(examine_gateway(&config, &tunnel.access).await);
+    }
     if config.runtime_enabled {
         judge(examine_runtime(&config).await);
     }
     Ok(exit)
+}
+
+/// Asks for a page, since a tunnel of its own would take the running agent's visitors.
+async fn examine_gateway(config: &Config, access: &Gateway) -> Result<(), Finding> {
+    let failed = |error: DialError| finding("gateway", error.cause, error.fix);
+    let keys = dial::load(access).map_err(failed)?;
+    let (status, body) =
+        dial::get(&access.url, &keys, "/statuscheck?connected").await.map_err(failed)?;
+    let (name, answer) = (crate::agent::tunnel::name(&keys), String::from_utf8_lossy(&body));
+    let reissue = "`fleetctl device add` issues this device's identity";
+    let tunnel = match status.as_u16() {
+        200 => "up",
+        503 => "not up",
+        _ => {
+            return Err(finding(
+                "gateway",
+                format_args!("{status}: {}", crate::sys::text::quote(answer.trim())),
+                reissue,
+            ));
+        }
+    };
+    if name != config.device_id.as_str() {
+        return Err(finding(
+            "gateway",
+            format_args!("the certificate is that of {}", crate::sys::text::quote(&name)),
+            reissue,
+        ));
+    }
+    say(
+        "ok",
+        "gateway",
+        format_args!("{} accepts this device, whose tunnel is {tunnel}", access.url),
+    );
+    Ok(())
 }
 
 async fn examine_runtime(config: &Config) -> Result<(), Finding> {

@@ -1,9 +1,11 @@
 //! The `fleet-agent` process: its arguments, exit codes, signals, reloads and systemd.
 
+mod alone;
 mod doctor;
 mod notify;
 mod reload;
 mod run;
+mod statuscheck;
 
 use crate::config::document::Problems;
 use crate::config::{self, Source};
@@ -18,7 +20,7 @@ use std::time::Duration;
 /// `EX_CONFIG` of sysexits.h. A restart won't help, so a service manager should not try one.
 const EXIT_CONFIG: u8 = 78;
 
-/// Reports this device to its fleet over NATS.
+/// Reports this device to its fleet, runs its containers, and keeps its tunnel up.
 #[derive(Debug, Parser)]
 #[command(
     name = "fleet-agent",
@@ -40,6 +42,8 @@ pub struct Args {
 
     #[command(subcommand)]
     command: Option<Command>,
+    #[command(flatten)]
+    alone: alone::Args,
 }
 
 #[derive(Debug, Subcommand)]
@@ -48,6 +52,8 @@ enum Command {
     Check,
     /// Try each step from the config to a working connection, and name the first that fails
     Doctor,
+    /// Ask the gateway whether this device is connected and ready; exit 28 if time runs out
+    Statuscheck(statuscheck::Args),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,12 +68,16 @@ pub fn main() -> ExitCode {
     let args = Args::parse();
     random::seed();
     let source = Source::new(&args.config);
-    let outcome = match args.command {
+    let outcome = match &args.command {
         Some(Command::Check) => check(&source),
         Some(Command::Doctor) => block_on(doctor::examine(&source)),
+        Some(Command::Statuscheck(args)) => block_on(statuscheck::run(args)),
         None => {
             logging::init(args.log_format);
-            block_on(run::until_stopped(source, args.debug_addr))
+            match args.alone.tunnel() {
+                Some(tunnel) => block_on(alone::until_stopped(tunnel, args.debug_addr)),
+                None => block_on(run::until_stopped(source, args.debug_addr)),
+            }
         }
     };
     outcome.unwrap_or_else(|failure| {

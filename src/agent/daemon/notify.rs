@@ -45,7 +45,13 @@ async fn show_status(status: Status) {
 
 fn status_line(state: &State) -> String {
     let connected = state.server.iter().map(|server| format!("connected to {server}"));
-    connected.chain(state.failures()).chain(state.warnings()).collect::<Vec<_>>().join(" | ")
+    let tunnel = (state.tunnel == Some(true)).then(|| "tunnel up".into());
+    connected
+        .chain(tunnel)
+        .chain(state.failures())
+        .chain(state.warnings())
+        .collect::<Vec<_>>()
+        .join(" | ")
 }
 
 async fn feed_watchdog(status: Status) {

@@ -49,10 +49,13 @@ impl Reloader {
     /// The new config, if it is valid and differs from `current`.
     pub fn reload(&mut self, current: &Config) -> Option<Config> {
         let stamp = self.source.stamp();
+        let access = |config: &Config| config.tunnel.as_ref().map(|tunnel| tunnel.access.clone());
         // New connection settings must be usable, or the edit would cut the device off.
-        let loaded = self.source.load().and_then(|new| match new.nats == current.nats {
-            true => Ok(new),
-            false => self.source.load_with_files(),
+        let loaded = self.source.load().and_then(|new| {
+            match new.nats == current.nats && access(&new) == access(current) {
+                true => Ok(new),
+                false => self.source.load_with_files(),
+            }
         });
         let new = match loaded {
             Ok(new) => new,

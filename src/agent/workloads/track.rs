@@ -2,6 +2,8 @@
 
 use crate::agent::runtime::Life;
 use crate::net::backoff::Backoff;
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -47,6 +49,10 @@ pub struct Track {
     pub run: u32,
     pub up_since: Option<Instant>,
     pub checkup: Checkup,
+    /// Where this run's ports are, of those that the tunnel may reach.
+    pub addresses: BTreeMap<u16, SocketAddr>,
+    /// As the runtime gave it for this run.
+    started_at: Option<i64>,
     /// With the time to judge it.
     pub ending: Option<(Ending, Instant)>,
     pub trouble: Option<Trouble>,
@@ -84,9 +90,18 @@ impl Track {
         }
     }
 
+    /// Someone may have restarted it between two listings, and then it has another address.
+    pub fn see_start(&mut self, started_at: i64, now: Instant) {
+        if self.up_since.is_some() && self.started_at.is_some_and(|known| known != started_at) {
+            self.started(now);
+        }
+        self.started_at = Some(started_at);
+    }
+
     pub fn started(&mut self, now: Instant) {
         self.restarts += u32::from(self.run > 0);
         self.run += 1;
+        (self.addresses, self.started_at) = Default::default();
         (self.up_since, self.checkup, self.ending) = (Some(now), Checkup::Starting, None);
         self.succeeded();
     }

@@ -16,6 +16,7 @@ use crate::protocol::spec::ImageRef;
 use crate::protocol::workload::{WorkloadState, WorkloadStatus};
 use crate::sys::task::{self, Task};
 use futures_util::future::join_all;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
@@ -29,6 +30,7 @@ const ACTIONS_AT_ONCE: usize = 4;
 enum News {
     Fetched(ImageRef, Result<bool, Fault>),
     Checked(InstanceId, u32, Checkup),
+    Located(InstanceId, u32, u16, SocketAddr),
 }
 
 /// Attempts at one thing that keeps failing.
@@ -182,6 +184,7 @@ impl<R: Runtime> Worker<R> {
             Some(news) = self.news.1.recv() => {
                 match news {
                     News::Checked(id, run, checkup) => self.workload.checked(&id, run, checkup, Instant::now()),
+                    News::Located(id, run, port, address) => self.workload.located(&id, run, port, address),
                     News::Fetched(image, outcome) => {
                         self.jobs.retain(|(job, _)| job.image().as_ref() != Some(&image));
                         self.workload.fetched(&image, outcome, Instant::now());
@@ -211,6 +214,7 @@ impl<R: Runtime> Worker<R> {
         for (level, reason, message) in self.workload.take_events() {
             self.event(level, reason, &message);
         }
+        self.shared.status.set_services(&self.name, self.workload.services());
         let status = self.workload.status();
         if status == self.reported {
             return;
@@ -242,6 +246,20 @@ async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mpsc::Sender<N
         Job::Fetch { instance, limit } => {
             let outcome = shared.images.fetch(&shared.runtime, &instance, limit).await;
             tell(News::Fetched(instance.shape.container.image.exact(), outcome)).await;
+        }
+        Job::Locate { instance, run } => {
+            for port in instance.shape.container.tunnel.values().copied() {
+                for failures in 0.. {
+                    match shared.runtime.reach(&instance, port).await {
+                        Ok(reach) => {
+                            tell(News::Located(instance.id.clone(), run, port, reach.address))
+                                .await;
+                            break;
+                        }
+                        Err(_) => tokio::time::sleep(RETRY.delay(failures)).await,
+                    }
+                }
+            }
         }
         Job::Probe { instance, run, allowance } => {
             let probe = Probe { runtime: &shared.runtime, instance: &instance, allowance };

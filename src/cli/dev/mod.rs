@@ -3,11 +3,12 @@
 mod podman;
 mod process;
 mod sample;
+mod tunnel;
 
 use super::devices;
 use super::output::{self, Format};
 use crate::config::Config;
-use crate::control::context::{Contexts, HOME_VARIABLE};
+use crate::control::context::{Context as Saved, Contexts, HOME_VARIABLE};
 use crate::control::watch::FleetWatch;
 use crate::control::{Fleet, Target};
 use crate::net::nats::{Credentials, Endpoint, NatsUrl, SecretSource};
@@ -79,7 +80,11 @@ impl Demo<'_> {
         let target =
             Target { nats: start_server(self.folder, processes).await?, fleet: self.fleet.clone() };
         Fleet::connect(&target).await?.create_streams().await?;
-        Contexts::at(self.folder).save(&"dev".parse().map_err(Error::msg)?, &target)?;
+        let keys = self.folder.join("keys");
+        let gateway = tunnel::start_gateway(&keys, processes).await?;
+        let context =
+            Saved { target: target.clone(), gateway: Some(gateway), authority: Some(keys) };
+        Contexts::at(self.folder).save(&"dev".parse().map_err(Error::msg)?, &context)?;
         let socket = self.podman.start(processes).await.map(|()| self.podman.socket());
         let socket = socket
             .inspect_err(|cause| {
@@ -87,13 +92,14 @@ impl Demo<'_> {
             })
             .ok();
         for number in 1..=self.devices {
-            start_agent(number, &target, socket.clone(), self.folder, processes)?;
+            start_agent(number, &context, socket.clone(), self.folder, processes)?;
         }
         let mut watch = FleetWatch::load(&target, None).await?;
         while watch.view.devices().count() < self.devices.into() {
             processes.check()?;
             let _ = timeout(Duration::from_millis(100), watch.next()).await;
         }
+        tunnel::wait_for(&context, self.devices.into()).await?;
         let port = match socket {
             Some(_) => sample::deploy(&target, self.folder).await?,
             None => None,
@@ -132,16 +138,16 @@ async fn start_server(folder: &Path, processes: &mut Processes) -> Result<Endpoi
 
 fn start_agent(
     number: u8,
-    target: &Target,
+    context: &Saved,
     runtime_socket: Option<PathBuf>,
     folder: &Path,
     processes: &mut Processes,
 ) -> Result<()> {
     let id = format!("demo-{number}");
-    let home = folder.join(&id);
+    let (home, target) = (folder.join(&id), &context.target);
     let places = [("paris", "edge"), ("paris", "lab"), ("oslo", "edge")];
     let (site, tier) = places[usize::from(number - 1) % places.len()];
-    let config = Config {
+    let mut config = Config {
         heartbeat_interval: Duration::from_secs(5),
         fleet: target.fleet.clone(),
         runtime_enabled: runtime_socket.is_some(),
@@ -151,6 +157,7 @@ fn start_agent(
         ..Config::new(id.parse().map_err(Error::msg)?, target.nats.clone())
     };
     fs::create_dir(&home)?;
+    tunnel::equip(&mut config, context, &home)?;
     atomic::write(
         &home.join("config.toml"),
         config.render(Secrets::Included).as_bytes(),
@@ -173,7 +180,9 @@ The fleet is up. In another terminal:
   fleetctl get devices -l site=paris -o wide
   fleetctl describe device demo-1
   echo 'colour = \"red\"' >> \"${HOME_VARIABLE}/demo-1/config.toml\"
-{workloads}  fleetctl get devices --watch
+{workloads}  fleetctl get tunnels
+  printf 'GET /readyz HTTP/1.0\\r\\n\\r\\n' | fleetctl connect demo-1 health
+  fleetctl get devices --watch
   fleetctl get events
 
 Ctrl-C stops everything and removes the folder."

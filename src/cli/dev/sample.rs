@@ -21,6 +21,7 @@ image = "{IMAGE}"
 command = {command}
 ports = ["127.0.0.1::80"]
 health = {{ http = "/", port = 80 }}
+tunnel = {{ http = 80 }}
 stop_timeout = 0
 files."/www/index.html" = {{ text = "Hello from ${{device.id}} in ${{label.site}}\n", template = true }}
 "#
@@ -55,6 +56,7 @@ pub fn next_steps(port: u16) -> String {
     format!(
         "  curl http://127.0.0.1:{port}
   fleetctl get pods
+  fleetctl port-forward demo-1 8080:web.http
   fleetctl apply -f \"${HOME_VARIABLE}/broken.toml\" --wait || fleetctl describe deployment web
 "
     )

@@ -112,6 +112,7 @@ fn container<'a>(
                 one.folders.append(&mut each(field, |item| fields::target(item, item.text()?)))
             }
             "ports" => one.ports = each(field, Field::parse),
+            "tunnel" => one.tunnel = named(field, |_, port| port.number()),
             "volumes" => one.volumes = each(field, Field::parse),
             "tmpfs" => one.tmpfs = each(field, fields::tmpfs),
             "network" => {

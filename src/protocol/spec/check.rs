@@ -248,6 +248,19 @@ impl<'a> Check<'a> {
             self.need(one.ports.is_empty(), "ports", why);
             self.need(one.networks.is_empty(), "networks", why);
         }
+        for (name, port) in &one.tunnel {
+            self.need(
+                *port > 0 && one.network != NetworkMode::None,
+                "tunnel",
+                format_args!("{name} needs a network, and a port from 1"),
+            );
+            let shared = self
+                .spec
+                .containers
+                .iter()
+                .any(|(other, theirs)| other < self.name && theirs.tunnel.contains_key(name));
+            self.need(!shared, "tunnel", format_args!("another container has the name {name} too"));
+        }
         for (name, attachment) in &one.networks {
             let network = self.spec.networks.get(name);
             let known = network.is_some() || name.as_str() == DEFAULT_NETWORK;

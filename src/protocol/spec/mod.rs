@@ -17,7 +17,7 @@ pub use needs::Surroundings;
 pub use port::{Port, Transport};
 pub use values::{Capability, ContainerPath, Cpus, Limit, Size, Span, Subnet};
 
-use super::names::{ContainerName, NetworkName, SecretName, checked_name};
+use super::names::{ContainerName, NetworkName, PortName, SecretName, checked_name};
 use super::stored::{Blob, Stored};
 use crate::sys::digest;
 use serde::{Deserialize, Serialize};
@@ -94,6 +94,8 @@ sparse!(Container {
     /// Paths that hold nothing but the `files` under them.
     folders: BTreeSet<ContainerPath>,
     ports: Vec<Port>,
+    /// Ports that the tunnel may reach.
+    tunnel: BTreeMap<PortName, u16>,
     volumes: Vec<Mount>,
     /// `PATH[:OPTIONS]`.
     tmpfs: Vec<String>,
@@ -238,7 +240,11 @@ impl Container {
 
     /// The ports that the agent itself connects to.
     pub fn reached_ports(&self) -> BTreeSet<u16> {
-        self.health.iter().filter_map(|health| health.port.or(health.tcp)).collect()
+        self.health
+            .iter()
+            .filter_map(|health| health.port.or(health.tcp))
+            .chain(self.tunnel.values().copied())
+            .collect()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Starts real processes in temporary folders, and polls for what they should do.
 
 mod agent;
+mod hub;
 mod nats;
 mod net;
 mod pki;
@@ -8,9 +9,11 @@ mod podman;
 mod process;
 mod registry;
 mod rig;
+mod sshd;
 mod wire;
 
 pub use agent::*;
+pub use hub::*;
 pub use nats::*;
 pub use net::*;
 pub use pki::*;
@@ -19,6 +22,7 @@ pub use process::*;
 pub use registry::*;
 pub use rig::*;
 pub use rustix::process::Signal;
+pub use sshd::*;
 pub use wire::*;
 
 use std::path::{Path, PathBuf};

@@ -57,13 +57,18 @@ pub enum Job {
         run: u32,
         allowance: Duration,
     },
+    /// Finds where the ports that it offers to the tunnel are.
+    Locate {
+        instance: Instance,
+        run: u32,
+    },
 }
 
 impl Job {
     pub fn image(&self) -> Option<ImageRef> {
         match self {
             Self::Fetch { instance, .. } => Some(instance.shape.container.image.exact()),
-            Self::Probe { .. } => None,
+            _ => None,
         }
     }
 
@@ -80,6 +85,10 @@ impl Job {
                 (&ours.id, run, &ours.shape.container.health)
                     == (&theirs.id, same, &theirs.shape.container.health)
             }
+            (
+                Self::Locate { instance: ours, run },
+                Self::Locate { instance: theirs, run: same },
+            ) => (&ours.id, run) == (&theirs.id, same),
             _ => false,
         }
     }
@@ -202,10 +211,13 @@ impl Workload {
         (self.seen_at, self.acted) = (Some(now), false);
         for instance in self.running.clone() {
             let (life, container) = (self.life(&instance.id), &instance.shape.container);
+            let started_at =
+                self.found.iter().find(|one| one.id == instance.id).map_or(0, |one| one.started_at);
             let reordered = self.reordered;
             let unseen = self.same_boot && self.finished(&instance.id).is_none();
             let track = self.track_mut(&instance.id);
             track.see(life, container.stop_timeout(), watched, now);
+            track.see_start(started_at, now);
             // A job that ended while the agent was not running.
             if let Some(Life::Exited(code)) = life
                 && (track.run == 0 && unseen)
@@ -302,7 +314,20 @@ impl Workload {
             let allowance = allowance.max(start_period.map(|span| span.0).unwrap_or_default());
             Some(Job::Probe { instance: instance.clone(), run: track.run, allowance })
         });
-        fetch(&self.running).into_iter().chain(fetch(&self.staged)).chain(probes).collect()
+        let locates =
+            self.running.iter().filter(|one| !one.shape.container.tunnel.is_empty()).filter_map(
+                |instance| {
+                    let track =
+                        self.tracks.get(&instance.id).filter(|track| track.up_since.is_some())?;
+                    Some(Job::Locate { instance: instance.clone(), run: track.run })
+                },
+            );
+        fetch(&self.running)
+            .into_iter()
+            .chain(fetch(&self.staged))
+            .chain(probes)
+            .chain(locates)
+            .collect()
     }
 
     pub fn take_events(&mut self) -> Vec<(Level, &'static str, String)> {

@@ -8,6 +8,7 @@ use crate::agent::workloads::track::{Checkup, Ending, RETRY, Trouble};
 use crate::protocol::event::Level;
 use crate::protocol::spec::{ImageRef, Restart};
 use crate::sys::text;
+use std::net::SocketAddr;
 use tokio::time::Instant;
 
 /// A reason is repeated in each heartbeat, so each of its two parts is kept short.
@@ -113,6 +114,12 @@ impl Workload {
             track.ending = Some((Ending::Unhealthy(cause.clone()), now));
         }
         track.checkup = checkup;
+    }
+
+    pub fn located(&mut self, id: &InstanceId, run: u32, port: u16, address: SocketAddr) {
+        if let Some(track) = self.tracks.get_mut(id).filter(|track| track.run == run) {
+            track.addresses.insert(port, address);
+        }
     }
 
     pub fn examined(&mut self, id: &InstanceId, remains: Remains, now: Instant) {

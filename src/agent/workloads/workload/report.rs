@@ -2,6 +2,7 @@
 
 use super::{Saved, Workload};
 use crate::agent::runtime::{Instance, Life};
+use crate::agent::status::Services;
 use crate::agent::workloads::progress::Wanted;
 use crate::agent::workloads::track::{Checkup, Trouble};
 use crate::protocol::names::ContainerName;
@@ -39,6 +40,23 @@ impl Workload {
                 .map(|one| self.pod(one))
                 .collect(),
         })
+    }
+
+    pub fn services(&self) -> Services {
+        let mut services = Services::new();
+        for instance in &self.running {
+            let track = self
+                .tracks
+                .get(&instance.id)
+                .filter(|track| track.up_since.is_some() && self.is_ready(instance));
+            for (name, port) in &instance.shape.container.tunnel {
+                services
+                    .entry(name.clone())
+                    .or_default()
+                    .extend(track.and_then(|track| track.addresses.get(port)));
+            }
+        }
+        services
     }
 
     fn verdict(&self) -> Verdict {

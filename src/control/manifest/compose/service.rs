@@ -94,8 +94,12 @@ pub fn read<'a>(
     }
     table.get("deploy").iter().for_each(|field| deploy(&mut one, field));
     let ours = table.section(EXTENSION);
-    ours.refuse_unknown(&["registry_secret"], |_| None);
+    ours.refuse_unknown(&["registry_secret", "tunnel"], |_| None);
     one.registry_secret = ours.get("registry_secret").and_then(|field| field.parse());
+    one.tunnel = ours
+        .get("tunnel")
+        .map(|field| fields::named(&field, |_, port| port.number()))
+        .unwrap_or_default();
     one.replicas.take_if(|count| *count == 1);
     Some(one)
 }

@@ -1,0 +1,143 @@
+//! Connects to the gateway, as a device, as an operator or for plain HTTPS. It is always verified.
+
+use super::socket::{Socket, TLS_BUFFER};
+use super::wire;
+use crate::config::tunnel::{Access, Keys};
+use crate::net::address::HttpsUrl;
+use crate::net::tls::TlsFault;
+use crate::net::{http_client, proxy};
+use crate::sys::text;
+use bytes::Bytes;
+use hyper::header::HOST;
+use hyper::{Request, StatusCode};
+use rustls::pki_types::ServerName;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::AsyncReadExt;
+use tokio_rustls::TlsConnector;
+
+/// From the DNS lookup to the gateway's first word.
+const DEADLINE: Duration = Duration::from_secs(20);
+const MAX_GREETING_BYTES: usize = 1024;
+const MAX_PAGE_BYTES: usize = 64 << 20;
+const CHECK_GATEWAY: &str =
+    "check the URL, that `fleetctl serve --gateway` is running, and any firewall or proxy between";
+
+pub(super) type Link = tokio_rustls::client::TlsStream<Socket>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    Files,
+    Unreachable,
+    Tls,
+    Rejected,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{cause}; {fix}")]
+pub struct DialError {
+    pub fault: Fault,
+    pub cause: String,
+    pub fix: &'static str,
+}
+
+impl DialError {
+    pub(super) fn unreachable(url: &HttpsUrl, cause: impl std::fmt::Display) -> Self {
+        Self { fault: Fault::Unreachable, cause: format!("{url}: {cause}"), fix: CHECK_GATEWAY }
+    }
+
+    fn explain(url: &HttpsUrl, error: &io::Error) -> Self {
+        let tls = error.get_ref().and_then(|inner| inner.downcast_ref());
+        match TlsFault::find(error) {
+            _ if matches!(
+                tls,
+                Some(rustls::Error::AlertReceived(rustls::AlertDescription::NoApplicationProtocol))
+            ) =>
+            {
+                Self::foreign(url)
+            }
+            Some(TlsFault { cause, fix }) => {
+                Self { fault: Fault::Tls, cause: format!("{url}: {cause}"), fix }
+            }
+            None if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Self::unreachable(url, "it closed the connection")
+            }
+            None => Self::unreachable(url, text::chain(error)),
+        }
+    }
+
+    fn foreign(url: &HttpsUrl) -> Self {
+        let fix =
+            "only `fleetctl serve --gateway` will do, and nothing in front of it may end the TLS";
+        Self { fault: Fault::Tls, cause: format!("{url}: this is not a fleet gateway"), fix }
+    }
+}
+
+pub fn load(access: &Access) -> Result<Keys, DialError> {
+    let fix = "put a PEM file with a certificate and its key there, readable by this user";
+    access.load().map_err(|error| DialError { fault: Fault::Files, cause: error.to_string(), fix })
+}
+
+async fn in_time<T>(
+    url: &HttpsUrl,
+    work: impl Future<Output = io::Result<T>>,
+) -> Result<T, DialError> {
+    let outcome = tokio::time::timeout(DEADLINE, work).await;
+    outcome
+        .map_err(|_| DialError::unreachable(url, "no answer in time"))?
+        .map_err(|error| DialError::explain(url, &error))
+}
+
+async fn handshake(url: &HttpsUrl, keys: &Keys, protocol: &[u8]) -> io::Result<Link> {
+    let mut config = keys.tls.clone();
+    config.alpn_protocols = vec![protocol.into()];
+    let name = ServerName::try_from(url.0.host.clone()).map_err(io::Error::other)?;
+    let socket = Socket::new(proxy::connect(url).await?);
+    let mut link = TlsConnector::from(Arc::new(config)).connect(name, socket).await?;
+    link.get_mut().1.set_buffer_limit(TLS_BUFFER);
+    Ok(link)
+}
+
+/// A connection that the gateway has let in. In TLS 1.3, only the first read tells whether it has.
+pub(super) async fn enter(url: &HttpsUrl, keys: &Keys, protocol: &[u8]) -> Result<Link, DialError> {
+    let greeted = in_time(url, async {
+        let (mut link, mut greeting) = (handshake(url, keys, protocol).await?, Vec::new());
+        if link.get_ref().1.alpn_protocol().is_none() {
+            return Ok(None);
+        }
+        while greeting.len() < MAX_GREETING_BYTES && greeting.last() != Some(&b'\n') {
+            greeting.push(link.read_u8().await?);
+        }
+        Ok(Some((link, greeting)))
+    });
+    let (link, greeting) = greeted.await?.ok_or_else(|| DialError::foreign(url))?;
+    match String::from_utf8_lossy(&greeting).trim_end() {
+        wire::WELCOME => Ok(link),
+        reason => {
+            let cause = format!("{url} refuses this certificate: {}", text::escape(reason));
+            Err(DialError {
+                fault: Fault::Rejected,
+                cause,
+                fix: "use one that was issued for this purpose and is not denied",
+            })
+        }
+    }
+}
+
+/// The status and body of a page of the gateway's.
+pub async fn get(
+    url: &HttpsUrl,
+    keys: &Keys,
+    path: &str,
+) -> Result<(StatusCode, Vec<u8>), DialError> {
+    in_time(url, async {
+        let request = Request::get(path)
+            .header(HOST, url.0.to_string())
+            .body(Bytes::new())
+            .map_err(io::Error::other)?;
+        let reply = http_client::send(handshake(url, keys, wire::HTTPS).await?, request).await?;
+        Ok((reply.status, reply.whole(MAX_PAGE_BYTES).await?))
+    })
+    .await
+}

@@ -1,0 +1,256 @@
+//! The gateway: one TLS port for devices, operators and plain HTTPS, told apart by ALPN.
+
+mod pages;
+mod peer;
+mod sessions;
+mod visits;
+
+pub use pages::TUNNELS;
+pub use peer::{LivePolicy, Peer, Policy, Role};
+pub use sessions::Listing;
+
+use super::Traffic;
+use super::backlog::Backlog;
+use super::socket::{Socket, TLS_BUFFER};
+use super::wire::{self, Refusal};
+use crate::net::pem::Pem;
+use crate::net::{http, tls};
+use crate::sys::task::Task;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use hyper::StatusCode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+use rustls::ServerConfig;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::sign::SingleCertAndKey;
+use sessions::Sessions;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+/// Connections that have yet to finish their handshake, or their one page. The oldest makes room.
+const MAX_NEWCOMERS: usize = 1024;
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(15);
+/// Longer than a device gets to answer.
+const PAGE_DEADLINE: Duration = Duration::from_secs(20);
+/// For stalled readers, of all devices together.
+const BACKLOG_BYTES: usize = 128 << 20;
+
+type Link = tokio_rustls::server::TlsStream<Socket>;
+
+#[derive(Default)]
+struct Meters {
+    handshakes: Counter,
+    turned_away: Counter,
+    streams: Counter,
+    refused: Counter,
+    open: Gauge,
+    traffic: Traffic,
+}
+
+pub struct Gateway {
+    policy: LivePolicy,
+    ping_interval: Duration,
+    sessions: Sessions,
+    backlog: Arc<Backlog>,
+    meters: Meters,
+}
+
+/// A client's certificate is optional at the handshake, but one that is shown must be valid.
+pub fn tls_config(identity: &Path, ca: &Path) -> Result<Arc<ServerConfig>, tls::TlsSetupError> {
+    let (identity, ca) = (Pem::read(identity)?, Pem::read(ca)?);
+    let clients =
+        WebPkiClientVerifier::builder_with_provider(tls::roots(&ca)?.into(), tls::provider());
+    let mut config = ServerConfig::builder_with_provider(tls::provider())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(
+            clients.allow_unauthenticated().build().map_err(|error| ca.error(error))?,
+        )
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(tls::identity(&identity, &identity)?)));
+    config.alpn_protocols = [wire::DEVICE, wire::OPERATOR, wire::HTTPS].map(Vec::from).into();
+    // A resumed session would skip the check of the certificate's dates.
+    (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    Ok(Arc::new(config))
+}
+
+/// Runs a connection until it ends, or until `watching` gives a reason to end it. A busy connection
+/// wakes its task all the time, and this polls the watchers only when one of their own has woken.
+async fn drive<T>(connection: impl Future, watching: impl Future<Output = T>) -> Option<T> {
+    let mut watching: FuturesUnordered<_> = [watching].into_iter().collect();
+    tokio::select! {
+        biased;
+        reason = watching.next() => reason,
+        _ = connection => None,
+    }
+}
+
+impl Gateway {
+    pub fn new(policy: LivePolicy, ping_interval: Duration) -> Arc<Self> {
+        let backlog = Arc::new(Backlog::new(BACKLOG_BYTES));
+        Arc::new(Self {
+            policy,
+            ping_interval,
+            sessions: Sessions::default(),
+            backlog,
+            meters: Meters::default(),
+        })
+    }
+
+    pub fn open_streams(&self) -> usize {
+        self.meters.open.get().unsigned_abs() as usize
+    }
+
+    /// Each handshake uses `tls` as it is then. Dropping this ends every session.
+    pub async fn serve(
+        self: Arc<Self>,
+        listener: TcpListener,
+        tls: watch::Receiver<Arc<ServerConfig>>,
+    ) -> Infallible {
+        let (mut newcomers, mut sessions) = (VecDeque::<Task>::new(), JoinSet::new());
+        let (admit, mut admitted) = mpsc::channel::<(Box<Link>, Peer, SocketAddr)>(16);
+        loop {
+            tokio::select! {
+                Some(_) = sessions.join_next() => {}
+                Some((link, peer, address)) = admitted.recv() => {
+                    let gateway = self.clone();
+                    match peer.role {
+                        Role::Device => sessions.spawn(async move { sessions::host(&gateway, *link, peer, address).await }),
+                        Role::Operator => sessions.spawn(async move { visits::host(&gateway, *link, peer, address).await }),
+                    };
+                }
+                (stream, address) = http::accept(&listener) => {
+                    newcomers.retain(|task| !task.has_ended());
+                    if newcomers.len() == MAX_NEWCOMERS {
+                        newcomers.pop_front();
+                        self.meters.turned_away.inc();
+                    }
+                    let (gateway, admit, tls) = (self.clone(), admit.clone(), tls.borrow().clone());
+                    let address = SocketAddr::new(address.ip().to_canonical(), address.port());
+                    newcomers.push_back(Task::spawn(async move {
+                        if let Some((link, peer)) = gateway.receive(stream, address, tls).await {
+                            let _ = admit.send((Box::new(link), peer, address)).await;
+                        }
+                    }));
+                    // A burst of arrivals must not push out those that never had their turn.
+                    tokio::task::yield_now().await;
+                }
+            }
+        }
+    }
+
+    /// Gives the connection back if it is to be a session.
+    async fn receive(
+        &self,
+        stream: TcpStream,
+        address: SocketAddr,
+        tls: Arc<ServerConfig>,
+    ) -> Option<(Link, Peer)> {
+        let handshake = timeout(
+            HANDSHAKE_DEADLINE,
+            TlsAcceptor::from(tls).accept(Socket::new(stream)).into_fallible(),
+        );
+        let mut link = match handshake.await {
+            Ok(Ok(link)) => link,
+            failed => {
+                self.meters.turned_away.inc();
+                let (error, mut socket) = failed.ok()?.err()?;
+                match tls::TlsFault::find(&error)
+                    .filter(|_| error.to_string().contains("certificate"))
+                {
+                    Some(_) => tracing::info!(%address, %error, "handshake failed"),
+                    None => tracing::debug!(%address, %error, "handshake failed"),
+                }
+                // Closing with something unread would reset the connection, and lose our alert.
+                let _ = socket.shutdown().await;
+                let _ = timeout(
+                    Duration::from_secs(2),
+                    tokio::io::copy(&mut socket, &mut tokio::io::sink()),
+                )
+                .await;
+                return None;
+            }
+        };
+        self.meters.handshakes.inc();
+        link.get_mut().1.set_buffer_limit(TLS_BUFFER);
+        let peer = self.identify(&link);
+        let role = match link.get_ref().1.alpn_protocol() {
+            Some(wire::DEVICE) => Role::Device,
+            Some(wire::OPERATOR) => Role::Operator,
+            _ => {
+                let _ = timeout(
+                    PAGE_DEADLINE,
+                    http::answer_one(link, |uri| self.page(uri, peer.as_ref())),
+                )
+                .await;
+                return None;
+            }
+        };
+        let peer =
+            peer.map_err(|refusal| refusal.reason).and_then(|peer| match peer.role == role {
+                true => Ok(peer),
+                false => Err(format!("it is that of {peer}, and this needs the role {role}")),
+            });
+        if let Err(reason) = &peer {
+            self.meters.turned_away.inc();
+            tracing::info!(%address, reason, "certificate refused");
+        }
+        let greeting =
+            format!("{}\n", peer.as_ref().map_or_else(String::as_str, |_| wire::WELCOME));
+        let greet = async { link.write_all(greeting.as_bytes()).await.and(link.flush().await) };
+        timeout(HANDSHAKE_DEADLINE, greet).await.ok()?.ok()?;
+        Some((link, peer.ok()?))
+    }
+
+    fn identify(&self, link: &Link) -> Result<Peer, Refusal> {
+        let certificate = link.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let certificate = certificate.ok_or_else(|| {
+            Refusal::new(StatusCode::UNAUTHORIZED, "this needs a client certificate")
+        })?;
+        let admitted =
+            Peer::of(certificate).and_then(|peer| self.policy.borrow().admit(&peer).map(|()| peer));
+        admitted.map_err(|reason| Refusal::new(StatusCode::FORBIDDEN, reason))
+    }
+
+    pub fn register_metrics(&self, registry: &mut Registry) {
+        let (registry, meters) = (registry.sub_registry_with_prefix("gateway"), &self.meters);
+        for (name, help, value) in [
+            ("devices", "Devices with a tunnel", self.sessions.count()),
+            ("streams_open", "Visitors' streams now", self.open_streams()),
+            ("backlog_bytes", "Held for readers that are behind", self.backlog.bytes()),
+        ] {
+            registry.register(name, help, ConstGauge::new(value as i64));
+        }
+        for (name, help, counter) in [
+            ("handshakes", "TLS handshakes completed", &meters.handshakes),
+            (
+                "turned_away",
+                "Connections that failed, were refused, or made room for newer ones",
+                &meters.turned_away,
+            ),
+            ("streams", "Streams that were opened and have ended", &meters.streams),
+            ("streams_refused", "Streams that could not be opened", &meters.refused),
+            (
+                "to_device_bytes",
+                "Carried to devices by streams that have ended",
+                &meters.traffic.sent,
+            ),
+            (
+                "from_device_bytes",
+                "Carried from devices by streams that have ended",
+                &meters.traffic.received,
+            ),
+        ] {
+            registry.register(name, help, counter.clone());
+        }
+    }
+}

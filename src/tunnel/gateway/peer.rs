@@ -1,0 +1,88 @@
+//! Who is at the other end of a connection, by a certificate that has been verified.
+
+use crate::net::certificate::{self, Attribute};
+use crate::protocol::names::DeviceId;
+use rustls::pki_types::CertificateDer;
+use std::fmt;
+use std::time::SystemTime;
+use tokio::sync::watch;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Device,
+    Operator,
+}
+
+impl Role {
+    /// The subject's organisational unit. Any certificate without the operator's is a device's.
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Device => "fleet-device",
+            Self::Operator => "fleet-operator",
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.unit().trim_start_matches("fleet-"))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Peer {
+    pub role: Role,
+    /// An operator's follows the same rule.
+    pub name: DeviceId,
+    pub issued: SystemTime,
+    pub expires: SystemTime,
+}
+
+impl Peer {
+    pub fn of(certificate: &CertificateDer<'_>) -> Result<Self, String> {
+        let [name] = &certificate::subject(certificate, Attribute::CommonName)[..] else {
+            return Err("its subject needs exactly one common name".into());
+        };
+        let is_operator =
+            certificate::subject(certificate, Attribute::Unit) == [Role::Operator.unit()];
+        let dates = certificate::not_before(certificate).zip(certificate::not_after(certificate));
+        let (issued, expires) = dates.ok_or("its dates can't be read")?;
+        Ok(Self {
+            role: if is_operator { Role::Operator } else { Role::Device },
+            name: name.parse()?,
+            issued,
+            expires,
+        })
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.role, self.name)
+    }
+}
+
+/// Decides who may stay, of those whom the authority has certified.
+pub trait Policy: Send + Sync {
+    fn admit(&self, peer: &Peer) -> Result<(), String>;
+}
+
+/// Each new policy is applied to the live sessions too.
+pub type LivePolicy = watch::Receiver<Box<dyn Policy>>;
+
+/// Resolves, with the reason, once `peer` may no longer stay.
+pub(super) async fn dismissed(mut policy: LivePolicy, peer: &Peer) -> String {
+    loop {
+        if let Err(reason) = policy.borrow_and_update().admit(peer) {
+            return reason;
+        }
+        let Ok(left) = peer.expires.duration_since(SystemTime::now()) else {
+            return "it has expired".into();
+        };
+        tokio::select! {
+            Ok(()) = policy.changed() => {}
+            // The wall clock may be set meanwhile.
+            () = tokio::time::sleep(left.min(std::time::Duration::from_hours(1))) => {}
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Visitors: operators' streams, and connections to a local listener. Each leaves an audit line.
+
+use super::peer::{self, Peer};
+use super::sessions::Session;
+use super::{Gateway, Link};
+use crate::protocol::names::{DeviceId, TargetName};
+use crate::tunnel::carry::{self, Break, Chunk, Traffic};
+use crate::tunnel::wire::{self, Refusal, tuned};
+use bytes::Bytes;
+use h2::server::SendResponse;
+use h2::{RecvStream, SendStream};
+use hyper::http::{Method, Request, Response, StatusCode};
+use std::fmt::Display;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use tokio::io::AsyncWrite;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+
+/// One stream, from its request to its audit line, which is written however it ends.
+struct Visit<'a> {
+    gateway: &'a Gateway,
+    who: &'a (dyn Display + Sync),
+    device: &'a DeviceId,
+    target: &'a TargetName,
+    started: Instant,
+    traffic: Traffic,
+    outcome: Option<Result<(), Break>>,
+}
+
+impl<'a> Visit<'a> {
+    fn begin(
+        gateway: &'a Gateway,
+        who: &'a (dyn Display + Sync),
+        device: &'a DeviceId,
+        target: &'a TargetName,
+    ) -> Self {
+        gateway.meters.open.inc();
+        Self {
+            gateway,
+            who,
+            device,
+            target,
+            started: Instant::now(),
+            traffic: Traffic::default(),
+            outcome: None,
+        }
+    }
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        let (meters, Traffic { sent, received }) = (&self.gateway.meters, &self.traffic);
+        let (outcome, counter): (&dyn Display, _) = match &self.outcome {
+            Some(Ok(())) => (&"closed", &meters.streams),
+            Some(Err(refusal @ Break::Refused(_))) => (refusal, &meters.refused),
+            Some(Err(cause)) => (cause, &meters.streams),
+            None => (&"cut off", &meters.streams),
+        };
+        counter.inc();
+        meters.open.dec();
+        meters.traffic.sent.inc_by(sent.get());
+        meters.traffic.received.inc_by(received.get());
+        tracing::info!(
+            target: "audit",
+            who = %self.who,
+            device = self.device.as_str(),
+            target = self.target.as_str(),
+            to_device = sent.get(),
+            from_device = received.get(),
+            millis = self.started.elapsed().as_millis() as u64,
+            %outcome,
+            "stream"
+        );
+    }
+}
+
+fn take_seat(session: &Session) -> Result<tokio::sync::SemaphorePermit<'_>, Refusal> {
+    let full = |_| {
+        Refusal::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            format_args!("the device has {} streams open already", wire::MAX_STREAMS),
+        )
+    };
+    session.seats.try_acquire().map_err(full)
+}
+
+impl Gateway {
+    /// Joins a local connection to a device's target. `who` names it in the audit line.
+    pub async fn forward(
+        &self,
+        socket: TcpStream,
+        who: &(dyn Display + Sync),
+        device: &DeviceId,
+        target: &TargetName,
+    ) {
+        let mut visit = Visit::begin(self, who, device, target);
+        let carrying = async {
+            let session = self.sessions.newest(device)?;
+            let _seat = take_seat(&session)?;
+            let (send, answer) = session.open(target)?;
+            carry::carry_socket(
+                socket,
+                send,
+                answer,
+                &session.lane,
+                [&session.traffic, &visit.traffic],
+            )
+            .await
+        };
+        visit.outcome = Some(carrying.await);
+    }
+
+    async fn relay(
+        &self,
+        who: &str,
+        request: Request<RecvStream>,
+        respond: &mut SendResponse<Chunk>,
+    ) -> Result<(), Refusal> {
+        let device = request
+            .headers()
+            .get(wire::WHOSE)
+            .and_then(|device| device.to_str().ok()?.parse().ok());
+        let target = request.uri().host().and_then(|target| target.parse().ok());
+        let named = device.zip(target).filter(|_| request.method() == Method::CONNECT);
+        let (device, target) = named
+            .ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "name a device and a target"))?;
+        if request.headers().contains_key(wire::PROBE) {
+            self.sessions.newest(&device)?.probe(&target).await?;
+            let _ = respond.send_response(Response::new(()), true);
+            return Ok(());
+        }
+        let (mut visit, body) = (Visit::begin(self, &who, &device, &target), request.into_body());
+        let relaying = async {
+            let session = self.sessions.newest(&device)?;
+            let _seat = take_seat(&session)?;
+            let ((send, answer), traffic) =
+                (session.open(&target)?, [&session.traffic, &visit.traffic]);
+            let up =
+                carry::download(body, Onward(send), &self.backlog, traffic.map(|one| &one.sent));
+            let down = async {
+                let answer = answer.await?;
+                let back = Onward(respond.send_response(Response::new(()), false)?);
+                carry::download(answer, back, &self.backlog, traffic.map(|one| &one.received)).await
+            };
+            // A write that fails here is a reset at the far end.
+            let far = |cause| if matches!(cause, Break::Local(_)) { Break::Remote } else { cause };
+            carry::both_ways(async { up.await.map_err(far) }, down).await
+        };
+        let outcome = relaying.await;
+        match visit.outcome.insert(outcome) {
+            Err(Break::Refused(refusal)) => Err(refusal.clone()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Holds an operator's connection until it ends. Its streams end with it.
+pub(super) async fn host(gateway: &Arc<Gateway>, link: Link, peer: Peer, address: SocketAddr) {
+    let hearing = link.get_ref().0.hearing();
+    let handshake = tuned!(h2::server::Builder::new()).handshake::<_, Chunk>(link);
+    let Ok(Ok(mut connection)) = timeout(wire::OPEN_DEADLINE, handshake).await else { return };
+    let silenced = hearing.silenced(connection.ping_pong(), gateway.ping_interval);
+    let (who, mut streams): (Arc<str>, _) =
+        (format!("{}@{address}", peer.name).into(), tokio::task::JoinSet::new());
+    let serving = async {
+        while let Some(Ok((request, mut respond))) = connection.accept().await {
+            while streams.try_join_next().is_some() {}
+            let (gateway, who) = (gateway.clone(), who.clone());
+            streams.spawn(async move {
+                if let Err(refusal) = gateway.relay(&who, request, &mut respond).await {
+                    let _ = respond.send_response(refusal.response(), true);
+                }
+            });
+        }
+    };
+    let watching = async {
+        tokio::select! {
+            () = silenced => {}
+            reason = peer::dismissed(gateway.policy.clone(), &peer) => tracing::info!(who = &*who, reason, "operator dismissed"),
+        }
+    };
+    if super::drive(serving, watching).await.is_none() {
+        // What an operator sent just before hanging up may still be on its way to the device.
+        streams.detach_all();
+    }
+}
+
+/// A stream to write on.
+struct Onward(SendStream<Chunk>);
+
+fn reset<T>(_: T) -> io::Error {
+    io::ErrorKind::ConnectionReset.into()
+}
+
+impl AsyncWrite for Onward {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let count = ready!(carry::poll_room(&mut self.0, cx)).map_err(reset)?.min(bytes.len());
+        Poll::Ready(
+            self.0
+                .send_data(Bytes::copy_from_slice(&bytes[..count]).into(), false)
+                .map(|()| count)
+                .map_err(reset),
+        )
+    }
+
+    /// There is nothing to flush, but this is when a reset would go unnoticed.
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(if self.0.poll_reset(cx).is_ready() { Err(reset(())) } else { Ok(()) })
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.0.send_data(Bytes::new().into(), true).map_err(reset))
+    }
+}

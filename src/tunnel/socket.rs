@@ -1,0 +1,150 @@
+//! The TCP connection under a tunnel: tuned, buffered while busy, and watched for silence.
+
+use h2::{Ping, PingPong};
+use socket2::SockRef;
+use std::cell::Cell;
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep_until, timeout};
+
+/// rustls reads 4 KiB at a time, which would be a system call each.
+const READ_BYTES: usize = 128 * 1024;
+/// What may wait unsent in the kernel. Beyond that, a keystroke would queue behind an upload.
+const UNSENT_BYTES: u32 = 16 * 1024;
+/// Lets rustls seal the largest frame at once. It holds no more than one, since `h2` flushes each.
+pub const TLS_BUFFER: Option<usize> = Some(128 * 1024);
+
+thread_local! {
+    /// Lent to whichever socket has something to read, so that an idle one holds no buffer.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+pub struct Socket {
+    stream: TcpStream,
+    buffer: Vec<u8>,
+    taken: usize,
+    hearing: Arc<Hearing>,
+}
+
+/// When a socket last received anything.
+pub struct Hearing {
+    start: Instant,
+    millis: AtomicU64,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream) -> Self {
+        let options = SockRef::from(&stream);
+        // Each only helps, and a kernel may lack or forbid it. BBR keeps its speed on a lossy link.
+        let _ = (options.set_tcp_nodelay(true), options.set_tcp_notsent_lowat(UNSENT_BYTES));
+        // On loopback nothing is lost, and its pacing would only cost time.
+        if stream.peer_addr().is_ok_and(|peer| !peer.ip().to_canonical().is_loopback()) {
+            let _ = options.set_tcp_congestion(b"bbr");
+        }
+        let hearing = Arc::new(Hearing { start: Instant::now(), millis: AtomicU64::new(0) });
+        Self { stream, buffer: Vec::new(), taken: 0, hearing }
+    }
+
+    pub fn hearing(&self) -> Arc<Hearing> {
+        self.hearing.clone()
+    }
+
+    fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        ready!(self.stream.poll_read_ready(cx))?;
+        let mut buffer = SPARE.take();
+        buffer.reserve_exact(READ_BYTES);
+        let read = pin!(self.stream.read_buf(&mut buffer)).poll(cx);
+        if buffer.is_empty() {
+            SPARE.set(buffer);
+        } else {
+            (self.buffer, self.taken) = (buffer, 0);
+            self.hearing.millis.store(self.hearing.start.elapsed().as_millis() as u64, Relaxed);
+        }
+        read
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        out: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.buffer.is_empty() && ready!(self.poll_fill(cx))? == 0 {
+            return Poll::Ready(Ok(()));
+        }
+        let end = self.buffer.len().min(self.taken + out.remaining());
+        out.put_slice(&self.buffer[self.taken..end]);
+        self.taken = end;
+        if end == self.buffer.len() {
+            self.buffer.clear();
+            SPARE.set(std::mem::take(&mut self.buffer));
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+impl Hearing {
+    fn last(&self) -> Instant {
+        self.start + Duration::from_millis(self.millis.load(Relaxed))
+    }
+
+    /// Pings after `interval` of silence, and resolves after as long again. Any byte counts as an
+    /// answer, since on a busy link the real one can be far behind.
+    pub async fn silenced(&self, pings: Option<PingPong>, interval: Duration) {
+        let Some(mut pings) = pings else { return std::future::pending().await };
+        loop {
+            let last = self.last();
+            sleep_until(last + interval).await;
+            if self.last() != last {
+                continue;
+            }
+            let (mut pong, mut last) = (pin!(pings.ping(Ping::opaque())), last);
+            loop {
+                match timeout(interval, &mut pong).await {
+                    Ok(Ok(_)) => break,
+                    // The connection has ended, and its owner is about to learn why.
+                    Ok(Err(_)) => return std::future::pending().await,
+                    Err(_) if self.last() == last => return,
+                    Err(_) => last = self.last(),
+                }
+            }
+        }
+    }
+}
