@@ -68,7 +68,12 @@ fn wrk(port: u16, flags: &[&str]) -> f64 {
         .unwrap()
 }
 
+/// In a namespace of its own, since the host's firewall rules would cost more than a tunnel does.
 pub fn loopback() {
+    Link::new(None).at(0, on_loopback);
+}
+
+fn on_loopback() {
     fleet_agent::sys::limits::allow_many_files();
     let (dir, web, (_iperf, bulk)) = (Dir::new(), free_port(), iperf_server());
     let settings = format!(

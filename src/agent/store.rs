@@ -6,6 +6,7 @@
 use super::Status;
 use crate::protocol::condition::Code;
 use crate::protocol::event::Level;
+use crate::sys::gather::Gather;
 use crate::sys::{atomic, digest, task, text};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -111,7 +112,7 @@ impl Documents {
         let files = self.store.names().unwrap_or_default();
         let stem =
             |file: &String| COPIES.iter().find_map(|end| file.strip_suffix(end)).map(Into::into);
-        files.iter().filter_map(stem).collect()
+        files.iter().filter_map(stem).gather()
     }
 
     /// The first sound copy, which then replaces the other if they differ.

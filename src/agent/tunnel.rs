@@ -7,6 +7,7 @@ use crate::protocol::condition::Code;
 use crate::protocol::event::Level;
 use crate::protocol::names::DeviceId;
 use crate::protocol::permission::Permission;
+use crate::sys::gather::Gather;
 use crate::tunnel::device::{Client, Target, Targets};
 use crate::tunnel::dial::{DialError, Fault};
 use tokio::sync::watch;
@@ -24,7 +25,7 @@ pub fn own_targets(tunnel: &Tunnel) -> Targets {
             .targets
             .iter()
             .map(|(name, place)| (name.to_string(), Target::Host(place.clone())))
-            .collect(),
+            .gather(),
     )
 }
 

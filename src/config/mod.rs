@@ -19,6 +19,7 @@ use crate::net::nats::Endpoint;
 use crate::protocol::labels::{self, Labels};
 use crate::protocol::names::{DeviceId, FleetName};
 use crate::protocol::permission::Permission;
+use crate::sys::gather::Gather;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -72,7 +73,8 @@ impl Config {
             (labels::OS, std::env::consts::OS),
             (labels::DEVICE_ID, self.device_id.as_str()),
         ];
-        let mut all = Labels::from(built_in.map(|(key, value)| (key.into(), value.into())));
+        let mut all: Labels =
+            built_in.into_iter().map(|(key, value)| (key.into(), value.into())).gather();
         all.extend(self.labels.clone());
         all
     }

@@ -6,6 +6,7 @@ use crate::net::address::{HostPort, HttpsUrl};
 use crate::net::pem::Pem;
 use crate::net::tls::{self, TlsSetupError};
 use crate::protocol::names::PortName;
+use crate::sys::gather::Gather;
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
 use std::collections::BTreeMap;
@@ -100,7 +101,7 @@ impl Tunnel {
         let targets = targets
             .entries()
             .filter_map(|(name, field)| field.check(name.parse()).zip(field.parse()))
-            .collect();
+            .gather();
         let ping_interval =
             table.get("ping_interval").and_then(|field| field.duration(PING_INTERVALS));
         let access = Access::read(table)?;

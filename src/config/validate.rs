@@ -5,6 +5,8 @@ use super::tunnel::{self, Tunnel};
 use super::{Config, endpoint, hardware_id};
 use crate::protocol::labels::{self, Labels, MAX_LABELS};
 use crate::protocol::names::DeviceId;
+use crate::protocol::permission::Permission;
+use crate::sys::gather::Gather;
 use crate::sys::text;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -35,7 +37,7 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     let interval = agent.get("heartbeat_interval").and_then(|field| field.duration(intervals));
     let state_dir = agent.get("state_dir").and_then(|field| field.path());
     let allow = agent.get("allow").map(|field| field.list()).unwrap_or_default();
-    let allow = allow.iter().filter_map(|word| word.parse()).collect();
+    let allow = allow.iter().filter_map(|word| word.parse::<Permission>()).gather();
     let health_listen = root.section("health").get("listen").and_then(|field| field.parse());
     let runtime_socket = root.section("runtime").get("socket").and_then(|field| socket(&field));
     let tunnel = root.get("tunnel").and_then(|field| Tunnel::read(&field.map(), open_files));
@@ -89,5 +91,5 @@ fn labels(table: &Table<'_>, device_id: Option<&DeviceId>) -> Labels {
         }
         Some((key.to_owned(), value.to_owned()))
     });
-    labels.collect()
+    labels.gather()
 }

@@ -1,11 +1,12 @@
 //! Kubernetes' label selectors, plus `*` for every device.
 
 use super::labels::{self, Labels};
+use crate::sys::gather::Gather;
 use crate::sys::text::quote;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fmt;
-use std::iter::Peekable;
+use std::iter::{Peekable, once};
 use std::str::FromStr;
 
 const MAX_SELECTOR_BYTES: usize = 4096;
@@ -108,8 +109,8 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<I> {
         let test = match self.0.next_if(|token| !negated && *token != ",") {
             None if negated => Test::Absent,
             None => Test::Exists,
-            Some("=" | "==") => Test::In([self.value()?].into()),
-            Some("!=") => Test::NotIn([self.value()?].into()),
+            Some("=" | "==") => Test::In(once(self.value()?).gather()),
+            Some("!=") => Test::NotIn(once(self.value()?).gather()),
             Some("in") => Test::In(self.values()?),
             Some("notin") => Test::NotIn(self.values()?),
             Some(">") => Test::Above(self.number()?),
@@ -132,7 +133,7 @@ impl<'a, I: Iterator<Item = &'a str>> Parser<I> {
 
     fn values(&mut self) -> Result<BTreeSet<String>, String> {
         self.expect("(", "a list such as (a,b)")?;
-        let mut values = BTreeSet::from([self.value()?]);
+        let mut values: BTreeSet<_> = once(self.value()?).gather();
         while self.0.next_if_eq(&",").is_some() {
             values.insert(self.value()?);
         }

@@ -3,6 +3,7 @@
 pub mod atomic;
 pub mod clock;
 pub mod digest;
+pub mod gather;
 pub mod kernel;
 pub mod limits;
 pub mod logging;

@@ -2,6 +2,7 @@
 //! half-close passes through. An idle stream holds no buffer.
 
 use super::backlog::Backlog;
+use super::chunk::{self, Chunk};
 use super::wire::{MAX_FRAME, Refusal};
 use bytes::{Buf, Bytes};
 use h2::{RecvStream, SendStream};
@@ -16,14 +17,13 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWrite, Interest};
 use tokio::net::TcpStream;
 use tokio::net::tcp::ReadHalf;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
 const SMALLEST_READ: usize = 2048;
 /// A frame can't be interrupted, so on a slow link a larger one would delay the other streams.
 /// With its header it fills one TLS record.
 const SLOW_READ: usize = 16 * 1024 - 9;
-const FAST_READ: usize = MAX_FRAME as usize - 9;
 /// A link is fast while it takes each frame within this.
 const FAST: Duration = Duration::from_millis(2);
 /// What all of a connection's streams may have read and not yet sent.
@@ -48,32 +48,6 @@ pub struct Lane {
 impl Lane {
     pub fn new(backlog: Arc<Backlog>) -> Self {
         Self { unsent: Arc::new(Semaphore::new(UNSENT_BYTES)), backlog }
-    }
-}
-
-/// Bytes on their way into the tunnel, which count against the lane until `h2` has written them.
-pub struct Chunk {
-    bytes: Bytes,
-    _held: Option<(OwnedSemaphorePermit, Arc<()>)>,
-}
-
-impl From<Bytes> for Chunk {
-    fn from(bytes: Bytes) -> Self {
-        Self { bytes, _held: None }
-    }
-}
-
-impl Buf for Chunk {
-    fn remaining(&self) -> usize {
-        self.bytes.len()
-    }
-
-    fn chunk(&self) -> &[u8] {
-        &self.bytes
-    }
-
-    fn advance(&mut self, count: usize) {
-        self.bytes.advance(count);
     }
 }
 
@@ -215,20 +189,18 @@ pub async fn upload(
                 .acquire_many_owned(wanted as u32)
                 .await
                 .map_err(|_| Break::Remote)?;
-            let mut buffer = Vec::with_capacity(wanted);
-            let length = match source.read(&mut buffer).await? {
+            let mut chunk = Chunk::with_capacity(wanted);
+            let length = match source.read(&mut chunk.bytes).await? {
                 None => continue,
-                Some(0) => return Ok(send.send_data(Bytes::new().into(), true)?),
+                Some(0) => return Ok(send.send_data(Chunk::default(), true)?),
                 Some(length) => length,
             };
-            send.send_data(
-                Chunk { bytes: buffer.into(), _held: Some((permit, unsent.clone())) },
-                false,
-            )?;
+            chunk.held = Some((permit, unsent.clone()));
+            send.send_data(chunk, false)?;
             counters.iter().for_each(|counter| _ = counter.inc_by(length as u64));
             let now = Instant::now();
             let largest = if now - std::mem::replace(&mut last_read, now) < FAST {
-                FAST_READ
+                chunk::LARGEST
             } else {
                 SLOW_READ
             };

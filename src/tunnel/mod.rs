@@ -5,6 +5,7 @@
 
 mod backlog;
 mod carry;
+mod chunk;
 pub mod device;
 pub mod dial;
 #[cfg(feature = "operator")]

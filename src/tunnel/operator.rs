@@ -1,7 +1,8 @@
 //! The operator's end: streams to devices' targets, by way of the gateway.
 
 use super::backlog::Backlog;
-use super::carry::{self, Chunk, Lane, Source, Traffic};
+use super::carry::{self, Lane, Source, Traffic};
+use super::chunk::Chunk;
 use super::dial::{self, DialError};
 use super::gateway::{Listing, TUNNELS};
 use super::wire::{self, Refusal, tuned};

@@ -1,5 +1,6 @@
 //! The TCP connection under a tunnel: tuned, buffered while busy, and watched for silence.
 
+use super::wire::MAX_FRAME;
 use h2::{Ping, PingPong};
 use socket2::SockRef;
 use std::cell::Cell;
@@ -14,11 +15,11 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout};
 
 /// rustls reads 4 KiB at a time, which would be a system call each.
-const READ_BYTES: usize = 128 * 1024;
+const READ_BYTES: usize = 2 * MAX_FRAME as usize;
 /// What may wait unsent in the kernel. Beyond that, a keystroke would queue behind an upload.
 const UNSENT_BYTES: u32 = 16 * 1024;
 /// Lets rustls seal the largest frame at once. It holds no more than one, since `h2` flushes each.
-pub const TLS_BUFFER: Option<usize> = Some(128 * 1024);
+pub const TLS_BUFFER: Option<usize> = Some(2 * MAX_FRAME as usize);
 
 thread_local! {
     /// Lent to whichever socket has something to read, so that an idle one holds no buffer.

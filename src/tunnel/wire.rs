@@ -27,7 +27,7 @@ const REASON: &str = "fleet-reason";
 pub const STREAM_WINDOW: u32 = 4 << 20;
 /// Far more than stalled readers are ever allowed to hold, so they can't freeze the others.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
-pub const MAX_FRAME: u32 = 64 * 1024;
+pub const MAX_FRAME: u32 = 128 * 1024;
 /// Visitors on one connection.
 pub const MAX_STREAMS: u32 = 4096;
 /// From asking for a stream to its answer.

@@ -6,6 +6,7 @@ use crate::config::tunnel::{self as settings, Access, Tunnel};
 use crate::net::address::{HostPort, HttpsUrl};
 use crate::net::http::ListenAddr;
 use crate::protocol::names::PortName;
+use crate::sys::gather::Gather;
 use crate::sys::signals::{Signal, Signals};
 use crate::sys::task::Task;
 use std::path::PathBuf;
@@ -44,7 +45,7 @@ impl Args {
         Some(Tunnel {
             access: Access { url: self.url.clone()?, identity, ca: self.ca_crt.clone() },
             ping_interval: self.ping_interval.unwrap_or(settings::PING_INTERVAL),
-            targets: self.target.iter().cloned().collect(),
+            targets: self.target.iter().cloned().gather(),
         })
     }
 }

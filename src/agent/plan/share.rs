@@ -8,6 +8,7 @@ use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Slot};
 use crate::protocol::spec::{Spec, SpecHash, Surroundings};
 use crate::protocol::stored::{Blob, SecretValue, Stored};
+use crate::sys::gather::Gather;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -73,7 +74,7 @@ impl Shelf {
             .items
             .iter()
             .filter(|(_, item)| matches!(item, Item::Absent(_) | Item::Unusable(_)));
-        failed.map(|(key, _)| key.clone()).collect()
+        failed.map(|(key, _)| key.clone()).gather()
     }
 
     /// Also drops what no entry needs any more.
@@ -147,8 +148,9 @@ impl Shelf {
             _ => Err(mistaken()),
         });
         // All are looked up before any failure counts, so that they are fetched together.
-        let secrets = secrets.collect::<Vec<_>>().into_iter().collect::<Result<_, _>>()?;
-        let release = Release::new(entry.spec.clone(), spec.clone(), values, secrets);
+        let secrets = secrets.collect::<Vec<_>>().into_iter().collect::<Result<Vec<_>, _>>()?;
+        let release =
+            Release::new(entry.spec.clone(), spec.clone(), values, secrets.into_iter().gather());
         release.instances(name).map_err(refused)?;
         Ok(release)
     }

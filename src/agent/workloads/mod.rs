@@ -19,6 +19,7 @@ use super::runtime::Runtime;
 use super::store::Documents;
 use super::{LiveConfig, Status};
 use crate::protocol::names::DeploymentName;
+use crate::sys::gather::Gather;
 use crate::sys::kernel;
 use images::Images;
 use lookout::Lookout;
@@ -124,7 +125,7 @@ impl<R: Runtime> Supervisor<R> {
                     self.hire(name, Progress::default());
                 }
             }
-            working.send_replace(self.stirs.keys().cloned().collect());
+            working.send_replace(self.stirs.keys().cloned().gather());
             tokio::select! {
                 Ok(()) = orders.changed() => {}
                 Ok(()) = stirrings.changed() => {}

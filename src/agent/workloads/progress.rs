@@ -4,6 +4,7 @@
 use super::Release;
 use super::order::Stamp;
 use crate::protocol::spec::ImageRef;
+use crate::sys::gather::Gather;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -98,9 +99,9 @@ impl Progress {
     pub fn pass(&mut self) {
         if let Some(previous) = self.release(self.good.as_ref()) {
             let current: BTreeSet<_> =
-                self.release(self.active.as_ref()).into_iter().flat_map(|r| images(r)).collect();
+                self.release(self.active.as_ref()).into_iter().flat_map(|r| images(r)).gather();
             let replaced: BTreeSet<_> =
-                images(previous).filter(|image| !current.contains(image)).collect();
+                images(previous).filter(|image| !current.contains(image)).gather();
             if !replaced.is_empty() {
                 self.spare_images = replaced;
             }
@@ -121,7 +122,7 @@ impl Progress {
             .iter()
             .flat_map(|release| images(release))
             .chain(self.spare_images.clone())
-            .collect()
+            .gather()
     }
 
     pub fn redact(&self, text: String) -> String {

@@ -7,6 +7,7 @@ use crate::protocol::names::{DeploymentName, NetworkName, SecretName};
 use crate::protocol::spec::{Container, Health, Network, Restart, Spec, SpecHash};
 use crate::protocol::stored::Blob;
 use crate::sys::digest;
+use crate::sys::gather::Gather;
 use crate::sys::secret::HIDDEN;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -56,7 +57,7 @@ impl Release {
             let shape = Arc::new(Shape {
                 container: container.clone(),
                 depth: depths.get(name).copied().unwrap_or(0),
-                networks: networks.collect(),
+                networks: networks.gather(),
                 secrets: self.secrets_of(container)?,
                 login: self.login_of(container)?,
             });
@@ -89,7 +90,7 @@ impl Release {
                 false => Err(format!("the secret {name} is not text, so it can be a file but not the variable {target}")),
             }
         });
-        secrets.collect()
+        secrets.collect::<Result<Vec<_>, _>>().map(|all| all.into_iter().gather())
     }
 
     fn login_of(&self, container: &Container) -> Result<Option<Login>, String> {
@@ -128,7 +129,7 @@ pub fn redact(releases: &[Arc<Release>], text: String) -> String {
     let mut lines: Vec<&str> =
         values.iter().flat_map(|value| value.lines()).map(str::trim).collect();
     // One secret can be part of another, or of its own next version.
-    lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
+    lines.sort_unstable_by_key(|line| std::cmp::Reverse(line.len()));
     let telling = lines.into_iter().filter(|line| line.len() >= SHORTEST_SECRET);
     telling.fold(text, |text, line| text.replace(line, HIDDEN))
 }

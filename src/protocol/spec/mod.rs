@@ -20,6 +20,7 @@ pub use values::{Capability, ContainerPath, Cpus, Limit, Size, Span, Subnet};
 use super::names::{ContainerName, NetworkName, PortName, SecretName, checked_name};
 use super::stored::{Blob, Stored};
 use crate::sys::digest;
+use crate::sys::gather::Gather;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -233,7 +234,7 @@ impl Container {
                 .parse()
                 .into_iter()
                 .map(|name| (name, Attachment::default()))
-                .collect(),
+                .gather(),
             _ => self.networks.clone(),
         }
     }
@@ -244,7 +245,7 @@ impl Container {
             .iter()
             .filter_map(|health| health.port.or(health.tcp))
             .chain(self.tunnel.values().copied())
-            .collect()
+            .gather()
     }
 }
 

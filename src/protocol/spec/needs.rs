@@ -7,6 +7,7 @@ use crate::protocol::names::{DeviceId, SecretName};
 use crate::protocol::permission::Permission;
 use crate::protocol::plan::SecretVersions;
 use crate::protocol::record::DeviceRecord;
+use crate::sys::gather::Gather;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// One device, as far as a spec can tell.
@@ -65,7 +66,7 @@ impl Container {
 
 impl Spec {
     pub fn permissions(&self) -> BTreeSet<Permission> {
-        self.containers.values().flat_map(Container::permissions).collect()
+        self.containers.values().flat_map(Container::permissions).gather()
     }
 
     pub fn check_allowed(&self, allows: impl Fn(Permission) -> bool) -> Result<(), String> {
@@ -80,7 +81,7 @@ impl Spec {
 
     pub fn secrets(&self) -> BTreeSet<&SecretName> {
         let containers = self.containers.values();
-        containers.flat_map(|one| one.secrets.values().chain(&one.registry_secret)).collect()
+        containers.flat_map(|one| one.secrets.values().chain(&one.registry_secret)).gather()
     }
 
     /// Where each secret is for `device`: its own, or else the one in `fleet_wide`.
@@ -103,7 +104,7 @@ impl Spec {
                 None => Err(format!("the secret {name} is not set; `fleetctl secret set` sets it")),
             }
         });
-        keys.collect()
+        keys.collect::<Result<Vec<_>, _>>().map(|all| all.into_iter().gather())
     }
 
     /// What `device` has for the placeholders. Those that fall back on a default are absent.

@@ -2,10 +2,10 @@
 
 use super::{Meters, Targets};
 use crate::tunnel::backlog::Backlog;
-use crate::tunnel::carry::{self, Break, Chunk, Lane, Traffic};
+use crate::tunnel::carry::{self, Break, Lane, Traffic};
+use crate::tunnel::chunk::Chunk;
 use crate::tunnel::dial::Link;
 use crate::tunnel::wire::{self, About, Refusal, tuned};
-use bytes::Bytes;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use hyper::http::{Method, Request, Response, StatusCode};
@@ -180,14 +180,14 @@ impl Session {
             if told.as_ref() != Some(&about) {
                 poll_fn(|cx| carry::poll_room(&mut send, cx)).await?;
                 send.send_data(
-                    Bytes::from(format!("{}\n", serde_json::json!(about))).into(),
+                    format!("{}\n", serde_json::json!(about)).into_bytes().into(),
                     false,
                 )?;
                 told = Some(about);
             }
             tokio::select! {
                 Ok(()) = targets.changed() => {}
-                () = stopped(&mut stop) => return Ok(send.send_data(Bytes::new().into(), true)?),
+                () = stopped(&mut stop) => return Ok(send.send_data(Chunk::default(), true)?),
                 _ = poll_fn(|cx| send.poll_reset(cx)) => return Err(Break::Remote),
             }
         }

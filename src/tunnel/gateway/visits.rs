@@ -4,9 +4,9 @@ use super::peer::{self, Peer};
 use super::sessions::Session;
 use super::{Gateway, Link};
 use crate::protocol::names::{DeviceId, TargetName};
-use crate::tunnel::carry::{self, Break, Chunk, Traffic};
+use crate::tunnel::carry::{self, Break, Traffic};
+use crate::tunnel::chunk::Chunk;
 use crate::tunnel::wire::{self, Refusal, tuned};
-use bytes::Bytes;
 use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
 use hyper::http::{Method, Request, Response, StatusCode};
@@ -204,10 +204,7 @@ impl AsyncWrite for Onward {
     ) -> Poll<io::Result<usize>> {
         let count = ready!(carry::poll_room(&mut self.0, cx)).map_err(reset)?.min(bytes.len());
         Poll::Ready(
-            self.0
-                .send_data(Bytes::copy_from_slice(&bytes[..count]).into(), false)
-                .map(|()| count)
-                .map_err(reset),
+            self.0.send_data(bytes[..count].to_vec().into(), false).map(|()| count).map_err(reset),
         )
     }
 
@@ -217,6 +214,6 @@ impl AsyncWrite for Onward {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(self.0.send_data(Bytes::new().into(), true).map_err(reset))
+        Poll::Ready(self.0.send_data(Chunk::default(), true).map_err(reset))
     }
 }

@@ -4,6 +4,7 @@ use super::files::Files;
 use super::naming::Owner;
 use crate::agent::runtime::Instance;
 use crate::protocol::spec::{Container, ContainerPath, NetworkMode, Port, Source, Transport};
+use crate::sys::gather::Gather;
 use serde_json::{Map, Value, json};
 use std::net::Ipv4Addr;
 
@@ -18,6 +19,10 @@ pub struct Creation<'a> {
     /// The paths that the image declares as volumes.
     pub image_volumes: Vec<ContainerPath>,
     pub rootless: bool,
+}
+
+fn object<'a>(entries: impl Iterator<Item = (&'a str, Value)>) -> Value {
+    Value::Object(entries.map(|(key, value)| (key.into(), value)).gather())
 }
 
 impl Creation<'_> {
@@ -79,7 +84,7 @@ impl Creation<'_> {
             ("sdnotifyMode", "ignore".into()),
         ];
         // Absent, a field takes podman's configured default.
-        fields.into_iter().filter(|(_, value): &(_, Value)| !value.is_null()).collect()
+        object(fields.into_iter().filter(|(_, value): &(_, Value)| !value.is_null()))
     }
 
     fn environment(&self) -> Value {
@@ -87,12 +92,9 @@ impl Creation<'_> {
             self.instance.shape.secrets.iter().filter(|(target, _)| !target.starts_with('/'));
         let secrets =
             secrets.map(|(name, value)| (name, String::from_utf8_lossy(&value.0).into_owned()));
-        self.container()
-            .env
-            .iter()
-            .map(|(name, value)| (name, value.clone()))
-            .chain(secrets)
-            .collect()
+        let all =
+            self.container().env.iter().map(|(name, value)| (name, value.clone())).chain(secrets);
+        object(all.map(|(name, value)| (name.as_str(), value.into())))
     }
 
     /// Bind and tmpfs mounts, and volumes.
@@ -201,7 +203,7 @@ impl Creation<'_> {
         if limits.iter().all(Option::is_none) {
             Value::Null
         } else {
-            limits.into_iter().flatten().collect()
+            object(limits.into_iter().flatten())
         }
     }
 

@@ -5,6 +5,7 @@
 
 use crate::agent::runtime::{Instance, InstanceId, Shape};
 use crate::protocol::names::DeploymentName;
+use crate::sys::gather::Gather;
 use crate::sys::{atomic, task};
 use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
@@ -65,7 +66,7 @@ impl Files {
 
     pub async fn tidy(&self, deployment: &DeploymentName, keep: &[Instance]) -> io::Result<()> {
         let keep: BTreeSet<PathBuf> =
-            keep.iter().map(|instance| self.of_instance(&instance.id)).collect();
+            keep.iter().map(|instance| self.of_instance(&instance.id)).gather();
         let folder = self.of_deployment(deployment);
         task::blocking(move || {
             let entries = match fs::read_dir(&folder) {

@@ -6,6 +6,7 @@ use crate::agent::runtime::{Found, Instance, InstanceId, Life};
 use crate::protocol::names::{DeploymentName, DeviceId, FleetName, NetworkName};
 use crate::protocol::spec::{Network, Port, Source, Transport};
 use crate::sys::digest;
+use crate::sys::gather::Gather;
 use serde::Deserialize;
 use serde_json::json;
 use std::collections::BTreeMap;
@@ -92,7 +93,7 @@ impl Owner {
     pub fn labels(&self, deployment: Option<&DeploymentName>) -> Labels {
         let own = [("fleet", self.fleet.as_str()), ("device", self.device.as_str())];
         let all = own.into_iter().chain(deployment.map(|name| ("deployment", name.as_str())));
-        all.map(|(name, value)| (format!("{PREFIX}{name}"), value.into())).collect()
+        all.map(|(name, value)| (format!("{PREFIX}{name}"), value.into())).gather()
     }
 
     /// A query for what has [`Owner::labels`].
