@@ -10,7 +10,7 @@ use crate::sys::limits;
 use crate::sys::signals::Signals;
 use crate::tunnel::operator::{Break, Error, Operator};
 use anyhow::{Context, Result, bail};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -135,14 +135,12 @@ async fn accept(
 }
 
 pub async fn connect(connection: &connection::Flags, args: ConnectArgs) -> Result<()> {
-    // The standard handle would hold output back until a line ends.
+    // The standard handle would hold output back until a line ends, and could not be closed to
+    // pass the target's half-close on.
     let output = tokio::fs::File::from_std(std::io::stdout().as_fd().try_clone_to_owned()?.into());
-    match args
-        .gateway
-        .operator(connection)?
-        .pipe(tokio::io::stdin(), output, &args.device, &args.target)
-        .await
-    {
+    rustix::stdio::dup2_stdout(std::fs::File::create("/dev/null")?)?;
+    let (operator, is_typed) = (args.gateway.operator(connection)?, std::io::stdin().is_terminal());
+    match operator.pipe(tokio::io::stdin(), is_typed, output, &args.device, &args.target).await {
         Err(Error::Stream(Break::Local(error))) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         outcome => Ok(outcome?),
     }

@@ -15,7 +15,6 @@ use denied::Denied;
 use hyper::StatusCode;
 use prometheus_client::registry::Registry;
 use std::fmt::Display;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,7 +48,6 @@ pub struct Settings {
 }
 
 pub struct Hub {
-    pub address: SocketAddr,
     gateway: Arc<Gateway>,
     _tasks: Vec<Task>,
 }
@@ -69,9 +67,10 @@ impl Hub {
         let (tls, tls_reloads) = follow(vec![path(GATEWAY), path(CA)], |files| {
             Ok(gateway::tls_config(files[0], files[1])?)
         })?;
-        let (policy, policy_reloads) = follow(vec![path(DENIED)], |files| {
-            let denied = Denied::read(files[0]).map_err(|problem| anyhow::anyhow!("{problem}"))?;
-            Ok(Box::new(denied) as Box<dyn Policy>)
+        let mut denied = Denied::default();
+        let (policy, policy_reloads) = follow(vec![path(DENIED)], move |files| {
+            denied.reload(files[0]);
+            Ok(Box::new(denied.clone()) as Box<dyn Policy>)
         })?;
         let gateway = Gateway::new(policy, settings.ping_interval);
         let mut tasks = vec![tls_reloads, policy_reloads];
@@ -87,9 +86,9 @@ impl Hub {
             }));
         }
         let listener = listen(settings.gateway, "gateway").await?;
-        let (address, serving) = (listener.local_addr()?, gateway.clone().serve(listener, tls));
+        let serving = gateway.clone().serve(listener, tls);
         tasks.push(Task::spawn(async { match serving.await {} }));
-        Ok(Self { address, gateway, _tasks: tasks })
+        Ok(Self { gateway, _tasks: tasks })
     }
 
     /// Gives the visitors a moment to finish.
@@ -110,7 +109,7 @@ impl Hub {
 /// What `read` makes of some files, kept current. A bad edit is reported, and the old value stays.
 fn follow<T: Send + Sync + 'static>(
     files: Vec<PathBuf>,
-    read: fn(&[&Path]) -> Result<T>,
+    mut read: impl FnMut(&[&Path]) -> Result<T> + Send + 'static,
 ) -> Result<(watch::Receiver<T>, Task)> {
     let mut stamp = Stamp::of(&files);
     let (sender, receiver) =

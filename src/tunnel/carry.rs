@@ -102,32 +102,32 @@ impl Source for ReadHalf<'_> {
     }
 }
 
-/// Ends with a reset unless all went well, so that a cut-off transfer can't pass for a whole one.
-struct Resetting(Option<TcpStream>);
+/// A local connection that ends with a reset unless it is carried to its end, even if this process
+/// is killed. So a transfer that was cut off, or never began, can't pass for a whole one.
+pub struct Local(TcpStream);
 
-impl Drop for Resetting {
-    fn drop(&mut self) {
-        let _ = self.0.as_ref().map(TcpStream::set_zero_linger);
+impl Local {
+    pub fn new(socket: TcpStream) -> Self {
+        // This fails only for a socket that is broken already.
+        let _ = socket.set_zero_linger();
+        Self(socket)
     }
-}
 
-/// `answer` may still be on its way: what the socket has to say needn't wait for it.
-pub async fn carry_socket(
-    socket: TcpStream,
-    send: SendStream<Chunk>,
-    answer: impl Future<Output = Result<RecvStream, Refusal>>,
-    lane: &Lane,
-    traffic: [&Traffic; 2],
-) -> Result<(), Break> {
-    let mut socket = Resetting(Some(socket));
-    if let Some((source, sink)) = socket.0.as_mut().map(TcpStream::split) {
+    /// `answer` may still be on its way: what the socket has to say needn't wait for it.
+    pub async fn carry(
+        mut self,
+        send: SendStream<Chunk>,
+        answer: impl Future<Output = Result<RecvStream, Refusal>>,
+        lane: &Lane,
+        traffic: [&Traffic; 2],
+    ) -> Result<(), Break> {
+        let (source, sink) = self.0.split();
         let down = async {
             download(answer.await?, sink, &lane.backlog, traffic.map(|one| &one.received)).await
         };
         both_ways(upload(source, send, lane, traffic.map(|one| &one.sent)), down).await?;
+        Ok(socket2::SockRef::from(&self.0).set_linger(None)?)
     }
-    socket.0 = None;
-    Ok(())
 }
 
 pub async fn both_ways(
@@ -318,12 +318,12 @@ pub async fn download(
                 end => ended = Some(end.is_none()),
             }
         }
+        claim.hold(queue.bytes, written > 0, cx.waker()).map_err(|_| Break::Stalled)?;
         if written > 0 {
             counters.iter().for_each(|counter| _ = counter.inc_by(written as u64));
             // This fails only after a reset, which `poll_data` tells of.
-            let _ = recv.flow_control().release_capacity(written);
+            let _ = recv.flow_control().release_capacity(claim.releasable(written));
         }
-        claim.hold(queue.bytes, written > 0, cx.waker()).map_err(|_| Break::Stalled)?;
         match ended {
             Some(true) if queue.bytes == 0 => {
                 Pin::new(&mut sink).poll_shutdown(cx).map_err(Break::Local)

@@ -1,7 +1,7 @@
 //! The operator's end: streams to devices' targets, by way of the gateway.
 
 use super::backlog::Backlog;
-use super::carry::{self, Lane, Source, Traffic};
+use super::carry::{self, Lane, Local, Source, Traffic};
 use super::chunk::Chunk;
 use super::dial::{self, DialError};
 use super::gateway::{Listing, TUNNELS};
@@ -16,7 +16,6 @@ use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::{Mutex, oneshot};
@@ -24,7 +23,7 @@ use tokio::time::timeout;
 
 pub use carry::Break;
 
-const BACKLOG_BYTES: usize = 256 << 20;
+const BACKLOG_BYTES: usize = 128 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -128,14 +127,16 @@ impl Operator {
         device: &DeviceId,
         target: &TargetName,
     ) -> Result<(), Error> {
+        let socket = Local::new(socket);
         let ((send, answer), unseen) = (self.ask(device, target, false).await?, Traffic::default());
-        Ok(carry::carry_socket(socket, send, answer, &self.lane, [&unseen; 2]).await?)
+        Ok(socket.carry(send, answer, &self.lane, [&unseen; 2]).await?)
     }
 
-    /// Ends when the target has finished, since a terminal's input never does.
+    /// With `endless`, as for a terminal, the input counts as over when the output is.
     pub async fn pipe(
         self,
         input: impl AsyncRead + Send + Unpin,
+        endless: bool,
         output: impl AsyncWrite + Unpin,
         device: &DeviceId,
         target: &TargetName,
@@ -145,7 +146,12 @@ impl Operator {
             carry::download(answer.await?, output, &self.lane.backlog, [&unseen.received; 2]).await
         };
         let (finished, ended) = oneshot::channel();
-        let up = carry::upload(Piped { input, ended }, send, &self.lane, [&unseen.sent; 2]);
+        let up = carry::upload(
+            Piped { input, ended: endless.then_some(ended) },
+            send,
+            &self.lane,
+            [&unseen.sent; 2],
+        );
         let outcome = carry::both_ways(up, async { down.await.map(|()| drop(finished)) }).await;
         // With no handle left, the connection sends what it still holds, and closes.
         let connection = self.connection.lock().await.take();
@@ -159,10 +165,10 @@ impl Operator {
     }
 }
 
-/// Input that counts as over once it falls quiet after the output has ended.
 struct Piped<R> {
     input: R,
-    ended: oneshot::Receiver<Infallible>,
+    /// Closes when the output has ended.
+    ended: Option<oneshot::Receiver<Infallible>>,
 }
 
 impl<R: AsyncRead + Send + Unpin> Source for Piped<R> {
@@ -171,16 +177,9 @@ impl<R: AsyncRead + Send + Unpin> Source for Piped<R> {
     }
 
     async fn read(&mut self, buffer: &mut Vec<u8>) -> io::Result<Option<usize>> {
-        const QUIET: Duration = Duration::from_millis(500);
-        let quiet = async {
-            if !self.ended.is_terminated() {
-                let _ = (&mut self.ended).await;
-            }
-            tokio::time::sleep(QUIET).await;
-        };
         tokio::select! {
             read = self.input.read_buf(buffer) => read.map(Some),
-            () = quiet => Ok(Some(0)),
+            Some(_) = async { Some(self.ended.as_mut()?.await) } => Ok(Some(0)),
         }
     }
 

@@ -84,11 +84,11 @@ fn a_denial_ends_live_sessions_and_a_bad_edit_lifts_none() {
     let (held_a, held_b) = (visit(port_a), visit(port_b));
     assert!(echoes(&held_a) && echoes(&held_b));
 
-    hub.dir.write("keys/denied", "# stolen\r\ndevice a\r\n");
+    hub.dir.write("keys/denied", "# stolen\r\ndevce z\r\ndevice a\r\n");
     a.wait_condition("tunnel-rejected");
     assert!(!echoes(&held_a) && echoes(&held_b));
     hub.dir.write("keys/denied", "devices a");
-    hub.process().wait_log("keeping the old settings");
+    hub.process().wait_log("denied:1: \"devices a\" is neither");
     assert_eq!(curl(&hub, Some(&hub.identity("a")), "/statuscheck"), "device a is denied\n 403");
 
     hub.dir.write("keys/denied", "operator admin");

@@ -94,10 +94,59 @@ fn either_side_can_finish_first_and_still_hear_the_other() {
         stream.write_all(&noise(9 << 20)).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
         assert_eq!(hearing.recv().unwrap(), 1 + (9 << 20));
     }
-    let input = ways.hub.dir.write("input", [b"S".to_vec(), noise(9 << 20)].concat());
-    run(ways.hub.ctl_command(&["connect", "a", "app"]).stdin(std::fs::File::open(input).unwrap()))
-        .ok();
-    assert_eq!(hearing.recv().unwrap(), 1 + (9 << 20));
+    let script =
+        format!("(printf S; sleep 1; head -c 9000000 /dev/zero) | {FLEETCTL} connect a app");
+    run(command("sh", &["-c", &script]).env("FLEETCTL_HOME", ways.hub.dir.path())).ok();
+    assert_eq!(hearing.recv().unwrap(), 9_000_001);
+}
+
+#[test]
+fn a_killed_end_or_a_stream_that_never_opened_is_a_reset_too() {
+    let (ended, endings) = std::sync::mpsc::channel();
+    let mut ways = ways_to(service(move |stream| {
+        let outcome = io::copy(&mut &stream, &mut &stream);
+        ended.send(outcome.as_ref().err().map(io::Error::kind)).unwrap();
+        outcome.map(drop)
+    }));
+    let is_reset = |mut stream: TcpStream| {
+        stream.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::ConnectionReset)
+    };
+    // The reset may come so soon that the connecting itself reports it.
+    let turns_away = |port: u16| {
+        TcpStream::connect(("127.0.0.1", port))
+            .map_or_else(|error| error.kind() == ErrorKind::ConnectionReset, is_reset)
+    };
+    let held = ways.ports.map(visit);
+    assert!(held.iter().all(echoes));
+    ways.agent.end(Signal::KILL);
+    assert_eq!(endings.recv().unwrap(), Some(ErrorKind::ConnectionReset));
+    assert!(held.into_iter().all(is_reset) && ways.ports.into_iter().all(turns_away));
+    ways.hub.stop(Signal::KILL);
+    assert!(turns_away(ways.ports[1]));
+}
+
+#[test]
+fn many_uploads_to_a_slow_reader_all_arrive() {
+    let ways = ways_to(service(|mut stream| {
+        let (mut buffer, mut total) = (vec![0; 1 << 16], 0);
+        while let count @ 1.. = stream.read(&mut buffer)? {
+            total += count;
+            thread::sleep(seconds(0.01));
+        }
+        write!(stream, "{total}")
+    }));
+    thread::scope(|scope| {
+        for port in ways.ports.repeat(5) {
+            scope.spawn(move || {
+                let mut stream = visit(port);
+                stream
+                    .write_all(&vec![0; 16_000_000])
+                    .and_then(|()| stream.shutdown(Shutdown::Write))
+                    .unwrap();
+                assert_eq!(io::read_to_string(stream).unwrap(), "16000000");
+            });
+        }
+    });
 }
 
 #[test]
@@ -149,13 +198,13 @@ fn past_the_devices_budget_the_longest_stalled_stream_is_reset() {
         }
     }));
     let (ended, endings) = std::sync::mpsc::channel();
-    for _ in 0..12 {
+    for _ in 0..36 {
         let (mut stream, ended) = (visit(ways.ports[0]), ended.clone());
         thread::spawn(move || {
             ended.send(io::copy(&mut io::repeat(b'x'), &mut stream).unwrap_err().kind())
         });
     }
-    // Each gets at least half of a 4 MiB window, so no more than eight fit in the 16 MiB.
+    // Each gets at least half of a 4 MiB window, so no more than 32 fit under the 64 MiB.
     for _ in 0..4 {
         assert!(matches!(
             endings.recv().unwrap(),

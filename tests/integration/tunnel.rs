@@ -3,6 +3,11 @@
 use crate::harness::*;
 use std::io::{Read, Write};
 
+/// With no tunnel behind the port, even connecting can end in a reset.
+fn answers(port: u16) -> bool {
+    std::net::TcpStream::connect(("127.0.0.1", port)).is_ok_and(|stream| echoes(&stream))
+}
+
 #[test]
 fn it_starts_before_its_gateway_and_identity_and_outlives_a_restart_without_lying() {
     let (port, echo) = (free_port(), echo_service());
@@ -36,7 +41,7 @@ fn it_starts_before_its_gateway_and_identity_and_outlives_a_restart_without_lyin
         assert_eq!(agent.metric("tunnel_connected"), 0.0);
         hub.resume();
         agent.wait_ready();
-        wait_until("both ways to work again", || echoes(&visit(port)) && echoes(&visit(relayed)));
+        wait_until("both ways to work again", || answers(port) && answers(relayed));
     }
 }
 
@@ -51,7 +56,7 @@ fn a_silent_link_is_noticed_at_both_ends_when_idle_and_in_a_transfer() {
         _ = launch.args(flags)
     });
     for (round, busy) in [(1, false), (2, true)] {
-        wait_until("the tunnel", || echoes(&visit(port)));
+        wait_until("the tunnel", || answers(port));
         let (held, mut received) = (visit(port), [0; 100_000]);
         let mut sender = held.try_clone().unwrap();
         let sending =
@@ -67,7 +72,7 @@ fn a_silent_link_is_noticed_at_both_ends_when_idle_and_in_a_transfer() {
         });
         sending.join().unwrap();
     }
-    wait_until("the tunnel", || echoes(&visit(port)));
+    wait_until("the tunnel", || answers(port));
     assert_eq!(agent.metric("tunnel_connects_total"), 3.0);
 }
 

@@ -2,13 +2,14 @@
 
 use super::{Meters, Targets};
 use crate::tunnel::backlog::Backlog;
-use crate::tunnel::carry::{self, Break, Lane, Traffic};
+use crate::tunnel::carry::{self, Break, Lane, Local, Traffic};
 use crate::tunnel::chunk::Chunk;
 use crate::tunnel::dial::Link;
 use crate::tunnel::wire::{self, About, Refusal, tuned};
 use h2::RecvStream;
 use h2::server::SendResponse;
 use hyper::http::{Method, Request, Response, StatusCode};
+use prometheus_client::metrics::gauge::Gauge;
 use std::future::{poll_fn, ready};
 use std::pin::pin;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-/// For stalled readers: four full windows, which the smallest board can spare.
+/// For readers that are behind: four full windows, which the smallest board can spare.
 const BACKLOG_BYTES: usize = 16 << 20;
 /// How long visitors get to finish after the device is told to stop.
 const DRAIN: Duration = Duration::from_secs(10);
@@ -86,6 +87,22 @@ async fn drain_ends(mut stop: watch::Receiver<bool>) {
     tokio::time::sleep(DRAIN).await;
 }
 
+/// Counts a stream for as long as it lives, however it ends.
+struct Open<'a>(&'a Gauge);
+
+impl<'a> Open<'a> {
+    fn count(gauge: &'a Gauge) -> Self {
+        gauge.inc();
+        Self(gauge)
+    }
+}
+
+impl Drop for Open<'_> {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
 impl Session {
     /// Not `async`, so that the request's head is not kept for the stream's life.
     fn answer(
@@ -150,17 +167,14 @@ impl Session {
             .inspect_err(|_| _ = self.meters.refused.inc())?;
         let send = respond.send_response(Response::new(()), false)?;
         self.meters.streams.inc();
-        self.meters.open.inc();
+        let _open = Open::count(&self.meters.open);
         let own = Traffic::default();
-        let outcome = carry::carry_socket(
-            socket,
-            send,
-            ready(Ok(body)),
-            &self.lane,
-            [&self.meters.traffic, &own],
-        )
-        .await;
-        self.meters.open.dec();
+        let outcome = Local::new(socket)
+            .carry(send, ready(Ok(body)), &self.lane, [&self.meters.traffic, &own])
+            .await;
+        if let Err(cause @ Break::Stalled) = &outcome {
+            tracing::warn!("a stream to {name} was reset: {cause}");
+        }
         tracing::debug!(
             "tunnel stream to {name}: {} bytes in, {} out",
             own.received.get(),

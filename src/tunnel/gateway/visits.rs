@@ -4,7 +4,7 @@ use super::peer::{self, Peer};
 use super::sessions::Session;
 use super::{Gateway, Link};
 use crate::protocol::names::{DeviceId, TargetName};
-use crate::tunnel::carry::{self, Break, Traffic};
+use crate::tunnel::carry::{self, Break, Local, Traffic};
 use crate::tunnel::chunk::Chunk;
 use crate::tunnel::wire::{self, Refusal, tuned};
 use h2::server::SendResponse;
@@ -97,19 +97,12 @@ impl Gateway {
         device: &DeviceId,
         target: &TargetName,
     ) {
-        let mut visit = Visit::begin(self, who, device, target);
+        let (mut visit, socket) = (Visit::begin(self, who, device, target), Local::new(socket));
         let carrying = async {
             let session = self.sessions.newest(device)?;
             let _seat = take_seat(&session)?;
             let (send, answer) = session.open(target)?;
-            carry::carry_socket(
-                socket,
-                send,
-                answer,
-                &session.lane,
-                [&session.traffic, &visit.traffic],
-            )
-            .await
+            socket.carry(send, answer, &session.lane, [&session.traffic, &visit.traffic]).await
         };
         visit.outcome = Some(carrying.await);
     }
