@@ -1,4 +1,4 @@
-.PHONY: demo test test-all test-versions lint bench release
+.PHONY: demo test test-all test-versions test-kubernetes lint bench release
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -12,11 +12,15 @@ test:
 	scripts/as-root.sh test --locked -- --test-threads=6 $(FILTER)
 
 # With the slow suites.
-test-all: test test-versions
+test-all: test test-versions test-kubernetes
 
 test-versions:
 	@scripts/deps.sh test
 	scripts/test-versions.sh $(FILTER)
+
+test-kubernetes:
+	@scripts/deps.sh test
+	scripts/test-kubernetes.sh
 
 lint:
 	@scripts/deps.sh lint

@@ -2,7 +2,7 @@
 
 use super::{
     apply, backup, connection, context, deployments, dev, devices, events, pods, provision,
-    records, secrets, serve, tunnels,
+    records, render, secrets, serve, tunnels,
 };
 use crate::protocol::names::{DeploymentName, DeviceId};
 use clap::{Parser, Subcommand};
@@ -52,6 +52,9 @@ pub enum Command {
     /// Provision devices
     #[command(subcommand)]
     Device(provision::Device),
+    /// Print files for other tools
+    #[command(subcommand)]
+    Render(render::Command),
     /// Run the gateway that devices' tunnels dial
     Serve(serve::Args),
     /// Save and switch between connections

@@ -17,7 +17,7 @@ pub fn file() -> impl TypedValueParser<Value = PathBuf> {
     clap::builder::PathBufValueParser::new().try_map(std::path::absolute)
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Clone, clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Flags {
     /// NATS URLs, with commas between and user:pass@ if needed [default: the saved context's, or nats://127.0.0.1:4222]
@@ -94,6 +94,13 @@ impl Flags {
         let mut target = default_target()?;
         target.nats.urls = vec![nats];
         self.over(target)
+    }
+
+    /// For a device, which gets nothing from the operator's context, not even the server.
+    pub fn target_at(&self, urls: Vec<NatsUrl>) -> Result<Target> {
+        let mut target = default_target()?;
+        target.nats.urls = urls;
+        Self { server: None, ..self.clone() }.over(target)
     }
 
     /// The saved context with these flags over it.

@@ -17,6 +17,7 @@ mod pods;
 mod progress;
 mod provision;
 mod records;
+mod render;
 mod secrets;
 mod serve;
 mod tunnels;
@@ -74,6 +75,7 @@ async fn run(Args { connection, command }: Args) -> Result<()> {
         Command::Connect(args) => tunnels::connect(&connection, args).await,
         Command::Init(args) => provision::init(&connection, args),
         Command::Device(provision::Device::Add(args)) => provision::add(&connection, args),
+        Command::Render(command) => render::run(&connection, command),
         Command::Serve(args) => serve::run(&connection, args).await,
         Command::Context(command) => context::run(command, &connection),
         Command::Dev(args) => dev::run(args).await,

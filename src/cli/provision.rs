@@ -64,7 +64,7 @@ fn parse_host(given: &str) -> Result<String, String> {
         .ok_or("give a DNS name or an IP address, with no scheme or port".into())
 }
 
-fn parse_label(given: &str) -> Result<(String, String), String> {
+pub fn parse_label(given: &str) -> Result<(String, String), String> {
     let (key, value) = records::parse_label(given)?;
     Ok((key, value.ok_or("write it like site=paris")?))
 }

@@ -12,6 +12,7 @@ pub mod events;
 mod feed;
 mod fleet;
 mod jetstream;
+pub mod kubernetes;
 pub mod manifest;
 pub mod outlook;
 pub mod records;

@@ -19,6 +19,7 @@ mod layering;
 mod link;
 mod outages;
 mod plan;
+mod render;
 mod rollback;
 mod streams;
 mod tls;

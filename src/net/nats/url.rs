@@ -73,6 +73,10 @@ impl NatsUrl {
         self.login.as_ref()
     }
 
+    pub fn forget_login(&mut self) {
+        self.login = None;
+    }
+
     /// The URL as it would be written in a config.
     pub fn with_login(&self, secrets: Secrets) -> String {
         let encode = |part: &str| utf8_percent_encode(part, NON_ALPHANUMERIC).to_string();

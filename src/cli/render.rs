@@ -1,0 +1,169 @@
+//! `fleetctl render`: files for other tools, on standard output.
+
+use super::connection::{Flags, file};
+use super::output;
+use super::provision::parse_label;
+use crate::config::Config;
+use crate::config::tunnel::{self, Access, PING_INTERVAL, Tunnel};
+use crate::control::kubernetes::{self, Placement};
+use crate::net::address::{HostPort, HttpsUrl};
+use crate::net::nats::{Credentials, NatsUrl};
+use crate::protocol::labels::{self, MAX_LABELS};
+use crate::protocol::names::{DeviceId, PortName};
+use crate::protocol::spec::ImageRef;
+use crate::sys::secret::Secret;
+use crate::tunnel::gateway::{Peer, Role};
+use anyhow::{Error, Result, anyhow, bail};
+use serde_json::{Value, json};
+use std::path::PathBuf;
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Kubernetes manifests for an agent that reports from a Pod. Its login is what the connection flags give
+    Pod(PodArgs),
+    /// Kubernetes manifests for the tunnel alone
+    Tunnel(TunnelArgs),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct PodArgs {
+    #[arg(long, value_name = "ID")]
+    device_id: DeviceId,
+    /// NATS as the Pod reaches it, with commas between several URLs
+    #[arg(long, value_name = "URL")]
+    nats_url: Secret,
+    /// A label of the device. May be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(String, String)>,
+    #[command(flatten)]
+    pod: PlacementArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct TunnelArgs {
+    /// The gateway
+    #[arg(short, long)]
+    url: HttpsUrl,
+    /// The device's PEM file, to go into a Secret
+    #[arg(short, long, value_name = "PEM", value_parser = file(), required_unless_present = "existing_secret")]
+    identity: Option<PathBuf>,
+    /// The authority, if the PEM doesn't hold it
+    #[arg(long, value_name = "FILE", value_parser = file())]
+    ca_crt: Option<PathBuf>,
+    /// A Secret that has the PEM already, under the key cloud-connect.pem
+    #[arg(long, value_name = "NAME", value_parser = parse_secret_name, conflicts_with_all = ["identity", "ca_crt"], requires = "device_id")]
+    existing_secret: Option<String>,
+    /// Names the objects [default: the PEM's subject]
+    #[arg(long, value_name = "ID")]
+    device_id: Option<DeviceId>,
+    /// A port that operators may reach. May be repeated
+    #[arg(long, value_name = "NAME=HOST:PORT", value_parser = tunnel::parse_target)]
+    target: Vec<(PortName, HostPort)>,
+    #[command(flatten)]
+    pod: PlacementArgs,
+}
+
+#[derive(Debug, clap::Args)]
+struct PlacementArgs {
+    /// An image whose entrypoint is fleet-agent
+    #[arg(long, value_parser = |given: &str| given.parse::<ImageRef>().map(|_| given.to_owned()))]
+    image: String,
+    /// [default: whichever kubectl uses]
+    #[arg(short, long, value_parser = parse_namespace)]
+    namespace: Option<String>,
+    #[arg(long, value_name = "POLICY", default_value = "IfNotPresent", value_parser = ["IfNotPresent", "Always", "Never"])]
+    pull_policy: String,
+    /// The agent's RUST_LOG
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    log_level: String,
+    /// A taint that the Pod tolerates, or * for all. May be repeated
+    #[arg(long, value_name = "KEY[=VALUE][:EFFECT]", value_parser = parse_toleration)]
+    toleration: Vec<Value>,
+}
+
+impl From<PlacementArgs> for Placement {
+    fn from(
+        PlacementArgs { image, namespace, pull_policy, log_level, toleration }: PlacementArgs,
+    ) -> Self {
+        Self { namespace, image, pull_policy, log_level, tolerations: toleration }
+    }
+}
+
+const NAME_RULE: &str = "use up to 63 lower-case letters, digits and -";
+
+fn parse_namespace(given: &str) -> Result<String, &'static str> {
+    kubernetes::is_label(given).then(|| given.into()).ok_or(NAME_RULE)
+}
+
+fn parse_secret_name(given: &str) -> Result<String, &'static str> {
+    given.split('.').all(kubernetes::is_label).then(|| given.into()).ok_or(NAME_RULE)
+}
+
+fn parse_toleration(given: &str) -> Result<Value, String> {
+    const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
+    let (taint, effect) =
+        given.split_once(':').map_or((given, None), |(taint, effect)| (taint, Some(effect)));
+    let mut toleration = match taint.split_once('=') {
+        None if taint == "*" => json!({ "operator": "Exists" }),
+        None => labels::check_key(taint).map(|()| json!({ "key": taint, "operator": "Exists" }))?,
+        Some((key, value)) => {
+            labels::check_key(key).and(labels::check_value(value))?;
+            json!({ "key": key, "operator": "Equal", "value": value })
+        }
+    };
+    match effect {
+        Some(effect) if !EFFECTS.contains(&effect) => {
+            return Err(crate::sys::text::not_one_of(effect, &EFFECTS));
+        }
+        Some(effect) => toleration["effect"] = effect.into(),
+        None => {}
+    }
+    Ok(toleration)
+}
+
+pub fn run(flags: &Flags, command: Command) -> Result<()> {
+    let objects = match command {
+        Command::Pod(args) => pod(flags, args)?,
+        Command::Tunnel(args) => tunnel_alone(args)?,
+    };
+    let documents: Result<Vec<String>, _> = objects.iter().map(serde_saphyr::to_string).collect();
+    output::print(documents?.join("---\n").trim_end_matches('\n'))
+}
+
+fn pod(flags: &Flags, args: PodArgs) -> Result<Vec<Value>> {
+    let urls = NatsUrl::parse_list(args.nats_url.expose())
+        .map_err(|cause| anyhow!("--nats-url: {cause}"))?;
+    let target = flags.target_at(urls)?;
+    target.nats.credentials.load()?;
+    target.nats.tls.load()?;
+    if args.label.len() > MAX_LABELS {
+        bail!("a device has at most {MAX_LABELS} labels");
+    } else if target.nats.credentials != Credentials::None {
+        output::note(
+            "note: the Secret holds the login from the flags or the NATS_* variables; make sure that it is the device's",
+        );
+    }
+    let config = Config {
+        fleet: target.fleet,
+        labels: args.label.into_iter().collect(),
+        ..Config::new(args.device_id, target.nats)
+    };
+    Ok(kubernetes::pod(config, &args.pod.into())?)
+}
+
+fn tunnel_alone(args: TunnelArgs) -> Result<Vec<Value>> {
+    let access =
+        Access { url: args.url, identity: args.identity.unwrap_or_default(), ca: args.ca_crt };
+    let id = match args.device_id.clone().filter(|_| args.existing_secret.is_some()) {
+        Some(id) => id,
+        None => match Peer::of(&access.load()?.certificate).map_err(Error::msg)? {
+            Peer { role: Role::Device, name, .. } => args.device_id.unwrap_or(name),
+            other => {
+                bail!("that is the identity of {other}; `fleetctl device add` issues a device's")
+            }
+        },
+    };
+    let settings =
+        Tunnel { access, ping_interval: PING_INTERVAL, targets: args.target.into_iter().collect() };
+    Ok(kubernetes::tunnel(&id, &settings, args.existing_secret.as_deref(), &args.pod.into())?)
+}
