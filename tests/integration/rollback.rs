@@ -42,6 +42,7 @@ fn each_kind_of_bad_release_is_undone_with_its_reason_and_left_alone_until_the_n
     assert_eq!(tries(), 1);
     rig.apply(&crash, &["--wait"]).fails(1, "to be tried again");
     wait_until("a second try", || tries() == 2);
+    wait_page(port, "good");
 }
 
 #[test]
