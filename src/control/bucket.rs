@@ -143,6 +143,14 @@ impl Bucket {
             .transpose()
     }
 
+    /// A damaged value counts as none, as it must when it is about to be replaced.
+    pub async fn get_leniently<T: Stored>(&self, key: &Key) -> Result<Option<T>, Error> {
+        match self.get(key).await {
+            Err(Error::Stored(..)) => Ok(None),
+            read => read,
+        }
+    }
+
     /// The keys that match `wildcard`, in order.
     pub async fn keys(&self, wildcard: &str) -> Result<Vec<String>, Error> {
         #[derive(Deserialize)]

@@ -79,10 +79,8 @@ impl Census {
         let bucket = &self.bucket;
         let records =
             for_each(stored.filter(|id| wanted.contains(id)), |id: DeviceId| async move {
-                match bucket.get(&Key::Device(id.clone())).await {
-                    Err(Error::Stored(..)) => Ok(None),
-                    record => Ok(record?.map(|record| (id, record))),
-                }
+                let record = bucket.get_leniently(&Key::Device(id.clone())).await?;
+                Ok(record.map(|record| (id, record)))
             });
         self.records.extend(records.await?.into_iter().flatten());
         Ok(())

@@ -13,24 +13,17 @@ use std::collections::BTreeSet;
 /// Whose a secret is, its name and its current version.
 pub type Listed = (Option<DeviceId>, SecretName, u64);
 
-/// Reads a value that is to be replaced, so a damaged one counts as none.
-async fn read_leniently<T: Stored>(bucket: &Bucket, key: &Key) -> Result<Option<T>, Error> {
-    match bucket.get(key).await {
-        Err(Error::Stored(..)) => Ok(None),
-        read => read,
-    }
-}
-
 async fn current_version(
     bucket: &Bucket,
     owner: Option<&DeviceId>,
     name: &SecretName,
 ) -> Result<Option<u64>, Error> {
     let versions = match owner {
-        Some(id) => read_leniently::<DeviceRecord>(bucket, &Key::Device(id.clone()))
+        Some(id) => bucket
+            .get_leniently::<DeviceRecord>(&Key::Device(id.clone()))
             .await?
             .map(|record| record.secrets),
-        None => read_leniently::<Plan>(bucket, &Key::Plan).await?.map(|plan| plan.secrets),
+        None => bucket.get_leniently::<Plan>(&Key::Plan).await?.map(|plan| plan.secrets),
     };
     Ok(versions.and_then(|versions| versions.get(name).copied()))
 }
@@ -42,7 +35,7 @@ pub async fn value(
 ) -> Result<Option<Blob>, Error> {
     let Some(version) = current_version(bucket, owner, name).await? else { return Ok(None) };
     let key = Key::Secret(owner.cloned(), name.clone(), version);
-    Ok(read_leniently::<SecretValue>(bucket, &key).await?.map(|secret| secret.value))
+    Ok(bucket.get_leniently::<SecretValue>(&key).await?.map(|secret| secret.value))
 }
 
 pub fn users<'a>(plan: &'a Plan, name: &'a SecretName) -> impl Iterator<Item = &'a DeploymentName> {
@@ -71,7 +64,7 @@ pub async fn set(
         let bytes = SecretValue { v: FORMAT, value: new }
             .encode()
             .map_err(|cause| Error::Stored(key(0), cause))?;
-        let plan = read_leniently::<Plan>(bucket, &Key::Plan).await?.unwrap_or_default();
+        let plan = bucket.get_leniently::<Plan>(&Key::Plan).await?.unwrap_or_default();
         version = next_generation(version.max(plan.generation), unix_millis());
         while !bucket.replace(&key(version), &bytes, 0).await? {
             version = version.wrapping_add(1);
