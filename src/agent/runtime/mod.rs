@@ -38,6 +38,13 @@ pub struct Instance {
     pub shape: Arc<Shape>,
 }
 
+impl Instance {
+    /// Its image as the runtime is asked for it.
+    pub fn image(&self) -> ImageRef {
+        self.shape.container.image.exact()
+    }
+}
+
 /// What the copies of a container share.
 #[derive(Debug, Default, PartialEq)]
 pub struct Shape {

@@ -39,7 +39,7 @@ impl Images {
         instance: &Instance,
         limit: Duration,
     ) -> Result<bool, Fault> {
-        let image = instance.shape.container.image.exact();
+        let image = instance.image();
         if runtime.has_image(&image).await? {
             return Ok(false);
         }

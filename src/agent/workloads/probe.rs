@@ -97,7 +97,7 @@ impl<R: Runtime> Probe<'_, R> {
             Ok(Err(fault)) => Err(fault),
             Err(_) => {
                 // Tells a hung podman from a hung command.
-                self.runtime.has_image(&self.instance.shape.container.image.exact()).await?;
+                self.runtime.has_image(&self.instance.image()).await?;
                 Err(Fault::Release(format!("its check's command gave {late}")))
             }
         }

@@ -245,7 +245,7 @@ async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mpsc::Sender<N
     match job {
         Job::Fetch { instance, limit } => {
             let outcome = shared.images.fetch(&shared.runtime, &instance, limit).await;
-            tell(News::Fetched(instance.shape.container.image.exact(), outcome)).await;
+            tell(News::Fetched(instance.image(), outcome)).await;
         }
         Job::Locate { instance, run } => {
             for port in instance.shape.container.tunnel.values().copied() {

@@ -19,7 +19,7 @@ use tokio::net::UnixStream;
 const SYSTEM_SOCKET: &str = "/run/podman/podman.sock";
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// For reading.
-pub const QUICK: Duration = Duration::from_secs(15);
+const QUICK: Duration = Duration::from_secs(15);
 /// For making and removing things, which can mean copying a volume's files on a slow card.
 pub const SLOW: Duration = Duration::from_mins(5);
 
@@ -75,7 +75,7 @@ pub fn request(method: Method, path: &str) -> Builder {
     request.header(HOST, "podman").header(CONTENT_TYPE, "application/json")
 }
 
-pub async fn within<T>(
+async fn within<T>(
     limit: Duration,
     work: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {

@@ -11,6 +11,7 @@ mod networks;
 
 use super::{Fault, Found, Instance, InstanceId, Reach, Remains, Runtime};
 use crate::config::Config;
+use crate::protocol::labels::Labels;
 use crate::protocol::login::Login;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::spec::{ImageRef, NetworkMode, Source};
@@ -20,7 +21,7 @@ use bytes::Bytes;
 use create::Creation;
 use files::Files;
 use hyper::{Method, StatusCode};
-use naming::{Labels, Listed, Owner};
+use naming::{Listed, Owner};
 use serde_json::Value;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -142,7 +143,7 @@ impl Runtime for Podman {
     }
 
     async fn create(&self, instance: &Instance) -> Result<(), Fault> {
-        let image = instance.shape.container.image.exact();
+        let image = instance.image();
         let (image_volumes, networks, files, volumes) = tokio::join!(
             images::declared_volumes(&self.api, &image),
             networks::ensure(&self.api, &self.owner, instance),

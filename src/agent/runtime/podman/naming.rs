@@ -3,20 +3,18 @@
 
 use super::api::encode;
 use crate::agent::runtime::{Found, Instance, InstanceId, Life};
+use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, DeviceId, FleetName, NetworkName};
 use crate::protocol::spec::{Network, Port, Source, Transport};
 use crate::sys::digest;
 use crate::sys::gather::Gather;
 use serde::Deserialize;
 use serde_json::json;
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
 const PREFIX: &str = "fleet-agent.";
-
-pub type Labels = BTreeMap<String, String>;
 
 pub struct Owner {
     pub fleet: FleetName,

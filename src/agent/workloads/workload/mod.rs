@@ -67,7 +67,7 @@ pub enum Job {
 impl Job {
     pub fn image(&self) -> Option<ImageRef> {
         match self {
-            Self::Fetch { instance, .. } => Some(instance.shape.container.image.exact()),
+            Self::Fetch { instance, .. } => Some(instance.image()),
             _ => None,
         }
     }
@@ -298,7 +298,7 @@ impl Workload {
     pub fn jobs(&self) -> Vec<Job> {
         let fetch = |instances: &[Instance]| {
             instances.iter().find_map(|instance| {
-                let fetch = self.fetches.get(&instance.shape.container.image.exact())?;
+                let fetch = self.fetches.get(&instance.image())?;
                 let limit = FIRST_PULL_LIMIT * (1 << fetch.failures.min(6));
                 let due = !self.is_cut_off() && !self.is_future(fetch.rests_until);
                 due.then(|| Job::Fetch { instance: instance.clone(), limit })
@@ -359,7 +359,7 @@ impl Workload {
     }
 
     fn standing(&self, id: &InstanceId) -> Standing {
-        let image = self.instance(id).map(|instance| instance.shape.container.image.exact());
+        let image = self.instance(id).map(|instance| instance.image());
         let lacks_image =
             self.life(id).is_none() && image.is_some_and(|image| self.fetches.contains_key(&image));
         let new = Track::default();

@@ -42,7 +42,7 @@ impl Workload {
         let reason = format!("can't {verb} {}: {}", pod(id), self.cause(&fault));
         match (&fault, action) {
             (Fault::NoImage, Action::Create(instance)) => {
-                self.fetches.entry(instance.shape.container.image.exact()).or_default();
+                self.fetches.entry(instance.image()).or_default();
             }
             (Fault::Release(_), _) => {
                 self.track_mut(id).failed(Trouble::Crash(reason.clone()), now);

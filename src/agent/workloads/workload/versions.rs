@@ -22,17 +22,11 @@ impl Workload {
         (self.running, self.staged) =
             (self.instances(progress.active.as_ref()), self.instances(target));
         self.untidy |= self.saved != Saved::Yes;
-        let images: Vec<_> = self
-            .running
-            .iter()
-            .chain(&self.staged)
-            .map(|one| one.shape.container.image.exact())
-            .collect();
+        let images: Vec<_> =
+            self.running.iter().chain(&self.staged).map(|one| one.image()).collect();
         self.fetches.retain(|image, _| images.contains(image));
         if !self.stages_by_creating() && self.staged != before {
-            self.fetches.extend(
-                self.staged.iter().map(|one| (one.shape.container.image.exact(), Fetch::default())),
-            );
+            self.fetches.extend(self.staged.iter().map(|one| (one.image(), Fetch::default())));
         }
     }
 
@@ -69,7 +63,7 @@ impl Workload {
         let Some(incoming) = self.incoming().cloned() else { return false };
         let is_staged = |one: &Instance| match self.stages_by_creating() {
             true => self.life(&one.id).is_some() || self.finished(&one.id).is_some(),
-            false => !self.fetches.contains_key(&one.shape.container.image.exact()),
+            false => !self.fetches.contains_key(&one.image()),
         };
         let going_back = Some(&incoming) == self.progress.good.as_ref();
         // After a power cut, the saved state must explain the containers that are found.
