@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Builds static binaries into target/cross/bin/ARCH.
+# Usage: [PROGRAMS=fleet-agent] build.sh [amd64] [arm64] [armv7] [armv6]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+tools=$PWD/target/tools out=$PWD/target/cross
+declare -A triples=(
+    [amd64]=x86_64-unknown-linux-musl [arm64]=aarch64-unknown-linux-musl
+    [armv7]=armv7-unknown-linux-musleabihf [armv6]=arm-unknown-linux-musleabihf
+)
+(($#)) || set -- amd64 arm64 armv7 armv6
+
+get_zig() {
+    if ! cmp -s cross/requirements.txt "$tools/zig/requirements.txt"; then
+        python3 -m venv "$tools/zig"
+        "$tools/zig/bin/pip" install --quiet --disable-pip-version-check -r cross/requirements.txt
+        cp cross/requirements.txt "$tools/zig"
+    fi
+    PATH=$tools/zig/bin:$PATH
+}
+
+# A copy of std's source with time64.patch, which 32-bit targets can't do without.
+get_std() {
+    local rust source
+    rust=$(rustc --version | cut -d' ' -f2)
+    std=$tools/std-$rust-$(sha256sum cross/time64.patch | cut -c1-8)
+    [[ -d $std ]] && return
+    source=$(rustc --print sysroot)/lib/rustlib/src/rust/library
+    if [[ ! -d $source ]] && ! rustup component add rust-src; then
+        micromamba create -y -q -p "$tools/rust-src-$rust" -c conda-forge --no-deps "rust-src=$rust"
+        source=$tools/rust-src-$rust/lib/rustlib/src/rust/library
+    fi
+    rm -rf "$std.new"
+    cp -rL "$source" "$std.new"
+    patch --quiet --fuzz 0 -p1 -d "$std.new" <cross/time64.patch
+    mv "$std.new" "$std"
+}
+
+# build stock|own ARCH...: with rustup's std, or one built here. Each kind keeps its own cache.
+build() (
+    local kind=$1 program arch
+    shift
+    (($#)) || return 0
+    local flags=(--locked --release --target-dir "$out/$kind")
+    # Panics abort, so nothing reads unwind tables. Paths in panic messages don't name the builder.
+    export RUSTFLAGS="-C force-unwind-tables=no --remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo"
+    if [[ $kind == own ]]; then
+        get_std
+        export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$std
+        RUSTFLAGS+=" -C link-self-contained=no --remap-path-prefix=$std=std"
+        flags+=("-Zbuild-std=std,panic_abort" -Zbuild-std-features=)
+    fi
+    for arch; do flags+=(--target "${triples[$arch]}"); done
+    for program in ${PROGRAMS:-fleet-agent fleetctl}; do
+        local features=()
+        [[ $program == fleet-agent ]] && features=(--no-default-features)
+        cargo-zigbuild zigbuild "${flags[@]}" "${features[@]}" --bin "$program"
+        for arch; do
+            install -D "$out/$kind/${triples[$arch]}/release/$program" "$out/bin/$arch/$program"
+        done
+    done
+)
+
+has_stock_std() {
+    [[ $1 == *64 && ! ${BUILD_STD:-} ]] || return 1
+    [[ -d $(rustc --print target-libdir --target "${triples[$1]}") ]] || rustup target add "${triples[$1]}"
+}
+
+stock=() own=()
+for arch; do
+    if [[ ! ${triples[$arch]:-} ]]; then
+        echo "$arch is none of: ${!triples[*]}" >&2
+        exit 2
+    fi
+    if has_stock_std "$arch"; then stock+=("$arch"); else own+=("$arch"); fi
+done
+get_zig
+build own "${own[@]}"
+build stock "${stock[@]}"
