@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs whatever a task needs and this Debian or Ubuntu machine lacks, saying so first.
-# Usage: deps.sh demo|test|lint|bench
+# Usage: deps.sh demo|test|lint|bench|dist|shipped
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -14,12 +14,17 @@ case ${1:-} in
 demo) needs+=("${podman[@]}") ;;
 test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-linux
     curl:curl "${ssh[@]}" tinyproxy:tinyproxy-bin openssl:openssl
-    script:bsdutils docker-registry:docker-registry htpasswd:apache2-utils) ;;
+    script:bsdutils docker-registry:docker-registry htpasswd:apache2-utils jq:jq
+    systemd-analyze:systemd) ;;
+dist) needs=(cc:gcc /usr/include/stdio.h:libc6-dev patch:patch xz:xz-utils dpkg-deb:dpkg podman:podman runc:runc
+    /usr/share/doc/python3-venv:python3-venv /usr/share/ca-certificates/mozilla:ca-certificates) ;;
+shipped) needs+=(qemu-arm:qemu-user debootstrap:debootstrap systemd-nspawn:systemd-container lintian:lintian
+    readelf:binutils ip:iproute2 pgrep:procps) ;;
 lint) needs+=(shellcheck:shellcheck) ;;
 bench) needs+=("${podman[@]}" prometheus-node-exporter:prometheus-node-exporter ss:iproute2
     "${ssh[@]}" iperf3:iperf3 wrk:wrk nginx:nginx openssl:openssl) ;;
 *)
-    echo "usage: $0 demo|test|lint|bench" >&2
+    echo "usage: $0 demo|test|lint|bench|dist|shipped" >&2
     exit 2
     ;;
 esac

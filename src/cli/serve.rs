@@ -59,6 +59,7 @@ pub async fn run(flags: &Flags, args: Args) -> Result<()> {
         ping_interval,
     })
     .await?;
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     // Its files are followed anyway, so a hangup asks for nothing.
     while signals.next().await != Signal::Stop {}
     tokio::select! {

@@ -14,6 +14,9 @@ use std::time::Duration;
 const SECTIONS: &[&str] =
     &["agent", "credentials", "nats", "labels", "health", "runtime", "tunnel"];
 
+/// Moves the default state folder, for the user unit.
+const STATE_VARIABLE: &str = "FLEET_AGENT_STATE_DIR";
+
 /// The keys of each section that has fixed ones.
 const KEYS: &[(&str, &[&str])] = &[
     (
@@ -36,6 +39,8 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     let intervals = Duration::from_millis(100)..=Duration::from_hours(24);
     let interval = agent.get("heartbeat_interval").and_then(|field| field.duration(intervals));
     let state_dir = agent.get("state_dir").and_then(|field| field.path());
+    let state_dir =
+        state_dir.or_else(|| std::path::absolute(std::env::var_os(STATE_VARIABLE)?).ok());
     let allow = agent.get("allow").map(|field| field.list()).unwrap_or_default();
     let allow = allow.iter().filter_map(|word| word.parse::<Permission>()).gather();
     let health_listen = root.section("health").get("listen").and_then(|field| field.parse());

@@ -24,6 +24,7 @@ mod rollback;
 mod streams;
 mod tls;
 mod tunnel;
+mod units;
 mod workloads;
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_fleet-agent");

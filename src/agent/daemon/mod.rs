@@ -13,19 +13,24 @@ use crate::net::http::ListenAddr;
 use crate::sys::{logging, random};
 use clap::{Parser, Subcommand};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 /// `EX_CONFIG` of sysexits.h. A restart won't help, so a service manager should not try one.
 const EXIT_CONFIG: u8 = 78;
 
+const NOT_SET_UP: &str = "this device is not set up yet. Run `fleetctl install USER@HOST` on your \
+    own machine, or write that file and start the agent again";
+
 /// Reports this device to its fleet, runs its containers, and keeps its tunnel up.
 #[derive(Debug, Parser)]
 #[command(
     name = "fleet-agent",
     version,
-    after_help = "RUST_LOG sets the log level: error, warn, info (default), debug or trace."
+    after_help = "RUST_LOG sets the log level: error, warn, info (default), debug or trace.
+SIGHUP reloads the config. Exit code 78 means a mistake in it.
+Packages have the manual in /usr/share/doc/fleet-agent/docs."
 )]
 pub struct Args {
     /// The config file; config.d/*.toml beside it is read too
@@ -81,7 +86,15 @@ pub fn main() -> ExitCode {
         }
     };
     outcome.unwrap_or_else(|failure| {
-        for line in failure.to_string().lines() {
+        let mut words = failure.to_string();
+        if args.config == Path::new(config::DEFAULT_PATH)
+            && args.config.try_exists().is_ok_and(|exists| !exists)
+            && matches!(failure, Failure::Config(_))
+        {
+            words = format!("{}: no such file; {NOT_SET_UP}", config::DEFAULT_PATH);
+        }
+        notify::gave_up(words.lines().next().unwrap_or_default());
+        for line in words.lines() {
             match args.command {
                 None => tracing::error!("{line}"),
                 Some(_) => drop(writeln!(io::stderr(), "error: {line}")),

@@ -28,6 +28,11 @@ pub fn stopping() {
     send(&[NotifyState::Stopping]);
 }
 
+/// Leaves the reason where `systemctl status` shows it.
+pub fn gave_up(reason: &str) {
+    send(&[NotifyState::Status(reason)]);
+}
+
 async fn show_status(status: Status) {
     let mut changes = status.changes();
     let mut shown = String::new();

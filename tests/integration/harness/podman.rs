@@ -74,6 +74,8 @@ impl Podman {
         let program = std::env::var("PODMAN").unwrap_or("podman".into());
         let mut command =
             command(&program, &["--root", &root, "--runroot", &run, "--tmpdir", &tmp]);
+        // conmon leaves a file named `oom` wherever podman was started.
+        command.current_dir(self.dir.path());
         command.args(args).env("CONTAINERS_CONF", self.dir.join("containers.conf"));
         command
     }

@@ -17,6 +17,8 @@ use std::time::Duration;
 use tokio::net::UnixStream;
 
 const SYSTEM_SOCKET: &str = "/run/podman/podman.sock";
+/// The system's podman again, through the socket unit that comes with the agent's package.
+const PACKAGED_SOCKET: &str = "/run/fleet-agent-podman.sock";
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// For reading.
 const QUICK: Duration = Duration::from_secs(15);
@@ -90,7 +92,7 @@ fn usual_sockets() -> Vec<PathBuf> {
     let session =
         session.map_or_else(|| format!("/run/user/{}", user.as_raw()).into(), PathBuf::from);
     let own = (!user.is_root()).then(|| session.join("podman/podman.sock"));
-    own.into_iter().chain([SYSTEM_SOCKET.into()]).collect()
+    own.into_iter().chain([PACKAGED_SOCKET, SYSTEM_SOCKET].map(PathBuf::from)).collect()
 }
 
 impl Api {
