@@ -1,4 +1,4 @@
-.PHONY: demo test test-all test-versions test-kubernetes lint bench release
+.PHONY: demo test test-all test-versions test-kubernetes test-shipped test-workflows lint bench release dist
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -12,7 +12,7 @@ test:
 	scripts/as-root.sh test --locked -- --test-threads=6 $(FILTER)
 
 # With the slow suites.
-test-all: test test-versions test-kubernetes
+test-all: test test-versions test-kubernetes test-shipped test-workflows
 
 test-versions:
 	@scripts/deps.sh test
@@ -22,19 +22,47 @@ test-kubernetes:
 	@scripts/deps.sh test
 	scripts/test-kubernetes.sh
 
+test-shipped: dist
+	@scripts/deps.sh test
+	@scripts/deps.sh shipped
+	scripts/rootfs.sh
+	DIST=target/dist-newer VERSION=99.0.0 PROGRAMS=fleet-agent packaging/build.sh amd64
+	scripts/as-root.sh test --locked --test shipped -- --test-threads=1 $(FILTER)
+
+test-workflows:
+	@scripts/deps.sh lint
+	scripts/lint-workflows.sh
+
 lint:
 	@scripts/deps.sh lint
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --test shipped -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
-	shellcheck .ci/run scripts/*.sh
+	shellcheck .ci/run */*.sh packaging/deb/*/p* packaging/terraform/*.sh src/control/*.sh src/control/*/*.sh
 
 # The agent as devices get it, without the operator's side, and fleetctl: both in target/release.
 release:
 	cargo build --locked --release --no-default-features --bin fleet-agent
 	cargo build --locked --release --bin fleetctl
 
-# The driver only starts and watches processes, so it needs no optimising itself.
-bench: release
+# Static binaries, packages, tarballs, the image and their checksums, in target/dist.
+dist:
+	@scripts/deps.sh dist
+	cross/build.sh
+	packaging/build.sh
+	packaging/image.sh
+
+# Of the static binaries that users get, or with LIBC=glibc of `make release`. The driver only starts
+# and watches processes, so it needs no optimising itself.
+NATIVE = $(subst x86_64,amd64,$(subst aarch64,arm64,$(shell uname -m)))
+bench:
 	@scripts/deps.sh bench
+ifeq ($(LIBC),glibc)
+	$(MAKE) release
+	install -D -t target/bench target/release/fleet-agent target/release/fleetctl
+else
+	@scripts/deps.sh dist
+	cross/build.sh $(NATIVE)
+	install -D -t target/bench target/cross/bin/$(NATIVE)/*
+endif
 	scripts/as-root.sh bench --locked --profile dev --bench bench -- $(FILTER)

@@ -12,8 +12,8 @@ mod tunnel;
 mod tunnels;
 mod workload;
 
-pub const AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/fleet-agent");
-pub const FLEETCTL: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../release/fleetctl");
+pub const AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../bench/fleet-agent");
+pub const FLEETCTL: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../bench/fleetctl");
 
 const SUITES: &[(&str, fn())] = &[
     ("start", heartbeat::start),

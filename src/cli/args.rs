@@ -1,8 +1,8 @@
 //! The tree of commands. A command with several flags declares them beside its code.
 
 use super::{
-    apply, backup, connection, context, deployments, dev, devices, events, pods, provision,
-    records, render, secrets, serve, tunnels,
+    apply, backup, connection, context, deployments, dev, devices, events, install, pods,
+    provision, records, render, secrets, serve, tunnels,
 };
 use crate::protocol::names::{DeploymentName, DeviceId};
 use clap::{Parser, Subcommand};
@@ -52,6 +52,8 @@ pub enum Command {
     /// Provision devices
     #[command(subcommand)]
     Device(provision::Device),
+    /// Install or upgrade the agent on a host over SSH, and wait for its heartbeat
+    Install(install::Args),
     /// Print files for other tools
     #[command(subcommand)]
     Render(render::Command),

@@ -11,6 +11,7 @@ mod describe;
 mod dev;
 mod devices;
 mod events;
+mod install;
 mod outage;
 mod output;
 mod pods;
@@ -24,7 +25,8 @@ mod tunnels;
 
 use crate::sys::{random, text};
 use anyhow::Result;
-use args::{Args, Command, Delete, Describe, Get};
+pub use args::Args;
+use args::{Command, Delete, Describe, Get};
 use clap::{CommandFactory, Parser};
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -75,6 +77,7 @@ async fn run(Args { connection, command }: Args) -> Result<()> {
         Command::Connect(args) => tunnels::connect(&connection, args).await,
         Command::Init(args) => provision::init(&connection, args),
         Command::Device(provision::Device::Add(args)) => provision::add(&connection, args),
+        Command::Install(args) => install::run(&connection, args).await,
         Command::Render(command) => render::run(&connection, command),
         Command::Serve(args) => serve::run(&connection, args).await,
         Command::Context(command) => context::run(command, &connection),

@@ -4,14 +4,17 @@ use super::connection::{Flags, file};
 use super::output;
 use crate::config::tunnel::{self, Access};
 use crate::control::authority::{Authority, CA, CA_KEY, GATEWAY, OPERATOR};
-use crate::control::bundle::{Bundle, CONFIG, IDENTITY};
+use crate::control::bundle::{Bundle, CONFIG, IDENTITY, Wishes};
 use crate::control::context::{Context, ContextError, Contexts};
+use crate::control::package::Packages;
 use crate::control::records;
 use crate::net::address::{HostPort, HttpsUrl};
-use crate::net::nats::Credentials;
+use crate::net::nats::{Credentials, Endpoint, NatsUrl};
 use crate::protocol::names::{ContextName, DeviceId, PortName};
 use crate::protocol::permission::Permission;
-use anyhow::{Context as _, Error, Result, bail};
+use crate::sys::secret::Secret;
+use anyhow::{Context as _, Error, Result, anyhow, bail};
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 #[derive(Debug, clap::Args)]
@@ -42,18 +45,91 @@ pub struct AddArgs {
     /// Where to write them
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    #[command(flatten)]
+    device: DeviceArgs,
+}
+
+/// What every command that provisions a device takes.
+#[derive(Debug, clap::Args)]
+pub struct DeviceArgs {
+    /// A label of the device. May be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    label: Vec<(String, String)>,
     /// A port that operators may reach through the tunnel, such as ssh=127.0.0.1:22. May be repeated
     #[arg(long, value_name = "NAME=HOST:PORT", value_parser = tunnel::parse_target)]
     target: Vec<(PortName, HostPort)>,
-    /// May be repeated
-    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
-    label: Vec<(String, String)>,
     /// Words for [agent] allow, with commas between
     #[arg(long, value_name = "WORD", value_delimiter = ',')]
     allow: Vec<Permission>,
     /// A TOML file for config.d, such as one with [credentials]. May be repeated
     #[arg(long, value_name = "FILE")]
     config_fragment: Vec<PathBuf>,
+    /// NATS as the device reaches it, with commas between several URLs [default: as you do]
+    #[arg(long, value_name = "URL")]
+    nats_url: Option<Secret>,
+}
+
+impl DeviceArgs {
+    pub fn wishes(&self) -> Result<Wishes> {
+        let urls = self.nats_url.as_ref().map(|urls| NatsUrl::parse_list(urls.expose()));
+        Ok(Wishes {
+            nats_urls: urls
+                .transpose()
+                .map_err(|cause| anyhow!("--nats-url: {cause}"))?
+                .unwrap_or_default(),
+            labels: self.label.iter().cloned().collect(),
+            allow: self.allow.clone(),
+            targets: self.target.iter().cloned().collect(),
+            fragments: self.config_fragment.clone(),
+        })
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub struct PackageArgs {
+    /// A fleet-agent .deb or .tar.gz, or a folder of them. May be repeated [default: . and target/dist]
+    #[arg(long, value_name = "PATH", env = "FLEETCTL_PACKAGES")]
+    package: Vec<PathBuf>,
+}
+
+impl PackageArgs {
+    pub fn find(&self) -> Result<Packages> {
+        Packages::find(&self.package)
+    }
+
+    pub fn are_named(&self) -> bool {
+        !self.package.is_empty()
+    }
+}
+
+/// Fails if another machine would be sent to look for NATS on itself.
+pub fn check_reachable(context: &Context, wishes: &Wishes) -> Result<()> {
+    let is_local = |url: &NatsUrl| {
+        let host = url.address().host().trim_matches(['[', ']']);
+        host == "localhost"
+            || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
+    };
+    let urls = &context.target.nats.urls;
+    if wishes.nats_urls.is_empty() && urls.iter().all(is_local) {
+        bail!(
+            "you reach NATS at {}, which on the device is the device itself; pass --nats-url",
+            urls[0]
+        );
+    }
+    Ok(())
+}
+
+pub fn note_missing_login(context: &Context, bundle: &Bundle) {
+    let has_login = |nats: &Endpoint| {
+        nats.credentials != Credentials::None
+            || nats.tls.cert.is_some()
+            || nats.urls.iter().any(|url| url.login().is_some())
+    };
+    if has_login(&context.target.nats) && !has_login(&bundle.config.nats) {
+        output::note(
+            "note: the device doesn't get your NATS login; give it its own, as [credentials] in a --config-fragment",
+        );
+    }
 }
 
 fn parse_host(given: &str) -> Result<String, String> {
@@ -113,37 +189,21 @@ context {name} saved and in use
     ))
 }
 
-pub fn add(flags: &Flags, args: AddArgs) -> Result<()> {
-    let Context { target, gateway, authority } = flags.context()?;
-    let (gateway, folder) = gateway
-        .zip(authority)
-        .context("this context has no authority; run `fleetctl init` first")?;
-    let bundle = Bundle {
-        id: args.id,
-        fleet: &target,
-        gateway: &gateway.url,
-        labels: args.label.into_iter().collect(),
-        allow: args.allow,
-        targets: args.target.into_iter().collect(),
-        fragments: args.config_fragment,
-    };
-    bundle.write(&Authority::open(&folder)?, &args.out)?;
-    let has_login = target.nats.credentials != Credentials::None
-        || target.nats.urls.iter().any(|url| url.login().is_some());
-    if (has_login || target.nats.tls.paths().next().is_some()) && bundle.fragments.is_empty() {
-        output::note(
-            "note: your own NATS login and TLS files are not in it; give the device its own in config.d/",
-        );
-    }
+pub fn add(flags: &Flags, AddArgs { id, out, device }: AddArgs) -> Result<()> {
+    let (context, wishes) = (flags.context()?, device.wishes()?);
+    let gateway = context.gateway.as_ref().filter(|_| context.authority.is_some());
+    let gateway = gateway.context("this context has no authority; run `fleetctl init` first")?;
+    let bundle = Bundle::new(&context, Some(&id), &wishes)?;
+    bundle.write(&out)?;
+    note_missing_login(&context, &bundle);
     let targets: String =
-        bundle.targets.iter().map(|(name, place)| format!(" --target {name}={place}")).collect();
+        wishes.targets.iter().map(|(name, place)| format!(" --target {name}={place}")).collect();
     output::print(format_args!(
-        "device {}: wrote {}. Copy it to the device, and in it run one of:
+        "device {id}: wrote {}. Copy it to the device, and in it run one of:
 
   fleet-agent --config {CONFIG}
   fleet-agent -u {} -i {IDENTITY}{targets}    # the tunnel alone",
-        bundle.id,
-        args.out.display(),
+        out.display(),
         gateway.url
     ))
 }

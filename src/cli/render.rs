@@ -2,9 +2,11 @@
 
 use super::connection::{Flags, file};
 use super::output;
-use super::provision::parse_label;
+use super::provision::{DeviceArgs, PackageArgs, check_reachable, note_missing_login, parse_label};
 use crate::config::Config;
 use crate::config::tunnel::{self, Access, PING_INTERVAL, Tunnel};
+use crate::control::bundle::Bundle;
+use crate::control::cloud_init;
 use crate::control::kubernetes::{self, Placement};
 use crate::net::address::{HostPort, HttpsUrl};
 use crate::net::nats::{Credentials, NatsUrl};
@@ -23,6 +25,22 @@ pub enum Command {
     Pod(PodArgs),
     /// Kubernetes manifests for the tunnel alone
     Tunnel(TunnelArgs),
+    /// User data that installs and configures the agent at a machine's first boot
+    CloudInit(CloudInitArgs),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct CloudInitArgs {
+    /// Without one, it suits any number of machines, which take their ids from their hardware
+    #[arg(long, value_name = "ID")]
+    device_id: Option<DeviceId>,
+    /// The http:// or https:// folder from which the machine fetches its package
+    #[arg(long, value_name = "URL", value_parser = parse_package_url)]
+    package_url: String,
+    #[command(flatten)]
+    packages: PackageArgs,
+    #[command(flatten)]
+    device: DeviceArgs,
 }
 
 #[derive(Debug, clap::Args)]
@@ -99,6 +117,15 @@ fn parse_secret_name(given: &str) -> Result<String, &'static str> {
     given.split('.').all(kubernetes::is_label).then(|| given.into()).ok_or(NAME_RULE)
 }
 
+fn parse_package_url(given: &str) -> Result<String, &'static str> {
+    let uri = given.parse::<hyper::Uri>().ok().filter(|uri| uri.query().is_none());
+    let plain = given.chars().all(|c| c.is_ascii_graphic() && !r#""\#{}"#.contains(c));
+    let is_web = uri.is_some_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    (plain && is_web)
+        .then(|| given.into())
+        .ok_or("write it like https://example.com/releases/1.2.3")
+}
+
 fn parse_toleration(given: &str) -> Result<Value, String> {
     const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
     let (taint, effect) =
@@ -125,9 +152,22 @@ pub fn run(flags: &Flags, command: Command) -> Result<()> {
     let objects = match command {
         Command::Pod(args) => pod(flags, args)?,
         Command::Tunnel(args) => tunnel_alone(args)?,
+        Command::CloudInit(args) => return first_boot(flags, args),
     };
     let documents: Result<Vec<String>, _> = objects.iter().map(serde_saphyr::to_string).collect();
     output::print(documents?.join("---\n").trim_end_matches('\n'))
+}
+
+fn first_boot(flags: &Flags, args: CloudInitArgs) -> Result<()> {
+    let (context, wishes) = (flags.context()?, args.device.wishes()?);
+    check_reachable(&context, &wishes)?;
+    let bundle = Bundle::new(&context, args.device_id.as_ref(), &wishes)?;
+    note_missing_login(&context, &bundle);
+    let data = cloud_init::user_data(&bundle, &args.packages.find()?, &args.package_url)?;
+    output::print(format_args!(
+        "#cloud-config\n{}",
+        serde_saphyr::to_string(&data)?.trim_end_matches('\n')
+    ))
 }
 
 fn pod(flags: &Flags, args: PodArgs) -> Result<Vec<Value>> {

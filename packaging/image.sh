@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Makes one OCI archive with the agent's image for amd64 and arm64, from the binaries that
+# cross/build.sh left. Nothing runs in the build, so it needs no emulation.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+umask 022
+dist=$(realpath -m "${DIST:-target/dist}")
+version=${VERSION:-$(cargo pkgid | sed 's/.*[#@]//')}
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+podman() { command podman --root "$work/root" --runroot "$work/run" --storage-driver vfs "$@"; }
+
+mkdir -p "$dist" "$work/context/licenses"
+# Mozilla's alone: /etc/ssl/certs also has whichever authorities this machine's owner added.
+cat /usr/share/ca-certificates/mozilla/*.crt >"$work/context/ca-certificates.crt"
+cp LICENSE "$work/context/licenses"
+cp /usr/share/doc/ca-certificates/copyright "$work/context/licenses/ca-certificates"
+packaging/notices.sh fleet-agent >"$work/context/licenses/THIRD-PARTY"
+for arch in amd64 arm64; do
+    install -D -t "$work/context/$arch" "target/cross/bin/$arch/fleet-agent"
+    podman build --quiet --platform "linux/$arch" --manifest fleet-agent \
+        --label "org.opencontainers.image.version=$version" -f packaging/Containerfile "$work/context" >/dev/null
+done
+podman manifest push --quiet --all fleet-agent \
+    "oci-archive:$dist/fleet-agent_${version}_image.tar:localhost/fleet-agent:$version"
+(cd "$dist" && sha256sum fleet*_* >SHA256SUMS)

@@ -1,0 +1,109 @@
+#!/bin/sh
+# The host's half of `fleetctl install`. It runs as root, in a private folder that also holds
+# whatever was sent with it. Answers go to standard output, and reasons to standard error.
+set -eu
+export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+etc=/etc/fleet-agent
+
+survey() {
+    echo "machine=$(uname -m)"
+    echo "bits=$(getconf LONG_BIT 2>/dev/null)"
+    echo "dpkg=$(dpkg --print-architecture 2>/dev/null)"
+    [ ! -d /run/systemd/system ] || echo systemd=yes
+    [ ! -e $etc/config.toml ] || echo configured=yes
+    # shellcheck disable=SC2016 # dpkg's own placeholders
+    state=$(dpkg-query -W -f '${db:Status-Status} ${Version}' fleet-agent 2>/dev/null) || state=
+    if [ -e /usr/local/lib/systemd/system/fleet-agent.service ]; then
+        echo format=tarball
+        echo "version=$(fleet-agent --version 2>/dev/null | cut -d' ' -f2)"
+    elif [ "${state%% *}" = installed ]; then
+        echo format=deb
+        echo "version=${state#* }"
+    fi
+}
+
+install_deb() {
+    # A machine that has just booted is often busy with its own updates.
+    tries=0
+    until dpkg --install package >log 2>&1; do
+        tries=$((tries + 1))
+        if [ $tries = 100 ] || ! grep -q 'locked by another process' log; then
+            cat log >&2
+            exit 1
+        fi
+        sleep 3
+    done
+}
+
+install_tarball() {
+    mkdir unpacked
+    tar -xzmf package -C unpacked --strip-components 1
+    sh unpacked/install.sh >&2
+}
+
+# Prints the id in a config, or the one that the hardware gives.
+id_in() {
+    fleet-agent check --config "$1" >checked
+    sed -n 's/^device_id = "\(.*\)"$/\1/p' checked | head -n 1
+}
+
+# Copies the files under `new` into a folder. A fragment replaces one of its name, whatever their numbers.
+overlay() {
+    # The config comes last, so that a host that has it has the rest.
+    for file in new/config.d/* new/*.pem new/*.creds new/config.toml; do
+        [ -f "$file" ] || continue
+        place=$1/${file#new/}
+        for old in "$1"/config.d/[0-9][0-9]-"${file#new/config.d/??-}"; do
+            [ ! -e "$old" ] || place=$old
+        done
+        cmp -s "$file" "$place" && continue
+        mkdir -p "${place%/*}"
+        install -m 640 -g fleet-agent "$file" "$place.new"
+        sync "$place.new"
+        mv "$place.new" "$place"
+        sync "${place%/*}"
+        changed=yes
+    done
+}
+
+# configure amend|afresh. Nothing changes unless the installed agent accepts the result.
+configure() {
+    mkdir trial
+    [ "$1" = afresh ] || cp -RL $etc/. trial
+    overlay trial
+    if ! id_in "$PWD/trial/config.toml" >id 2>log; then
+        sed "s|$PWD/trial|$etc|g" log >&2
+        exit 1
+    fi
+    changed=
+    if [ "$1" = afresh ] && [ -n "$(ls -A $etc)" ]; then
+        # Otherwise it would reload each step on the way.
+        systemctl stop fleet-agent.service
+        kept=$(mktemp -d "$etc/.before-XXXXXX")
+        [ ! -e $etc/config.toml ] || mv $etc/config.toml "$kept"
+        for old in "$etc"/*; do [ ! -e "$old" ] || mv "$old" "$kept"; done
+        echo "kept=$kept"
+    fi
+    overlay $etc
+    systemctl --quiet is-enabled fleet-agent.service || systemctl --quiet enable fleet-agent.service
+    if [ "$changed" ] || ! systemctl --quiet is-active fleet-agent.service; then
+        systemctl restart fleet-agent.service
+        echo started=yes
+    fi
+    echo "changed=$changed"
+    echo "id=$(cat id)"
+}
+
+case $1 in
+survey) survey ;;
+deb) install_deb ;;
+tarball) install_tarball ;;
+config) cat $etc/config.toml ;;
+configured-id) id_in $etc/config.toml ;;
+hardware-id)
+    echo 'nats.urls = "localhost"' >bare.toml
+    id_in bare.toml
+    ;;
+amend | afresh) configure "$1" ;;
+doctor) runuser -u fleet-agent -- fleet-agent doctor 2>&1 || true ;;
+esac

@@ -1,0 +1,155 @@
+//! Puts the agent on a host over SSH. Each step leaves alone what is right already, so a run that
+//! broke off can simply be made again.
+
+mod amend;
+mod ssh;
+
+pub use ssh::Ssh;
+
+use super::bundle::{Bundle, CONFIG, File, Wishes};
+use super::package::{self, Format, Package, Packages};
+use crate::protocol::names::DeviceId;
+use crate::sys::text;
+use anyhow::{Error, Result, bail};
+use semver::Version;
+use std::collections::BTreeMap;
+
+/// The `KEY=VALUE` lines that a step printed.
+struct Answers(BTreeMap<String, String>);
+
+impl Answers {
+    fn parse(printed: &[u8]) -> Self {
+        let printed = text::decode(printed);
+        let pairs = printed.lines().filter_map(|line| line.split_once('='));
+        Self(
+            pairs
+                .filter(|(_, value)| !value.is_empty())
+                .map(|(key, value)| (key.into(), value.into()))
+                .collect(),
+        )
+    }
+
+    fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str)
+    }
+}
+
+pub struct Host {
+    ssh: Ssh,
+    facts: Answers,
+}
+
+pub struct Configured {
+    pub id: DeviceId,
+    pub changed: bool,
+    pub started: bool,
+    /// The folder that the files from before were moved to.
+    pub kept: Option<String>,
+}
+
+impl Host {
+    pub async fn survey(ssh: Ssh) -> Result<Self> {
+        let facts = Answers::parse(&ssh.step("survey", &[]).await?);
+        if facts.get("systemd").is_none() {
+            bail!(
+                "{} doesn't run systemd; copy the binary and a bundle from `fleetctl device add` by hand",
+                ssh.destination
+            );
+        }
+        Ok(Self { ssh, facts })
+    }
+
+    pub fn is_configured(&self) -> bool {
+        self.facts.get("configured").is_some()
+    }
+
+    /// Of the agent that it had when surveyed.
+    pub fn version(&self) -> Option<Version> {
+        self.facts.get("version")?.replace('~', "-").parse().ok()
+    }
+
+    /// What it can take, the best first. It keeps to the format that it has, or one would hide the other.
+    fn kinds(&self) -> Vec<(Format, &str)> {
+        let is_32_bit = self.facts.get("bits") == Some("32");
+        let tarballs =
+            package::tarball_arches(self.facts.get("machine").unwrap_or_default(), is_32_bit);
+        let deb = self.facts.get("dpkg").filter(|_| self.facts.get("format") != Some("tarball"));
+        let tarballs = tarballs.iter().filter(|_| self.facts.get("format") != Some("deb"));
+        deb.map(|arch| (Format::Deb, arch))
+            .into_iter()
+            .chain(tarballs.map(|arch| (Format::Tarball, *arch)))
+            .collect()
+    }
+
+    pub fn pick<'a>(&self, packages: &'a Packages) -> Result<&'a Package> {
+        let kinds = self.kinds();
+        if let Some(package) = packages.best(&kinds) {
+            return Ok(package);
+        }
+        let names = kinds.iter().map(|(format, arch)| match format {
+            Format::Deb => format!("fleet-agent_VERSION_{arch}.deb"),
+            Format::Tarball => format!("fleet-agent_VERSION_{arch}.tar.gz"),
+        });
+        let (host, names) = (&self.ssh.destination, names.collect::<Vec<_>>().join(" or "));
+        match names.is_empty() {
+            true => bail!(
+                "there are no builds for {host}, which is {}",
+                self.facts.get("machine").unwrap_or("unknown")
+            ),
+            false => bail!("{host} needs {names}; pass --package with that file, or its folder"),
+        }
+    }
+
+    pub async fn install(&self, package: &Package) -> Result<()> {
+        let step = if package.format == Format::Deb { "deb" } else { "tarball" };
+        self.ssh.step(step, &[("package", &package.read()?)]).await.map(drop)
+    }
+
+    /// The id that its agent goes by.
+    pub async fn configured_id(&self) -> Result<DeviceId> {
+        self.id("configured-id").await
+    }
+
+    /// The id that its agent would make for itself.
+    pub async fn hardware_id(&self) -> Result<DeviceId> {
+        self.id("hardware-id").await
+    }
+
+    async fn id(&self, step: &'static str) -> Result<DeviceId> {
+        text::decode(&self.ssh.step(step, &[]).await?).trim().parse().map_err(Error::msg)
+    }
+
+    /// Sets aside whatever config it has.
+    pub async fn provision(&self, bundle: &Bundle) -> Result<Configured> {
+        self.configure("afresh", &bundle.files).await
+    }
+
+    /// Keeps its identity, and every setting that `wishes` doesn't name.
+    pub async fn amend(&self, wishes: &Wishes) -> Result<Configured> {
+        let (old, mut files) =
+            (text::decode(&self.ssh.step("config", &[]).await?), wishes.fragment_files()?);
+        files.extend(amend::amend(&old, wishes)?.map(|new| File::private(CONFIG, new)));
+        self.configure("amend", &files).await
+    }
+
+    async fn configure(&self, step: &'static str, files: &[File]) -> Result<Configured> {
+        let paths: Vec<String> = files.iter().map(|file| format!("new/{}", file.name)).collect();
+        let sent: Vec<_> = paths
+            .iter()
+            .zip(files)
+            .map(|(path, file)| (path.as_str(), file.content.as_bytes()))
+            .collect();
+        let answers = Answers::parse(&self.ssh.step(step, &sent).await?);
+        Ok(Configured {
+            id: answers.get("id").unwrap_or_default().parse().map_err(Error::msg)?,
+            changed: answers.get("changed").is_some(),
+            started: answers.get("started").is_some(),
+            kept: answers.get("kept").map(Into::into),
+        })
+    }
+
+    /// What `fleet-agent doctor` says there.
+    pub async fn doctor(&self) -> Result<String> {
+        Ok(text::decode(&self.ssh.step("doctor", &[]).await?))
+    }
+}

@@ -1,0 +1,115 @@
+//! The container image, and the rendered Pods on it.
+
+use crate::harness::*;
+use crate::machine::enter_private_network;
+use crate::{VERSION, dist};
+
+const ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
+
+/// A podman that has the image for `arch`, and the image's name.
+fn loaded(arch: &str) -> (Podman, String) {
+    let (podman, name) = (Podman::new(), format!("localhost/fleet-agent:{VERSION}"));
+    let id = podman.run(&[
+        "pull",
+        "-q",
+        "--arch",
+        arch,
+        &format!("oci-archive:{}", dist("fleet-agent", "image.tar")),
+    ]);
+    podman.run(&["tag", id.trim(), &name]);
+    (podman, name)
+}
+
+#[test]
+fn each_architectures_image_is_its_agent_as_nobody_special() {
+    for arch in ["amd64", "arm64"] {
+        let (podman, image) = loaded(arch);
+        let facts = podman.run(&[
+            "inspect",
+            "--format",
+            "{{.Architecture}} {{.Config.User}} {{.Config.Entrypoint}}",
+            &image,
+        ]);
+        assert_eq!(facts.trim(), format!("{arch} 65532:65532 [/usr/bin/fleet-agent]"));
+        let root = podman.run(&["image", "mount", &image]);
+        run(&mut command(
+            "cmp",
+            &[&format!("{}/usr/bin/fleet-agent", root.trim()), &dist("fleet-agent", arch)],
+        ))
+        .ok();
+    }
+}
+
+#[test]
+fn the_image_trusts_the_public_roots_that_it_holds_and_no_others() {
+    enter_private_network();
+    let ((podman, image), pki, dir) = (loaded("amd64"), Pki::new(), Dir::new());
+    let roots =
+        std::fs::read_to_string(podman.run(&["image", "mount", &image]).trim().to_owned() + ROOTS)
+            .unwrap();
+    assert_has(
+        &roots,
+        &std::fs::read_to_string("/usr/share/ca-certificates/mozilla/ISRG_Root_X1.crt").unwrap(),
+    );
+
+    // No test can hold a public certificate's key, so its own authority joins the list.
+    let nats = Nats::with(&pki.server_block(2020..2100, false));
+    let settings =
+        dir.write("config.toml", config("pod", &nats.url().replace("nats:", "tls:"), ""));
+    let doctor = |roots: &str| {
+        let mounts = [
+            format!("--volume={settings}:/etc/fleet-agent/config.toml"),
+            format!("--volume={}:{ROOTS}", dir.write("roots", roots)),
+        ];
+        run(podman
+            .command(&["run", "--rm", "--network=host"])
+            .args(mounts)
+            .args([&image, "doctor"]))
+    };
+    doctor(&roots).fails(1, "not from a trusted authority");
+    assert_has(&doctor(&(roots + &pki.dir.read("ca.pem"))).ok(), "let this device in");
+}
+
+#[test]
+fn podman_plays_the_rendered_pods_until_they_report() {
+    enter_private_network();
+    let ((podman, image), hub) = (loaded("amd64"), Hub::start(&[]));
+    let nats =
+        Nats::with(&format!("{JETSTREAM}\nauthorization {{ user: me, password: 'p: \"w' }}"));
+    let login = ["--user", "me", "--password", "p: \"w"];
+    let play = |args: &[&str]| {
+        let file = hub.dir.write(
+            "pod.yaml",
+            run(command(FLEETCTL, &["render"]).args(args).args(["--image", &image])).ok(),
+        );
+        podman.run(&["kube", "play", "--network=host", &file]);
+    };
+    play(
+        &[
+            &["pod", "--device-id", "Edge_01", "--nats-url", &nats.url(), "--label", "open=no"],
+            &login[..],
+        ]
+        .concat(),
+    );
+    let devices = wait_for("the Pod's heartbeat", || {
+        Some(nats.ctl(&[&["get", "devices", "-o", "json"], &login[..]].concat()).json())
+            .filter(|all| all[0]["status"] == "online")
+    });
+    assert_eq!([&devices[0]["device_id"], &devices[0]["labels"]["open"]], ["Edge_01", "no"]);
+    assert_eq!(http_get(7777, "/readyz").unwrap().0, 200);
+    podman.run(&["pod", "rm", "--all", "--force"]);
+
+    play(&[
+        "tunnel",
+        "-u",
+        &hub.url(),
+        "-i",
+        &hub.identity("edge"),
+        "--target",
+        &format!("echo=127.0.0.1:{}", echo_service()),
+    ]);
+    hub.wait_connected("edge");
+    let (_forwarder, port) = hub.port_forward("edge", "echo");
+    assert!(echoes(&visit(port)));
+    podman.run(&["pod", "rm", "--all", "--force"]);
+}
