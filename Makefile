@@ -22,16 +22,18 @@ test-kubernetes:
 	@scripts/deps.sh test
 	scripts/test-kubernetes.sh
 
+# `kube play` in podman 4.3 leaves Secrets in Base64, so the image's tests take a newer one.
 test-shipped: dist
 	@scripts/deps.sh test
 	@scripts/deps.sh shipped
 	scripts/rootfs.sh
 	DIST=target/dist-newer VERSION=99.0.0 PROGRAMS=fleet-agent packaging/build.sh amd64
-	scripts/as-root.sh test --locked --test shipped -- --test-threads=1 $(FILTER)
+	PODMAN="$$(scripts/conda-tool.sh podman 'podman>=5')/bin/podman" \
+		scripts/as-root.sh test --locked --test shipped -- --test-threads=1 $(FILTER)
 
 test-workflows:
 	@scripts/deps.sh lint
-	scripts/lint-workflows.sh
+	"$$(command -v actionlint || echo "$$(scripts/conda-tool.sh actionlint actionlint)/bin/actionlint")"
 
 lint:
 	@scripts/deps.sh lint

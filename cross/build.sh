@@ -27,8 +27,7 @@ get_std() {
     [[ -d $std ]] && return
     source=$(rustc --print sysroot)/lib/rustlib/src/rust/library
     if [[ ! -d $source ]] && ! rustup component add rust-src; then
-        micromamba create -y -q -p "$tools/rust-src-$rust" -c conda-forge --no-deps "rust-src=$rust"
-        source=$tools/rust-src-$rust/lib/rustlib/src/rust/library
+        source=$(scripts/conda-tool.sh "rust-src-$rust" --no-deps "rust-src=$rust")/lib/rustlib/src/rust/library
     fi
     rm -rf "$std.new"
     cp -rL "$source" "$std.new"

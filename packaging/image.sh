@@ -8,7 +8,7 @@ dist=$(realpath -m "${DIST:-target/dist}")
 version=${VERSION:-$(cargo pkgid | sed 's/.*[#@]//')}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-podman() { command podman --root "$work/root" --runroot "$work/run" --storage-driver vfs "$@"; }
+podman() { command podman --root "$work/root" --runroot "$work/run" --storage-driver vfs --log-level error "$@"; }
 
 mkdir -p "$dist" "$work/context/licenses"
 # Mozilla's alone: /etc/ssl/certs also has whichever authorities this machine's owner added.

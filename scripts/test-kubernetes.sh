@@ -3,10 +3,9 @@
 # under the `restricted` Pod Security level.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-tools=$PWD/target/tools/kubernetes
-[[ -d $tools ]] || micromamba create -y -q -p "$tools" -c conda-forge kubernetes-server kubernetes-client etcd
-terraform=$PWD/target/tools/terraform module=$PWD/packaging/terraform
-[[ -d $terraform ]] || micromamba create -y -q -p "$terraform" -c conda-forge opentofu terraform-provider-kubernetes tflint
+tools=$(scripts/conda-tool.sh kubernetes kubernetes-server kubernetes-client etcd)
+terraform=$(scripts/conda-tool.sh terraform opentofu terraform-provider-kubernetes tflint)
+module=$PWD/packaging/terraform
 cargo build --locked --quiet --bins
 PATH=$tools/bin:$terraform/bin:$PWD/target/debug:$PATH
 

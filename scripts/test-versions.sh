@@ -8,8 +8,8 @@ suite() { scripts/as-root.sh test --locked --test integration -- --test-threads=
 for release in trixie sid; do
     scripts/debian-file.sh $release nats-server "$tools/nats-$release"
 done
-[[ -d $tools/podman ]] || micromamba create -y -q -p "$tools/podman" -c conda-forge 'podman>=5'
+podman=$(scripts/conda-tool.sh podman 'podman>=5')
 
 server() { find "$tools/nats-$1" -type f -name nats-server -path '*bin/*'; }
 NATS_SERVER=$(server trixie) suite "$@"
-NATS_SERVER=$(server sid) PODMAN=$tools/podman/bin/podman suite "$@"
+NATS_SERVER=$(server sid) PODMAN=$podman/bin/podman suite "$@"

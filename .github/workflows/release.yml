@@ -26,6 +26,7 @@ jobs:
         if: github.ref_type == 'tag'
         run: test "$GITHUB_REF_NAME" = "v$(cargo pkgid | sed 's/.*[#@]//')"
       - run: .ci/run
+      - uses: mamba-org/setup-micromamba@v2
       - name: Build, and run what was built
         run: |
           sudo apt-get install -y debian-archive-keyring

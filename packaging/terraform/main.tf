@@ -172,7 +172,7 @@ resource "kubernetes_deployment_v1" "tunnel" {
 
           secret {
             secret_name  = coalesce(var.existing_secret, one(kubernetes_secret_v1.identity[*].metadata[0].name))
-            default_mode = "0440"
+            default_mode = "0444"
           }
         }
       }

@@ -138,8 +138,10 @@ impl<'a> Objects<'a> {
             self.add("v1", "Secret", ("data", json!(vault.0)));
         }
         if let Some(name) = existing.or((!vault.0.is_empty()).then_some(&self.name)) {
+            // The agent is the container's only user, and `podman kube play` ignores `fsGroup`. Its
+            // version 4.3 also crashes unless `optional` is spelt out.
             self.volumes.push((
-                json!({ "name": "secret", "secret": { "secretName": name, "defaultMode": 0o440 } }),
+                json!({ "name": "secret", "secret": { "secretName": name, "defaultMode": 0o444, "optional": false } }),
                 SECRET_FOLDER,
             ));
         }

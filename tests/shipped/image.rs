@@ -73,30 +73,35 @@ fn the_image_trusts_the_public_roots_that_it_holds_and_no_others() {
 #[test]
 fn podman_plays_the_rendered_pods_until_they_report() {
     enter_private_network();
-    let ((podman, image), hub) = (loaded("amd64"), Hub::start(&[]));
-    let nats =
-        Nats::with(&format!("{JETSTREAM}\nauthorization {{ user: me, password: 'p: \"w' }}"));
+    // An address of this network that a Pod's bridge leads to.
+    const HOST: &str = "192.0.2.1";
+    run(&mut command("ip", &["address", "add", HOST, "dev", "lo"])).ok();
+    let ((podman, image), mut hub, mut nats) =
+        (loaded("amd64"), Hub::stopped(HOST, &[], &[]), Nats::stopped(""));
+    nats.configure(&format!(
+        "listen: {}\n{JETSTREAM}\nauthorization {{ user: me, password: 'p: \"w' }}",
+        nats.port
+    ));
+    nats.resume();
+    hub.resume();
+    let url = format!("nats://{HOST}:{}", nats.port);
     let login = ["--user", "me", "--password", "p: \"w"];
     let play = |args: &[&str]| {
         let file = hub.dir.write(
             "pod.yaml",
             run(command(FLEETCTL, &["render"]).args(args).args(["--image", &image])).ok(),
         );
-        podman.run(&["kube", "play", "--network=host", &file]);
+        podman.run(&["kube", "play", &file]);
     };
     play(
-        &[
-            &["pod", "--device-id", "Edge_01", "--nats-url", &nats.url(), "--label", "open=no"],
-            &login[..],
-        ]
-        .concat(),
+        &[&["pod", "--device-id", "Edge_01", "--nats-url", &url, "--label", "open=no"], &login[..]]
+            .concat(),
     );
     let devices = wait_for("the Pod's heartbeat", || {
         Some(nats.ctl(&[&["get", "devices", "-o", "json"], &login[..]].concat()).json())
             .filter(|all| all[0]["status"] == "online")
     });
     assert_eq!([&devices[0]["device_id"], &devices[0]["labels"]["open"]], ["Edge_01", "no"]);
-    assert_eq!(http_get(7777, "/readyz").unwrap().0, 200);
     podman.run(&["pod", "rm", "--all", "--force"]);
 
     play(&[
@@ -106,10 +111,10 @@ fn podman_plays_the_rendered_pods_until_they_report() {
         "-i",
         &hub.identity("edge"),
         "--target",
-        &format!("echo=127.0.0.1:{}", echo_service()),
+        "health=127.0.0.1:7777",
     ]);
     hub.wait_connected("edge");
-    let (_forwarder, port) = hub.port_forward("edge", "echo");
-    assert!(echoes(&visit(port)));
+    let (_forwarder, port) = hub.port_forward("edge", "health");
+    assert_eq!(http_get(port, "/readyz").unwrap().0, 200);
     podman.run(&["pod", "rm", "--all", "--force"]);
 }

@@ -32,10 +32,9 @@ impl Machine {
             .current_dir(dir.path()))
         .ok();
         let machine = Self { dir, booted: None };
-        machine.write(
-            "/etc/containers/containers.conf",
-            include_str!("../../scripts/containers.conf"),
-        );
+        // podman's defaults, but for limits that a machine inside another may not be able to set.
+        let limits = "default_ulimits = ['nofile=4096:4096', 'nproc=4096:4096']\npids_limit = 0";
+        machine.write("/etc/containers/containers.conf", format!("[containers]\n{limits}\n"));
         // Overlays don't stack.
         machine.write("/etc/containers/storage.conf", "[storage]\ndriver = 'vfs'\nrunroot = '/run/containers/storage'\ngraphroot = '/var/lib/containers/storage'\n");
         machine
@@ -68,7 +67,9 @@ impl Machine {
         );
         // For podman.
         nspawn.args(["--capability=CAP_NET_ADMIN", "--system-call-filter=@keyring bpf"]);
-        nspawn.env("SYSTEMD_NSPAWN_API_VFS_WRITABLE", "network");
+        nspawn
+            .env("SYSTEMD_NSPAWN_UNIFIED_HIERARCHY", "1")
+            .env("SYSTEMD_NSPAWN_API_VFS_WRITABLE", "network");
         if !Path::new("/run/systemd/system").exists() {
             nspawn.arg("--keep-unit");
         }

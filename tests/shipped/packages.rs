@@ -84,8 +84,8 @@ fn the_package_from_install_to_purge() {
     let running = container();
     assert_eq!(machine.readable_by_others("/etc/fleet-agent /var/lib/fleet-agent"), "");
     machine
-        .try_sh("runuser -u nobody -- podman --url unix:///run/fleet-agent-podman.sock ps")
-        .fails(125, "permission denied");
+        .try_sh("for user in fleet-agent nobody; do runuser -u $user -- curl -fsS --unix-socket /run/fleet-agent-podman.sock podman/_ping; done 2>&1")
+        .fails(7, "OKcurl");
     assert_has(&machine.sh("runuser -u fleet-agent -- fleet-agent doctor"), "ok   podman");
 
     machine.sh("cd /etc/fleet-agent; umask 077; mkdir config.d; echo 'labels.site = \"oslo\"' > config.d/a.toml; systemctl reload fleet-agent");

@@ -43,7 +43,7 @@ install_tarball() {
 
 # Prints the id in a config, or the one that the hardware gives.
 id_in() {
-    fleet-agent check --config "$1" >checked
+    fleet-agent check --config "$1" >checked || return
     sed -n 's/^device_id = "\(.*\)"$/\1/p' checked | head -n 1
 }
 
