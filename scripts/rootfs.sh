@@ -20,8 +20,8 @@ chroot "$root" sh -ec '
     export DEBIAN_FRONTEND=noninteractive
     apt-get update -qq
     apt-get install -y -qq --no-install-recommends systemd systemd-sysv dbus dbus-user-session libpam-systemd \
-        openssh-server sudo cloud-init curl procps podman runc catatonit netavark aardvark-dns iptables uidmap
-    cd /root && apt-get download -qq podman
+        openssh-server sudo cloud-init curl procps podman runc catatonit netavark aardvark-dns iptables uidmap adduser
+    cd /root && apt-get download -qq podman nats-server
     apt-get clean
     systemctl disable podman.socket podman.service podman-restart.service podman-auto-update.timer podman-auto-update.service
 ' >/dev/null 2>&1

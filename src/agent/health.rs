@@ -83,6 +83,7 @@ fn metrics(status: &Status) -> Registry {
     ] {
         registry.register(name, help, counter.clone());
     }
+    state.expiries.register(&mut registry);
     if let Some(up) = state.tunnel {
         tunnel_metrics(registry.sub_registry_with_prefix("tunnel"), up, &counters.tunnel);
     }

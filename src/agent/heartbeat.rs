@@ -126,6 +126,7 @@ impl<H: Host> Heartbeat<H> {
 
     fn take_sample(&mut self) {
         self.sample = self.host.sample();
+        self.status.judge_expiries();
         // Later than any jittered heartbeat, which takes its own sample: one wake-up serves both.
         let gap = self.config.borrow().heartbeat_interval.min(MAX_SAMPLE_GAP);
         self.sample_due = Instant::now() + gap.mul_f32(1.2);

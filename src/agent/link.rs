@@ -3,6 +3,7 @@
 use super::{LiveConfig, Status};
 use crate::config::{Config, Stamp};
 use crate::net::backoff::Backoff;
+use crate::net::expiry;
 use crate::net::nats::{ConnectError, Dial, Fault, Notice, Session};
 use crate::protocol::condition::Code;
 use crate::protocol::subjects::{self, Report};
@@ -73,7 +74,11 @@ impl Link<'_> {
         let (mut failures, mut rejections) = (0, 0);
         let files: Vec<_> = self.config.nats.files().collect();
         loop {
-            let stamp = Stamp::of(&files);
+            let (stamp, tls) = (Stamp::of(&files), &self.config.nats.tls);
+            self.status.set_expiries(&[
+                ("nats-ca", tls.ca.as_deref().and_then(expiry::of_authorities)),
+                ("nats-client", tls.cert.as_deref().and_then(expiry::of_chain)),
+            ]);
             let (policy, count) = match self.config.nats.connect(&dial(self.config)).await {
                 Ok(session) => {
                     let started = Instant::now();
@@ -107,6 +112,7 @@ impl Link<'_> {
         tracing::info!("connected to {}", session.url);
         self.status.counters().connects.inc();
         self.report(None);
+        self.status.set_expiries(&[("nats-server", session.expires)]);
         self.status.set_server(Some(session.url.to_string()));
         self.online.send_replace(Some(session.client.clone()));
 

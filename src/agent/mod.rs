@@ -1,7 +1,9 @@
 //! The device's side. An [`Agent`] is a plain value with no globals, so a process can run many;
 //! `daemon` wraps one in a process.
 
+mod commands;
 pub mod daemon;
+mod enroll;
 mod health;
 mod heartbeat;
 pub mod host;
@@ -10,6 +12,7 @@ mod plan;
 pub mod runtime;
 mod status;
 pub mod store;
+mod trust;
 mod tunnel;
 mod workloads;
 
@@ -62,9 +65,15 @@ impl<H: Host, R: Runtime> Agent<H, R> {
             );
             (supervisor, held) = (Some(started.0), started.1);
         }
+        let guard = trust::Guard::new(
+            config.clone(),
+            documents.as_ref().and_then(|saved| saved.load(plan::TRUST_DOCUMENT)),
+        );
+        let commands = commands::Commands::new(config.clone(), status.clone(), guard.clone());
         let follower = plan::Follower::new(
             config.clone(),
             status.clone(),
+            guard,
             orders,
             documents,
             &std::mem::take(&mut held),
@@ -81,6 +90,7 @@ impl<H: Host, R: Runtime> Agent<H, R> {
             join(heartbeat.run(stop), tunnel::keep_up(config.clone(), status.clone(), stopped));
         tokio::select! {
             never = link::keep_up(config, status, online) => match never {},
+            never = commands.run(connection.clone()) => match never {},
             never = follower.run(connection) => match never {},
             Some(never) = async { Some(supervisor?.run().await) } => match never {},
             _ = until_drained => {}

@@ -1,5 +1,6 @@
 //! What the agent's parts say about themselves, for the heartbeat, the health endpoint and systemd.
 
+use crate::net::expiry::Expiries;
 use crate::protocol::FORMAT;
 use crate::protocol::condition::{Code, Condition};
 use crate::protocol::event::{Event, Level};
@@ -12,7 +13,7 @@ use prometheus_client::metrics::counter::Counter;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -55,6 +56,7 @@ pub struct State {
     /// The agent runs only the tunnel.
     pub without_nats: bool,
     pub conditions: BTreeMap<Code, String>,
+    pub expiries: Expiries,
     pub plan_generation: u64,
     pub record: DeviceRecord,
     pub workloads: BTreeMap<DeploymentName, WorkloadStatus>,
@@ -143,6 +145,19 @@ impl Status {
 
     pub fn set_tunnel(&self, up: Option<bool>) {
         self.0.state.send_if_modified(|state| std::mem::replace(&mut state.tunnel, up) != up);
+    }
+
+    pub fn set_expiries(&self, ends: &[(&'static str, Option<SystemTime>)]) {
+        self.0.state.send_if_modified(|state| {
+            ends.iter().for_each(|(name, end)| state.expiries.set(name, *end));
+            false
+        });
+        self.judge_expiries();
+    }
+
+    pub fn judge_expiries(&self) {
+        let warning = self.state().expiries.warning(SystemTime::now());
+        self.set(Code::CertificateExpiring, warning);
     }
 
     pub fn do_without_nats(&self) {

@@ -8,16 +8,25 @@ use crate::protocol::event::Level;
 use crate::protocol::names::DeviceId;
 use crate::protocol::permission::Permission;
 use crate::sys::gather::Gather;
-use crate::tunnel::device::{Client, Target, Targets};
+use crate::tunnel::device::{Client, News, Target, Targets};
 use crate::tunnel::dial::{DialError, Fault};
 use tokio::sync::watch;
 
-const CODES: [(Fault, Code); 4] = [
-    (Fault::Files, Code::TunnelIdentityUnreadable),
-    (Fault::Unreachable, Code::TunnelUnreachable),
-    (Fault::Tls, Code::TunnelTlsFailed),
-    (Fault::Rejected, Code::TunnelRejected),
+const CODES: [Code; 4] = [
+    Code::TunnelIdentityUnreadable,
+    Code::TunnelUnreachable,
+    Code::TunnelTlsFailed,
+    Code::TunnelRejected,
 ];
+
+fn code_of(fault: Fault) -> Code {
+    match fault {
+        Fault::Files => Code::TunnelIdentityUnreadable,
+        Fault::Unreachable => Code::TunnelUnreachable,
+        Fault::Tls | Fault::Expired => Code::TunnelTlsFailed,
+        Fault::Rejected => Code::TunnelRejected,
+    }
+}
 
 pub fn own_targets(tunnel: &Tunnel) -> Targets {
     Targets(
@@ -35,8 +44,9 @@ pub fn name(keys: &Keys) -> String {
 }
 
 fn report(status: &Status, error: Option<&DialError>) {
-    for (fault, code) in CODES {
-        status.set(code, error.filter(|error| error.fault == fault).map(ToString::to_string));
+    for code in CODES {
+        status
+            .set(code, error.filter(|error| code_of(error.fault) == code).map(ToString::to_string));
     }
 }
 
@@ -50,8 +60,13 @@ pub async fn run(
 ) {
     crate::sys::limits::allow_many_files();
     let (access, meters) = (tunnel.access.clone(), status.counters().tunnel.clone());
-    let tell = |outcome: Result<&Keys, &DialError>| {
-        if let Ok(name) = outcome.map(name) {
+    let tell = |news: News<'_>| match news {
+        News::Keys(keys) => status.set_expiries(&[
+            ("device", certificate::not_after(&keys.certificate)),
+            ("gateway-ca", keys.authority_expires),
+        ]),
+        News::Up(keys, expires) => {
+            let name = name(keys);
             tracing::info!("tunnel to {} up, as {name}", tunnel.access.url);
             if let Some(id) = id.filter(|id| id.as_str() != name) {
                 let message = format!(
@@ -59,9 +74,14 @@ pub async fn run(
                 );
                 status.event(Level::Warning, "tunnel-misnamed", message);
             }
+            status.set_expiries(&[("gateway", expires)]);
+            report(status, None);
+            status.set_tunnel(Some(true));
         }
-        report(status, outcome.err());
-        status.set_tunnel(Some(outcome.is_ok()));
+        News::Down(error) => {
+            report(status, Some(error));
+            status.set_tunnel(Some(false));
+        }
     };
     status.set_tunnel(Some(false));
     Client { access, ping_interval: tunnel.ping_interval, targets, meters }.run(tell, stop).await;
@@ -76,6 +96,7 @@ pub async fn keep_up(mut live: LiveConfig, status: Status, mut stop: watch::Rece
         let config = live.borrow_and_update().clone();
         report(&status, None);
         status.set_tunnel(None);
+        status.set_expiries(&["device", "gateway", "gateway-ca"].map(|name| (name, None)));
         let (offer, targets) = watch::channel(Targets::default());
         let following =
             async {

@@ -1,8 +1,8 @@
 //! The tree of commands. A command with several flags declares them beside its code.
 
 use super::{
-    apply, backup, connection, context, deployments, dev, devices, events, install, pods,
-    provision, records, render, secrets, serve, tunnels,
+    apply, backup, connection, context, deployments, dev, devices, events, init, install, keys,
+    operators, ping, pods, provision, records, render, secrets, serve, tokens, tunnels,
 };
 use crate::protocol::names::{DeploymentName, DeviceId};
 use clap::{Parser, Subcommand};
@@ -47,17 +47,28 @@ pub enum Command {
     PortForward(tunnels::ForwardArgs),
     /// Join standard input and output to a device's target, as for ssh's ProxyCommand
     Connect(tunnels::ConnectArgs),
-    /// Make a fleet's certificate authority, and identities for its gateway and for you
-    Init(provision::InitArgs),
-    /// Provision devices
+    /// Send a device a signed command that does nothing, and time its answer
+    Ping(ping::Args),
+    /// Make a fleet's keys, its NATS config, and identities for its hub and for you
+    Init(init::Args),
+    /// Issue and revoke devices' identities
     #[command(subcommand)]
     Device(provision::Device),
+    /// Manage join tokens, by which devices enrol themselves
+    #[command(subcommand, alias = "tokens")]
+    Token(tokens::Command),
+    /// Issue and revoke colleagues' credentials
+    #[command(subcommand, alias = "operators")]
+    Operator(operators::Command),
+    /// Manage the signing keys that devices trust
+    #[command(subcommand, alias = "keys")]
+    Key(keys::Command),
     /// Install or upgrade the agent on a host over SSH, and wait for its heartbeat
     Install(install::Args),
     /// Print files for other tools
     #[command(subcommand)]
     Render(render::Command),
-    /// Run the gateway that devices' tunnels dial
+    /// Run the hub: the gateway that tunnels dial, and enrolment
     Serve(serve::Args),
     /// Save and switch between connections
     #[command(subcommand)]

@@ -5,6 +5,8 @@ use super::output;
 use crate::control::Target;
 use crate::control::backup::Backup;
 use crate::control::bucket::Bucket;
+use crate::control::context::Context as Saved;
+use crate::control::identity::revocation;
 use crate::protocol::stored::Stored;
 use crate::sys::{atomic, text};
 use anyhow::{Context, Error, Result, bail};
@@ -54,8 +56,8 @@ pub async fn backup(target: &Target, BackupArgs { file }: BackupArgs) -> Result<
     Ok(())
 }
 
-pub async fn restore(target: &Target, RestoreArgs { file, consent }: RestoreArgs) -> Result<()> {
-    let limit = Backup::MAX_BYTES as u64;
+pub async fn restore(context: &Saved, RestoreArgs { file, consent }: RestoreArgs) -> Result<()> {
+    let (target, limit) = (&context.target, Backup::MAX_BYTES as u64);
     let bytes = match file == Path::new("-") {
         true => text::read_limited(io::stdin(), limit),
         false => File::open(&file).and_then(|file| text::read_limited(file, limit)),
@@ -71,6 +73,15 @@ pub async fn restore(target: &Target, RestoreArgs { file, consent }: RestoreArgs
     });
     consent.require(replaced.as_slice())?;
     backup.restore(&bucket).await?;
+    match &context.authority {
+        Some(folder) => revocation::spread(target, &bucket, folder)
+            .await
+            .context("restored, but NATS may lack some revocations")?,
+        None if backup.keys.contains_key(revocation::KEY) => output::note(
+            "warning: a wiped NATS gets its revocations back only from a restore on the machine that has the fleet's folder",
+        ),
+        None => {}
+    }
     output::print(format_args!(
         "{} restored to fleet {}",
         output::count(backup.keys.len(), "key"),

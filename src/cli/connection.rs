@@ -79,6 +79,12 @@ pub struct Flags {
     /// Its key, if not in the same file
     #[arg(long, global = true, value_name = "FILE", env = "NATS_KEY", value_parser = file())]
     tls_key: Option<PathBuf>,
+    /// Sign plans and commands with this key
+    #[arg(long, global = true, value_name = "FILE", env = "FLEETCTL_SIGNING_KEY", value_parser = file())]
+    signing_key: Option<PathBuf>,
+    /// How many nodes of a cluster hold the fleet's streams, if those are still to be made
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
+    replicas: Option<u8>,
 }
 
 impl Flags {
@@ -105,14 +111,26 @@ impl Flags {
 
     /// The saved context with these flags over it.
     pub fn context(&self) -> Result<Context> {
+        // A damaged context is no obstacle where a server is given.
+        let saved = self
+            .saved()
+            .or_else(|error| if self.names_server() { Ok(None) } else { Err(error) })?;
         let (gateway, authority) =
-            self.saved()?.map(|saved| (saved.gateway, saved.authority)).unwrap_or_default();
+            saved.map(|saved| (saved.gateway, saved.authority)).unwrap_or_default();
         Ok(Context { target: self.target()?, gateway, authority })
     }
 
     /// Whether a server is given, which sets the current context aside.
     pub fn names_server(&self) -> bool {
         self.server.is_some()
+    }
+
+    pub fn names_login(&self) -> Result<bool> {
+        Ok(self.credentials()?.is_some() || self.tls_ca.is_some() || self.tls_cert.is_some())
+    }
+
+    pub fn fleet(&self) -> Option<FleetName> {
+        self.fleet.clone()
     }
 
     pub fn over(&self, mut target: Target) -> Result<Target> {
@@ -140,6 +158,8 @@ impl Flags {
         {
             bail!("the server's URL has a login, and other credentials are given too; keep one");
         }
+        target.signing_key = self.signing_key.clone().or(target.signing_key);
+        target.replicas = self.replicas.unwrap_or(target.replicas);
         target.fleet = self.fleet.clone().unwrap_or(target.fleet);
         Ok(target)
     }
@@ -183,5 +203,5 @@ impl Flags {
 fn default_target() -> Result<Target> {
     let urls = NatsUrl::parse_list(DEFAULT_SERVER).map_err(anyhow::Error::msg)?;
     let nats = Endpoint { urls, credentials: Credentials::None, tls: TlsFiles::default() };
-    Ok(Target { nats, fleet: FleetName::default() })
+    Ok(Target::new(nats, FleetName::default()))
 }

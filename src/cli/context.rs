@@ -1,11 +1,13 @@
 //! `fleetctl context`.
 
-use super::connection::Flags;
+use super::connection::{Flags, file};
 use super::output::{self, Table};
+use crate::control::bundle::CONTEXT;
 use crate::control::context::{self, Context, Contexts};
 use crate::protocol::names::ContextName;
 use crate::sys::secret::Secrets;
-use anyhow::Result;
+use anyhow::{Context as _, Result};
+use std::path::PathBuf;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -15,6 +17,14 @@ pub enum Command {
         name: ContextName,
         #[command(flatten)]
         gateway: super::tunnels::Flags,
+    },
+    /// Save the context in a folder from `fleetctl operator add`, and use it. The folder must stay
+    Import {
+        #[arg(value_name = "DIR", value_parser = file())]
+        folder: PathBuf,
+        /// [default: the fleet's name]
+        #[arg(long)]
+        name: Option<ContextName>,
     },
     /// Switch to a saved context
     Use { name: ContextName },
@@ -40,6 +50,22 @@ pub fn run(command: Command, flags: &Flags) -> Result<()> {
             let gateway = gateway.over(saved)?;
             gateway.iter().try_for_each(|access| access.load().map(drop))?;
             contexts.save(&name, &Context { target, gateway, authority })?;
+            output::print(format_args!("context {name} saved and in use"))
+        }
+        Command::Import { folder, name } => {
+            let (contexts, context) = (Contexts::locate()?, Context::read(&folder.join(CONTEXT))?);
+            let name = match name {
+                Some(name) => name,
+                None => context
+                    .target
+                    .fleet
+                    .as_str()
+                    .parse()
+                    .ok()
+                    .filter(|name| contexts.load(name).is_err())
+                    .context("there is a context of that fleet's name already; pass --name")?,
+            };
+            contexts.save(&name, &context)?;
             output::print(format_args!("context {name} saved and in use"))
         }
         Command::Use { name } => {

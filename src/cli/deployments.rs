@@ -10,6 +10,7 @@ use crate::control::outlook::{self, Outlook, Phase};
 use crate::control::{Target, sweep};
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::Slot;
+use crate::protocol::stored::Unreadable;
 use crate::sys::text;
 use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
@@ -35,7 +36,11 @@ pub struct DeleteArgs {
 }
 
 pub fn warn_of_damage(census: &Census) {
-    if let Some(cause) = &census.damage {
+    if let Some(cause @ Unreadable::Forged(_)) = &census.damage {
+        output::note(format_args!(
+            "warning: the plan {cause}. Otherwise restore a backup, or add --discard"
+        ));
+    } else if let Some(cause) = &census.damage {
         output::note(format_args!(
             "warning: the plan {cause}; devices keep what they run. Restore a backup, or apply each deployment again"
         ));

@@ -1,10 +1,10 @@
 //! `fleetctl install`.
 
 use super::connection::Flags;
-use super::provision::{DeviceArgs, PackageArgs, check_reachable, note_missing_login};
+use super::provision::{DeviceArgs, PackageArgs, check_reachable, issue};
 use super::{devices, output};
 use crate::control::Target;
-use crate::control::bundle::{Bundle, Wishes};
+use crate::control::bundle::Wishes;
 use crate::control::context::Context;
 use crate::control::install::{Configured, Host, Ssh};
 use crate::control::package::Packages;
@@ -77,8 +77,8 @@ impl Args {
 }
 
 pub async fn run(flags: &Flags, args: Args) -> Result<()> {
-    let (context, wishes, packages) =
-        (flags.context()?, args.device.wishes()?, args.packages.find()?);
+    let context = flags.context()?;
+    let (wishes, packages) = (args.device.wishes(&context)?, args.packages.find()?);
     // Before the host is touched, so that a wrong server stops it early.
     let before = FleetWatch::load(&context.target, None).await?;
     let host = args.reach_host().await?;
@@ -161,9 +161,7 @@ async fn provision(
             text::quote(&other.info.inventory.hostname)
         );
     }
-    let bundle = Bundle::new(context, Some(&id), wishes)?;
-    note_missing_login(context, &bundle);
-    host.provision(&bundle).await
+    host.provision(&issue(context, &id, wishes).await?).await
 }
 
 async fn amend(args: &Args, host: &Host, wishes: &Wishes) -> Result<Configured> {

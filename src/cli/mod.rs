@@ -11,16 +11,22 @@ mod describe;
 mod dev;
 mod devices;
 mod events;
+mod init;
 mod install;
+mod keys;
+mod operators;
 mod outage;
 mod output;
+mod ping;
 mod pods;
 mod progress;
 mod provision;
 mod records;
 mod render;
+mod revoke;
 mod secrets;
 mod serve;
+mod tokens;
 mod tunnels;
 
 use crate::sys::{random, text};
@@ -71,14 +77,18 @@ async fn run(Args { connection, command }: Args) -> Result<()> {
         Command::Var(command) => records::var(&target()?, command).await,
         Command::Secret(command) => secrets::run(&target()?, command).await,
         Command::Backup(args) => backup::backup(&target()?, args).await,
-        Command::Restore(args) => backup::restore(&target()?, args).await,
+        Command::Restore(args) => backup::restore(&connection.context()?, args).await,
         Command::Get(Get::Tunnels(args)) => tunnels::get(&connection, args).await,
         Command::PortForward(args) => tunnels::forward(&connection, args).await,
         Command::Connect(args) => tunnels::connect(&connection, args).await,
-        Command::Init(args) => provision::init(&connection, args),
-        Command::Device(provision::Device::Add(args)) => provision::add(&connection, args),
+        Command::Init(args) => init::run(&connection, args),
+        Command::Device(command) => provision::run(&connection, command).await,
+        Command::Token(command) => tokens::run(&connection, command).await,
+        Command::Operator(command) => operators::run(&connection, command).await,
+        Command::Key(command) => keys::run(&connection, command).await,
+        Command::Ping(args) => ping::run(&target()?, args).await,
         Command::Install(args) => install::run(&connection, args).await,
-        Command::Render(command) => render::run(&connection, command),
+        Command::Render(command) => render::run(&connection, command).await,
         Command::Serve(args) => serve::run(&connection, args).await,
         Command::Context(command) => context::run(command, &connection),
         Command::Dev(args) => dev::run(args).await,

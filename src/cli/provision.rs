@@ -1,42 +1,30 @@
-//! `fleetctl init` and `fleetctl device add`.
+//! `fleetctl device add`, and what all commands that provision a device share.
 
-use super::connection::{Flags, file};
-use super::output;
-use crate::config::tunnel::{self, Access};
-use crate::control::authority::{Authority, CA, CA_KEY, GATEWAY, OPERATOR};
-use crate::control::bundle::{Bundle, CONFIG, IDENTITY, Wishes};
-use crate::control::context::{Context, ContextError, Contexts};
+use super::connection::Flags;
+use super::{output, revoke};
+use crate::config::tunnel;
+use crate::control::bucket::Bucket;
+use crate::control::bundle::{self, Bundle, CONFIG, IDENTITY, Wishes};
+use crate::control::context::Context;
+use crate::control::identity::issue;
+use crate::control::identity::register::Member;
 use crate::control::package::Packages;
 use crate::control::records;
-use crate::net::address::{HostPort, HttpsUrl};
+use crate::net::address::HostPort;
 use crate::net::nats::{Credentials, Endpoint, NatsUrl};
-use crate::protocol::names::{ContextName, DeviceId, PortName};
+use crate::protocol::names::{DeviceId, PortName};
 use crate::protocol::permission::Permission;
 use crate::sys::secret::Secret;
-use anyhow::{Context as _, Error, Result, anyhow, bail};
+use anyhow::{Context as _, Result, anyhow, bail};
 use std::net::IpAddr;
-use std::path::PathBuf;
-
-#[derive(Debug, clap::Args)]
-pub struct InitArgs {
-    /// A folder for the fleet's keys. Nothing in it is ever overwritten
-    #[arg(value_name = "DIR", value_parser = file())]
-    folder: PathBuf,
-    /// The name or address by which devices reach the gateway. Repeat it for further ones
-    #[arg(long, value_name = "NAME", required = true, value_parser = parse_host)]
-    host: Vec<String>,
-    /// The port on which they reach it
-    #[arg(long, value_name = "PORT", default_value_t = 8443, value_parser = clap::value_parser!(u16).range(1..))]
-    gateway_port: u16,
-    /// The saved context's name [default: the folder's]
-    #[arg(long)]
-    name: Option<ContextName>,
-}
+use std::path::{Path, PathBuf};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Device {
     /// Write a device's identity and config into a folder, to be copied to it
     Add(AddArgs),
+    /// Shut a device out of NATS and the hub for good. Its workloads keep running
+    Revoke { id: DeviceId },
 }
 
 #[derive(Debug, clap::Args)]
@@ -67,11 +55,26 @@ pub struct DeviceArgs {
     /// NATS as the device reaches it, with commas between several URLs [default: as you do]
     #[arg(long, value_name = "URL")]
     nats_url: Option<Secret>,
+    /// Have it reach NATS through the hub's port, and any HTTPS_PROXY
+    #[arg(long, conflicts_with = "nats_url")]
+    via_hub: bool,
 }
 
 impl DeviceArgs {
-    pub fn wishes(&self) -> Result<Wishes> {
-        let urls = self.nats_url.as_ref().map(|urls| NatsUrl::parse_list(urls.expose()));
+    pub fn wishes(&self, context: &Context) -> Result<Wishes> {
+        let hub = || {
+            context
+                .gateway
+                .as_ref()
+                .map(|hub| format!("hub://{}", hub.url.0))
+                .context("--via-hub needs a context that has a hub")
+        };
+        let urls = self
+            .via_hub
+            .then(hub)
+            .transpose()?
+            .or(self.nats_url.as_ref().map(|urls| urls.expose().into()));
+        let urls = urls.map(|urls| NatsUrl::parse_list(&urls));
         Ok(Wishes {
             nats_urls: urls
                 .transpose()
@@ -125,19 +128,14 @@ pub fn note_missing_login(context: &Context, bundle: &Bundle) {
             || nats.tls.cert.is_some()
             || nats.urls.iter().any(|url| url.login().is_some())
     };
-    if has_login(&context.target.nats) && !has_login(&bundle.config.nats) {
+    if has_login(&context.target.nats)
+        && !has_login(&bundle.config.nats)
+        && bundle.config.enroll.is_none()
+    {
         output::note(
-            "note: the device doesn't get your NATS login; give it its own, as [credentials] in a --config-fragment",
+            "note: the device doesn't get your NATS login; give it its own, by its id or a join token, or as [credentials] in a --config-fragment",
         );
     }
-}
-
-fn parse_host(given: &str) -> Result<String, String> {
-    let bare = given.trim_matches(['[', ']']);
-    let valid = rustls::pki_types::ServerName::try_from(bare).is_ok();
-    valid
-        .then(|| bare.to_ascii_lowercase())
-        .ok_or("give a DNS name or an IP address, with no scheme or port".into())
 }
 
 pub fn parse_label(given: &str) -> Result<(String, String), String> {
@@ -145,57 +143,51 @@ pub fn parse_label(given: &str) -> Result<(String, String), String> {
     Ok((key, value.ok_or("write it like site=paris")?))
 }
 
-pub fn init(
-    flags: &Flags,
-    InitArgs { folder, host: hosts, gateway_port, name }: InitArgs,
-) -> Result<()> {
-    let own_name = folder
-        .canonicalize()
-        .unwrap_or(folder.clone())
-        .file_name()
-        .and_then(|name| name.to_str()?.parse().ok());
-    let name = name.or(own_name).context("the folder's name can't name a context; pass --name")?;
-    let (contexts, place) = (Contexts::locate()?, |port| HostPort { host: hosts[0].clone(), port });
-    let target = match contexts.load(&name) {
-        Err(ContextError::Unknown(_)) => {
-            flags.fresh_target(place(4222).to_string().parse().map_err(Error::msg)?)?
-        }
-        Ok(old) if old.authority.as_ref().is_some_and(|other| *other != folder) => {
-            bail!("the context {name} belongs to another folder; pass --name")
-        }
-        Ok(old) if flags.names_server() => flags.fresh_target(old.target.nats.urls[0].clone())?,
-        old => flags.over(old?.target)?,
-    };
-    let made = Authority::init(&folder, &hosts)?;
-    let gateway = Access {
-        url: HttpsUrl(place(gateway_port)),
-        identity: folder.join(OPERATOR),
-        ca: Some(folder.join(CA)),
-    };
-    contexts.save(
-        &name,
-        &Context { target, gateway: Some(gateway), authority: Some(folder.clone()) },
-    )?;
-    let made = if made.is_empty() { "nothing new".into() } else { made.join(", ") };
-    output::print(format_args!(
-        "{}: made {made}
-context {name} saved and in use
-
-{CA_KEY} can issue any identity, so keep it safe. The gateway needs only {GATEWAY} and {CA}. Next:
-
-  fleetctl serve --gateway :{gateway_port}
-  fleetctl device add ID --out DIR --target ssh=127.0.0.1:22",
-        folder.display()
-    ))
+/// The folder that `fleetctl init` made.
+pub fn authority(context: &Context) -> Result<&Path> {
+    context.authority.as_deref().context(
+        "this context has no authority; this needs the machine on which `fleetctl init` was run",
+    )
 }
 
-pub fn add(flags: &Flags, AddArgs { id, out, device }: AddArgs) -> Result<()> {
-    let (context, wishes) = (flags.context()?, device.wishes()?);
-    let gateway = context.gateway.as_ref().filter(|_| context.authority.is_some());
+/// A device's bundle, entered in the register. It needs no server.
+pub async fn issue(context: &Context, id: &DeviceId, wishes: &Wishes) -> Result<Bundle> {
+    let bucket = match context.authority {
+        Some(_) => Some(Bucket::open(&context.target).await),
+        None => None,
+    };
+    let (bundle, others) =
+        issue::device(context, bucket.as_ref().and_then(|opened| opened.as_ref().ok()), id, wishes)
+            .await?;
+    if let Some(Err(_)) = bucket {
+        output::note(format_args!(
+            "note: NATS can't be reached, so until the next `token create`, a join token could take the id {id} too"
+        ));
+    }
+    if others > 0 {
+        output::note(format_args!(
+            "note: {id} has an earlier identity, which stays valid; `fleetctl device revoke {id}` ends all that it has"
+        ));
+    }
+    note_missing_login(context, &bundle);
+    Ok(bundle)
+}
+
+pub async fn run(flags: &Flags, command: Device) -> Result<()> {
+    match command {
+        Device::Add(args) => add(&flags.context()?, args).await,
+        Device::Revoke { id } => {
+            revoke::member(&flags.context()?, &Member::device(&id)).await.map(drop)
+        }
+    }
+}
+
+async fn add(context: &Context, AddArgs { id, out, device }: AddArgs) -> Result<()> {
+    let (wishes, gateway) =
+        (device.wishes(context)?, context.gateway.as_ref().filter(|_| context.authority.is_some()));
     let gateway = gateway.context("this context has no authority; run `fleetctl init` first")?;
-    let bundle = Bundle::new(&context, Some(&id), &wishes)?;
-    bundle.write(&out)?;
-    note_missing_login(&context, &bundle);
+    bundle::check_vacant(&out)?;
+    bundle::put(&issue(context, &id, &wishes).await?.files, &out)?;
     let targets: String =
         wishes.targets.iter().map(|(name, place)| format!(" --target {name}={place}")).collect();
     output::print(format_args!(

@@ -2,20 +2,26 @@
 
 use super::connection::{Flags, file};
 use super::output;
-use super::provision::{DeviceArgs, PackageArgs, check_reachable, note_missing_login, parse_label};
+use super::provision::{
+    DeviceArgs, PackageArgs, check_reachable, issue, note_missing_login, parse_label,
+};
 use crate::config::Config;
+use crate::config::enroll::Enroll;
 use crate::config::tunnel::{self, Access, PING_INTERVAL, Tunnel};
-use crate::control::bundle::Bundle;
+use crate::control::bundle::{Bundle, Origin};
 use crate::control::cloud_init;
+use crate::control::identity::revocation::Revoked;
 use crate::control::kubernetes::{self, Placement};
 use crate::net::address::{HostPort, HttpsUrl};
 use crate::net::nats::{Credentials, NatsUrl};
 use crate::protocol::labels::{self, MAX_LABELS};
 use crate::protocol::names::{DeviceId, PortName};
+use crate::protocol::signature::PublicKey;
 use crate::protocol::spec::ImageRef;
 use crate::sys::secret::Secret;
+use crate::sys::text;
 use crate::tunnel::gateway::{Peer, Role};
-use anyhow::{Error, Result, anyhow, bail};
+use anyhow::{Context as _, Error, Result, anyhow, bail};
 use serde_json::{Value, json};
 use std::path::PathBuf;
 
@@ -26,7 +32,7 @@ pub enum Command {
     /// Kubernetes manifests for the tunnel alone
     Tunnel(TunnelArgs),
     /// User data that installs and configures the agent at a machine's first boot
-    CloudInit(CloudInitArgs),
+    CloudInit(Box<CloudInitArgs>),
 }
 
 #[derive(Debug, clap::Args)]
@@ -34,6 +40,9 @@ pub struct CloudInitArgs {
     /// Without one, it suits any number of machines, which take their ids from their hardware
     #[arg(long, value_name = "ID")]
     device_id: Option<DeviceId>,
+    /// A file with a join token. Each machine then makes its own keys, and the user data holds none
+    #[arg(long, value_name = "FILE")]
+    join_token_file: Option<PathBuf>,
     /// The http:// or https:// folder from which the machine fetches its package
     #[arg(long, value_name = "URL", value_parser = parse_package_url)]
     package_url: String,
@@ -50,6 +59,9 @@ pub struct PodArgs {
     /// NATS as the Pod reaches it, with commas between several URLs
     #[arg(long, value_name = "URL")]
     nats_url: Secret,
+    /// Obey only what is signed under this root key, as `fleetctl key list` shows it. May be repeated
+    #[arg(long, value_name = "KEY")]
+    trust_root: Vec<PublicKey>,
     /// A label of the device. May be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
     label: Vec<(String, String)>,
@@ -148,22 +160,44 @@ fn parse_toleration(given: &str) -> Result<Value, String> {
     Ok(toleration)
 }
 
-pub fn run(flags: &Flags, command: Command) -> Result<()> {
+pub async fn run(flags: &Flags, command: Command) -> Result<()> {
     let objects = match command {
         Command::Pod(args) => pod(flags, args)?,
         Command::Tunnel(args) => tunnel_alone(args)?,
-        Command::CloudInit(args) => return first_boot(flags, args),
+        Command::CloudInit(args) => return first_boot(flags, *args).await,
     };
     let documents: Result<Vec<String>, _> = objects.iter().map(serde_saphyr::to_string).collect();
     output::print(documents?.join("---\n").trim_end_matches('\n'))
 }
 
-fn first_boot(flags: &Flags, args: CloudInitArgs) -> Result<()> {
-    let (context, wishes) = (flags.context()?, args.device.wishes()?);
+async fn first_boot(flags: &Flags, args: CloudInitArgs) -> Result<()> {
+    let context = flags.context()?;
+    let (wishes, packages) = (args.device.wishes(&context)?, args.packages.find()?);
     check_reachable(&context, &wishes)?;
-    let bundle = Bundle::new(&context, args.device_id.as_ref(), &wishes)?;
-    note_missing_login(&context, &bundle);
-    let data = cloud_init::user_data(&bundle, &args.packages.find()?, &args.package_url)?;
+    let bundle = match (&args.join_token_file, &args.device_id) {
+        (Some(path), id) => {
+            let token = text::read(path)
+                .map_err(Error::from)
+                .and_then(|token| token.parse().map_err(Error::msg));
+            let url = context
+                .gateway
+                .as_ref()
+                .context("a join token needs a context that has a hub")?
+                .url
+                .clone();
+            let enroll = Enroll { url, token: token.with_context(|| path.display().to_string())? };
+            Bundle::new(
+                &context,
+                Origin::Enrolled(&enroll, id.as_ref()),
+                &wishes,
+                &Revoked::default(),
+            )?
+        }
+        (None, Some(id)) => issue(&context, id, &wishes).await?,
+        (None, None) => Bundle::new(&context, Origin::Shared, &wishes, &Revoked::default())
+            .inspect(|bundle| note_missing_login(&context, bundle))?,
+    };
+    let data = cloud_init::user_data(&bundle, &packages, &args.package_url)?;
     output::print(format_args!(
         "#cloud-config\n{}",
         serde_saphyr::to_string(&data)?.trim_end_matches('\n')
@@ -185,6 +219,7 @@ fn pod(flags: &Flags, args: PodArgs) -> Result<Vec<Value>> {
     }
     let config = Config {
         fleet: target.fleet,
+        root_keys: args.trust_root,
         labels: args.label.into_iter().collect(),
         ..Config::new(args.device_id, target.nats)
     };

@@ -16,9 +16,12 @@ pub struct Args {
     /// Take devices' tunnels and operators here, such as :8443 for all interfaces
     #[arg(long, value_name = "ADDR")]
     gateway: ListenAddr,
-    /// The folder with gateway.pem and ca.pem [default: the saved context's]
+    /// The folder with gateway.pem, ca.pem and, for enrolling and renewing, more [default: the saved context's]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
+    /// Where to keep the revocations that it has seen [default: that folder]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
     /// A listener that leads to a device's target, with no login. May be repeated
     #[arg(long, value_name = "ADDR=ID/TARGET", value_parser = parse_forward)]
     forward: Vec<Forward>,
@@ -53,6 +56,7 @@ pub async fn run(flags: &Flags, args: Args) -> Result<()> {
     let ping_interval = args.ping_interval.unwrap_or(hub::PING_INTERVAL);
     let hub = Hub::start(Settings {
         gateway: args.gateway,
+        state: args.state_dir.unwrap_or(folder.clone()),
         folder,
         forwards: args.forward,
         health: args.debug_addr,

@@ -4,6 +4,7 @@ use super::connection::{self, file};
 use super::output::{self, Format, Table};
 use crate::config::tunnel::Access;
 use crate::net::address::HttpsUrl;
+use crate::net::expiry::{self, Expiries};
 use crate::net::http::{self, ListenAddr};
 use crate::protocol::names::{DeviceId, TargetName};
 use crate::sys::limits;
@@ -49,9 +50,17 @@ impl Flags {
 
     fn operator(&self, connection: &connection::Flags) -> Result<Operator> {
         let access = self.over(connection.saved()?.and_then(|context| context.gateway))?;
+        let own = access
+            .as_ref()
+            .filter(|access| access.identity.is_file())
+            .and_then(|access| expiry::of_chain(&access.identity));
+        let ends = Expiries(own.map(|end| ("operator", end)).into_iter().collect());
+        ends.warning(SystemTime::now()).iter().for_each(|warning| {
+            output::note(format_args!("warning: {warning}; ask for a new one"))
+        });
         Ok(Operator::new(
             access.context(
-                "no gateway is known; run `fleetctl init`, or pass --url and --identity",
+                "no gateway is known; run `fleetctl init`, or pass --url and --identity. A read-only operator has none",
             )?,
         ))
     }

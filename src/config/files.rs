@@ -1,6 +1,7 @@
 //! Finds the config file and its fragments, merges them, and tells when they change.
 
 use super::document::{Node, Place, Problem, Problems, Reader, Value, read_toml};
+use super::enroll::{self, Enroll, Receipt};
 use super::{Config, validate};
 use std::collections::HashSet;
 use std::fs;
@@ -69,7 +70,33 @@ impl Source {
         for path in self.fragments().map_err(unlisted)? {
             overlay(&mut merged, read_layer(&path, &reader)?);
         }
-        reader.finish(validate::config(&reader.root(&merged).map(), open_files))
+        let root = reader.root(&merged).map();
+        let enroll = root.get("enroll").map(|field| Enroll::read(&field.map()));
+        // The section may be taken out once it has served.
+        let mut receipt = None;
+        if enroll.is_some() || root.section("nats").get("urls").is_none() {
+            let agent = root.section("agent");
+            if let Some(id) = validate::device_id(&agent) {
+                let folder = enroll::folder(&validate::state_dir(&agent), &id);
+                let found = Receipt::read(&folder)
+                    .or_else(|problem| if enroll.is_some() { Err(problem) } else { Ok(None) })?;
+                receipt = found
+                    .map(|found| found.layer(&folder, root.get("credentials").is_some()))
+                    .transpose()?;
+            }
+        }
+        let pending = enroll.filter(|_| receipt.is_none());
+        let stand_in = pending
+            .as_ref()
+            .map(|enroll| enroll::placeholder(&self.path, enroll.as_ref()))
+            .transpose()?;
+        if let Some(mut under) = receipt.or(stand_in) {
+            under.place = merged.place.clone();
+            under.merge(merged);
+            merged = under;
+        }
+        let config = validate::config(&reader.root(&merged).map(), open_files && pending.is_none());
+        reader.finish(config.map(|config| Config { enroll: pending.flatten(), ..config }))
     }
 
     fn folder(&self) -> &Path {

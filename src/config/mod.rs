@@ -3,6 +3,7 @@
 
 pub mod document;
 pub mod endpoint;
+pub mod enroll;
 mod files;
 mod hardware_id;
 mod render;
@@ -19,12 +20,14 @@ use crate::net::nats::Endpoint;
 use crate::protocol::labels::{self, Labels};
 use crate::protocol::names::{DeviceId, FleetName};
 use crate::protocol::permission::Permission;
+use crate::protocol::signature::PublicKey;
 use crate::sys::gather::Gather;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub const DEFAULT_PATH: &str = "/etc/fleet-agent/config.toml";
+const DEFAULT_STATE_DIR: &str = "/var/lib/fleet-agent";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Config {
@@ -41,6 +44,10 @@ pub struct Config {
     /// podman's API socket, unless the agent is to look for it.
     pub runtime_socket: Option<PathBuf>,
     pub tunnel: Option<tunnel::Tunnel>,
+    /// With none, the device obeys whoever can write to NATS.
+    pub root_keys: Vec<PublicKey>,
+    /// Until the device has enrolled, `fleet`, `nats` and `tunnel` are only stand-ins.
+    pub enroll: Option<enroll::Enroll>,
 }
 
 impl Config {
@@ -51,13 +58,15 @@ impl Config {
             fleet: FleetName::default(),
             runtime_enabled: true,
             heartbeat_interval: Duration::from_secs(30),
-            state_dir: "/var/lib/fleet-agent".into(),
+            state_dir: DEFAULT_STATE_DIR.into(),
             allow: BTreeSet::new(),
             labels: Labels::new(),
             nats,
             health_listen: None,
             runtime_socket: None,
             tunnel: None,
+            root_keys: Vec::new(),
+            enroll: None,
         }
     }
 

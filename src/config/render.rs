@@ -21,7 +21,14 @@ impl Config {
         out.text("heartbeat_interval", humantime::format_duration(self.heartbeat_interval));
         out.path("state_dir", &self.state_dir);
         out.list("allow", &self.allow);
-        endpoint::write(&mut out, &self.nats);
+        match &self.enroll {
+            Some(enroll) => enroll.write(&mut out),
+            None => endpoint::write(&mut out, &self.nats),
+        }
+        if !self.root_keys.is_empty() {
+            out.section("trust");
+            out.list("root_keys", &self.root_keys);
+        }
         if let Some(listen) = self.health_listen {
             out.section("health");
             out.text("listen", listen);
@@ -30,7 +37,10 @@ impl Config {
             out.section("runtime");
             out.path("socket", socket);
         }
-        self.tunnel.iter().for_each(|tunnel| tunnel.write(&mut out));
+        self.tunnel
+            .iter()
+            .filter(|_| self.enroll.is_none())
+            .for_each(|tunnel| tunnel.write(&mut out));
         out.section("labels");
         self.labels.iter().for_each(|(key, value)| out.text(key, value));
         out.finish()
@@ -62,6 +72,10 @@ impl TomlWriter {
     }
 
     pub fn boolean(&mut self, key: &str, value: bool) {
+        self.line(key, &value.to_toml_value());
+    }
+
+    pub fn number(&mut self, key: &str, value: u8) {
         self.line(key, &value.to_toml_value());
     }
 

@@ -3,8 +3,9 @@
 use super::TomlWriter;
 use super::document::Table;
 use crate::net::address::{HostPort, HttpsUrl};
+use crate::net::certificate;
 use crate::net::pem::Pem;
-use crate::net::tls::{self, TlsSetupError};
+use crate::net::tls::{self, Anchors, TlsSetupError, Watch};
 use crate::protocol::names::PortName;
 use crate::sys::gather::Gather;
 use rustls::pki_types::CertificateDer;
@@ -12,7 +13,7 @@ use rustls::{ClientConfig, RootCertStore};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 pub const ACCESS_KEYS: &[&str] = &["url", "identity", "ca"];
 pub const KEYS: &[&str] = &["url", "identity", "ca", "ping_interval", "targets"];
@@ -43,6 +44,10 @@ pub struct Tunnel {
 pub struct Keys {
     pub tls: ClientConfig,
     pub certificate: CertificateDer<'static>,
+    /// The same trust, without the certificate.
+    pub anonymous: ClientConfig,
+    /// The end of the authority's certificate, unless that is the system's.
+    pub authority_expires: Option<SystemTime>,
 }
 
 impl Access {
@@ -50,25 +55,33 @@ impl Access {
         [self.identity.as_path()].into_iter().chain(self.ca.as_deref())
     }
 
-    /// Trusts `ca`, or else the identity's other certificates, or else the system's authorities.
     pub fn load(&self) -> Result<Keys, TlsSetupError> {
-        let file = Pem::read(&self.identity)?;
-        let identity = tls::identity(&file, &file)?;
-        let (certificate, others) =
-            (identity.end_entity_cert()?.clone().into_owned(), &identity.cert[1..]);
-        let roots = match &self.ca {
-            Some(path) => Some(tls::roots(&Pem::read(path)?)?),
-            None if others.is_empty() => None,
-            None => {
-                let mut roots = RootCertStore::empty();
-                others
-                    .iter()
-                    .try_for_each(|one| roots.add(one.clone()))
-                    .map_err(|error| file.error(error))?;
-                Some(roots)
-            }
-        };
-        Ok(Keys { tls: tls::client_config(roots, Some(identity))?, certificate })
+        self.keys_in(&Pem::read(&self.identity)?)
+    }
+
+    /// Trusts `ca`, or else the identity's other certificates, or else the system's authorities.
+    pub fn keys_in(&self, file: &Pem) -> Result<Keys, TlsSetupError> {
+        let (identity, ca) =
+            (tls::identity(file, file)?, self.ca.as_deref().map(Pem::read).transpose()?);
+        let certificate = identity.end_entity_cert()?.clone().into_owned();
+        let authorities =
+            ca.as_ref().map_or_else(|| Ok(identity.cert[1..].to_vec()), Pem::certificates)?;
+        let mut roots = RootCertStore::empty();
+        for one in &authorities {
+            roots.add(one.clone()).map_err(|error| ca.as_ref().unwrap_or(file).error(error))?;
+        }
+        let anchors =
+            || if roots.is_empty() { Anchors::System } else { Anchors::These(roots.clone()) };
+        let (tls, anonymous) = (
+            tls::client_config(anchors(), Some(identity), Watch::default())?,
+            tls::client_config(anchors(), None, Watch::default())?,
+        );
+        Ok(Keys {
+            tls,
+            certificate,
+            anonymous,
+            authority_expires: authorities.iter().filter_map(certificate::not_after).max(),
+        })
     }
 
     pub fn read(table: &Table<'_>) -> Option<Self> {

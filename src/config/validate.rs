@@ -2,17 +2,18 @@
 
 use super::document::{Field, Table};
 use super::tunnel::{self, Tunnel};
-use super::{Config, endpoint, hardware_id};
+use super::{Config, DEFAULT_STATE_DIR, endpoint, enroll, hardware_id};
 use crate::protocol::labels::{self, Labels, MAX_LABELS};
 use crate::protocol::names::DeviceId;
 use crate::protocol::permission::Permission;
+use crate::protocol::signature::PublicKey;
 use crate::sys::gather::Gather;
 use crate::sys::text;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 const SECTIONS: &[&str] =
-    &["agent", "credentials", "nats", "labels", "health", "runtime", "tunnel"];
+    &["agent", "credentials", "nats", "labels", "health", "runtime", "tunnel", "trust", "enroll"];
 
 /// Moves the default state folder, for the user unit.
 const STATE_VARIABLE: &str = "FLEET_AGENT_STATE_DIR";
@@ -26,6 +27,8 @@ const KEYS: &[(&str, &[&str])] = &[
     ("health", &["listen"]),
     ("runtime", &["socket"]),
     ("tunnel", tunnel::KEYS),
+    ("trust", &["root_keys"]),
+    ("enroll", enroll::KEYS),
 ];
 
 pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
@@ -38,28 +41,44 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     let runtime_enabled = agent.get("runtime_enabled").and_then(|field| field.boolean());
     let intervals = Duration::from_millis(100)..=Duration::from_hours(24);
     let interval = agent.get("heartbeat_interval").and_then(|field| field.duration(intervals));
-    let state_dir = agent.get("state_dir").and_then(|field| field.path());
-    let state_dir =
-        state_dir.or_else(|| std::path::absolute(std::env::var_os(STATE_VARIABLE)?).ok());
+    let state_dir = state_dir(&agent);
     let allow = agent.get("allow").map(|field| field.list()).unwrap_or_default();
     let allow = allow.iter().filter_map(|word| word.parse::<Permission>()).gather();
     let health_listen = root.section("health").get("listen").and_then(|field| field.parse());
     let runtime_socket = root.section("runtime").get("socket").and_then(|field| socket(&field));
     let tunnel = root.get("tunnel").and_then(|field| Tunnel::read(&field.map(), open_files));
+    let root_keys =
+        root.section("trust").get("root_keys").map(|field| root_keys(&field)).unwrap_or_default();
 
     let defaults = Config::new(device_id?, nats?);
     Some(Config {
         fleet: fleet.unwrap_or(defaults.fleet),
         runtime_enabled: runtime_enabled.unwrap_or(defaults.runtime_enabled),
         heartbeat_interval: interval.unwrap_or(defaults.heartbeat_interval),
-        state_dir: state_dir.unwrap_or(defaults.state_dir),
+        state_dir,
         allow,
         labels,
         health_listen,
         runtime_socket,
         tunnel,
+        root_keys,
         ..defaults
     })
+}
+
+pub fn state_dir(agent: &Table<'_>) -> PathBuf {
+    let given = agent.get("state_dir").and_then(|field| field.path());
+    let moved = || std::path::absolute(std::env::var_os(STATE_VARIABLE)?).ok();
+    given.or_else(moved).unwrap_or(DEFAULT_STATE_DIR.into())
+}
+
+/// An empty list is nearly always a template's unset variable, and would turn the checks off.
+fn root_keys(field: &Field<'_>) -> Vec<PublicKey> {
+    let items = field.list();
+    if items.is_empty() {
+        field.fail::<()>("give a key, or remove this to obey whoever can write to NATS");
+    }
+    items.iter().filter_map(Field::parse).collect()
 }
 
 /// A path, or the URL that podman prints for one.
@@ -71,7 +90,7 @@ fn socket(field: &Field<'_>) -> Option<PathBuf> {
     }
 }
 
-fn device_id(agent: &Table<'_>) -> Option<DeviceId> {
+pub fn device_id(agent: &Table<'_>) -> Option<DeviceId> {
     match agent.get("device_id") {
         Some(field) => field.parse(),
         None => hardware_id::derive(Path::new("/")).or_else(|| {

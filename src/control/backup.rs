@@ -2,10 +2,14 @@
 
 use super::Error;
 use super::bucket::{Bucket, for_each};
+use super::identity::register;
+use super::identity::revocation::{self, Revoked};
+use super::identity::tokens::{self, Terms};
 use crate::protocol::keys::Key;
 use crate::protocol::names::FleetName;
 use crate::protocol::plan::Plan;
 use crate::protocol::record::DeviceRecord;
+use crate::protocol::signature::Trust;
 use crate::protocol::spec::{Spec, SpecHash};
 use crate::protocol::stored::{Blob, SecretValue, Stored, Unreadable};
 use crate::sys::digest;
@@ -40,7 +44,36 @@ impl Stored for Backup {
     const MAX_BYTES: usize = 512 << 20;
 }
 
+/// Whether the key says who belongs to the fleet, which an old backup must not turn back.
+fn is_merged(key: &str) -> bool {
+    key == revocation::KEY
+        || Key::parse(key) == Some(Key::Trust)
+        || register::member_of(key).is_some()
+        || tokens::id_of(key).is_some()
+}
+
 impl Item {
+    async fn restore(&self, bucket: &Bucket, key: &str) -> Result<(), Error> {
+        let (bytes, damaged) = (&self.value.0, |cause| Error::Stored(key.into(), cause));
+        if key == revocation::KEY {
+            return Revoked::decode(bytes).map_err(damaged)?.exchange(bucket).await;
+        } else if let Some(member) = register::member_of(key) {
+            return register::merge(bucket, &member, &Stored::decode(bytes).map_err(damaged)?)
+                .await
+                .map(drop);
+        } else if tokens::id_of(key).is_some() {
+            // How often it was used since is not known.
+            let terms = Terms { revoked: true, ..Terms::decode(bytes).map_err(damaged)? };
+            return bucket.replace(key, &terms.encode().map_err(damaged)?, 0).await.map(drop);
+        } else if Key::parse(key) == Some(Key::Trust) {
+            let stored = bucket.get_leniently::<Trust>(key).await?.unwrap_or_default();
+            if stored.generation >= Trust::decode(bytes).map_err(damaged)?.generation {
+                return Ok(());
+            }
+        }
+        bucket.write(key, bytes, self.header_map().unwrap_or_default()).await
+    }
+
     fn header_map(&self) -> Option<HeaderMap> {
         let mut headers = HeaderMap::new();
         for (name, value) in &self.headers {
@@ -145,7 +178,9 @@ impl Backup {
         }
         let present = read_all(bucket).await?.into_iter();
         Ok(present
-            .filter(|(key, item)| self.keys.get(key).is_some_and(|ours| ours != item))
+            .filter(|(key, item)| {
+                !is_merged(key) && self.keys.get(key).is_some_and(|ours| ours != item)
+            })
             .map(|(key, _)| key)
             .collect())
     }
@@ -160,10 +195,7 @@ impl Backup {
         for current in 0..3 {
             bucket.announce().await?;
             let items = self.keys.iter().filter(|(key, _)| round(key) == current);
-            for_each(items, |(key, item)| {
-                bucket.write(key, &item.value.0, item.header_map().unwrap_or_default())
-            })
-            .await?;
+            for_each(items, |(key, item)| item.restore(bucket, key)).await?;
         }
         Ok(())
     }

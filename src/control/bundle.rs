@@ -1,35 +1,36 @@
 //! The folder of files that makes a machine one device of a fleet. It works from any place.
 
-use super::authority::{Authority, AuthorityError, CA, PUBLIC, at};
+use super::authority::{Authority, AuthorityError, CA, OPERATOR, PUBLIC, Subject, at};
 use super::context::Context;
+use super::identity::accounts::Account;
+use super::identity::keyring::Keyring;
+use super::identity::register::{Holder, Member};
+use super::identity::revocation::Revoked;
+use super::identity::signer::Signer;
 use crate::config::document::{Problem, Problems, read_source};
+use crate::config::enroll::Enroll;
 use crate::config::{Config, Source, TomlWriter};
 use crate::net::address::HostPort;
 use crate::net::nats::NatsUrl;
+use crate::net::pem::{self, Pem};
 use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeviceId, PortName};
 use crate::protocol::permission::Permission;
 use crate::sys::atomic::{self, PRIVATE};
 use crate::sys::secret::Secrets;
 use crate::tunnel::gateway::Role;
+use anyhow::{Result, bail};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-pub const IDENTITY: &str = "identity.pem";
+pub use crate::config::enroll::{CREDS, IDENTITY};
+
+/// In an operator's bundle.
+pub const CONTEXT: &str = "context.toml";
 pub const CONFIG: &str = "config.toml";
 const NATS_CA: &str = "nats-ca.pem";
 
-#[derive(Debug, thiserror::Error)]
-pub enum BundleError {
-    #[error(transparent)]
-    Authority(#[from] AuthorityError),
-    #[error(transparent)]
-    Config(#[from] Problems),
-    #[error("{} exists; keys are never overwritten, so name an empty folder", .0.display())]
-    Taken(PathBuf),
-    #[error("--target needs a tunnel, which needs a device id and a context from `fleetctl init`")]
-    NoTunnel,
-}
+const NO_TUNNEL: &str = "--target needs a tunnel, which needs a context from `fleetctl init`, and a device id or a join token";
 
 /// What the operator says of a device.
 #[derive(Debug, Default)]
@@ -55,7 +56,7 @@ impl File {
         Self { name: name.into(), content, mode: PRIVATE }
     }
 
-    fn public(name: &str, content: String) -> Self {
+    pub fn public(name: &str, content: String) -> Self {
         Self { name: name.into(), content, mode: PUBLIC }
     }
 }
@@ -74,76 +75,140 @@ impl Wishes {
     }
 }
 
+/// How a bundle's device gets its identity.
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    /// With the bundle, where the context has an authority.
+    Issued(&'a DeviceId),
+    /// By enrolling. Without an id, the bundle serves many devices.
+    Enrolled(&'a Enroll, Option<&'a DeviceId>),
+    /// It has none, so the bundle serves many devices.
+    Shared,
+}
+
 pub struct Bundle {
     /// The config comes last: a folder that has it has the rest.
     pub files: Vec<File>,
     /// As the device will read it, but for its paths.
     pub config: Config,
+    /// To be registered before the bundle is handed out.
+    pub holder: Option<Holder>,
 }
 
 impl Bundle {
-    /// Fails if the config would not be valid. Without an id it has no identity, and serves many
-    /// devices. It never holds the operator's login.
+    /// Fails if the config would not be valid. It never holds the operator's login.
     pub fn new(
         context: &Context,
-        id: Option<&DeviceId>,
+        origin: Origin<'_>,
         wishes: &Wishes,
-    ) -> Result<Self, BundleError> {
-        let (mut files, mut out) = (wishes.fragment_files()?, TomlWriter::new(Secrets::Hidden));
+        revoked: &Revoked,
+    ) -> Result<Self> {
+        let (mut files, mut out) = (wishes.fragment_files()?, TomlWriter::new(Secrets::Included));
+        let id = match origin {
+            Origin::Issued(id) => Some(id),
+            Origin::Enrolled(_, id) => id,
+            Origin::Shared => None,
+        };
         out.section("agent");
         id.iter().for_each(|id| out.text("device_id", id));
         out.text("fleet", &context.target.fleet);
         out.list("allow", &wishes.allow);
-        out.section("nats");
-        match wishes.nats_urls.is_empty() {
-            true => out.list("urls", &context.target.nats.urls),
-            false => out.list("urls", wishes.urls_with_logins()),
+        let mut holder = None;
+        if let Origin::Enrolled(enroll, _) = origin {
+            enroll.write(&mut out);
+            if !wishes.nats_urls.is_empty() {
+                out.section("nats");
+                out.list("urls", wishes.urls_with_logins());
+            }
+        } else {
+            connection(context, wishes, &mut files, &mut out)?;
+            if let (Some(id), Some(gateway), Some(folder)) =
+                (id, &context.gateway, &context.authority)
+            {
+                let (authority, generation) =
+                    (Authority::open(folder)?, revoked.next_generation(&Member::device(id)));
+                let new = holder.insert(Holder::new(generation));
+                if let Some(keyring) = Keyring::behind(folder, &context.target.nats.credentials)? {
+                    let (user, creds) = keyring.creds(Account::Devices, id.as_str())?;
+                    new.login = Some((Account::Devices, user));
+                    files.push(File::private(CREDS, creds));
+                    out.section("credentials");
+                    out.text("creds_file", CREDS);
+                }
+                files.push(File::private(
+                    IDENTITY,
+                    authority.issue(&Subject {
+                        role: Role::Device,
+                        name: id.as_str(),
+                        generation,
+                    })?,
+                ));
+                files.retain(|file| file.name != CA);
+                files.push(File::public(CA, authority.certificate));
+                out.section("tunnel");
+                out.text("url", &gateway.url);
+                out.text("identity", IDENTITY);
+            }
         }
-        if let Some(path) = &context.target.nats.tls.ca {
-            files.push(File::public(NATS_CA, certificates_of(path)?));
-            out.section("nats.tls");
-            out.text("ca", NATS_CA);
-        }
-        if let (Some(id), Some(gateway), Some(folder)) = (id, &context.gateway, &context.authority)
-        {
-            let authority = Authority::open(folder)?;
-            files.push(File::private(IDENTITY, authority.issue(Role::Device, id)?));
-            files.push(File::public(CA, authority.certificate));
-            out.section("tunnel");
-            out.text("url", &gateway.url);
-            out.text("identity", IDENTITY);
+        if holder.is_some() || matches!(origin, Origin::Enrolled(..)) {
             out.section("tunnel.targets");
             wishes.targets.iter().for_each(|(name, place)| out.text(name.as_str(), place));
         } else if !wishes.targets.is_empty() {
-            return Err(BundleError::NoTunnel);
+            bail!(NO_TUNNEL);
         }
         out.section("labels");
         wishes.labels.iter().for_each(|(key, value)| out.text(key, value));
         files.push(File::private(CONFIG, out.finish()));
-        Ok(Self { config: try_out(&files, id.is_some(), wishes)?, files })
+        Ok(Self { config: try_out(&files, id.is_some(), wishes)?, files, holder })
     }
+}
 
-    pub fn write(&self, folder: &Path) -> Result<(), BundleError> {
-        let mut own = [IDENTITY, CONFIG].into_iter().map(|name| folder.join(name));
-        match own.find(|path| path.exists()) {
-            Some(taken) => Err(BundleError::Taken(taken)),
-            None => Ok(put(&self.files, folder)?),
-        }
+fn connection(
+    context: &Context,
+    wishes: &Wishes,
+    files: &mut Vec<File>,
+    out: &mut TomlWriter,
+) -> Result<()> {
+    out.section("nats");
+    match wishes.nats_urls.is_empty() {
+        true => out.list("urls", &context.target.nats.urls),
+        false => out.list("urls", wishes.urls_with_logins()),
     }
+    if let Some(path) = &context.target.nats.tls.ca {
+        let is_the_fleets =
+            context.authority.as_ref().is_some_and(|folder| folder.join(CA) == *path);
+        let name = if is_the_fleets { CA } else { NATS_CA };
+        files.push(File::public(name, certificates_of(path)?));
+        out.section("nats.tls");
+        out.text("ca", name);
+    }
+    if let Some(path) = &context.target.signing_key {
+        out.section("trust");
+        out.list("root_keys", [Signer::read(path)?.root]);
+    }
+    Ok(())
 }
 
 /// Without any key that shares their file.
-fn certificates_of(path: &Path) -> Result<String, AuthorityError> {
-    let certificates = crate::net::pem::Pem::read(path)?.certificates()?;
-    let blocks: Vec<_> =
-        certificates.iter().map(|one| pem::Pem::new("CERTIFICATE", one.to_vec())).collect();
-    Ok(pem::encode_many_config(
-        &blocks,
-        pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF),
-    ))
+pub fn certificates_of(path: &Path) -> Result<String> {
+    Ok(Pem::read(path)?.certificates()?.iter().map(|one| pem::block("CERTIFICATE", one)).collect())
 }
 
-fn put(files: &[File], folder: &Path) -> Result<(), AuthorityError> {
+/// Fails if `folder` has a bundle's files already.
+pub fn check_vacant(folder: &Path) -> Result<()> {
+    match [IDENTITY, CREDS, CONFIG, OPERATOR, CONTEXT]
+        .into_iter()
+        .map(|name| folder.join(name))
+        .find(|path| path.exists())
+    {
+        Some(taken) => {
+            bail!("{} exists; keys are never overwritten, so name an empty folder", taken.display())
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn put(files: &[File], folder: &Path) -> Result<(), AuthorityError> {
     files.iter().try_for_each(|File { name, content, mode }| {
         let path = folder.join(name);
         let made = atomic::private_folder(folder)
@@ -153,7 +218,7 @@ fn put(files: &[File], folder: &Path) -> Result<(), AuthorityError> {
 }
 
 /// Reads the files as an agent would, and names a fragment's mistakes by the original.
-fn try_out(files: &[File], has_id: bool, wishes: &Wishes) -> Result<Config, BundleError> {
+fn try_out(files: &[File], has_id: bool, wishes: &Wishes) -> Result<Config> {
     let trial = tempfile::tempdir().map_err(at(&std::env::temp_dir()))?;
     put(files, trial.path())?;
     if !has_id {

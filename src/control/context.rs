@@ -41,6 +41,30 @@ pub struct Context {
     pub authority: Option<PathBuf>,
 }
 
+impl Context {
+    /// Relative paths start at the file's folder.
+    pub fn read(path: &Path) -> Result<Self, Problems> {
+        let document = read_toml(path)?;
+        let reader = Reader::new(path.parent().unwrap_or(path));
+        let root = reader.root(&document).map();
+        let sections = [&endpoint::KEYS[..], &[("tunnel", tunnel::ACCESS_KEYS)]].concat();
+        root.refuse_unknown_in(
+            &["fleet", "authority", "signing_key", "replicas", "nats", "credentials", "tunnel"],
+            &sections,
+        );
+        let gateway = root.get("tunnel").and_then(|field| Access::read(&field.map()));
+        let [authority, signing_key] =
+            ["authority", "signing_key"].map(|key| root.get(key).and_then(|field| field.path()));
+        let fleet = root.get("fleet").and_then(|field| field.parse()).unwrap_or_default();
+        let replicas = root.get("replicas").and_then(|field| field.number()).unwrap_or(1);
+        reader.finish(endpoint::read(&root, false).map(|nats| Self {
+            target: Target { nats, fleet, signing_key, replicas },
+            gateway,
+            authority,
+        }))
+    }
+}
+
 pub struct Contexts {
     folder: PathBuf,
 }
@@ -101,19 +125,7 @@ impl Contexts {
     }
 
     pub fn load(&self, name: &ContextName) -> Result<Context, ContextError> {
-        let document = read_toml(&self.existing(name)?).map_err(Problems::from)?;
-        let reader = Reader::new(&self.folder);
-        let root = reader.root(&document).map();
-        let sections = [&endpoint::KEYS[..], &[("tunnel", tunnel::ACCESS_KEYS)]].concat();
-        root.refuse_unknown_in(&["fleet", "authority", "nats", "credentials", "tunnel"], &sections);
-        let gateway = root.get("tunnel").and_then(|field| Access::read(&field.map()));
-        let authority = root.get("authority").and_then(|field| field.path());
-        let fleet = root.get("fleet").and_then(|field| field.parse()).unwrap_or_default();
-        Ok(reader.finish(endpoint::read(&root, false).map(|nats| Context {
-            target: Target { nats, fleet },
-            gateway,
-            authority,
-        }))?)
+        Ok(Context::read(&self.existing(name)?)?)
     }
 
     /// Saves `context`, and makes it the current one.
@@ -143,6 +155,10 @@ pub fn render(Context { target, gateway, authority }: &Context, secrets: Secrets
     let mut out = TomlWriter::new(secrets);
     out.text("fleet", &target.fleet);
     authority.iter().for_each(|folder| out.path("authority", folder));
+    target.signing_key.iter().for_each(|file| out.path("signing_key", file));
+    if target.replicas != 1 {
+        out.number("replicas", target.replicas);
+    }
     endpoint::write(&mut out, &target.nats);
     gateway.iter().for_each(|access| access.write(&mut out));
     out.finish()

@@ -1,5 +1,4 @@
 use crate::net::nats::ConnectError;
-use crate::protocol::keys::Key;
 use crate::protocol::stored::Unreadable;
 
 /// What can go wrong between the operator and NATS.
@@ -22,7 +21,7 @@ pub enum Error {
     #[error("NATS gave an answer that makes no sense: {0}")]
     Malformed(String),
     #[error("{0} {1}")]
-    Stored(Key, Unreadable),
+    Stored(String, Unreadable),
     /// What was asked can't be done, and why.
     #[error("{0}")]
     Refused(String),

@@ -143,7 +143,7 @@ impl Reader {
         let get = format!("STREAM.MSG.GET.{}", self.stream);
         while self.steps > 0 && self.next <= last {
             let wanted = json!({ "seq": self.next, "next_by_subj": self.filter });
-            let message = match jetstream::call::<Got>(&mut fleet.session, &get, wanted).await {
+            let message = match jetstream::call::<Got>(fleet, &get, wanted).await {
                 Err(error) if error.is_api(NO_MESSAGE) => break,
                 answer => answer?.message,
             };
@@ -175,7 +175,7 @@ impl Reader {
             "inactive_threshold": SILENCE.as_nanos() as u64,
         }});
         let create = format!("CONSUMER.CREATE.{}", self.stream);
-        let consumer: Consumer = jetstream::call(&mut fleet.session, &create, config).await?;
+        let consumer: Consumer = jetstream::call(fleet, &create, config).await?;
         // The only way to ask a 2.9 server the time.
         self.send(Update::Item(Entry::Now(jetstream::time(&consumer.created)?))).await;
 
@@ -183,7 +183,7 @@ impl Reader {
         let inbox = client.new_inbox();
         let mut messages =
             client.subscribe(inbox.clone()).await.map_err(|_| Error::Disconnected)?;
-        let pull = format!("$JS.API.CONSUMER.MSG.NEXT.{}.{}", self.stream, consumer.name);
+        let pull = format!("{}.CONSUMER.MSG.NEXT.{}.{}", fleet.api, self.stream, consumer.name);
         let batch =
             json!({ "batch": BATCH, "expires": PULL_EXPIRES.as_nanos() as u64 }).to_string();
         let (mut at_end, mut announced) = (consumer.num_pending == 0, false);

@@ -1,6 +1,7 @@
 //! An operator's connection to one fleet, and the streams that hold the fleet's reports.
 
-use super::jetstream::{self, NAME_IN_USE, STREAM_NOT_FOUND, StreamInfo};
+use super::identity::accounts::READ_ONLY_TAG;
+use super::jetstream::{self, API, NAME_IN_USE, STREAM_NOT_FOUND, StreamInfo, VIEW_API};
 use super::{Error, bucket};
 use crate::net::nats::{Dial, Endpoint, Session};
 use crate::protocol::MAX_REPORT_BYTES;
@@ -9,6 +10,7 @@ use crate::protocol::subjects::{self, Report};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// How long devices get to answer a roll call: their throttle, and a slow link's round trip.
@@ -22,11 +24,30 @@ pub(super) const MAX_STREAM_BYTES: u64 = 256 << 20;
 pub struct Target {
     pub nats: Endpoint,
     pub fleet: FleetName,
+    pub signing_key: Option<PathBuf>,
+    /// For streams that are still to be made.
+    pub replicas: u8,
+}
+
+impl Target {
+    pub fn new(nats: Endpoint, fleet: FleetName) -> Self {
+        Self { nats, fleet, signing_key: None, replicas: 1 }
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.nats
+            .credentials
+            .claims()
+            .is_some_and(|claims| claims["nats"]["tags"][0] == READ_ONLY_TAG)
+    }
 }
 
 pub struct Fleet {
     pub(super) session: Session,
     pub name: FleetName,
+    replicas: u8,
+    /// Where this login finds JetStream's API.
+    pub(super) api: &'static str,
 }
 
 impl Fleet {
@@ -38,21 +59,30 @@ impl Fleet {
             ping_interval: Duration::from_secs(10),
             backlog: 65_536,
         };
-        Ok(Self { session: target.nats.connect(&dial).await?, name: target.fleet.clone() })
+        Ok(Self {
+            session: target.nats.connect(&dial).await?,
+            name: target.fleet.clone(),
+            replicas: target.replicas,
+            api: if target.is_read_only() { VIEW_API } else { API },
+        })
+    }
+
+    pub fn client(&self) -> &async_nats::Client {
+        &self.session.client
     }
 
     /// The stream of `report`. On first use it makes all the streams, and gives the devices that
     /// were already running a moment to appear in them.
     pub(super) async fn stream(&mut self, report: Report) -> Result<StreamInfo, Error> {
         let info = format!("STREAM.INFO.{}", report.stream(&self.name));
-        match jetstream::call(&mut self.session, &info, Value::Null).await {
+        match jetstream::call(self, &info, Value::Null).await {
             Err(error) if error.is_api(STREAM_NOT_FOUND) => {}
             known => return known,
         }
         self.create_streams().await?;
         self.roll_call().await?;
         tokio::time::sleep(ROLL_CALL_WAIT).await;
-        jetstream::call(&mut self.session, &info, Value::Null).await
+        jetstream::call(self, &info, Value::Null).await
     }
 
     /// Makes whichever stream is missing. One that exists keeps its settings.
@@ -62,6 +92,7 @@ impl Fleet {
                 "name": report.stream(&self.name),
                 "subjects": [report.wildcard(&self.name)],
                 "storage": "file",
+                "num_replicas": self.replicas,
                 "discard": "old",
                 "max_msgs_per_subject": per_device,
                 "max_age": max_age.as_nanos() as u64,
@@ -74,12 +105,12 @@ impl Fleet {
             })
         };
         for config in [
-            bucket::stream_config(&self.name),
+            bucket::stream_config(&self.name, self.replicas),
             reports(Report::Event, 200, Duration::from_hours(7 * 24)),
             reports(Report::Info, 4, Duration::ZERO),
         ] {
             let create = format!("STREAM.CREATE.{}", config["name"].as_str().unwrap_or_default());
-            match jetstream::call::<IgnoredAny>(&mut self.session, &create, config).await {
+            match jetstream::call::<IgnoredAny>(self, &create, config).await {
                 Err(error) if !error.is_api(NAME_IN_USE) => return Err(error),
                 _ => {}
             }
@@ -103,7 +134,7 @@ impl Fleet {
             self.stream(report).await?;
             let purge = format!("STREAM.PURGE.{}", report.stream(&self.name));
             let filter = json!({ "filter": report.subject(&self.name, device) });
-            erased += jetstream::call::<Purged>(&mut self.session, &purge, filter).await?.purged;
+            erased += jetstream::call::<Purged>(self, &purge, filter).await?.purged;
         }
         Ok(erased > 0)
     }

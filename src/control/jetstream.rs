@@ -3,8 +3,8 @@
 //! The client's own JetStream layer reads a stored message's headers as if the server had sent
 //! them, and waits out its timeout when permission is denied, so these few calls are made directly.
 
-use super::Error;
-use crate::net::nats::{Notice, Session};
+use super::{Error, Fleet};
+use crate::net::nats::Notice;
 use crate::protocol::stored::Blob;
 use async_nats::{Client, Message, Request, RequestErrorKind};
 use serde::Deserialize;
@@ -59,13 +59,18 @@ pub struct Encoded {
     pub data: Blob,
 }
 
-/// Calls `$JS.API.{operation}`, and fails as soon as the server refuses that or the connection ends.
+pub const API: &str = "$JS.API";
+/// Where read-only operators import it. Under its own name, the server would answer first that
+/// their account has no JetStream.
+pub const VIEW_API: &str = "view.JS.API";
+
+/// Calls `{api}.{operation}`, and fails as soon as the server refuses that or the connection ends.
 pub async fn call<T: DeserializeOwned>(
-    session: &mut Session,
+    Fleet { session, api, .. }: &mut Fleet,
     operation: &str,
     body: Value,
 ) -> Result<T, Error> {
-    let (client, (subject, request)) = (session.client.clone(), prepare(operation, &body));
+    let (client, (subject, request)) = (session.client.clone(), prepare(api, operation, &body));
     tokio::select! {
         answer = send(&client, subject, request) => answer,
         notice = session.notice() => Err(notice.into()),
@@ -73,9 +78,9 @@ pub async fn call<T: DeserializeOwned>(
 }
 
 /// The subject and the request for an operation. A null body is sent as none.
-pub fn prepare(operation: &str, body: &Value) -> (String, Request) {
+pub fn prepare(api: &str, operation: &str, body: &Value) -> (String, Request) {
     let payload = if body.is_null() { String::new() } else { body.to_string() };
-    (format!("$JS.API.{operation}"), Request::new().payload(payload.into()))
+    (format!("{api}.{operation}"), Request::new().payload(payload.into()))
 }
 
 pub async fn send<T: DeserializeOwned>(

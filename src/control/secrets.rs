@@ -63,7 +63,7 @@ pub async fn set(
         let key = |version| Key::Secret(owner.cloned(), name.clone(), version);
         let bytes = SecretValue { v: FORMAT, value: new }
             .encode()
-            .map_err(|cause| Error::Stored(key(0), cause))?;
+            .map_err(|cause| Error::Stored(key(0).to_string(), cause))?;
         let plan = bucket.get_leniently::<Plan>(&Key::Plan).await?.unwrap_or_default();
         version = next_generation(version.max(plan.generation), unix_millis());
         while !bucket.replace(&key(version), &bytes, 0).await? {

@@ -1,23 +1,33 @@
-//! What `fleetctl serve` runs: the tunnel's gateway, its local listeners, and their health.
+//! What `fleetctl serve` runs: the tunnel's gateway, its local listeners, enrolment, and their health.
 //! Workloads never depend on it.
 
+mod admission;
 mod denied;
+mod desk;
+mod register;
 
 use crate::config::Stamp;
-use crate::control::authority::{CA, GATEWAY};
+use crate::control::authority::{CA, GATEWAY, OPERATOR};
+use crate::control::identity::register::read_local;
+use crate::control::identity::{revocation, server};
+use crate::net::expiry::{self, Expiries};
 use crate::net::http::{self, ListenAddr};
+use crate::protocol::condition::Code;
 use crate::protocol::names::{DeviceId, TargetName};
 use crate::sys::limits;
 use crate::sys::task::Task;
-use crate::tunnel::gateway::{self, Gateway, Policy};
+use crate::tunnel::gateway::{self, Gateway};
 use anyhow::{Context, Result};
 use denied::Denied;
+use desk::Desk;
 use hyper::StatusCode;
+use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
+use register::Register;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -42,6 +52,8 @@ pub struct Settings {
     pub gateway: ListenAddr,
     /// Holds the gateway's identity, the authority's certificate, and perhaps a list of the denied.
     pub folder: PathBuf,
+    /// Where it keeps the revocations that it has seen.
+    pub state: PathBuf,
     pub forwards: Vec<Forward>,
     pub health: Option<ListenAddr>,
     pub ping_interval: Duration,
@@ -68,12 +80,26 @@ impl Hub {
             Ok(gateway::tls_config(files[0], files[1])?)
         })?;
         let mut denied = Denied::default();
-        let (policy, policy_reloads) = follow(vec![path(DENIED)], move |files| {
+        let (denied, denied_reloads) = follow(vec![path(DENIED)], move |files| {
             denied.reload(files[0]);
-            Ok(Box::new(denied.clone()) as Box<dyn Policy>)
+            Ok(denied.clone())
         })?;
-        let gateway = Gateway::new(policy, settings.ping_interval);
-        let mut tasks = vec![tls_reloads, policy_reloads];
+        let register = Arc::new(Register::open(&settings.folder, &settings.state)?);
+        let learner = register.clone();
+        let (_, revoked_reloads) = follow(vec![path(revocation::FILE)], move |files| {
+            read_local(files[0]).map(|revoked| learner.learn(&revoked))
+        })?;
+        let (policy, policy_updates) = admission::combine(denied, register.revoked.subscribe());
+        let desk = Arc::new(Desk {
+            folder: settings.folder.clone(),
+            register: register.clone(),
+            policy: policy.clone(),
+            meters: desk::Meters::default(),
+        });
+        let gateway = Gateway::new(policy, settings.ping_interval, desk.clone());
+        let mut tasks = vec![tls_reloads, denied_reloads, revoked_reloads, policy_updates];
+        tasks.push(Task::spawn(async move { register.follow().await }));
+        tasks.push(Task::spawn(warn_of_expiry(settings.folder.clone())));
         for forward in settings.forwards {
             let listener =
                 listen(forward.listen, format!("{}/{}", forward.device, forward.target)).await?;
@@ -82,7 +108,7 @@ impl Hub {
         if let Some(address) = settings.health {
             let (listener, gateway) = (listen(address, "health endpoint").await?, gateway.clone());
             tasks.push(Task::spawn(async move {
-                match http::serve(listener, move |path| health(&gateway, path)).await {}
+                match http::serve(listener, move |path| health(&gateway, &desk, path)).await {}
             }));
         }
         let listener = listen(settings.gateway, "gateway").await?;
@@ -144,12 +170,58 @@ async fn lead(listener: TcpListener, gateway: Arc<Gateway>, forward: Forward) {
     }
 }
 
-fn health(gateway: &Gateway, path: &str) -> http::Response {
+fn expiries(folder: &Path) -> Expiries {
+    let mut ends = Expiries::default();
+    ends.set("ca", expiry::of_authorities(&folder.join(CA)));
+    for (name, file) in [
+        ("gateway", GATEWAY),
+        ("nats-server", server::IDENTITY),
+        ("nats-cluster", server::CLUSTER_IDENTITY),
+        ("operator", OPERATOR),
+    ] {
+        ends.set(name, expiry::of_chain(&folder.join(file)));
+    }
+    ends
+}
+
+fn expiry_warning(folder: &Path) -> Option<String> {
+    let warning = expiries(folder).warning(SystemTime::now())?;
+    Some(format!("{}: {warning}", Code::CertificateExpiring.as_str()))
+}
+
+async fn warn_of_expiry(folder: PathBuf) {
+    loop {
+        expiry_warning(&folder).iter().for_each(|warning| tracing::warn!("{warning}"));
+        sleep(Duration::from_hours(24)).await;
+    }
+}
+
+fn health(gateway: &Gateway, desk: &Desk, path: &str) -> http::Response {
+    let is_connected = desk.register.target.as_ref().map(|_| desk.register.bucket().is_some());
     match path {
-        "/healthz" | "/readyz" => http::text(StatusCode::OK, "ok\n"),
+        "/healthz" => http::text(StatusCode::OK, "ok\n"),
+        // Tunnels work without NATS, so that is only a warning.
+        "/readyz" => {
+            let cut_off = (is_connected == Some(false))
+                .then(|| format!("{}: no device can enrol", Code::NatsUnreachable.as_str()));
+            let warnings = cut_off.into_iter().chain(expiry_warning(&desk.folder));
+            http::text(
+                StatusCode::OK,
+                warnings.fold("ok\n".to_owned(), |page, line| format!("{page}warning {line}\n")),
+            )
+        }
         "/metrics" => {
             let mut registry = Registry::with_prefix("fleet_hub");
             gateway.register_metrics(&mut registry);
+            desk.register_metrics(&mut registry);
+            expiries(&desk.folder).register(&mut registry);
+            if let Some(up) = is_connected {
+                registry.register(
+                    "nats_connected",
+                    "Whether the NATS connection is up",
+                    ConstGauge::new(i64::from(up)),
+                );
+            }
             http::metrics(&registry)
         }
         _ => http::text(StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics\n"),

@@ -15,6 +15,8 @@ const SUBJECT: usize = 5;
 pub enum Attribute {
     CommonName = 3,
     Unit = 11,
+    /// `dnQualifier`, which holds the identity's generation.
+    Qualifier = 46,
 }
 
 fn members(der: &[u8]) -> Option<Vec<Vec<u8>>> {
@@ -31,6 +33,18 @@ pub fn not_before(certificate: &CertificateDer<'_>) -> Option<SystemTime> {
 
 pub fn not_after(certificate: &CertificateDer<'_>) -> Option<SystemTime> {
     time(field(certificate, VALIDITY)?.get(1)?)
+}
+
+/// The bits of the subject's public key.
+#[cfg(feature = "operator")]
+pub fn public_key(certificate: &CertificateDer<'_>) -> Option<Vec<u8>> {
+    let bits = field(certificate, SUBJECT + 1)?.pop()?;
+    // The first byte counts the unused bits.
+    yasna::parse_der(&bits, |key| key.read_tagged_der())
+        .ok()?
+        .value()
+        .strip_prefix(&[0])
+        .map(Into::into)
 }
 
 fn time(der: &[u8]) -> Option<SystemTime> {

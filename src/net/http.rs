@@ -6,7 +6,7 @@ use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, StatusCode, Uri};
+use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -126,21 +126,15 @@ pub fn metrics(registry: &prometheus_client::registry::Registry) -> Response {
     response
 }
 
-/// Answers one GET or HEAD on `socket`. The deadline is the caller's.
-pub async fn answer_one<S, F>(socket: S, answer: impl Fn(Uri) -> F)
+/// Answers one request on `socket`. The deadline is the caller's.
+pub async fn answer_one<S, F>(socket: S, answer: impl Fn(Request<Incoming>) -> F)
 where
     S: AsyncRead + AsyncWrite + Unpin,
     F: Future<Output = Response>,
 {
-    let service = service_fn(|request: Request<Incoming>| {
-        let answering = matches!(*request.method(), Method::GET | Method::HEAD)
-            .then(|| answer(request.uri().clone()));
-        async {
-            Ok::<_, Infallible>(match answering {
-                Some(answering) => answering.await,
-                None => text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n"),
-            })
-        }
+    let service = service_fn(|request| {
+        let answering = answer(request);
+        async { Ok::<_, Infallible>(answering.await) }
     });
     let mut builder = http1::Builder::new();
     builder.keep_alive(false).half_close(true).max_buf_size(16 * 1024);
@@ -161,7 +155,12 @@ where
             connections.pop_front();
         }
         connections.push_back(Task::spawn(async move {
-            let connection = answer_one(stream, |uri| std::future::ready(answer(uri.path())));
+            let connection = answer_one(stream, |request| {
+                std::future::ready(match *request.method() {
+                    Method::GET | Method::HEAD => answer(request.uri().path()),
+                    _ => text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n"),
+                })
+            });
             let _ = tokio::time::timeout(CONNECTION_DEADLINE, connection).await;
         }));
         // A burst of arrivals must not push out connections that never had their turn.

@@ -3,6 +3,7 @@
 pub mod address;
 pub mod backoff;
 pub mod certificate;
+pub mod expiry;
 pub mod http;
 pub mod http_client;
 pub mod nats;

@@ -18,16 +18,44 @@ pub struct Pem {
     text: String,
 }
 
+pub fn block(label: &str, der: &[u8]) -> String {
+    let lines: String =
+        der.chunks(48).map(|line| data_encoding::BASE64.encode(line) + "\n").collect();
+    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
+}
+
 impl Pem {
     pub fn read(path: &Path) -> Result<Self, PemError> {
-        let path = path.to_owned();
-        match text::read(&path) {
-            // Blocks pasted from YAML or a web page come indented.
-            Ok(text) => {
-                Ok(Self { path, text: text.lines().flat_map(|line| [line.trim(), "\n"]).collect() })
-            }
-            Err(error) => Err(PemError { path, cause: error.to_string() }),
+        let text = text::read(path)
+            .map_err(|error| PemError { path: path.into(), cause: error.to_string() })?;
+        Ok(Self::parse(path, &text))
+    }
+
+    /// `path` names it in errors.
+    pub fn parse(path: &Path, text: &str) -> Self {
+        // Blocks pasted from YAML or a web page come indented.
+        Self {
+            path: path.into(),
+            text: text.lines().flat_map(|line| [line.trim(), "\n"]).collect(),
         }
+    }
+
+    /// The same file with `new` in the place of `old`.
+    pub fn replacing(&self, old: &CertificateDer<'_>, new: &CertificateDer<'_>) -> Self {
+        let is_old = |block: &str| {
+            CertificateDer::from_pem_slice(block.as_bytes()).is_ok_and(|one| one == *old)
+        };
+        let blocks = self.text.split_inclusive("-----END CERTIFICATE-----\n").map(|piece| {
+            match piece.rfind("-----BEGIN CERTIFICATE").filter(|start| is_old(&piece[*start..])) {
+                Some(start) => piece[..start].to_owned() + &block("CERTIFICATE", new),
+                None => piece.to_owned(),
+            }
+        });
+        Self { path: self.path.clone(), text: blocks.collect() }
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
     }
 
     /// At least one certificate.

@@ -2,7 +2,7 @@
 
 use super::certificate;
 use super::pem::{Pem, PemError};
-use crate::sys::clock;
+use crate::sys::{clock, digest};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
@@ -14,7 +14,7 @@ use rustls::{RootCertStore, SignatureScheme};
 use std::error::Error;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 /// The one cryptography provider of both binaries; `docs/architecture.md` gives the reasons.
@@ -47,6 +47,10 @@ impl TlsFiles {
     }
 
     pub fn load(&self) -> Result<ClientConfig, TlsSetupError> {
+        self.load_with(Watch::default())
+    }
+
+    pub fn load_with(&self, watch: Watch) -> Result<ClientConfig, TlsSetupError> {
         let roots = self.ca.as_deref().map(|path| roots(&Pem::read(path)?)).transpose()?;
         let identity = match &self.cert {
             Some(path) => {
@@ -56,7 +60,7 @@ impl TlsFiles {
             }
             None => None,
         };
-        Ok(client_config(roots, identity)?)
+        Ok(client_config(roots.map_or(Anchors::System, Anchors::These), identity, watch)?)
     }
 }
 
@@ -83,15 +87,34 @@ pub fn identity(certificates: &Pem, key: &Pem) -> Result<CertifiedKey, PemError>
     Ok(CertifiedKey::new(chain, signer))
 }
 
-/// Verifies servers against `roots`, or the system's authorities.
+/// Whose word a client takes for a server.
+#[derive(Debug)]
+pub enum Anchors {
+    System,
+    These(RootCertStore),
+    /// The authority, among those that the server sends, whose SHA-256 starts so.
+    Pinned(String),
+}
+
+/// More that the owner of a connection may ask of its verifier.
+#[derive(Debug, Clone, Default)]
+pub struct Watch {
+    /// The name to expect, where the socket leads to a relay.
+    pub name: Option<ServerName<'static>>,
+    /// Gets the end of the server's certificate.
+    pub expires: Arc<OnceLock<SystemTime>>,
+}
+
 pub fn client_config(
-    roots: Option<RootCertStore>,
+    anchors: Anchors,
     identity: Option<CertifiedKey>,
+    watch: Watch,
 ) -> Result<ClientConfig, rustls::Error> {
     let provider = provider();
     let issued = identity.as_ref().and_then(|own| certificate::not_before(own.cert.first()?));
     let verifier = FlooredVerifier {
-        roots,
+        anchors,
+        watch,
         floor: issued.unwrap_or(UNIX_EPOCH).max(clock::built_at()),
         algorithms: provider.signature_verification_algorithms,
     };
@@ -111,7 +134,8 @@ pub fn client_config(
 /// The standard checks, made at a time no earlier than one that has surely passed.
 #[derive(Debug)]
 struct FlooredVerifier {
-    roots: Option<RootCertStore>,
+    anchors: Anchors,
+    watch: Watch,
     floor: SystemTime,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -126,19 +150,29 @@ impl ServerCertVerifier for FlooredVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         // The system's authorities are loaded for this one check, so an idle device holds none.
-        let mut system = RootCertStore::empty();
-        if self.roots.is_none() {
-            system.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        }
+        let mut found = RootCertStore::empty();
+        let roots = match &self.anchors {
+            Anchors::These(roots) => roots,
+            Anchors::System => {
+                found.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+                &found
+            }
+            Anchors::Pinned(pin) => {
+                let pinned = intermediates.iter().find(|one| digest::sha256(one).starts_with(pin));
+                found.add(pinned.ok_or(CertificateError::UnknownIssuer)?.clone())?;
+                &found
+            }
+        };
         let certificate = ParsedCertificate::try_from(end_entity)?;
         verify_server_cert_signed_by_trust_anchor(
             &certificate,
-            self.roots.as_ref().unwrap_or(&system),
+            roots,
             intermediates,
             now.max(UnixTime::since_unix_epoch(clock::since_epoch(self.floor))),
             self.algorithms.all,
         )?;
-        verify_server_name(&certificate, name)?;
+        verify_server_name(&certificate, self.watch.name.as_ref().unwrap_or(name))?;
+        let _ = certificate::not_after(end_entity).map(|end| self.watch.expires.set(end));
         Ok(ServerCertVerified::assertion())
     }
 

@@ -39,6 +39,9 @@ codes! {
     NatsPermissionDenied = "nats-permission-denied", true;
     NatsPermissionLimited = "nats-permission-limited", false;
     CredentialsUnreadable = "credentials-unreadable", true;
+    EnrollFailed = "enroll-failed", true;
+    CertificateExpiring = "certificate-expiring", false;
+    SignatureInvalid = "signature-invalid", false;
     ClockBehind = "clock-behind", false;
     ConfigInvalid = "config-invalid", false;
     HealthListenFailed = "health-listen-failed", false;

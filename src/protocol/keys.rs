@@ -14,6 +14,7 @@ pub enum Key {
     Device(DeviceId),
     /// One version of a secret, for the fleet or for one device.
     Secret(Option<DeviceId>, SecretName, u64),
+    Trust,
 }
 
 pub fn stream(fleet: &FleetName) -> String {
@@ -36,12 +37,18 @@ pub fn direct_get(fleet: &FleetName, key: impl fmt::Display) -> String {
 }
 
 impl Key {
+    /// Whether a signing key signs it. A root signs `trust`, and the plan vouches for a spec by its hash.
+    pub fn is_signed(&self) -> bool {
+        matches!(self, Self::Plan | Self::Device(_) | Self::Secret(..))
+    }
+
     pub fn parse(key: &str) -> Option<Self> {
         let secret = |device, name: &str, version: &str| {
             Some(Self::Secret(device, name.parse().ok()?, version.parse().ok()?))
         };
         match key.split('.').collect::<Vec<_>>()[..] {
             ["plan"] => Some(Self::Plan),
+            ["trust"] => Some(Self::Trust),
             ["head"] => Some(Self::Head),
             ["spec", hash] => hash.parse().ok().map(Self::Spec),
             ["device", id] => id.parse().ok().map(Self::Device),
@@ -58,6 +65,7 @@ impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Plan => f.write_str("plan"),
+            Self::Trust => f.write_str("trust"),
             Self::Head => f.write_str("head"),
             Self::Spec(hash) => write!(f, "spec.{hash}"),
             Self::Device(id) => write!(f, "device.{id}"),
@@ -76,8 +84,15 @@ mod tests {
     #[test]
     fn keys_read_back_as_written() {
         let spec = format!("spec.{}", "a".repeat(32));
-        for key in ["plan", "head", &spec, "device.a", "secret.fleet.db.7", "secret.device.a.db.7"]
-        {
+        for key in [
+            "plan",
+            "head",
+            "trust",
+            &spec,
+            "device.a",
+            "secret.fleet.db.7",
+            "secret.device.a.db.7",
+        ] {
             assert_eq!(Key::parse(key).unwrap().to_string(), key);
         }
         assert_eq!(Key::parse("device.a.b"), None);

@@ -1,7 +1,9 @@
 //! Everything that crosses a wire, as `docs/protocol.md` describes it. No I/O.
 
+pub mod command;
 pub mod condition;
 pub mod device_info;
+pub mod enroll;
 pub mod event;
 pub mod keys;
 pub mod labels;
@@ -11,6 +13,7 @@ pub mod permission;
 pub mod plan;
 pub mod record;
 pub mod selector;
+pub mod signature;
 pub mod spec;
 pub mod stored;
 pub mod subjects;

@@ -18,6 +18,8 @@ pub enum Unreadable {
     Newer(String),
     #[error("is damaged ({0})")]
     Damaged(String),
+    #[error("{0}; if you know it to be right, `fleetctl key adopt` signs it")]
+    Forged(super::signature::Forged),
 }
 
 /// A kind of value in the bucket.

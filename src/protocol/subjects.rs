@@ -1,6 +1,7 @@
 //! Every NATS subject and stream name of a fleet.
 
 use super::names::{DeviceId, FleetName};
+use std::fmt::Display;
 
 /// What a device reports upwards. Each kind has a subject per device and a stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -10,7 +11,7 @@ pub enum Report {
 }
 
 impl Report {
-    pub fn subject(self, fleet: &FleetName, device: &DeviceId) -> String {
+    pub fn subject(self, fleet: &FleetName, device: impl Display) -> String {
         format!("{}{device}", self.prefix(fleet))
     }
 
@@ -45,6 +46,16 @@ pub fn roll_call(fleet: &FleetName) -> String {
 }
 
 /// Where answers to a device's requests go.
-pub fn inbox(device: &DeviceId) -> String {
+pub fn inbox(device: impl Display) -> String {
     format!("_INBOX.{device}")
+}
+
+/// Where one command to a device goes. `session` may be a wildcard.
+pub fn command(fleet: &FleetName, device: impl Display, session: &str) -> String {
+    format!("fleet.{fleet}.down.cmd.{device}.{session}")
+}
+
+/// Where the device answers it.
+pub fn reply(fleet: &FleetName, device: impl Display, session: &str) -> String {
+    format!("fleet.{fleet}.up.reply.{device}.{session}")
 }

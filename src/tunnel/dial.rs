@@ -6,10 +6,13 @@ use crate::config::tunnel::{Access, Keys};
 use crate::net::address::HttpsUrl;
 use crate::net::tls::TlsFault;
 use crate::net::{http_client, proxy};
+use crate::protocol::enroll;
 use crate::sys::text;
 use bytes::Bytes;
 use hyper::header::HOST;
+use hyper::http::request::Builder;
 use hyper::{Request, StatusCode};
+use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use std::io;
 use std::sync::Arc;
@@ -31,6 +34,8 @@ pub enum Fault {
     Files,
     Unreachable,
     Tls,
+    /// By the gateway's clock, this side's certificate has ended.
+    Expired,
     Rejected,
 }
 
@@ -47,6 +52,11 @@ impl DialError {
         Self { fault: Fault::Unreachable, cause: format!("{url}: {cause}"), fix: CHECK_GATEWAY }
     }
 
+    pub(super) fn files(cause: impl ToString) -> Self {
+        let fix = "put a PEM file with a certificate and its key there, readable by this user";
+        Self { fault: Fault::Files, cause: cause.to_string(), fix }
+    }
+
     fn explain(url: &HttpsUrl, error: &io::Error) -> Self {
         let tls = error.get_ref().and_then(|inner| inner.downcast_ref());
         match TlsFault::find(error) {
@@ -58,7 +68,17 @@ impl DialError {
                 Self::foreign(url)
             }
             Some(TlsFault { cause, fix }) => {
-                Self { fault: Fault::Tls, cause: format!("{url}: {cause}"), fix }
+                let expired = matches!(
+                    tls,
+                    Some(rustls::Error::AlertReceived(
+                        rustls::AlertDescription::CertificateExpired
+                    ))
+                );
+                Self {
+                    fault: if expired { Fault::Expired } else { Fault::Tls },
+                    cause: format!("{url}: {cause}"),
+                    fix,
+                }
             }
             None if error.kind() == io::ErrorKind::UnexpectedEof => {
                 Self::unreachable(url, "it closed the connection")
@@ -75,8 +95,7 @@ impl DialError {
 }
 
 pub fn load(access: &Access) -> Result<Keys, DialError> {
-    let fix = "put a PEM file with a certificate and its key there, readable by this user";
-    access.load().map_err(|error| DialError { fault: Fault::Files, cause: error.to_string(), fix })
+    access.load().map_err(DialError::files)
 }
 
 async fn in_time<T>(
@@ -89,8 +108,8 @@ async fn in_time<T>(
         .map_err(|error| DialError::explain(url, &error))
 }
 
-async fn handshake(url: &HttpsUrl, keys: &Keys, protocol: &[u8]) -> io::Result<Link> {
-    let mut config = keys.tls.clone();
+async fn handshake(url: &HttpsUrl, tls: &ClientConfig, protocol: &[u8]) -> io::Result<Link> {
+    let mut config = tls.clone();
     config.alpn_protocols = vec![protocol.into()];
     let name = ServerName::try_from(url.0.host.clone()).map_err(io::Error::other)?;
     let socket = Socket::new(proxy::connect(url).await?);
@@ -102,7 +121,7 @@ async fn handshake(url: &HttpsUrl, keys: &Keys, protocol: &[u8]) -> io::Result<L
 /// A connection that the gateway has let in. In TLS 1.3, only the first read tells whether it has.
 pub(super) async fn enter(url: &HttpsUrl, keys: &Keys, protocol: &[u8]) -> Result<Link, DialError> {
     let greeted = in_time(url, async {
-        let (mut link, mut greeting) = (handshake(url, keys, protocol).await?, Vec::new());
+        let (mut link, mut greeting) = (handshake(url, &keys.tls, protocol).await?, Vec::new());
         if link.get_ref().1.alpn_protocol().is_none() {
             return Ok(None);
         }
@@ -119,7 +138,7 @@ pub(super) async fn enter(url: &HttpsUrl, keys: &Keys, protocol: &[u8]) -> Resul
             Err(DialError {
                 fault: Fault::Rejected,
                 cause,
-                fix: "use one that was issued for this purpose and is not denied",
+                fix: "use one that was issued for this purpose and is neither denied nor revoked",
             })
         }
     }
@@ -131,13 +150,46 @@ pub async fn get(
     keys: &Keys,
     path: &str,
 ) -> Result<(StatusCode, Vec<u8>), DialError> {
+    ask(url, &keys.tls, Request::get(path), Vec::new(), MAX_PAGE_BYTES).await
+}
+
+/// The body of the hub's answer to an enrolment or a renewal.
+pub async fn post(
+    url: &HttpsUrl,
+    tls: &ClientConfig,
+    path: &str,
+    body: Vec<u8>,
+) -> Result<Vec<u8>, DialError> {
+    let (status, answer) = ask(url, tls, Request::post(path), body, enroll::MAX_BYTES).await?;
+    let reason =
+        text::escape(&text::shorten(String::from_utf8_lossy(&answer).trim(), 400)).into_owned();
+    match status {
+        StatusCode::OK => Ok(answer),
+        _ if status.is_server_error() => {
+            Err(DialError { fix: "see the hub's log", ..DialError::unreachable(url, reason) })
+        }
+        _ => Err(DialError {
+            fault: Fault::Rejected,
+            cause: format!("{url} refuses: {reason}"),
+            fix: "this needs the fleet's operator",
+        }),
+    }
+}
+
+async fn ask(
+    url: &HttpsUrl,
+    tls: &ClientConfig,
+    request: Builder,
+    body: Vec<u8>,
+    limit: usize,
+) -> Result<(StatusCode, Vec<u8>), DialError> {
     in_time(url, async {
-        let request = Request::get(path)
+        let request = request
             .header(HOST, url.0.to_string())
-            .body(Bytes::new())
+            .body(Bytes::from(body))
             .map_err(io::Error::other)?;
-        let reply = http_client::send(handshake(url, keys, wire::HTTPS).await?, request).await?;
-        Ok((reply.status, reply.whole(MAX_PAGE_BYTES).await?))
+        let reply = http_client::send(handshake(url, tls, wire::HTTPS).await?, request).await?;
+        Ok((reply.status, reply.whole(limit).await?))
     })
     .await
 }

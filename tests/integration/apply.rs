@@ -143,8 +143,7 @@ fn a_sweep_takes_only_what_nothing_points_at_and_only_after_its_grace() {
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
-        let bucket =
-            Bucket::open(&Target { nats: endpoint, fleet: Default::default() }).await.unwrap();
+        let bucket = Bucket::open(&Target::new(endpoint, Default::default())).await.unwrap();
         assert_eq!(sweep::sweep(&bucket, sweep::GRACE).await.unwrap(), 0);
         let stale = bucket.read("head").await.unwrap().unwrap();
         bucket.announce().await.unwrap();

@@ -50,8 +50,9 @@ fn wrong_expired_and_wrong_role_certificates_are_refused_and_a_replaced_one_is_u
         .wait_condition("connect by a name that the certificate lists");
     assert_has(&hub.ctl(&["get", "tunnels"]).err, "No tunnels");
 
+    // The hub renews no RSA key.
     let agent =
-        tunnel_alone(&hub.url(), &issue(&hub, "b.pem", "/CN=b", SEC1, "-9 days"), |launch| {
+        tunnel_alone(&hub.url(), &issue(&hub, "b.pem", "/CN=b", "genrsa", "-9 days"), |launch| {
             _ = launch.arg(format!("--target=echo={}", echo_service()))
         });
     agent.wait_condition("CertificateExpired");
@@ -158,10 +159,12 @@ fn init_keeps_its_keys_private_and_never_replaces_one() {
     let (keys, before) = (hub.dir.join("keys"), hub.dir.read("keys/ca.key"));
     assert_has(&hub.ctl(&["init", &keys, "--host", "hub.example"]).ok(), "made nothing new");
     hub.ctl(&["init", &keys, "--host", "other.example"]).fails(1, "not issued for other.example");
-    std::fs::remove_file(hub.dir.join("keys/gateway.pem")).unwrap();
+    for name in ["keys/gateway.pem", "keys/nats.pem"] {
+        std::fs::remove_file(hub.dir.join(name)).unwrap();
+    }
     assert_has(
         &hub.ctl(&["init", &keys, "--host", "other.example", "--host", "::1"]).ok(),
-        "made gateway.pem\n",
+        "made gateway.pem, nats.pem\n",
     );
     assert_eq!(hub.dir.read("keys/ca.key"), before);
     hub.ctl(&["init", &hub.dir.join("elsewhere/keys"), "--host", "a"])

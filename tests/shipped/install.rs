@@ -7,14 +7,14 @@ use crate::{DIST, NEWER, dist};
 const PASSWORD: &str = "s3cret pass'word";
 
 /// A machine with sshd, and an operator whose server wants a password.
-struct Site {
+struct Shop {
     machine: Machine,
     nats: Nats,
     hub: Hub,
     fragment: String,
 }
 
-impl Site {
+impl Shop {
     fn start(mut machine: Machine) -> Self {
         let nats = Nats::with(&format!(
             "{JETSTREAM}\nauthorization {{ users: [{{user: op, password: op}}, {{user: device, password: {PASSWORD:?}}}] }}"
@@ -77,7 +77,7 @@ impl Site {
 
 #[test]
 fn install_provisions_then_changes_nothing_then_upgrades() {
-    let site = Site::start(Machine::off());
+    let site = Shop::start(Machine::off());
     let (machine, url) = (&site.machine, site.nats.url());
     machine.sh("useradd -m -G sudo pi; echo 'pi:sudo s3cret' | chpasswd; echo 'echo Welcome' > /home/pi/.bashrc; chsh -s /bin/bash pi");
     let password = site.hub.dir.write("sudo", "sudo s3cret\r\n");
@@ -154,7 +154,7 @@ fn install_provisions_then_changes_nothing_then_upgrades() {
 
 #[test]
 fn install_takes_a_tarball_and_the_hardwares_id_but_not_another_devices() {
-    let site = Site::start(Machine::off());
+    let site = Shop::start(Machine::off());
     site.machine.sh("useradd -m pi; echo 'pi ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/pi");
     let login = std::fs::read_to_string(&site.fragment).unwrap();
     let other = Agent::start(&config("taken", &site.nats.url(), &login));
@@ -179,7 +179,7 @@ fn install_takes_a_tarball_and_the_hardwares_id_but_not_another_devices() {
 
 #[test]
 fn user_data_installs_at_first_boot_despite_a_bad_download_and_a_power_cut() {
-    let mut site = Site::start(Machine::off());
+    let mut site = Shop::start(Machine::off());
     let (served, port) = (Dir::new(), free_port());
     let name = format!("fleet-agent_{}_amd64.deb", crate::VERSION);
     served.write(&name, "a captive portal's page");
@@ -228,4 +228,53 @@ fn user_data_installs_at_first_boot_despite_a_bad_download_and_a_power_cut() {
             .sh("find /etc/systemd /var/lib -name '*first-boot*' -path '*fleet*'")
             .is_empty()
     });
+}
+
+#[test]
+fn the_install_page_leads_to_a_row_and_then_to_services() {
+    let machine = Machine::start();
+    let page = include_str!("../../docs/install.md");
+    let block = |having: &str| {
+        page.split("```sh\n")
+            .map(|rest| rest.split("```").next().unwrap())
+            .find(|block| block.contains(having))
+            .unwrap()
+    };
+    // The machine is both the operator's and the Pi.
+    machine.sh(
+        "echo 127.0.0.1 hub.example.com raspberrypi.local >> /etc/hosts; dpkg -i /root/nats-server_*.deb
+        useradd -m pi; echo 'pi ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/pi
+        ssh-keygen -q -N '' -t ed25519 -f /root/.ssh/id_ed25519; install -D /root/.ssh/id_ed25519.pub /home/pi/.ssh/authorized_keys
+        ssh-keyscan raspberrypi.local > /root/.ssh/known_hosts",
+    );
+    let said = machine.sh(&format!(
+        "cd /dist\n{}\nkill $(jobs -p > /tmp/jobs; cat /tmp/jobs)",
+        block("fleetctl install pi@")
+    ));
+    assert!(
+        said.lines().last().unwrap().split_whitespace().take(2).eq(["till-07", "online"]),
+        "{said}"
+    );
+
+    machine.sh("systemctl stop fleet-agent; rm -r /etc/fleet-agent/*; fleetctl init /root/kept --host hub.example.com --nats-dir /var/lib/nats");
+    machine.sh(&format!("cd /root/kept\n{}{}", block("nats.pem"), block("enable --now fleet-hub")));
+    wait_until("both services", || {
+        machine.sh("journalctl -u fleet-hub").contains("connected to NATS")
+    });
+    machine.sh("fleetctl token create | fleet-agent enroll --url https://hub.example.com:8443 --token-file /dev/stdin; systemctl restart fleet-agent");
+    let id = wait_for("the enrolled device", || {
+        machine
+            .sh("fleetctl get devices | awk '$2 == \"online\" { print $1 }'")
+            .lines()
+            .next()
+            .map(String::from)
+    });
+    assert_has(&machine.sh(&format!("fleetctl ping {id}")), "signed by admin");
+    assert_eq!(
+        machine.readable_by_others("/etc/fleet-agent /etc/fleet-hub /var/lib/fleet-agent"),
+        ""
+    );
+    machine.sh(&format!("fleetctl device revoke {id}"));
+    wait_until("the revocation", || machine.agent("StatusText").contains("is revoked"));
+    machine.sh("test -s /var/lib/fleet-hub/revoked-seen.json");
 }

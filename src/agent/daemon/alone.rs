@@ -65,6 +65,7 @@ pub async fn until_stopped(
         loop {
             let due = Instant::now() + PULSE;
             status.pulse(due);
+            status.judge_expiries();
             tokio::select! {
                 () = sleep_until(due) => {}
                 signal = signals.next() => if signal == Signal::Stop {

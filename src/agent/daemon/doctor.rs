@@ -10,6 +10,7 @@ use crate::net::nats::{Fault, NatsUrl, Notice, Session};
 use crate::protocol::keys::{self, Key};
 use crate::protocol::subjects::{self, Report};
 use crate::sys::clock;
+use crate::tunnel::device::renewal;
 use crate::tunnel::dial::{self, DialError};
 use async_nats::HeaderMap;
 use async_nats::header::NATS_EXPECTED_STREAM;
@@ -61,6 +62,15 @@ pub async fn examine(source: &Source) -> Result<ExitCode, Failure> {
             exit = ExitCode::FAILURE;
         }
     };
+    if let Some(settings) = &config.enroll {
+        let cause = format_args!("this device has not enrolled at {} yet", settings.url);
+        judge(Err(finding(
+            "enroll",
+            cause,
+            "`fleet-agent enroll` tries now, and says what is in the way",
+        )));
+        return Ok(exit);
+    }
     for url in &config.nats.urls {
         judge(examine_server(&config, url).await);
     }
@@ -76,7 +86,7 @@ pub async fn examine(source: &Source) -> Result<ExitCode, Failure> {
 /// Asks for a page, since a tunnel of its own would take the running agent's visitors.
 async fn examine_gateway(config: &Config, access: &Gateway) -> Result<(), Finding> {
     let failed = |error: DialError| finding("gateway", error.cause, error.fix);
-    let keys = dial::load(access).map_err(failed)?;
+    let keys = renewal::usable(access).await.map_err(failed)?;
     let (status, body) =
         dial::get(&access.url, &keys, "/statuscheck?connected").await.map_err(failed)?;
     let (name, answer) = (crate::agent::tunnel::name(&keys), String::from_utf8_lossy(&body));
@@ -125,7 +135,10 @@ async fn examine_runtime(config: &Config) -> Result<(), Finding> {
 }
 
 async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
-    reach(url.address().host(), url.address().port()).await?;
+    // Behind a proxy, the device can do neither by itself.
+    if url.hub().is_none() {
+        reach(url.address().host(), url.address().port()).await?;
+    }
     let started = Instant::now();
     let opened = Session::open(&config.nats, url, &link::dial(config)).await;
     let handshake = started.elapsed();
@@ -133,6 +146,9 @@ async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
         match error.fault {
             Fault::Files => return Err(finding("config", &error.cause, error.fix)),
             Fault::Tls => return Err(finding("tls", &error.cause, error.fix)),
+            Fault::Unreachable if url.hub().is_some() => {
+                return Err(finding("hub", &error.cause, error.fix));
+            }
             Fault::Unreachable => {
                 let fix =
                     "check that this is NATS' client port, and that the URL's scheme suits it";
@@ -214,9 +230,14 @@ async fn check_permissions(
     }
     let followed = [Key::Device(config.device_id.clone())]
         .into_iter()
-        .chain(config.runtime_enabled.then_some(Key::Plan));
+        .chain(config.runtime_enabled.then_some(Key::Plan))
+        .chain(config.root_keys.first().map(|_| Key::Trust));
     let (client, inbox) = (session.client.clone(), session.client.new_inbox());
-    let mut subjects = vec![subjects::roll_call(&config.fleet), inbox.clone()];
+    let mut subjects = vec![
+        subjects::roll_call(&config.fleet),
+        subjects::command(&config.fleet, &config.device_id, "*"),
+        inbox.clone(),
+    ];
     for key in followed {
         subjects.push(keys::republished(&config.fleet, &key));
         let asked = client.publish_with_reply(

@@ -2,6 +2,7 @@
 
 mod alone;
 mod doctor;
+mod join;
 mod notify;
 mod reload;
 mod run;
@@ -57,6 +58,8 @@ enum Command {
     Check,
     /// Try each step from the config to a working connection, and name the first that fails
     Doctor,
+    /// Make this device's keys, and have the hub certify them by a join token
+    Enroll(join::Args),
     /// Ask the gateway whether this device is connected and ready; exit 28 if time runs out
     Statuscheck(statuscheck::Args),
 }
@@ -76,6 +79,7 @@ pub fn main() -> ExitCode {
     let outcome = match &args.command {
         Some(Command::Check) => check(&source),
         Some(Command::Doctor) => block_on(doctor::examine(&source)),
+        Some(Command::Enroll(args)) => block_on(join::once(&source, args)),
         Some(Command::Statuscheck(args)) => block_on(statuscheck::run(args)),
         None => {
             logging::init(args.log_format);

@@ -1,7 +1,7 @@
 //! Runs an agent until a signal stops it, applying reloads on the way.
 
 use super::reload::Reloader;
-use super::{Failure, notify};
+use super::{Failure, join, notify};
 use crate::agent::host::LinuxHost;
 use crate::agent::runtime::Podman;
 use crate::agent::store::Folder;
@@ -27,8 +27,16 @@ pub async fn until_stopped(
     let mut daemon = Daemon { signals, reloader, health };
     let mut next = Some(config);
     while let Some(config) = next.take() {
-        tracing::info!("device {} of fleet {}", config.device_id, config.fleet);
         daemon.health.follow(&config);
+        if let Some(settings) = config.enroll.clone() {
+            let live = watch::Sender::new(Arc::new(config.clone()));
+            next = tokio::select! {
+                () = Box::pin(join::keep_trying(&config, &settings, &status)) => Some(daemon.reloader.read_again()?),
+                next = daemon.supervise(&live) => next,
+            };
+            continue;
+        }
+        tracing::info!("device {} of fleet {}", config.device_id, config.fleet);
         let host = LinuxHost::new(&config);
         let platform = config.runtime_enabled.then(|| Platform {
             runtime: Podman::new(&config),
@@ -76,6 +84,7 @@ impl Daemon {
 
 fn needs_new_agent(old: &Config, new: &Config) -> bool {
     old.device_id != new.device_id
+        || old.enroll != new.enroll
         || old.fleet != new.fleet
         || old.state_dir != new.state_dir
         || old.runtime_enabled != new.runtime_enabled

@@ -4,6 +4,7 @@ use super::{EXIT_CONFIG, Failure};
 use crate::config::tunnel::Access;
 use crate::net::address::HttpsUrl;
 use crate::sys::text;
+use crate::tunnel::device::renewal;
 use crate::tunnel::dial;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -44,7 +45,9 @@ pub async fn run(args: &Args) -> Result<ExitCode, Failure> {
         |line: &str| drop(writeln!(io::stderr(), "{}", text::escape(&text::shorten(line, 1000))));
     let access =
         Access { url: args.url.clone(), identity: args.cert.clone(), ca: args.ca_crt.clone() };
-    let Ok(keys) = dial::load(&access).inspect_err(|error| say(&format!("error: {error}"))) else {
+    let Ok(keys) =
+        renewal::usable(&access).await.inspect_err(|error| say(&format!("error: {error}")))
+    else {
         return Ok(EXIT_CONFIG.into());
     };
     let path = if args.connected { "/statuscheck?connected" } else { "/statuscheck" };

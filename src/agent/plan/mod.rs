@@ -7,6 +7,7 @@ mod source;
 
 use super::link::Connection;
 use super::store::Documents;
+use super::trust::{Guard, Held};
 use super::workloads::{Orders, Release};
 use super::{LiveConfig, Status};
 use crate::config::Config;
@@ -31,6 +32,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 const DOCUMENT: &str = "plan";
+pub const TRUST_DOCUMENT: &str = "trust";
 /// The server repeats each write at most once, so it is asked again after this many heartbeats.
 const RECHECK_BEATS: u32 = 20;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -46,6 +48,9 @@ type Problems = Vec<(Code, String)>;
 pub struct Follower {
     config: LiveConfig,
     status: Status,
+    guard: Guard,
+    /// As it is on disk.
+    saved_trust: Option<Held>,
     orders: watch::Sender<Orders>,
     /// None on a device without a runtime, which follows only its record and saves nothing.
     documents: Option<Arc<Documents>>,
@@ -54,6 +59,7 @@ pub struct Follower {
     shelf: Shelf,
     plan_problems: Problems,
     record_problems: Problems,
+    trust_problem: Option<(Code, String)>,
     incomplete: bool,
     /// The head as last read, and whether everything has been read again since it first was so.
     head: (Option<Vec<u8>>, bool),
@@ -63,6 +69,7 @@ impl Follower {
     pub fn new(
         config: LiveConfig,
         status: Status,
+        guard: Guard,
         orders: watch::Sender<Orders>,
         documents: Option<Arc<Documents>>,
         held: &[Arc<Release>],
@@ -76,6 +83,9 @@ impl Follower {
         let mut follower = Self {
             config,
             status,
+            saved_trust: guard.held(),
+            guard,
+            trust_problem: None,
             orders,
             documents,
             known,
@@ -92,12 +102,17 @@ impl Follower {
 
     pub async fn run(mut self, mut connection: Connection) -> Infallible {
         loop {
-            let fleet = self.config().fleet.clone();
-            let source =
-                connection.borrow_and_update().clone().map(|client| Source { client, fleet });
+            let (fleet, guard) = (self.config().fleet.clone(), self.guard.clone());
+            let (mut config, roots) = (self.config.clone(), self.config().root_keys.clone());
+            let source = connection.borrow_and_update().clone().map(|client| Source {
+                client,
+                fleet,
+                guard,
+            });
             tokio::select! {
                 never = self.follow(source.as_ref()) => return never,
                 Ok(()) = connection.changed() => {}
+                Ok(()) = async { config.wait_for(|new| new.root_keys != roots).await.map(drop) } => {}
             }
         }
     }
@@ -115,20 +130,23 @@ impl Follower {
     }
 
     async fn follow(&mut self, source: Option<&Source>) -> Infallible {
-        let (mut records, mut plans) = (None, None);
+        let (mut trusts, mut records, mut plans) = (None, None, None);
         if let Some(source) = source {
+            if self.guard.is_on() {
+                trusts = source.subscribe(&Key::Trust).await;
+            }
             records = source.subscribe(&self.record_key()).await;
             if self.has_runtime() {
                 plans = source.subscribe(&Key::Plan).await;
             }
         }
-        let mut config = self.config.clone();
+        let (mut config, record_key) = (self.config.clone(), self.record_key());
         let (mut due, mut retries, mut again) = (Instant::now(), 0u32, BTreeSet::new());
         // Until the record has been read on this connection, a plan would be judged by old labels.
         let (mut caught_up, mut pushed) = (false, None);
         loop {
             if let Some(plan) = pushed.take_if(|_| caught_up) {
-                self.take_plan(Answer::Value(plan));
+                self.take_plan(plan);
                 again = self.shelf.failed();
             }
             self.settle(source, std::mem::take(&mut again)).await;
@@ -138,8 +156,18 @@ impl Follower {
             tokio::select! {
                 // A record comes before a plan that was written after it.
                 biased;
-                Some(record) = next(&mut records) => self.take_record(Answer::Value(record)),
-                Some(plan) = next(&mut plans) => {
+                Some(trust) = next(source, &Key::Trust, &mut trusts) => {
+                    // What was refused may be sound by the new keys.
+                    if self.is_troubled() && matches!(trust, Answer::Value(_)) {
+                        due = Instant::now();
+                    }
+                    self.take_trust(trust);
+                }
+                Some(record) = next(source, &record_key, &mut records) => {
+                    self.take_record(record);
+                    retries = 0;
+                }
+                Some(plan) = next(source, &Key::Plan, &mut plans) => {
                     (pushed, retries) = (Some(plan), 0);
                     caught_up &= self.known.record.is_some();
                     if !caught_up {
@@ -161,7 +189,10 @@ impl Follower {
     }
 
     fn is_troubled(&self) -> bool {
-        self.incomplete || !self.plan_problems.is_empty() || !self.record_problems.is_empty()
+        self.incomplete
+            || !self.plan_problems.is_empty()
+            || !self.record_problems.is_empty()
+            || self.trust_problem.is_some()
     }
 
     /// Until the server is asked again.
@@ -181,6 +212,8 @@ impl Follower {
         if !must_read && !self.may_have_missed(source).await {
             return false;
         }
+        let trust = if self.guard.is_on() { source.get(&Key::Trust).await } else { Answer::Absent };
+        self.take_trust(trust);
         let record = source.get(&self.record_key()).await;
         let answered = !matches!(record, Answer::Silence);
         self.take_record(record);
@@ -202,6 +235,14 @@ impl Follower {
         !(same && confirmed)
     }
 
+    /// The guard has taken in a sound one already. An absent one matters only once something is signed.
+    fn take_trust(&mut self, answer: Answer) {
+        self.trust_problem = match answer {
+            Answer::Forged(cause) => Some(forged("the list of signing keys", &cause)),
+            _ => None,
+        };
+    }
+
     fn take_record(&mut self, answer: Answer) {
         let record = match answer {
             // A fleet that only reports need never have a bucket.
@@ -209,6 +250,7 @@ impl Follower {
                 return self.record_problems.clear();
             }
             Answer::Silence => Err((Code::PlanUnreadable, SILENCE.into())),
+            Answer::Forged(cause) => Err(forged("this device's record", &cause)),
             Answer::Absent => Ok(DeviceRecord::default()),
             Answer::Value(bytes) => DeviceRecord::decode(&bytes).map_err(|cause| {
                 (
@@ -237,6 +279,7 @@ impl Follower {
     fn take_plan(&mut self, answer: Answer) {
         let plan = match answer {
             Answer::Absent => Ok(Plan::default()),
+            Answer::Forged(cause) => Err(forged("the plan", &cause)),
             Answer::Silence => Err((Code::PlanUnreadable, SILENCE.into())),
             Answer::Value(bytes) => Plan::decode(&bytes).map_err(|cause| {
                 (Code::PlanInvalid, format!("the plan {cause}; keeping the last good one"))
@@ -282,6 +325,13 @@ impl Follower {
                 .zip(answers)
                 .for_each(|(key, answer)| self.shelf.put(key, answer.required()));
         }
+        let held = self.guard.held();
+        if let Some(documents) =
+            self.documents.as_ref().filter(|_| held.is_some() && held != self.saved_trust)
+            && documents.save(TRUST_DOCUMENT, &held).await
+        {
+            self.saved_trust = held;
+        }
         if self.unsaved {
             self.unsaved = match &self.documents {
                 Some(documents) => !documents.save(DOCUMENT, &self.known).await,
@@ -296,10 +346,13 @@ impl Follower {
         self.incomplete = share.incomplete;
         self.orders.send_if_modified(|orders| std::mem::replace(orders, share.orders) != *orders);
         self.status.set_plan(self.known.generation, self.known.record.as_ref());
-        for code in [Code::PlanInvalid, Code::PlanBehind, Code::PlanUnreadable] {
+        for code in
+            [Code::PlanInvalid, Code::PlanBehind, Code::PlanUnreadable, Code::SignatureInvalid]
+        {
             let first = self
-                .plan_problems
+                .trust_problem
                 .iter()
+                .chain(&self.plan_problems)
                 .chain(&self.record_problems)
                 .find(|(kind, _)| *kind == code);
             self.status.set(code, first.map(|(_, message)| message.clone()));
@@ -308,6 +361,14 @@ impl Follower {
     }
 }
 
-async fn next(subscription: &mut Option<Subscriber>) -> Option<Vec<u8>> {
-    Some(subscription.as_mut()?.next().await?.payload.into())
+fn forged(what: &str, cause: &str) -> (Code, String) {
+    (Code::SignatureInvalid, format!("{what} {cause}; keeping the last good one"))
+}
+
+async fn next(
+    source: Option<&Source>,
+    key: &Key,
+    subscription: &mut Option<Subscriber>,
+) -> Option<Answer> {
+    Some(source?.open(key, subscription.as_mut()?.next().await?))
 }

@@ -1,9 +1,10 @@
 //! Reads the fleet's bucket the cheap way: a plain subscription to its writes, and direct gets.
 //! A JetStream consumer for each device would cost the server far more.
 
+use crate::agent::trust::Guard;
 use crate::protocol::keys::{self, Key};
 use crate::protocol::names::FleetName;
-use async_nats::{Client, Request, StatusCode, Subscriber};
+use async_nats::{Client, Message, Request, StatusCode, Subscriber};
 use std::time::Duration;
 
 /// Enough for the largest spec on a 2G link.
@@ -14,6 +15,8 @@ const SHORT_DEADLINE: Duration = Duration::from_secs(20);
 pub enum Answer {
     Value(Vec<u8>),
     Absent,
+    /// Its signature doesn't hold.
+    Forged(String),
     /// There is no JetStream, or no bucket, or no permission. A server with JetStream says
     /// nothing at all about a bucket that it doesn't have, so these can't be told apart.
     Silence,
@@ -23,6 +26,7 @@ pub enum Answer {
 pub struct Source {
     pub client: Client,
     pub fleet: FleetName,
+    pub guard: Guard,
 }
 
 impl Source {
@@ -30,13 +34,31 @@ impl Source {
         self.client.subscribe(keys::republished(&self.fleet, key)).await.ok()
     }
 
+    /// What a message holds, if it is sound as the value of `key`. Its own subject proves nothing:
+    /// another device can steer one of the server's answers here.
+    pub fn open(&self, key: &Key, message: Message) -> Answer {
+        let checked = match key {
+            Key::Trust => self.guard.learn(&message),
+            _ if key.is_signed() => self
+                .guard
+                .admit(&key.to_string(), &message)
+                .map(drop)
+                .map_err(|cause| cause.to_string()),
+            _ => Ok(()),
+        };
+        checked.map_or_else(Answer::Forged, |()| Answer::Value(message.payload.into()))
+    }
+
     pub async fn get(&self, key: &Key) -> Answer {
-        let deadline =
-            if matches!(key, Key::Head | Key::Device(_)) { SHORT_DEADLINE } else { DEADLINE };
+        let deadline = if matches!(key, Key::Head | Key::Trust | Key::Device(_)) {
+            SHORT_DEADLINE
+        } else {
+            DEADLINE
+        };
         let request = Request::new().timeout(Some(deadline));
         match self.client.send_request(keys::direct_get(&self.fleet, key), request).await {
             Ok(message) if message.status.is_none_or(|status| status == StatusCode::OK) => {
-                Answer::Value(message.payload.into())
+                self.open(key, message)
             }
             Ok(message) if message.status == Some(StatusCode::NOT_FOUND) => Answer::Absent,
             _ => Answer::Silence,
@@ -49,6 +71,7 @@ impl Answer {
     pub fn required(self) -> Result<Vec<u8>, String> {
         match self {
             Self::Value(bytes) => Ok(bytes),
+            Self::Forged(cause) => Err(cause),
             Self::Absent => Err("is not on the server; apply or set it again".into()),
             Self::Silence => Err("can't be read: the server does not answer for it".into()),
         }

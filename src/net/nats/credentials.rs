@@ -77,6 +77,15 @@ impl Credentials {
         }
     }
 
+    /// The claims of its user JWT, unverified.
+    #[cfg(feature = "operator")]
+    pub fn claims(&self) -> Option<serde_json::Value> {
+        let Self::Creds(path) = self else { return None };
+        let content = text::read(path).ok()?;
+        let claims = word_starting(&content, "eyJ")?.split('.').nth(1)?;
+        serde_json::from_slice(&data_encoding::BASE64URL_NOPAD.decode(claims.as_bytes()).ok()?).ok()
+    }
+
     /// Reads whatever files are involved, and gives client options that log in with them.
     pub fn load(&self) -> Result<ConnectOptions, CredentialsError> {
         let mut auth = Auth::new();

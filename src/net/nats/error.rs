@@ -36,6 +36,15 @@ impl ConnectError {
         Self::at(url, Fault::Unreachable, "no answer from a NATS server in time", CHECK_SERVER)
     }
 
+    pub(super) fn of_relay(url: &NatsUrl, error: &std::io::Error) -> Self {
+        let fix =
+            "check the URL, that `fleetctl serve` is running, and any firewall or proxy between";
+        match TlsFault::find(error) {
+            Some(tls) => Self::at(url, Fault::Tls, &tls.cause, tls.fix),
+            None => Self::at(url, Fault::Unreachable, &text::chain(error), fix),
+        }
+    }
+
     fn at(url: &NatsUrl, fault: Fault, cause: &str, fix: &'static str) -> Self {
         // Part of the cause can be the server's own text.
         Self { fault, cause: format!("{url}: {}", text::escape(&text::shorten(cause, 300))), fix }
@@ -53,7 +62,7 @@ impl ConnectError {
                 url,
                 Fault::AuthRejected,
                 "the server rejected the credentials",
-                "check them against the server's configuration",
+                "check them against the server's configuration, and that they were not revoked",
             ),
             Kind::TimedOut => Self::timed_out(url),
             Kind::Dns => Self::at(

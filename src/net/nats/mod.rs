@@ -2,6 +2,7 @@
 
 mod credentials;
 mod error;
+pub mod relay;
 mod session;
 mod url;
 

@@ -4,10 +4,14 @@
 //! saying why attempts fail, and replaying what was queued meanwhile. So a session never outlives
 //! its socket, and its owner opens the next one.
 
-use super::{ConnectError, Credentials, Endpoint, NatsUrl};
+use super::{ConnectError, Credentials, Endpoint, NatsUrl, relay};
+use crate::net::tls::Watch;
+use crate::sys::task::Task;
 use async_nats::connection::State;
 use async_nats::{Client, Event, ServerError};
-use std::time::Duration;
+use rustls::pki_types::ServerName;
+use std::io;
+use std::time::{Duration, SystemTime};
 use tokio::sync::mpsc;
 
 /// How a client presents itself and how patient it is.
@@ -34,7 +38,10 @@ pub enum Notice {
 pub struct Session {
     pub client: Client,
     pub url: NatsUrl,
+    /// The end of the server's certificate.
+    pub expires: Option<SystemTime>,
     notices: mpsc::Receiver<Notice>,
+    _relay: Option<Task>,
 }
 
 impl Session {
@@ -47,11 +54,26 @@ impl Session {
             Credentials::None => url.login().unwrap_or(&Credentials::None),
             configured => configured,
         };
+        let (mut watch, mut address, mut _relay) = (Watch::default(), url.address().clone(), None);
+        if let Some(hub) = url.hub() {
+            let name = ServerName::try_from(hub.0.host.clone())
+                .map_err(|error| ConnectError::of_relay(url, &io::Error::other(error)))?;
+            let opening =
+                relay::open(&hub, name.clone(), endpoint.tls.load().map_err(ConnectError::files)?);
+            let opened = tokio::time::timeout(dial.timeout * 2, Box::pin(opening))
+                .await
+                .map_err(|_| ConnectError::timed_out(url))?;
+            let (local, task) = opened.map_err(|error| ConnectError::of_relay(url, &error))?;
+            address = format!("tls://{local}")
+                .parse()
+                .map_err(|error| ConnectError::of_relay(url, &error))?;
+            (watch.name, _relay) = (Some(name), Some(task));
+        }
         let (sender, notices) = mpsc::channel(16);
         let mut options = credentials
             .load()
             .map_err(ConnectError::files)?
-            .tls_client_config(endpoint.tls.load().map_err(ConnectError::files)?)
+            .tls_client_config(endpoint.tls.load_with(watch.clone()).map_err(ConnectError::files)?)
             .name(&dial.name)
             .custom_inbox_prefix(&dial.inbox_prefix)
             .connection_timeout(dial.timeout)
@@ -73,14 +95,20 @@ impl Session {
             options = options.tls_optional();
         }
         // The client's own timeout leaves out the DNS lookup.
-        let client = tokio::time::timeout(dial.timeout * 3, options.connect(url.address()))
+        let client = tokio::time::timeout(dial.timeout * 3, options.connect(address))
             .await
             .map_err(|_| ConnectError::timed_out(url))?
             .map_err(|error| ConnectError::classify(url, &error))?;
         // The client insists on one attempt to reconnect. Port 0 makes that fail on the spot.
         let dead_end = client.set_server_pool("nats://127.0.0.1:0");
         match tokio::time::timeout(dial.timeout, dead_end).await {
-            Ok(Ok(())) => Ok(Self { client, url: url.clone(), notices }),
+            Ok(Ok(())) => Ok(Self {
+                client,
+                url: url.clone(),
+                expires: watch.expires.get().copied(),
+                notices,
+                _relay,
+            }),
             _ => Err(ConnectError::timed_out(url)),
         }
     }

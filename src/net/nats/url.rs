@@ -1,6 +1,7 @@
 //! Server URLs, with any login held apart so that printing one is always safe.
 
 use super::{Credentials, SecretSource};
+use crate::net::address::{HostPort, HttpsUrl};
 use crate::sys::secret::{HIDDEN, Secret, Secrets};
 use async_nats::ServerAddr;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
@@ -11,6 +12,8 @@ use std::str::FromStr;
 pub struct NatsUrl {
     address: ServerAddr,
     login: Option<Credentials>,
+    /// It was written `hub://`, and `address` is the hub's.
+    via_hub: bool,
 }
 
 impl FromStr for NatsUrl {
@@ -21,8 +24,10 @@ impl FromStr for NatsUrl {
         const EXAMPLE: &str = "write it like \"nats://nats.example.com:4222\"";
         let (scheme, rest) = given.trim().split_once("://").unwrap_or(("nats", given.trim()));
         let scheme = scheme.to_ascii_lowercase();
-        if !["nats", "tls", "ws", "wss"].contains(&scheme.as_str()) {
-            return Err(format!("a URL starts with nats://, tls://, ws:// or wss://; {EXAMPLE}"));
+        if !["nats", "tls", "ws", "wss", "hub"].contains(&scheme.as_str()) {
+            return Err(format!(
+                "a URL starts with nats://, tls://, ws://, wss:// or hub://; {EXAMPLE}"
+            ));
         }
         // The last `@`, since people paste passwords without encoding them.
         let (login, place) = match rest.rsplit_once('@') {
@@ -30,14 +35,19 @@ impl FromStr for NatsUrl {
             None => (None, rest),
         };
         let invalid = || format!("a URL has no valid host and port; {EXAMPLE}");
-        let address: ServerAddr = format!("{scheme}://{place}").parse().map_err(|_| invalid())?;
+        let via_hub = scheme == "hub";
+        let address = match via_hub {
+            true => format!("tls://{}", place.parse::<HttpsUrl>().map_err(|_| invalid())?.0),
+            false => format!("{scheme}://{place}"),
+        };
+        let address: ServerAddr = address.parse().map_err(|_| invalid())?;
         let host_char = |c: char| c.is_ascii_alphanumeric() || ".-_:".contains(c);
         let stray_path = !address.is_websocket() && place.trim_end_matches('/').contains('/');
         let host = address.host();
         if host.is_empty() || !host.chars().all(host_char) || address.port() == 0 || stray_path {
             return Err(invalid());
         }
-        Ok(Self { address, login })
+        Ok(Self { address, login, via_hub })
     }
 }
 
@@ -66,6 +76,18 @@ impl NatsUrl {
 
     pub fn address(&self) -> &ServerAddr {
         &self.address
+    }
+
+    pub fn place(&self) -> HostPort {
+        HostPort {
+            host: self.address.host().trim_matches(['[', ']']).into(),
+            port: self.address.port(),
+        }
+    }
+
+    /// The hub that passes the connection on, if one does.
+    pub fn hub(&self) -> Option<HttpsUrl> {
+        self.via_hub.then(|| HttpsUrl(self.place()))
     }
 
     /// The `user:pass@` or `token@` part.
@@ -101,7 +123,10 @@ impl NatsUrl {
 
 impl fmt::Display for NatsUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.address.as_url_str())
+        match self.via_hub {
+            true => write!(f, "hub://{}", self.place()),
+            false => f.write_str(self.address.as_url_str()),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The device's end: keeps a connection to the gateway up for ever.
 
+pub mod renewal;
 mod session;
 mod targets;
 
@@ -9,12 +10,15 @@ use super::dial::{self, DialError, Fault};
 use super::{Traffic, wire};
 use crate::config::Stamp;
 use crate::config::tunnel::{Access, Keys};
-use crate::net::backoff::Backoff;
+use crate::net::backoff::{Backoff, jitter};
+use crate::net::certificate;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
+use renewal::Identity;
 use session::stopped;
+use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
@@ -23,6 +27,7 @@ const RETRY_REJECTED: Backoff =
     Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(5) };
 /// A connection that ends sooner counts as a failure, so a flapping link backs off too.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
+const RENEWAL_CHECK: Duration = Duration::from_hours(24);
 
 #[derive(Debug, Default)]
 pub struct Meters {
@@ -34,6 +39,15 @@ pub struct Meters {
     pub traffic: Traffic,
 }
 
+/// What a client has to tell.
+pub enum News<'a> {
+    /// These are its keys now.
+    Keys(&'a Keys),
+    /// With the end of the gateway's certificate.
+    Up(&'a Keys, Option<SystemTime>),
+    Down(&'a DialError),
+}
+
 pub struct Client {
     pub access: Access,
     pub ping_interval: Duration,
@@ -41,39 +55,84 @@ pub struct Client {
     pub meters: Arc<Meters>,
 }
 
+async fn keep_fresh(
+    identity: &mut Identity<'_>,
+    mut keys: Keys,
+    tell: &impl Fn(News<'_>),
+) -> Infallible {
+    loop {
+        if renewal::is_due(&keys, SystemTime::now()) {
+            match identity.renew(&keys).await {
+                Ok(renewed) => keys = renewed,
+                // If it stays so, `certificate-expiring` says it in time.
+                Err(error) => tracing::debug!("can't renew the certificate: {error}"),
+            }
+            tell(News::Keys(&keys));
+        }
+        sleep(jitter(RENEWAL_CHECK)).await;
+    }
+}
+
 impl Client {
-    /// Runs until `stop` is true and the visitors have finished. `tell` hears of each connection
-    /// made, with the keys that made it, and of each failure.
-    pub async fn run(
+    async fn enter(
         &self,
-        tell: impl Fn(Result<&Keys, &DialError>),
-        mut stop: watch::Receiver<bool>,
-    ) {
+        identity: &mut Identity<'_>,
+        tell: &impl Fn(News<'_>),
+    ) -> Result<(dial::Link, Keys), DialError> {
+        let (url, mut keys) = (&self.access.url, identity.load()?);
+        tell(News::Keys(&keys));
+        let link = match dial::enter(url, &keys, wire::DEVICE).await {
+            Err(error) if error.fault == Fault::Expired => {
+                keys = identity.renew(&keys).await.map_err(|refusal| DialError {
+                    cause: format!("{}, and renewing it failed: {}", error.cause, refusal.cause),
+                    fix: error.fix,
+                    fault: if refusal.fault == Fault::Rejected {
+                        Fault::Rejected
+                    } else {
+                        error.fault
+                    },
+                })?;
+                tell(News::Keys(&keys));
+                dial::enter(url, &keys, wire::DEVICE).await?
+            }
+            entered => entered?,
+        };
+        let gateway = link
+            .get_ref()
+            .1
+            .peer_certificates()
+            .and_then(|chain| certificate::not_after(chain.first()?));
+        tell(News::Up(&keys, gateway));
+        Ok((link, keys))
+    }
+
+    /// Runs until `stop` is true and the visitors have finished.
+    pub async fn run(&self, tell: impl Fn(News<'_>), mut stop: watch::Receiver<bool>) {
         let (url, files) = (&self.access.url, self.access.files().collect::<Vec<_>>());
-        let mut failures = 0u32;
+        let (mut failures, mut identity) = (0u32, Identity::new(&self.access));
         loop {
             let stamp = Stamp::of(&files);
-            let entering = async {
-                let keys = dial::load(&self.access)?;
-                dial::enter(url, &keys, wire::DEVICE).await.inspect(|_| tell(Ok(&keys)))
-            };
+            let entering = self.enter(&mut identity, &tell);
             let entered = tokio::select! {
                 entered = Box::pin(entering) => entered,
                 () = stopped(&mut stop) => return,
             };
             let error = match entered {
-                Ok(link) => {
+                Ok((link, keys)) => {
                     self.meters.connects.inc();
                     let (since, targets, meters) =
                         (Instant::now(), self.targets.clone(), self.meters.clone());
-                    let cause = Box::pin(session::serve(
+                    let serving = Box::pin(session::serve(
                         link,
                         self.ping_interval,
                         targets,
                         meters,
                         stop.clone(),
-                    ))
-                    .await;
+                    ));
+                    let cause = tokio::select! {
+                        cause = serving => cause,
+                        never = Box::pin(keep_fresh(&mut identity, keys, &tell)) => match never {},
+                    };
                     failures *= u32::from(since.elapsed() < STABLE_AFTER);
                     DialError { fix: "reconnecting", ..DialError::unreachable(url, cause) }
                 }
@@ -85,7 +144,7 @@ impl Client {
             if *stop.borrow() {
                 return;
             }
-            tell(Err(&error));
+            tell(News::Down(&error));
             let delay =
                 if error.fault == Fault::Rejected { RETRY_REJECTED } else { RETRY }.delay(failures);
             failures = failures.saturating_add(1);

@@ -2,6 +2,7 @@
 
 mod pages;
 mod peer;
+mod relay;
 mod sessions;
 mod visits;
 
@@ -13,9 +14,13 @@ use super::Traffic;
 use super::backlog::Backlog;
 use super::socket::{Socket, TLS_BUFFER};
 use super::wire::{self, Refusal};
+use crate::net::address::HostPort;
+use crate::net::nats::relay::PROTOCOL as RELAY;
 use crate::net::pem::Pem;
 use crate::net::{http, tls};
 use crate::sys::task::Task;
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper::StatusCode;
 use prometheus_client::metrics::counter::Counter;
@@ -55,10 +60,31 @@ struct Meters {
     streams: Counter,
     refused: Counter,
     open: Gauge,
+    relayed: Gauge,
     traffic: Traffic,
 }
 
+/// What else is offered on the gateway's port, to callers who may have no certificate yet.
+pub trait Annex: Send + Sync {
+    /// Answers a POST.
+    fn post<'a>(
+        &'a self,
+        path: &'a str,
+        body: Bytes,
+        from: SocketAddr,
+    ) -> BoxFuture<'a, http::Response>;
+    /// The servers that a caller who asks for the relay is joined to, any one of them.
+    fn relay_to(&self) -> Vec<HostPort>;
+}
+
+/// A connection that outlives its handshake.
+enum Guest {
+    Peer(Peer),
+    Relayed,
+}
+
 pub struct Gateway {
+    annex: Arc<dyn Annex>,
     policy: LivePolicy,
     ping_interval: Duration,
     sessions: Sessions,
@@ -77,7 +103,8 @@ pub fn tls_config(identity: &Path, ca: &Path) -> Result<Arc<ServerConfig>, tls::
             clients.allow_unauthenticated().build().map_err(|error| ca.error(error))?,
         )
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(tls::identity(&identity, &identity)?)));
-    config.alpn_protocols = [wire::DEVICE, wire::OPERATOR, wire::HTTPS].map(Vec::from).into();
+    config.alpn_protocols =
+        [wire::DEVICE, wire::OPERATOR, RELAY, wire::HTTPS].map(Vec::from).into();
     // A resumed session would skip the check of the certificate's dates.
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     Ok(Arc::new(config))
@@ -95,9 +122,10 @@ async fn drive<T>(connection: impl Future, watching: impl Future<Output = T>) ->
 }
 
 impl Gateway {
-    pub fn new(policy: LivePolicy, ping_interval: Duration) -> Arc<Self> {
+    pub fn new(policy: LivePolicy, ping_interval: Duration, annex: Arc<dyn Annex>) -> Arc<Self> {
         let backlog = Arc::new(Backlog::new(BACKLOG_BYTES));
         Arc::new(Self {
+            annex,
             policy,
             ping_interval,
             sessions: Sessions::default(),
@@ -117,15 +145,16 @@ impl Gateway {
         tls: watch::Receiver<Arc<ServerConfig>>,
     ) -> Infallible {
         let (mut newcomers, mut sessions) = (VecDeque::<Task>::new(), JoinSet::new());
-        let (admit, mut admitted) = mpsc::channel::<(Box<Link>, Peer, SocketAddr)>(16);
+        let (admit, mut admitted) = mpsc::channel::<(Box<Link>, Guest, SocketAddr)>(16);
         loop {
             tokio::select! {
                 Some(_) = sessions.join_next() => {}
-                Some((link, peer, address)) = admitted.recv() => {
+                Some((link, guest, address)) = admitted.recv() => {
                     let gateway = self.clone();
-                    match peer.role {
-                        Role::Device => sessions.spawn(async move { sessions::host(&gateway, *link, peer, address).await }),
-                        Role::Operator => sessions.spawn(async move { visits::host(&gateway, *link, peer, address).await }),
+                    match guest {
+                        Guest::Relayed => sessions.spawn(async move { relay::join(&gateway, *link).await }),
+                        Guest::Peer(peer @ Peer { role: Role::Device, .. }) => sessions.spawn(async move { sessions::host(&gateway, *link, peer, address).await }),
+                        Guest::Peer(peer) => sessions.spawn(async move { visits::host(&gateway, *link, peer, address).await }),
                     };
                 }
                 (stream, address) = http::accept(&listener) => {
@@ -137,8 +166,8 @@ impl Gateway {
                     let (gateway, admit, tls) = (self.clone(), admit.clone(), tls.borrow().clone());
                     let address = SocketAddr::new(address.ip().to_canonical(), address.port());
                     newcomers.push_back(Task::spawn(async move {
-                        if let Some((link, peer)) = gateway.receive(stream, address, tls).await {
-                            let _ = admit.send((Box::new(link), peer, address)).await;
+                        if let Some((link, guest)) = gateway.receive(stream, address, tls).await {
+                            let _ = admit.send((Box::new(link), guest, address)).await;
                         }
                     }));
                     // A burst of arrivals must not push out those that never had their turn.
@@ -154,7 +183,7 @@ impl Gateway {
         stream: TcpStream,
         address: SocketAddr,
         tls: Arc<ServerConfig>,
-    ) -> Option<(Link, Peer)> {
+    ) -> Option<(Link, Guest)> {
         let handshake = timeout(
             HANDSHAKE_DEADLINE,
             TlsAcceptor::from(tls).accept(Socket::new(stream)).into_fallible(),
@@ -186,10 +215,11 @@ impl Gateway {
         let role = match link.get_ref().1.alpn_protocol() {
             Some(wire::DEVICE) => Role::Device,
             Some(wire::OPERATOR) => Role::Operator,
+            Some(RELAY) => return Some((link, Guest::Relayed)),
             _ => {
                 let _ = timeout(
                     PAGE_DEADLINE,
-                    http::answer_one(link, |uri| self.page(uri, peer.as_ref())),
+                    http::answer_one(link, |request| self.page(request, peer.as_ref(), address)),
                 )
                 .await;
                 return None;
@@ -208,7 +238,7 @@ impl Gateway {
             format!("{}\n", peer.as_ref().map_or_else(String::as_str, |_| wire::WELCOME));
         let greet = async { link.write_all(greeting.as_bytes()).await.and(link.flush().await) };
         timeout(HANDSHAKE_DEADLINE, greet).await.ok()?.ok()?;
-        Some((link, peer.ok()?))
+        Some((link, Guest::Peer(peer.ok()?)))
     }
 
     fn identify(&self, link: &Link) -> Result<Peer, Refusal> {
@@ -226,6 +256,11 @@ impl Gateway {
         for (name, help, value) in [
             ("devices", "Devices with a tunnel", self.sessions.count()),
             ("streams_open", "Visitors' streams now", self.open_streams()),
+            (
+                "relayed",
+                "Connections passed on to NATS now",
+                meters.relayed.get().unsigned_abs() as usize,
+            ),
             ("backlog_bytes", "Held for readers that are behind", self.backlog.bytes()),
         ] {
             registry.register(name, help, ConstGauge::new(value as i64));

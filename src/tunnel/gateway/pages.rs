@@ -3,15 +3,37 @@
 use super::Gateway;
 use super::peer::{Peer, Role};
 use crate::net::http::{self, Response};
+use crate::protocol::enroll::{self, ENROLL, RENEW};
 use crate::protocol::names::DeviceId;
 use crate::tunnel::wire::{self, Refusal};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
-use hyper::{StatusCode, Uri};
+use hyper::http::request::Parts;
+use hyper::{Method, Request, StatusCode};
+use std::net::SocketAddr;
 
 pub const TUNNELS: &str = "/tunnels";
 
 impl Gateway {
-    pub(super) async fn page(&self, uri: Uri, peer: Result<&Peer, &Refusal>) -> Response {
+    pub(super) async fn page(
+        &self,
+        request: Request<Incoming>,
+        peer: Result<&Peer, &Refusal>,
+        from: SocketAddr,
+    ) -> Response {
+        let (Parts { method, uri, .. }, body) = request.into_parts();
+        if method == Method::POST && [ENROLL, RENEW].contains(&uri.path()) {
+            return match Limited::new(body, enroll::MAX_BYTES).collect().await {
+                Ok(body) => self.annex.post(uri.path(), body.to_bytes(), from).await,
+                Err(_) => http::text(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    "the body is cut short, or over 64 KiB\n",
+                ),
+            };
+        } else if ![Method::GET, Method::HEAD].contains(&method) {
+            return http::text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n");
+        }
         let page = async {
             match uri.path() {
                 "/statuscheck" => {

@@ -34,11 +34,24 @@ pub struct Peer {
     pub role: Role,
     /// An operator's follows the same rule.
     pub name: DeviceId,
+    /// Tells this identity from earlier ones of its name, and stays through renewals. 0 if it has none.
+    pub generation: u64,
     pub issued: SystemTime,
     pub expires: SystemTime,
 }
 
 impl Peer {
+    /// As it would be with a certificate that is yet to be issued.
+    pub fn newest(role: Role, name: DeviceId) -> Self {
+        Self {
+            role,
+            name,
+            generation: u64::MAX,
+            issued: SystemTime::now(),
+            expires: SystemTime::now(),
+        }
+    }
+
     pub fn of(certificate: &CertificateDer<'_>) -> Result<Self, String> {
         let [name] = &certificate::subject(certificate, Attribute::CommonName)[..] else {
             return Err("its subject needs exactly one common name".into());
@@ -50,6 +63,10 @@ impl Peer {
         Ok(Self {
             role: if is_operator { Role::Operator } else { Role::Device },
             name: name.parse()?,
+            generation: certificate::subject(certificate, Attribute::Qualifier)
+                .concat()
+                .parse()
+                .unwrap_or(0),
             issued,
             expires,
         })

@@ -20,7 +20,17 @@ impl Hub {
         hub
     }
 
+    /// With a NATS that is never started.
     pub fn stopped(host: &str, forwards: &[(u16, &str)], flags: &[&str]) -> Self {
+        Self::initialised(host, forwards, flags, &["--nats-port", &free_port().to_string()])
+    }
+
+    pub fn initialised(
+        host: &str,
+        forwards: &[(u16, &str)],
+        flags: &[&str],
+        init_flags: &[&str],
+    ) -> Self {
         let (port, health) = (free_port(), free_port());
         let mut args = vec![
             "serve".into(),
@@ -30,15 +40,9 @@ impl Hub {
         args.extend(forwards.iter().map(|(port, target)| format!("--forward={port}={target}")));
         args.extend(flags.iter().map(ToString::to_string));
         let hub = Self { dir: Dir::new(), host: host.into(), port, health, args, process: None };
-        hub.ctl(&[
-            "init",
-            &hub.dir.join("keys"),
-            "--host",
-            host,
-            "--gateway-port",
-            &port.to_string(),
-        ])
-        .ok();
+        let init =
+            ["init", &hub.dir.join("keys"), "--host", host, "--gateway-port", &port.to_string()];
+        hub.ctl(&[&init, init_flags].concat()).ok();
         hub
     }
 

@@ -2,6 +2,7 @@
 
 mod agent;
 mod hub;
+mod login;
 mod nats;
 mod net;
 mod pki;
@@ -9,11 +10,13 @@ mod podman;
 mod process;
 mod registry;
 mod rig;
+mod site;
 mod sshd;
 mod wire;
 
 pub use agent::*;
 pub use hub::*;
+pub use login::*;
 pub use nats::*;
 pub use net::*;
 pub use pki::*;
@@ -22,6 +25,7 @@ pub use process::*;
 pub use registry::*;
 pub use rig::*;
 pub use rustix::process::Signal;
+pub use site::*;
 pub use sshd::*;
 pub use wire::*;
 

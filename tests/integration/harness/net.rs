@@ -9,17 +9,28 @@ use std::thread;
 /// A port that stays this process's own, even while its server is down. It lies below the range
 /// that the kernel hands out, and a lock file keeps other test processes off it.
 pub fn free_port() -> u16 {
+    std::iter::repeat_with(|| fastrand::u16(20_000..24_000)).find(|port| claim(*port)).unwrap()
+}
+
+/// Three in a row, with those that their nodes use between themselves.
+pub fn free_ports_for_cluster() -> Vec<u16> {
+    let mut tries =
+        std::iter::repeat_with(free_port).map(|first| vec![first, first + 1, first + 2]);
+    tries
+        .find(|ports| {
+            ports[1..].iter().copied().chain(ports.iter().map(|port| port + 2000)).all(claim)
+        })
+        .unwrap()
+}
+
+fn claim(port: u16) -> bool {
     static HELD: Mutex<Vec<File>> = Mutex::new(Vec::new());
     let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("ports");
     std::fs::create_dir_all(&folder).unwrap();
-    loop {
-        let port = fastrand::u16(20_000..24_000);
-        let lock = File::create(folder.join(port.to_string())).unwrap();
-        if lock.try_lock().is_ok() && TcpStream::connect(("127.0.0.1", port)).is_err() {
-            HELD.lock().unwrap().push(lock);
-            return port;
-        }
-    }
+    let lock = File::create(folder.join(port.to_string())).unwrap();
+    let is_free = lock.try_lock().is_ok() && TcpStream::connect(("127.0.0.1", port)).is_err();
+    HELD.lock().unwrap().extend(is_free.then_some(lock));
+    is_free
 }
 
 /// The status and body of a GET on loopback.

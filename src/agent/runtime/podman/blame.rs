@@ -30,6 +30,8 @@ const PASSING: &[(&str, &str)] = &[
     ("database is locked", ""),
     ("already in use", ""),
     ("already allocated", ""),
+    // Two containers that share a new volume were made at once.
+    ("volume already exists", ""),
     ("no such container", ""),
     ("state improper", ""),
     ("network not found", ""),
@@ -56,5 +58,17 @@ pub fn blame(error: Error) -> Fault {
     match PASSING.iter().find(|(mark, _)| lower.contains(mark)).filter(|_| !own_root) {
         Some((_, fix)) => Fault::Passing(format!("{words}{fix}")),
         None => Fault::Release(words),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn losing_a_race_for_a_volume_rolls_nothing_back() {
+        let words = "adding volume to state: name a.data is in use: volume already exists";
+        let error = Error::Refused(hyper::StatusCode::INTERNAL_SERVER_ERROR, words.into());
+        assert!(matches!(blame(error), Fault::Passing(_)));
     }
 }

@@ -1,11 +1,15 @@
 //! The fleet's key-value bucket, from the operator's side. Reads go to the stream's leader, so
 //! they never lag.
 
+mod direct;
+mod signing;
+
 use super::fleet::MAX_STREAM_BYTES;
+use super::identity::signer::Signer;
 use super::jetstream::{self, Got, NAME_IN_USE, NO_MESSAGE, STREAM_NOT_FOUND};
 use super::{Error, Fleet, Target};
 use crate::protocol::keys::{self, Key};
-use crate::protocol::names::FleetName;
+use crate::protocol::names::{DeviceId, FleetName};
 use crate::protocol::stored::{Stored, Unreadable};
 use crate::protocol::subjects::Report;
 use crate::sys::{clock, task::Task};
@@ -18,7 +22,7 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::{Duration, SystemTime};
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 
 const REQUESTS_AT_ONCE: usize = 64;
 /// The key has changed since it was read. Newer servers have a second number for it.
@@ -28,6 +32,12 @@ const MAX_RACES: u32 = 100;
 pub struct Bucket {
     client: Client,
     pub fleet: FleetName,
+    target: Target,
+    api: &'static str,
+    is_read_only: bool,
+    signer: OnceCell<Option<Signer>>,
+    /// Set once the server is known to have the keys that this operator's writes need.
+    chartered: OnceCell<()>,
     /// Set once the server has refused something, or gone.
     broken: watch::Receiver<Option<Error>>,
     _listener: Task,
@@ -59,12 +69,13 @@ where
     stream::iter(items).map(work).buffered(REQUESTS_AT_ONCE).try_collect().await
 }
 
-pub(super) fn stream_config(fleet: &FleetName) -> Value {
+pub(super) fn stream_config(fleet: &FleetName, replicas: u8) -> Value {
     let all = keys::subject(fleet, ">");
     json!({
         "name": keys::stream(fleet),
         "subjects": [all],
         "storage": "file",
+        "num_replicas": replicas,
         "max_msgs_per_subject": 1,
         "max_bytes": MAX_STREAM_BYTES,
         // A full bucket refuses a write, rather than forgetting a spec.
@@ -81,13 +92,38 @@ impl Bucket {
         // NATS 2.9 crashes if a stream is read while it is being made. The heartbeats' is made last.
         let mut fleet = Fleet::connect(target).await?;
         fleet.stream(Report::Info).await?;
-        let Fleet { mut session, name } = fleet;
+        let Fleet { mut session, name, api, .. } = fleet;
         let (client, (tell, broken)) = (session.client.clone(), watch::channel(None));
         let _listener =
             Task::spawn(
                 async move { drop(tell.send_replace(Some(session.notice().await.into()))) },
             );
-        Ok(Self { client, fleet: name, broken, _listener })
+        Ok(Self {
+            client,
+            fleet: name,
+            target: target.clone(),
+            api,
+            is_read_only: target.is_read_only(),
+            signer: OnceCell::new(),
+            chartered: OnceCell::new(),
+            broken,
+            _listener,
+        })
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// Gives up on `work` as soon as the server refuses something, or goes.
+    pub async fn unless_broken<T>(&self, work: impl Future<Output = T>) -> Result<T, Error> {
+        let mut broken = self.broken.clone();
+        let failure =
+            async { broken.wait_for(Option::is_some).await.ok().and_then(|error| error.clone()) };
+        tokio::select! {
+            done = work => Ok(done),
+            error = failure => Err(error.unwrap_or(Error::Disconnected)),
+        }
     }
 
     async fn send<T: DeserializeOwned>(
@@ -95,29 +131,46 @@ impl Bucket {
         subject: String,
         request: Request,
     ) -> Result<T, Error> {
-        let mut broken = self.broken.clone();
-        let failure =
-            async { broken.wait_for(Option::is_some).await.ok().and_then(|error| error.clone()) };
-        tokio::select! {
-            answer = jetstream::send(&self.client, subject, request) => answer,
-            error = failure => Err(error.unwrap_or(Error::Disconnected)),
+        self.unless_broken(jetstream::send(&self.client, subject, request)).await?
+    }
+
+    /// Whether the server holds a heartbeat of `device`.
+    pub async fn has_heard_from(&self, device: &DeviceId) -> Result<bool, Error> {
+        let wanted = json!({ "last_by_subj": Report::Info.subject(&self.fleet, device) });
+        let (subject, request) = jetstream::prepare(
+            self.api,
+            &format!("STREAM.MSG.GET.{}", Report::Info.stream(&self.fleet)),
+            &wanted,
+        );
+        match self.send::<IgnoredAny>(subject, request).await {
+            Err(error) if error.is_api(NO_MESSAGE) => Ok(false),
+            found => found.map(|_| true),
         }
     }
 
     async fn call<T: DeserializeOwned>(&self, operation: &str, body: Value) -> Result<T, Error> {
-        let (subject, request) =
-            jetstream::prepare(&format!("{operation}.{}", keys::stream(&self.fleet)), &body);
+        let (subject, request) = jetstream::prepare(
+            self.api,
+            &format!("{operation}.{}", keys::stream(&self.fleet)),
+            &body,
+        );
         self.send(subject, request).await
     }
 
     async fn create(&self) -> Result<(), Error> {
-        match self.call::<IgnoredAny>("STREAM.CREATE", stream_config(&self.fleet)).await {
+        match self
+            .call::<IgnoredAny>("STREAM.CREATE", stream_config(&self.fleet, self.target.replicas))
+            .await
+        {
             Err(error) if !error.is_api(NAME_IN_USE) => Err(error),
             _ => Ok(()),
         }
     }
 
     pub async fn read(&self, key: impl Display) -> Result<Option<Revision>, Error> {
+        if self.is_read_only {
+            return self.read_directly(&key.to_string()).await;
+        }
         let wanted = json!({ "last_by_subj": keys::subject(&self.fleet, key) });
         let message = match self.call::<Got>("STREAM.MSG.GET", wanted).await {
             Err(error) if error.is_api(NO_MESSAGE) || error.is_api(STREAM_NOT_FOUND) => {
@@ -136,15 +189,14 @@ impl Bucket {
         Ok(Some(Revision { sequence: message.seq, time, headers, bytes: message.data.0 }))
     }
 
-    pub async fn get<T: Stored>(&self, key: &Key) -> Result<Option<T>, Error> {
-        let revision = self.read(key).await?;
-        revision
-            .map(|found| T::decode(&found.bytes).map_err(|cause| Error::Stored(key.clone(), cause)))
-            .transpose()
+    pub async fn get<T: Stored>(&self, key: impl Display) -> Result<Option<T>, Error> {
+        let key = key.to_string();
+        let Some(found) = self.read(&key).await? else { return Ok(None) };
+        self.open_value(&key, &found).await?.map(Some).map_err(|cause| Error::Stored(key, cause))
     }
 
     /// A damaged value counts as none, as it must when it is about to be replaced.
-    pub async fn get_leniently<T: Stored>(&self, key: &Key) -> Result<Option<T>, Error> {
+    pub async fn get_leniently<T: Stored>(&self, key: impl Display) -> Result<Option<T>, Error> {
         match self.get(key).await {
             Err(Error::Stored(..)) => Ok(None),
             read => read,
@@ -186,6 +238,9 @@ impl Bucket {
         bytes: &[u8],
         headers: HeaderMap,
     ) -> Result<(), Error> {
+        if self.is_read_only {
+            return Err(Error::Refused("these credentials are read-only".into()));
+        }
         let request = || Request::new().headers(headers.clone()).payload(bytes.to_vec().into());
         let subject = keys::subject(&self.fleet, key);
         match self.send::<IgnoredAny>(subject.clone(), request()).await {
@@ -196,12 +251,27 @@ impl Bucket {
     }
 
     pub async fn put(&self, key: &Key, bytes: &[u8]) -> Result<(), Error> {
-        self.write(key, bytes, HeaderMap::new()).await
+        self.write(key, bytes, self.headers_for(&key.to_string(), bytes).await?).await
     }
 
     /// Writes only if the key is still at `sequence`, where 0 is absent. Tells whether it was.
-    pub async fn replace(&self, key: &Key, bytes: &[u8], sequence: u64) -> Result<bool, Error> {
-        let mut headers = HeaderMap::new();
+    pub async fn replace(
+        &self,
+        key: impl Display,
+        bytes: &[u8],
+        sequence: u64,
+    ) -> Result<bool, Error> {
+        let key = key.to_string();
+        self.swap(&key, bytes, self.headers_for(&key, bytes).await?, sequence).await
+    }
+
+    async fn swap(
+        &self,
+        key: &str,
+        bytes: &[u8],
+        mut headers: HeaderMap,
+        sequence: u64,
+    ) -> Result<bool, Error> {
         headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, sequence.to_string());
         match self.write(key, bytes, headers).await {
             Err(error) if CHANGED.iter().any(|code| error.is_api(*code)) => Ok(false),
@@ -211,25 +281,33 @@ impl Bucket {
 
     /// Tells devices that miss the next write that they should look.
     pub async fn announce(&self) -> Result<(), Error> {
-        self.put(&Key::Head, format!("{:08x}", fastrand::u32(..)).as_bytes()).await
+        self.write(Key::Head, format!("{:08x}", fastrand::u32(..)).as_bytes(), HeaderMap::new())
+            .await
     }
 
     /// Changes a value by compare-and-swap, so that no other writer's change is lost. `change`
     /// gets a default in place of a damaged value, which is thereby mended.
     pub async fn update<T, R>(
         &self,
-        key: &Key,
+        key: impl Display,
         mut change: impl FnMut(&mut T) -> Result<R, Error>,
     ) -> Result<R, Error>
     where
         T: Stored + Default + Clone + PartialEq,
     {
+        let key = &key.to_string();
         let stored = |cause| Error::Stored(key.clone(), cause);
         for race in 0..MAX_RACES {
             let revision = self.read(key).await?;
-            let before = match revision.as_ref().map(|found| T::decode(&found.bytes)) {
-                Some(Err(newer @ Unreadable::Newer(_))) => return Err(stored(newer)),
-                read => read.and_then(Result::ok).unwrap_or_default(),
+            let before = match &revision {
+                None => T::default(),
+                Some(found) => match self.open_value::<T>(key, found).await? {
+                    // Signing a change to a forged value would vouch for all of it.
+                    Err(cause @ (Unreadable::Newer(_) | Unreadable::Forged(_))) => {
+                        return Err(stored(cause));
+                    }
+                    read => read.unwrap_or_default(),
+                },
             };
             let mut value = before.clone();
             let outcome = change(&mut value)?;
@@ -237,7 +315,9 @@ impl Bucket {
                 return Ok(outcome);
             }
             let bytes = value.encode().map_err(stored)?;
-            self.announce().await?;
+            if signing::is_signed(key) {
+                self.announce().await?;
+            }
             if self.replace(key, &bytes, revision.map_or(0, |found| found.sequence)).await? {
                 return Ok(outcome);
             }

@@ -1,0 +1,157 @@
+//! Answers operators' commands, each once and only while the operator is still waiting.
+
+use super::link::Connection;
+use super::trust::Guard;
+use super::{LiveConfig, Status};
+use crate::protocol::command::{Command, MAX_BYTES, MAX_WAIT, Reply, Request};
+use crate::protocol::event::Level;
+use crate::protocol::keys::{self, Key};
+use crate::protocol::names::DeviceId;
+use crate::protocol::signature::Forged;
+use crate::protocol::{FORMAT, subjects};
+use crate::sys::random;
+use async_nats::{Client, Message};
+use futures_util::StreamExt;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// The oldest makes room.
+const MAX_OPEN: usize = 64;
+/// A flood of refusals must not push out the other events, or wear the card through the log.
+const REPORT_EVERY: Duration = Duration::from_secs(10);
+const LOOK_UP_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct Nonces(VecDeque<(DeviceId, String, Instant)>);
+
+impl Nonces {
+    fn open(&mut self, session: &DeviceId, nonce: String, deadline: Instant) {
+        if self.0.len() == MAX_OPEN {
+            self.0.pop_front();
+        }
+        self.0.push_back((session.clone(), nonce, deadline));
+    }
+
+    fn spend(&mut self, session: &DeviceId, nonce: &str, now: Instant) -> bool {
+        let found = self.0.iter().position(|open| (&open.0, open.1.as_str()) == (session, nonce));
+        found.and_then(|index| self.0.remove(index)).is_some_and(|(.., deadline)| now <= deadline)
+    }
+}
+
+pub struct Commands {
+    config: LiveConfig,
+    status: Status,
+    guard: Guard,
+    nonces: Nonces,
+    reported: Option<Instant>,
+    looked_up: Option<Instant>,
+}
+
+impl Commands {
+    pub fn new(config: LiveConfig, status: Status, guard: Guard) -> Self {
+        Self { config, status, guard, nonces: Nonces::default(), reported: None, looked_up: None }
+    }
+
+    pub async fn run(mut self, mut connection: Connection) -> Infallible {
+        loop {
+            let client = connection.borrow_and_update().clone();
+            tokio::select! {
+                Some(never) = async { self.serve(client?).await } => match never {},
+                Ok(()) = connection.changed() => {}
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    async fn serve(&mut self, client: Client) -> Option<Infallible> {
+        let config = self.config.borrow().clone();
+        let mut messages = client
+            .subscribe(subjects::command(&config.fleet, &config.device_id, "*"))
+            .await
+            .ok()?;
+        loop {
+            let message = messages.next().await?;
+            // A session is named as a device is, so it is safe in a subject.
+            let Some(session) = subjects::sender(&message.subject) else { continue };
+            let place = subjects::command(&config.fleet, &config.device_id, session.as_str());
+            if matches!(self.guard.admit(&place, &message), Err(Forged::Stranger(_))) {
+                self.look_up_keys(&client).await;
+            }
+            let reply = self
+                .answer(&session, &place, &message)
+                .unwrap_or_else(|cause| self.refuse(format!("the command {cause}")));
+            let subject = subjects::reply(&config.fleet, &config.device_id, session.as_str());
+            client.publish(subject, serde_json::to_vec(&reply).ok()?.into()).await.ok()?;
+        }
+    }
+
+    /// A key's first command can overtake the list that names it.
+    async fn look_up_keys(&mut self, client: &Client) {
+        if self.looked_up.is_none_or(|at| at.elapsed() > LOOK_UP_EVERY) {
+            let subject = keys::direct_get(&self.config.borrow().fleet, Key::Trust);
+            // The follower reports a list that is not sound.
+            let _ = client.request(subject, "".into()).await.map(|list| self.guard.learn(&list));
+            self.looked_up = Some(Instant::now());
+        }
+    }
+
+    fn answer(
+        &mut self,
+        session: &DeviceId,
+        place: &str,
+        message: &Message,
+    ) -> Result<Reply, String> {
+        if message.payload.len() > MAX_BYTES {
+            return Err("is too large".into());
+        }
+        let signer = self.guard.admit(place, message).map_err(|cause| cause.to_string())?;
+        match serde_json::from_slice(&message.payload) {
+            Ok(Request::Open { v: FORMAT, within_ms }) => {
+                let nonce = random::token::<16>().map_err(|error| error.to_string())?;
+                self.nonces.open(
+                    session,
+                    nonce.clone(),
+                    Instant::now() + Duration::from_millis(within_ms).min(MAX_WAIT),
+                );
+                Ok(Reply::Nonce(nonce))
+            }
+            Ok(Request::Run { v: FORMAT, nonce, command }) => {
+                match (self.nonces.spend(session, &nonce, Instant::now()), command) {
+                    (false, _) => Err("was replayed, or came too late".into()),
+                    (true, Command::Ping) => Ok(Reply::Pong {
+                        agent_version: env!("CARGO_PKG_VERSION").into(),
+                        signer: signer.map(|name| name.to_string()),
+                    }),
+                }
+            }
+            _ => Err("is damaged, or needs a newer agent".into()),
+        }
+    }
+
+    fn refuse(&mut self, reason: String) -> Reply {
+        if self.reported.is_none_or(|at| at.elapsed() > REPORT_EVERY) {
+            self.reported = Some(Instant::now());
+            self.status.event(Level::Warning, "command-refused", reason.clone());
+        }
+        Reply::Refused(reason)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nonce_is_good_once_in_its_own_session_until_its_deadline() {
+        let (mut nonces, now, [own, other]) =
+            (Nonces::default(), Instant::now(), ["a", "b"].map(|name| name.parse().unwrap()));
+        ["1", "2"].into_iter().for_each(|nonce| nonces.open(&own, nonce.into(), now + MAX_WAIT));
+        assert_eq!(
+            [&other, &own, &own].map(|session| nonces.spend(session, "1", now)),
+            [false, true, false]
+        );
+        assert!(!nonces.spend(&own, "2", now + MAX_WAIT * 2));
+    }
+}

@@ -1,0 +1,85 @@
+//! Whose word this device takes: the signing keys in the newest `trust` record that one of its root
+//! keys has signed. No clock is involved.
+
+use super::LiveConfig;
+use crate::protocol::keys::Key;
+use crate::protocol::names::DeviceId;
+use crate::protocol::signature::{Forged, HEADER, PublicKey, Statement, Trust};
+use crate::protocol::stored::Stored;
+use async_nats::Message;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+/// A record that was verified when it came.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Held {
+    root: PublicKey,
+    trust: Trust,
+}
+
+#[derive(Clone)]
+pub struct Guard {
+    config: LiveConfig,
+    held: watch::Sender<Option<Held>>,
+}
+
+fn header(message: &Message) -> Option<&str> {
+    Some(message.headers.as_ref()?.get(HEADER)?.as_str())
+}
+
+impl Guard {
+    pub fn new(config: LiveConfig, saved: Option<Held>) -> Self {
+        Self { config, held: watch::Sender::new(saved) }
+    }
+
+    pub fn is_on(&self) -> bool {
+        !self.config.borrow().root_keys.is_empty()
+    }
+
+    /// Unless its root has left the config since.
+    pub fn held(&self) -> Option<Held> {
+        self.held
+            .borrow()
+            .clone()
+            .filter(|held| self.config.borrow().root_keys.contains(&held.root))
+    }
+
+    /// Takes in a `trust` record.
+    pub fn learn(&self, message: &Message) -> Result<(), String> {
+        let config = self.config.borrow().clone();
+        let statement = Statement {
+            fleet: &config.fleet,
+            place: &Key::Trust.to_string(),
+            body: &message.payload,
+        };
+        let root = statement
+            .verify(header(message), &|key| config.root_keys.contains(key))
+            .map_err(|cause| cause.to_string())?;
+        let trust = Trust::decode(&message.payload).map_err(|cause| cause.to_string())?;
+        match self.held().map(|held| held.trust.generation) {
+            Some(known) if known > trust.generation => {
+                Err("is older than one that this device has seen".into())
+            }
+            Some(known) if known == trust.generation => Ok(()),
+            _ => {
+                self.held.send_replace(Some(Held { root, trust }));
+                Ok(())
+            }
+        }
+    }
+
+    /// Gives the holder of the key that signed it, or none where the device checks nothing.
+    pub fn admit(&self, place: &str, message: &Message) -> Result<Option<DeviceId>, Forged> {
+        if !self.is_on() {
+            return Ok(None);
+        }
+        let (fleet, mut keys) = (
+            self.config.borrow().fleet.clone(),
+            self.held().map(|held| held.trust.keys).unwrap_or_default(),
+        );
+        let statement = Statement { fleet: &fleet, place, body: &message.payload };
+        statement
+            .verify(header(message), &|key| keys.contains_key(key))
+            .map(|key| keys.remove(&key))
+    }
+}

@@ -1,0 +1,106 @@
+//! The demo's servers and agents, set up as `fleetctl init` and `device add` would for a real fleet.
+
+use super::process::Processes;
+use crate::config::TomlWriter;
+use crate::control::Fleet;
+use crate::control::bucket::Bucket;
+use crate::control::bundle::{self, CONFIG, File, Wishes};
+use crate::control::context::Context as Saved;
+use crate::control::identity::init::{self, Layout};
+use crate::control::identity::issue;
+use crate::net::address::HostPort;
+use crate::protocol::names::FleetName;
+use crate::protocol::permission::Permission;
+use crate::sys::secret::Secrets;
+use crate::tunnel::operator::Operator;
+use anyhow::{Context, Error, Result};
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+use std::time::Duration;
+use tokio::time::sleep;
+
+const POLL: Duration = Duration::from_millis(20);
+
+fn free_address() -> Result<HostPort> {
+    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+    Ok(HostPort { host: Ipv4Addr::LOCALHOST.to_string(), port })
+}
+
+pub async fn start_servers(
+    fleet: &FleetName,
+    keys: &Path,
+    processes: &mut Processes,
+) -> Result<Saved> {
+    let (hub, nats) = (free_address()?, free_address()?);
+    let layout = Layout {
+        fleet: fleet.clone(),
+        hosts: vec![hub.host.clone()],
+        gateway_port: hub.port,
+        nodes: vec![nats],
+        server_home: keys.into(),
+    };
+    init::init(keys, &layout, false)?;
+    let (context, config) =
+        (layout.context(keys)?, keys.join(layout.server_configs().collect::<String>()));
+    processes.start("nats-server", "nats-server", &["-c", &config.to_string_lossy()])?;
+    let mut fleet = loop {
+        processes.check()?;
+        match Fleet::connect(&context.target).await {
+            Ok(fleet) => break fleet,
+            Err(_) => sleep(POLL).await,
+        }
+    };
+    fleet.create_streams().await?;
+    processes.start(
+        "hub",
+        "fleetctl",
+        &["serve", "--gateway", &hub.to_string(), "--dir", &keys.to_string_lossy()],
+    )?;
+    while hub.connect().await.is_err() {
+        processes.check()?;
+        sleep(POLL).await;
+    }
+    Ok(context)
+}
+
+pub async fn start_agent(
+    number: u8,
+    context: &Saved,
+    bucket: &Bucket,
+    socket: Option<&Path>,
+    folder: &Path,
+    processes: &mut Processes,
+) -> Result<()> {
+    let (id, health) = (format!("demo-{number}"), free_address()?);
+    let places = [("paris", "edge"), ("paris", "lab"), ("oslo", "edge")];
+    let (site, tier) = places[usize::from(number - 1) % places.len()];
+    let wishes = Wishes {
+        labels: [("site".into(), site.into()), ("tier".into(), tier.into())].into(),
+        allow: vec![Permission::TunnelServices],
+        // Its own health endpoint is a target that every machine can offer.
+        targets: [("health".parse().map_err(Error::msg)?, health.clone())].into(),
+        ..Wishes::default()
+    };
+    let mut more = TomlWriter::new(Secrets::Hidden);
+    more.section("agent");
+    more.text("heartbeat_interval", "5s");
+    more.text("state_dir", "state");
+    more.boolean("runtime_enabled", socket.is_some());
+    more.section("health");
+    more.text("listen", health);
+    more.section("runtime");
+    socket.iter().for_each(|socket| more.path("socket", socket));
+    let (mut bundle, _) =
+        issue::device(context, Some(bucket), &id.parse().map_err(Error::msg)?, &wishes).await?;
+    bundle.files.push(File::private("config.d/demo.toml", more.finish()));
+    bundle::put(&bundle.files, &folder.join(&id))?;
+    processes.start(&id, "fleet-agent", &["--config", &format!("{id}/{CONFIG}")]).map(drop)
+}
+
+pub async fn wait_for_tunnels(context: &Saved, devices: usize) -> Result<()> {
+    let operator = Operator::new(context.gateway.clone().context("the demo has no gateway")?);
+    while operator.tunnels().await?.len() < devices {
+        sleep(POLL).await;
+    }
+    Ok(())
+}

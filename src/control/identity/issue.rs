@@ -1,0 +1,106 @@
+//! Issues bundles for devices and operators, and enters them in the register.
+
+use super::accounts::Account;
+use super::init::OPERATOR_CREDS;
+use super::keyring::Keyring;
+use super::register::{Holder, Ledger, Member, read_local};
+use super::revocation::{self, Revoked};
+use super::signer::{self, SIGNING_KEY};
+use crate::config::tunnel::Access;
+use crate::control::authority::{Authority, CA, OPERATOR, Subject};
+use crate::control::bucket::Bucket;
+use crate::control::bundle::{self, Bundle, CONTEXT, File, Origin, Wishes};
+use crate::control::context::{self, Context};
+use crate::net::nats::Credentials;
+use crate::net::tls::TlsFiles;
+use crate::protocol::names::DeviceId;
+use crate::sys::secret::Secrets;
+use crate::tunnel::gateway::Role;
+use anyhow::{Result, bail};
+use nkeys::KeyPair;
+use std::path::Path;
+
+async fn revocations(folder: &Path, bucket: Option<&Bucket>) -> Result<Revoked> {
+    let mut revoked: Revoked = read_local(&folder.join(revocation::FILE))?;
+    if let Some(bucket) = bucket {
+        revoked.exchange(bucket).await?;
+    }
+    Ok(revoked)
+}
+
+/// Gives the bundle, and how many other identities of that id are valid. Without the bucket, only the
+/// folder's register has it for now.
+pub async fn device(
+    context: &Context,
+    bucket: Option<&Bucket>,
+    id: &DeviceId,
+    wishes: &Wishes,
+) -> Result<(Bundle, usize)> {
+    let Some(folder) = &context.authority else {
+        return Ok((Bundle::new(context, Origin::Issued(id), wishes, &Revoked::default())?, 0));
+    };
+    let (revoked, ledger, member) =
+        (revocations(folder, bucket).await?, Ledger::at(folder), Member::device(id));
+    let bundle = Bundle::new(context, Origin::Issued(id), wishes, &revoked)?;
+    bundle.holder.iter().try_for_each(|holder| ledger.note(&member, holder.clone()))?;
+    let all = match bucket {
+        Some(bucket) => ledger.publish(bucket, &member).await?,
+        None => ledger.read(&member)?,
+    };
+    Ok((bundle, revoked.valid(&member, &all).count().saturating_sub(1)))
+}
+
+/// An operator's files. With the root key they get a signing key and the tunnel; without it they are read-only.
+pub async fn operator(
+    context: &Context,
+    folder: &Path,
+    bucket: &Bucket,
+    name: &DeviceId,
+    root: Option<&KeyPair>,
+) -> Result<Vec<File>> {
+    let (revoked, ledger, member) =
+        (revocations(folder, Some(bucket)).await?, Ledger::at(folder), Member::operator(name));
+    if revoked.valid(&member, &ledger.publish(bucket, &member).await?).next().is_some() {
+        bail!(
+            "there is an operator {name} already; `fleetctl operator revoke {name}` frees the name"
+        );
+    }
+    let (mut holder, mut files) = (Holder::new(revoked.next_generation(&member)), Vec::new());
+    let mut theirs = Context { target: context.target.clone(), gateway: None, authority: None };
+    let nats = &mut theirs.target.nats;
+    nats.urls.iter_mut().for_each(|url| url.forget_login());
+    (nats.credentials, theirs.target.signing_key) = (Credentials::None, None);
+    if let Some(path) = std::mem::take(&mut nats.tls).ca {
+        files.push(File::public(CA, bundle::certificates_of(&path)?));
+        nats.tls = TlsFiles { ca: Some(CA.into()), ..TlsFiles::default() };
+    }
+    match Keyring::behind(folder, &context.target.nats.credentials)? {
+        Some(keyring) => {
+            let account = if root.is_some() { Account::Control } else { Account::Viewers };
+            let (user, creds) = keyring.creds(account, name.as_str())?;
+            holder.login = Some((account, user));
+            files.push(File::private(OPERATOR_CREDS, creds));
+            nats.credentials = Credentials::Creds(OPERATOR_CREDS.into());
+        }
+        None if root.is_none() => bail!(
+            "--read-only needs the NATS that `fleetctl init` configures; on your own, its permissions decide"
+        ),
+        None => {}
+    }
+    if let Some(root) = root {
+        let subject =
+            Subject { role: Role::Operator, name: name.as_str(), generation: holder.generation };
+        files.push(File::private(OPERATOR, Authority::open(folder)?.issue(&subject)?));
+        files.push(File::private(SIGNING_KEY, signer::add(bucket, root, name).await?.file()?));
+        theirs.gateway = context.gateway.clone().map(|ours| Access {
+            identity: OPERATOR.into(),
+            ca: None,
+            ..ours
+        });
+        theirs.target.signing_key = Some(SIGNING_KEY.into());
+    }
+    ledger.note(&member, holder)?;
+    ledger.publish(bucket, &member).await?;
+    files.push(File::private(CONTEXT, context::render(&theirs, Secrets::Included)));
+    Ok(files)
+}

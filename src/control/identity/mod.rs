@@ -1,0 +1,13 @@
+//! Who belongs to a fleet: the keys that `init` makes, the identities that they issue, and the
+//! register in the bucket of what has been issued and revoked. `docs/security.md` has the reasons.
+
+pub mod accounts;
+pub mod init;
+pub mod issue;
+mod jwt;
+pub mod keyring;
+pub mod register;
+pub mod revocation;
+pub mod server;
+pub mod signer;
+pub mod tokens;

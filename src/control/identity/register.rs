@@ -1,0 +1,172 @@
+//! The identities that have been issued, which is what revoking needs to know, and what keeps a
+//! token from taking an id. It holds public keys only.
+
+use super::accounts::Account;
+use crate::control::Error;
+use crate::control::bucket::{Bucket, for_each};
+use crate::protocol::FORMAT;
+use crate::protocol::enroll::TokenId;
+use crate::protocol::names::DeviceId;
+use crate::protocol::stored::Stored;
+use crate::sys::{atomic, text};
+use crate::tunnel::gateway::Role;
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+use std::fmt;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Member {
+    pub role: Role,
+    pub name: DeviceId,
+}
+
+impl Member {
+    pub fn device(name: &DeviceId) -> Self {
+        Self { role: Role::Device, name: name.clone() }
+    }
+
+    pub fn operator(name: &DeviceId) -> Self {
+        Self { role: Role::Operator, name: name.clone() }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let (role, name) = text.split_once('.')?;
+        let role =
+            [Role::Device, Role::Operator].into_iter().find(|known| known.to_string() == role)?;
+        Some(Self { role, name: name.parse().ok()? })
+    }
+
+    pub fn key(&self) -> String {
+        format!("{PREFIX}{self}")
+    }
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.role, self.name)
+    }
+}
+
+const PREFIX: &str = "identity.";
+
+/// One identity that was issued under a name.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Holder {
+    /// Also in its certificate.
+    pub generation: u64,
+    /// Its account, and its user's public key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub login: Option<(Account, String)>,
+    /// The token that it came by, and a hash of what it asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub enrolled: Option<(TokenId, String)>,
+}
+
+impl Holder {
+    pub fn new(generation: u64) -> Self {
+        Self { generation, login: None, enrolled: None }
+    }
+
+    pub fn with_login(self, account: Account, user: String) -> Self {
+        Self { login: Some((account, user)), ..self }
+    }
+}
+
+/// It only grows, so any two copies can be merged.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Identities {
+    v: u32,
+    pub holders: BTreeSet<Holder>,
+}
+
+impl Default for Identities {
+    fn default() -> Self {
+        Self { v: FORMAT, holders: BTreeSet::new() }
+    }
+}
+
+impl Stored for Identities {
+    const MAX_BYTES: usize = 256 * 1024;
+}
+
+/// The folder's own copy of what it has issued. It lets `device add` work before there is a server, and
+/// outlives a wiped one.
+pub struct Ledger(PathBuf);
+
+impl Ledger {
+    pub fn at(folder: &Path) -> Self {
+        Self(folder.join("issued"))
+    }
+
+    pub fn read(&self, member: &Member) -> Result<Identities> {
+        read_local(&self.0.join(member.to_string()))
+    }
+
+    pub fn note(&self, member: &Member, holder: Holder) -> Result<()> {
+        let mut all = self.read(member)?;
+        all.holders.insert(holder);
+        write_local(&self.0.join(member.to_string()), &all)
+    }
+
+    fn members(&self) -> Vec<Member> {
+        let entries = std::fs::read_dir(&self.0).into_iter().flatten().flatten();
+        entries.filter_map(|entry| Member::parse(entry.file_name().to_str()?)).collect()
+    }
+
+    /// Gives all that the server and the folder know of `member` between them, and tells the server.
+    pub async fn publish(&self, bucket: &Bucket, member: &Member) -> Result<Identities> {
+        Ok(merge(bucket, member, &self.read(member)?).await?)
+    }
+
+    /// Tells the server of every name that it doesn't have.
+    pub async fn publish_missing(&self, bucket: &Bucket) -> Result<()> {
+        let known: BTreeSet<Member> = members(bucket).await?.into_iter().collect();
+        let missing = self.members().into_iter().filter(|member| !known.contains(member));
+        let missing =
+            missing.map(|member| Ok((self.read(&member)?, member))).collect::<Result<Vec<_>>>()?;
+        for_each(&missing, |(own, member)| merge(bucket, member, own)).await?;
+        Ok(())
+    }
+}
+
+pub async fn merge(
+    bucket: &Bucket,
+    member: &Member,
+    more: &Identities,
+) -> Result<Identities, Error> {
+    let merged = bucket.update(member.key(), |all: &mut Identities| {
+        all.holders.extend(more.holders.iter().cloned());
+        Ok(all.clone())
+    });
+    merged.await
+}
+
+pub async fn members(bucket: &Bucket) -> Result<Vec<Member>, Error> {
+    let keys = bucket.keys(&format!("{PREFIX}>")).await?;
+    Ok(keys.iter().filter_map(|key| member_of(key)).collect())
+}
+
+pub fn member_of(key: &str) -> Option<Member> {
+    Member::parse(key.strip_prefix(PREFIX)?)
+}
+
+/// A missing file is an empty value.
+pub fn read_local<T: Stored + Default>(path: &Path) -> Result<T> {
+    let read =
+        std::fs::File::open(path).and_then(|file| text::read_limited(file, T::MAX_BYTES as u64));
+    match read {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(T::default()),
+        read => T::decode(&read.with_context(|| path.display().to_string())?)
+            .map_err(|cause| anyhow::anyhow!("{} {cause}", path.display())),
+    }
+}
+
+pub fn write_local(path: &Path, value: &impl Stored) -> Result<()> {
+    let bytes = value.encode().map_err(|cause| anyhow::anyhow!("{} {cause}", path.display()))?;
+    let written = atomic::private_folder(path.parent().unwrap_or(path))
+        .and_then(|()| atomic::write(path, &bytes, atomic::PRIVATE));
+    written.with_context(|| path.display().to_string())
+}

@@ -1,0 +1,174 @@
+//! Shutting identities out. The list lives in the bucket, in the fleet's folder and on the hub, and
+//! NATS has its own part in the accounts. It only grows, so no copy can lift what another has.
+
+use super::accounts::Account;
+use super::init::SYSTEM_CREDS;
+use super::jwt;
+use super::keyring::Keyring;
+use super::register::{Holder, Identities, Ledger, Member, read_local, write_local};
+use crate::control::bucket::{Bucket, unix_millis};
+use crate::control::{Error, Fleet, Target};
+use crate::net::nats::Credentials;
+use crate::protocol::FORMAT;
+use crate::protocol::stored::{Stored, next_generation};
+use anyhow::{Context, Result, bail};
+use async_nats::Client;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+pub const KEY: &str = "revoked";
+pub const FILE: &str = "revoked.json";
+/// NATS refuses a login issued up to the time given, which is here the year 3000.
+const FOR_GOOD: u64 = 32_503_680_000;
+/// Pushes of an account that others are pushing too.
+const ATTEMPTS: u32 = 5;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Revoked {
+    v: u32,
+    /// By `ROLE.NAME`: every identity up to this generation.
+    through: BTreeMap<String, u64>,
+    logins: BTreeMap<Account, BTreeSet<String>>,
+}
+
+impl Default for Revoked {
+    fn default() -> Self {
+        Self { v: FORMAT, through: BTreeMap::new(), logins: BTreeMap::new() }
+    }
+}
+
+impl Stored for Revoked {
+    /// Under NATS' usual limit for a message, here and as an account's JWT.
+    const MAX_BYTES: usize = 700 * 1024;
+}
+
+impl Revoked {
+    pub fn through(&self, member: &Member) -> Option<u64> {
+        self.through.get(&member.to_string()).copied()
+    }
+
+    pub fn covers(&self, member: &Member, generation: u64) -> bool {
+        Some(generation) <= self.through(member)
+    }
+
+    pub fn valid<'a>(
+        &'a self,
+        member: &'a Member,
+        all: &'a Identities,
+    ) -> impl Iterator<Item = &'a Holder> {
+        all.holders.iter().filter(|holder| !self.covers(member, holder.generation))
+    }
+
+    /// For a new identity of `member`.
+    pub fn next_generation(&self, member: &Member) -> u64 {
+        next_generation(self.through(member).unwrap_or(0), unix_millis())
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        for (member, theirs) in &other.through {
+            let ours = self.through.entry(member.clone()).or_default();
+            *ours = (*ours).max(*theirs);
+        }
+        for (account, users) in &other.logins {
+            self.logins.entry(*account).or_default().extend(users.iter().cloned());
+        }
+    }
+
+    fn add(&mut self, member: &Member, all: &Identities) {
+        let newest =
+            all.holders.iter().map(|holder| holder.generation).fold(unix_millis(), u64::max);
+        self.through.insert(member.to_string(), newest.max(self.through(member).unwrap_or(0)));
+        for (account, user) in all.holders.iter().filter_map(|holder| holder.login.clone()) {
+            self.logins.entry(account).or_default().insert(user);
+        }
+    }
+
+    /// Tells the server of this copy, and takes in the server's.
+    pub async fn exchange(&mut self, bucket: &Bucket) -> Result<(), Error> {
+        let merged = bucket.update(KEY, |stored: &mut Self| {
+            stored.merge(self);
+            Ok(stored.clone())
+        });
+        *self = merged.await?;
+        Ok(())
+    }
+}
+
+/// Saves it in the folder alone, where a hub that runs from there sees it without any server.
+pub fn revoke_locally(folder: &Path, member: &Member, all: &Identities) -> Result<()> {
+    let mut revoked: Revoked = read_local(&folder.join(FILE))?;
+    revoked.add(member, all);
+    write_local(&folder.join(FILE), &revoked)
+}
+
+/// Gives how many NATS logins that ended. It can be run again, and is whole once it has succeeded.
+pub async fn revoke(
+    target: &Target,
+    bucket: &Bucket,
+    folder: &Path,
+    member: &Member,
+) -> Result<usize> {
+    let all = Ledger::at(folder).publish(bucket, member).await?;
+    revoke_locally(folder, member, &all)?;
+    spread(target, bucket, folder).await?;
+    Ok(all.holders.iter().filter(|holder| holder.login.is_some()).count())
+}
+
+/// Brings the folder, the bucket and NATS' accounts up to all that the first two know.
+pub async fn spread(target: &Target, bucket: &Bucket, folder: &Path) -> Result<()> {
+    let mut revoked: Revoked = read_local(&folder.join(FILE))?;
+    revoked.exchange(bucket).await?;
+    if revoked == Revoked::default() {
+        return Ok(());
+    }
+    write_local(&folder.join(FILE), &revoked)?;
+    let Some(keyring) = Keyring::behind(folder, &target.nats.credentials)? else { return Ok(()) };
+    let mut system = target.clone();
+    system.nats.credentials = Credentials::Creds(folder.join(SYSTEM_CREDS));
+    let system = Fleet::connect(&system).await?;
+    for _ in 0..ATTEMPTS {
+        let mut pushed = false;
+        for (account, users) in &revoked.logins {
+            pushed |= push(system.client(), &keyring, *account, users).await?;
+        }
+        // Another operator's push may have crossed this one. Each saves its list first, so the last to look has both.
+        let before = revoked.clone();
+        revoked.exchange(bucket).await?;
+        if !pushed && revoked == before {
+            return Ok(());
+        }
+    }
+    bail!("NATS doesn't keep the revocation; run this again")
+}
+
+/// Tells whether the account lacked any.
+async fn push(
+    system: &Client,
+    keyring: &Keyring,
+    account: Account,
+    users: &BTreeSet<String>,
+) -> Result<bool> {
+    let ask = async |subject: String, body: String| {
+        let answer = system
+            .request(subject, body.into())
+            .await
+            .context("NATS' system account does not answer")?;
+        Ok::<_, anyhow::Error>(String::from_utf8_lossy(&answer.payload).into_owned())
+    };
+    let id = &keyring.account(account)?.id;
+    let mut claims = keyring
+        .vet(account, &ask(format!("$SYS.REQ.ACCOUNT.{id}.CLAIMS.LOOKUP"), String::new()).await?)?;
+    let listed = &mut claims["nats"]["revocations"];
+    if users.iter().all(|user| listed.get(user).is_some()) {
+        return Ok(false);
+    }
+    users.iter().for_each(|user| listed[user] = FOR_GOOD.into());
+    let answer =
+        ask("$SYS.REQ.CLAIMS.UPDATE".into(), jwt::sign(claims, &keyring.signer()?)?).await?;
+    match serde_json::from_str::<Value>(&answer).unwrap_or_default() {
+        answer if answer["data"]["code"] == 200 => Ok(true),
+        answer => bail!("NATS refused the revocation: {}", answer["error"]["description"]),
+    }
+}

@@ -1,0 +1,105 @@
+//! nats-server's config for a fleet: TLS, JetStream, and the accounts in operator mode.
+
+use super::accounts::Account;
+use super::keyring::Keyring;
+use crate::net::address::HostPort;
+use anyhow::{Context, Result};
+use std::path::Path;
+
+pub const IDENTITY: &str = "nats.pem";
+pub const CLUSTER_IDENTITY: &str = "nats-cluster.pem";
+/// From a node's client port to the one for its peers, as from NATS' usual 4222 to 6222.
+pub const ROUTE_OFFSET: u16 = 2000;
+
+pub fn file_name(node: usize, nodes: usize) -> String {
+    if nodes == 1 { "nats-server.conf".into() } else { format!("nats-server-{}.conf", node + 1) }
+}
+
+fn quoted(text: impl ToString) -> String {
+    serde_json::Value::from(text.to_string()).to_string()
+}
+
+/// `home` is where the server finds its files. It takes relative paths from where it was started, so there are none.
+pub fn config(keyring: &Keyring, nodes: &[HostPort], node: usize, home: &Path) -> Result<String> {
+    let (fleet, own) = (&keyring.known.fleet, &nodes[node]);
+    let path = |name: &str| quoted(home.join(name).display());
+    let suffix = if nodes.len() == 1 { String::new() } else { format!("-{}", node + 1) };
+    // A fleet that is only tried out on this machine is not offered to the network.
+    let is_local = nodes
+        .iter()
+        .all(|node| node.host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback()));
+    let listen =
+        |port| if is_local { quoted(HostPort { port, ..own.clone() }) } else { port.to_string() };
+    let mut text = format!(
+        "# NATS for the fleet {fleet}. It needs no change when devices come and go.
+server_name: {name}
+listen: {listen}
+
+# The timeouts leave room for a slow link.
+tls {{
+  cert_file: {identity}
+  key_file: {identity}
+  timeout: 30
+}}
+authorization {{
+  timeout: 30
+}}
+
+jetstream {{
+  store_dir: {store}
+}}
+
+operator: {operator}
+system_account: {system}
+# Revocations are kept here, and outrank the accounts below.
+resolver {{
+  type: full
+  dir: {accounts}
+}}
+resolver_preload {{
+",
+        name = quoted(format_args!("{fleet}{suffix}")),
+        listen = listen(own.port),
+        identity = path(IDENTITY),
+        store = path(&format!("nats-data{suffix}")),
+        operator = quoted(&keyring.known.operator_jwt),
+        system = keyring.account(Account::System)?.id,
+        accounts = path(&format!("nats-data{suffix}/accounts")),
+    );
+    for (account, known) in &keyring.known.accounts {
+        text += &format!("  # {}\n  {}: {}\n", account.name(), known.id, quoted(&known.jwt));
+    }
+    text += "}\n";
+    if nodes.len() > 1 {
+        let route_port = |node: &HostPort| {
+            node.port.checked_add(ROUTE_OFFSET).context("the port is too high for a cluster")
+        };
+        let routes = nodes.iter().map(|node| {
+            Ok(quoted(format_args!(
+                "nats-route://{}",
+                HostPort { port: route_port(node)?, ..node.clone() }
+            )))
+        });
+        text += &format!(
+            "
+# The nodes know each other by a certificate of their own. The fleet's authority would let any device join.
+cluster {{
+  name: {name}
+  listen: {listen}
+  routes: [{routes}]
+  tls {{
+    cert_file: {identity}
+    key_file: {identity}
+    ca_file: {identity}
+    timeout: 10
+  }}
+}}
+",
+            name = quoted(fleet),
+            listen = listen(route_port(own)?),
+            routes = routes.collect::<Result<Vec<_>>>()?.join(", "),
+            identity = path(CLUSTER_IDENTITY),
+        );
+    }
+    Ok(text)
+}

@@ -1,0 +1,124 @@
+//! Signatures, and the record that says whose count. A signature travels in a header, and covers the
+//! fleet, the key or subject, and the body.
+
+use super::names::{DeviceId, FleetName};
+use super::stored::Stored;
+use data_encoding::BASE64;
+use ring::signature::{ED25519, UnparsedPublicKey};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+pub const HEADER: &str = "Fleet-Signature";
+
+super::names::checked_name!(
+    /// An Ed25519 public key, written as an nkey.
+    PublicKey,
+    |given: &str| match nkeys::from_public_key(given) {
+        // A seed in its place must not be echoed.
+        Ok(_) if !given.starts_with('S') => Ok(()),
+        _ => Err("not a public key; `fleetctl key list` shows the root's, of 56 letters and digits".to_owned()),
+    }
+);
+
+/// Today's signing keys, each with its holder. A root key signs it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Trust {
+    pub v: u32,
+    pub generation: u64,
+    pub keys: BTreeMap<PublicKey, DeviceId>,
+}
+
+impl Stored for Trust {
+    const MAX_BYTES: usize = 32 * 1024;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Forged {
+    #[error("is not signed")]
+    Unsigned,
+    #[error("is signed by a key that is not trusted ({0}…)")]
+    Stranger(String),
+    #[error("was altered, or was signed for another key, device or fleet")]
+    Altered,
+}
+
+/// A body, and where it claims to belong.
+#[derive(Clone, Copy)]
+pub struct Statement<'a> {
+    pub fleet: &'a FleetName,
+    /// A key of the bucket, or a command's subject. No key starts as a subject does.
+    pub place: &'a str,
+    pub body: &'a [u8],
+}
+
+impl Statement<'_> {
+    fn bytes(self) -> Vec<u8> {
+        [format!("fleet-signature-1\n{}\n{}\n", self.fleet, self.place).as_bytes(), self.body]
+            .concat()
+    }
+
+    /// The value for [`HEADER`].
+    #[cfg(feature = "operator")]
+    pub fn sign(self, key: &nkeys::KeyPair) -> Result<String, nkeys::error::Error> {
+        Ok(format!("{} {}", key.public_key(), BASE64.encode(&key.sign(&self.bytes())?)))
+    }
+
+    /// Gives the key that signed it, if `trusts` that one.
+    pub fn verify(
+        self,
+        header: Option<&str>,
+        trusts: &dyn Fn(&PublicKey) -> bool,
+    ) -> Result<PublicKey, Forged> {
+        let (key, signature) =
+            header.ok_or(Forged::Unsigned)?.split_once(' ').ok_or(Forged::Altered)?;
+        let key: PublicKey = key.parse().map_err(|_| Forged::Altered)?;
+        if !trusts(&key) {
+            return Err(Forged::Stranger(key.short().into()));
+        }
+        let (_, raw) = nkeys::from_public_key(key.as_str()).map_err(|_| Forged::Altered)?;
+        let signature = BASE64.decode(signature.as_bytes()).map_err(|_| Forged::Altered)?;
+        let verified = UnparsedPublicKey::new(&ED25519, raw).verify(&self.bytes(), &signature);
+        verified.map(|()| key).map_err(|_| Forged::Altered)
+    }
+}
+
+impl PublicKey {
+    pub fn short(&self) -> &str {
+        &self.as_str()[..10]
+    }
+}
+
+#[cfg(all(test, feature = "operator"))]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn the_signed_bytes_are_as_documented() {
+        let statement = Statement { fleet: &"f".parse().unwrap(), place: "plan", body: b"{}" };
+        assert_eq!(statement.bytes(), b"fleet-signature-1\nf\nplan\n{}");
+    }
+
+    #[test]
+    fn a_seed_is_no_public_key_and_is_not_echoed() {
+        let seed = nkeys::KeyPair::new_operator().seed().unwrap();
+        assert!(!seed.parse::<PublicKey>().unwrap_err().contains(&seed[..12]));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(32))]
+        #[test]
+        fn a_signature_fits_only_its_own_fleet_place_and_body(body: Vec<u8>, garbage: String) {
+            let (key, [fleet, other]) = (nkeys::KeyPair::new_account(), ["a", "b"].map(|name| name.parse().unwrap()));
+            let (own, longer) = (Statement { fleet: &fleet, place: "device.a", body: &body }, [&body[..], b" "].concat());
+            let header = own.sign(&key).unwrap();
+            prop_assert!(own.verify(Some(&header), &|_| true).is_ok());
+            prop_assert!(matches!(own.verify(Some(&header), &|_| false), Err(Forged::Stranger(_))));
+            prop_assert!(own.verify(Some(&garbage), &|_| true).is_err());
+            for moved in [Statement { fleet: &other, ..own }, Statement { place: "device.b", ..own }, Statement { body: &longer, ..own }] {
+                prop_assert_eq!(moved.verify(Some(&header), &|_| true), Err(Forged::Altered));
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+use super::*;
+use serde_json::Value;
+use std::ops::{Deref, DerefMut};
+
+/// A fleet as `fleetctl init` sets it up: its own NATS, and the hub. It derefs to the hub.
+pub struct Site {
+    hub: Hub,
+    pub ports: Vec<u16>,
+    servers: Vec<Option<Process>>,
+}
+
+/// Settings for a device that only reports, every second.
+pub const QUICK: &str =
+    "[agent]\nheartbeat_interval = 1\nruntime_enabled = false\nstate_dir = 'state'\n";
+
+impl Site {
+    pub fn start() -> Self {
+        Self::with(vec![free_port()], &[])
+    }
+
+    /// Three nodes, on ports that follow each other.
+    pub fn cluster() -> Self {
+        Self::with(free_ports_for_cluster(), &["--cluster"])
+    }
+
+    fn with(ports: Vec<u16>, flags: &[&str]) -> Self {
+        let port = ports[0].to_string();
+        let hub =
+            Hub::initialised("127.0.0.1", &[], &[], &[&["--nats-port", &port], flags].concat());
+        let mut site = Self { hub, servers: ports.iter().map(|_| None).collect(), ports };
+        (0..site.ports.len()).for_each(|node| site.start_nats(node));
+        wait_until("JetStream", || site.ctl(&["token", "list"]).code == Some(0));
+        site.start_hub();
+        site
+    }
+
+    pub fn start_hub(&mut self) {
+        self.hub.resume();
+        self.hub.process().wait_log("connected to NATS");
+    }
+
+    pub fn start_nats(&mut self, node: usize) {
+        let name = if self.ports.len() == 1 { String::new() } else { format!("-{}", node + 1) };
+        let program = std::env::var("NATS_SERVER").unwrap_or("nats-server".into());
+        let server = Process::spawn(
+            command(&program, &["-c", &self.key(&format!("nats-server{name}.conf"))])
+                .current_dir("/"),
+        );
+        server.wait_log("Server is ready");
+        self.servers[node] = Some(server);
+    }
+
+    pub fn stop_nats(&mut self, node: usize) {
+        self.servers[node].take().unwrap().end(Signal::INT);
+    }
+
+    /// The path of a file that `init` made.
+    pub fn key(&self, name: &str) -> String {
+        self.dir.join(&format!("keys/{name}"))
+    }
+
+    /// Runs a new bundle, moved to a folder of its own. `settings` is a fragment.
+    pub fn add(&self, id: &str, settings: &str, flags: &[&str]) -> Agent {
+        let agent = self.add_with(id, settings, flags, |_, _| {});
+        agent.wait_ready();
+        agent
+    }
+
+    pub fn add_with(
+        &self,
+        id: &str,
+        settings: &str,
+        flags: &[&str],
+        prepare: impl FnOnce(&Dir, &mut std::process::Command),
+    ) -> Agent {
+        let made = Dir::new();
+        self.ctl(
+            &[
+                &[
+                    "device",
+                    "add",
+                    id,
+                    "--out",
+                    &made.join("out"),
+                    "--config-fragment",
+                    &made.write("test.toml", settings),
+                ],
+                flags,
+            ]
+            .concat(),
+        )
+        .ok();
+        Agent::start_with("", |dir, launch| {
+            run(&mut command(
+                "cp",
+                &["-a", "--remove-destination", &made.join("out/."), &dir.join("")],
+            ))
+            .ok();
+            prepare(dir, launch.current_dir("/"));
+        })
+    }
+
+    #[track_caller]
+    pub fn wait_device(&self, id: &str, what: &str, holds: impl Fn(&Value) -> bool) -> Value {
+        wait_for(&format!("{id}: {what}"), || {
+            let all: Vec<Value> =
+                serde_json::from_str(&self.ctl(&["get", "devices", "-o", "json"]).out).ok()?;
+            all.into_iter().find(|device| device["device_id"] == id && holds(device))
+        })
+    }
+
+    #[track_caller]
+    pub fn token(&self, flags: &[&str]) -> String {
+        self.ctl(&[&["token", "create"], flags].concat()).ok().trim().into()
+    }
+
+    /// The config of a device that enrols.
+    pub fn joining(&self, id: &str, token: &str) -> String {
+        format!("{QUICK}device_id = {id:?}\n[enroll]\nurl = {:?}\ntoken = {token:?}\n", self.url())
+    }
+
+    pub fn login(&self, creds: &str) -> Option<Login> {
+        Login::open(
+            &format!("tls://127.0.0.1:{}", self.ports[0]),
+            Some((creds, &self.key("ca.pem"))),
+        )
+    }
+
+    pub fn admin(&self) -> Login {
+        self.login(&self.key("operator.creds")).unwrap()
+    }
+}
+
+impl Deref for Site {
+    type Target = Hub;
+
+    fn deref(&self) -> &Hub {
+        &self.hub
+    }
+}
+
+impl DerefMut for Site {
+    fn deref_mut(&mut self) -> &mut Hub {
+        &mut self.hub
+    }
+}
