@@ -7,7 +7,8 @@ umask 022
 dist=$(realpath -m "${DIST:-target/dist}")
 version=${VERSION:-$(cargo pkgid | sed 's/.*[#@]//')}
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+# podman leaves folders there that their owner can't write to.
+trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 podman() { command podman --root "$work/root" --runroot "$work/run" --storage-driver vfs --log-level error "$@"; }
 
 mkdir -p "$dist" "$work/context/licenses"

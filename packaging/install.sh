@@ -28,10 +28,6 @@ if [ "$#" = 1 ]; then
     exit 0
 fi
 
-if ! "bin/$program" --version >/dev/null; then
-    echo "This $program doesn't run here. Is it for another architecture?" >&2
-    exit 1
-fi
 first=yes
 [ ! -e "$prefix/bin/$program" ] || first=
 umask 022
@@ -41,6 +37,12 @@ files | while read -r file; do
     cat "$file" >"$prefix/$file.new"
     [ "${file%%/*}" != bin ] || chmod 755 "$prefix/$file.new"
 done
+# The copy, since this folder may be on a filesystem that runs nothing.
+if ! "$prefix/bin/$program.new" --version >/dev/null; then
+    files | while read -r file; do rm -f "$prefix/$file.new"; done
+    echo "This $program doesn't run here. Is it for another architecture?" >&2
+    exit 1
+fi
 sync
 files | while read -r file; do mv -f "$prefix/$file.new" "$prefix/$file"; done
 sync

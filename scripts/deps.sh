@@ -16,7 +16,7 @@ test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-
     curl:curl "${ssh[@]}" tinyproxy:tinyproxy-bin openssl:openssl
     script:bsdutils docker-registry:docker-registry htpasswd:apache2-utils jq:jq ss:iproute2
     systemd-analyze:systemd) ;;
-dist) needs=(cc:gcc /usr/include/stdio.h:libc6-dev patch:patch xz:xz-utils dpkg-deb:dpkg podman:podman runc:runc
+dist) needs=(cc:gcc /usr/include/stdio.h:libc6-dev patch:patch xz:xz-utils dpkg-deb:dpkg newuidmap:uidmap podman:podman runc:runc
     /usr/share/doc/python3-venv:python3-venv /usr/share/ca-certificates/mozilla:ca-certificates) ;;
 shipped) needs+=(qemu-arm:qemu-user debootstrap:debootstrap systemd-nspawn:systemd-container lintian:lintian
     readelf:binutils ip:iproute2 pgrep:procps) ;;

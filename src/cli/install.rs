@@ -82,6 +82,12 @@ pub async fn run(flags: &Flags, args: Args) -> Result<()> {
     // Before the host is touched, so that a wrong server stops it early.
     let before = FleetWatch::load(&context.target, None).await?;
     let host = args.reach_host().await?;
+    if host.is_turned_off() && !args.reconfigure {
+        bail!(
+            "fleet-agent.service is turned off on {}, so nothing was changed; enable it there, or upgrade by hand",
+            args.destination
+        );
+    }
     let afresh = args.reconfigure || !host.is_configured();
     if afresh {
         check_reachable(&context, &wishes)?;

@@ -19,8 +19,8 @@ use crate::protocol::permission::Permission;
 use crate::sys::atomic::{self, PRIVATE};
 use crate::sys::secret::Secrets;
 use crate::tunnel::gateway::Role;
-use anyhow::{Result, bail};
-use std::collections::BTreeMap;
+use anyhow::{Result, bail, ensure};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 pub use crate::config::enroll::{CREDS, IDENTITY};
@@ -62,10 +62,16 @@ impl File {
 }
 
 impl Wishes {
-    pub fn fragment_files(&self) -> Result<Vec<File>, Problems> {
+    pub fn fragment_files(&self) -> Result<Vec<File>> {
+        let mut stems = BTreeSet::new();
         let copies = (1..).zip(&self.fragments).map(|(number, path)| {
-            let stem = path.file_stem().unwrap_or_default().display();
-            Ok(File::private(&format!("config.d/{number:02}-{stem}.toml"), read_source(path)?))
+            let stem = path.file_stem().unwrap_or_default().display().to_string();
+            // A later `install` finds a fragment again by its name.
+            ensure!(stems.insert(stem.clone()), "two fragments are named {stem}; rename one");
+            Ok(File::private(
+                &format!("config.d/{number:02}-{stem}.toml"),
+                read_source(path).map_err(Problems::from)?,
+            ))
         });
         copies.collect()
     }

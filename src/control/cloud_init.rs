@@ -49,9 +49,8 @@ pub fn user_data(bundle: &Bundle, packages: &Packages, base_url: &str) -> Result
         let content = Blob(file.content.as_bytes().into());
         json!({ "path": format!("/etc/fleet-agent/{}", file.name), "encoding": "b64", "content": content, "permissions": "0600" })
     }));
-    let mut data = json!({ "write_files": files, "runcmd": [["systemctl", "enable", "--now", "--no-block", UNIT]] });
-    if bundle.config.runtime_enabled {
-        data["packages"] = json!(["podman"]);
-    }
-    Ok(data)
+    files.extend(bundle.config.runtime_enabled.then(|| plain(format!("{FOLDER}/with-podman"), "")));
+    Ok(
+        json!({ "write_files": files, "runcmd": [["systemctl", "enable", "--now", "--no-block", UNIT]] }),
+    )
 }

@@ -39,7 +39,10 @@ fn a_device_that_boots_before_the_hub_enrols_by_itself_and_only_once() {
 
     // Neither the token nor the hub is needed again.
     site.stop(Signal::TERM);
-    device.dir.write("config.toml", format!("{QUICK}device_id = 'a'"));
+    device.dir.write(
+        "config.toml",
+        format!("{QUICK}device_id = 'a'\n[nats]\nurls = 'tls://127.0.0.1:{}'", site.ports[0]),
+    );
     device.restart();
     site.wait_device("a", "a new run", |device| device["instance"] != info["instance"]);
     assert_eq!(listed(&site, &token)["status"], "used up");
@@ -197,7 +200,7 @@ fn one_written_config_serves_many_devices_and_the_hub_needs_no_signing_key() {
     let page = include_str!("../../docs/install.md");
     let files = page
         .lines()
-        .find_map(|line| line.strip_prefix("sudo cp ")?.strip_suffix(" /etc/fleet-hub/"))
+        .find_map(|line| line.split_once("sudo cp ")?.1.strip_suffix(" /etc/fleet-hub/)"))
         .unwrap();
     assert!(!files.contains("signing") && !files.contains("operator"), "{files}");
     run(command("cp", &files.split(' ').collect::<Vec<_>>())
@@ -222,4 +225,33 @@ fn one_written_config_serves_many_devices_and_the_hub_needs_no_signing_key() {
     site.ctl(&["device", "revoke", "a"]).ok();
     devices[0].wait_condition("is revoked");
     site.ctl(&["ping", "b"]).ok();
+}
+
+#[test]
+fn no_mishap_around_enrolling_leaves_a_device_stuck() {
+    let mut site = Site::start();
+    // Its reply was lost, and the operator has taken it for a dead card.
+    let dir = newcomer(&site, "a", &site.token(&[]));
+    enroll(&dir, &[]).ok();
+    std::fs::remove_file(dir.join("state/enrolled-a/receipt.json")).unwrap();
+    dir.write("config.toml", site.joining("a", &site.token(&["--replace", "a"])));
+    enroll(&dir, &[]).ok();
+
+    // A bundle's identity would hide the new one, so no use is spent and no config is left.
+    let (bundled, token) = (site.add("b", QUICK, &[]), site.token(&["--label", "extra=1"]));
+    enroll(&bundled.dir, &["--url", &site.url(), "--token", &token])
+        .fails(1, "[enroll] gives the device its identity");
+    assert!(!std::fs::exists(bundled.dir.join("config.d/enroll.toml")).unwrap());
+
+    // Its config is broken while it waits, and has no room for the token's label.
+    site.stop(Signal::TERM);
+    let labels: String = (0..64).map(|number| format!("l{number} = 'x'\n")).collect();
+    let device = Agent::start(&format!("{}[labels]\n{labels}", site.joining("c", &token)));
+    device.wait_condition("enroll-failed");
+    let broken = device.dir.write("config.d/broken.toml", "nonsense");
+    device.wait_condition("config-invalid");
+    site.start_hub();
+    device.wait_log("enrolled");
+    std::fs::remove_file(broken).unwrap();
+    device.wait_ready();
 }

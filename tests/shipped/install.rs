@@ -124,6 +124,12 @@ fn install_provisions_then_changes_nothing_then_upgrades() {
     let bad = site.hub.dir.write("bad.toml", "[agent]\nheartbeat_interval = 'soon'\n");
     site.install("root", &["--config-fragment", &bad])
         .fails(1, "/etc/fleet-agent/config.d/01-bad.toml:2");
+    machine.sh("echo s3cret > /home/pi/password");
+    let hidden = site
+        .hub
+        .dir
+        .write("hidden.toml", "[credentials]\ntype = 'token'\ntoken_file = '/home/pi/password'");
+    site.install("root", &["--config-fragment", &hidden]).fails(1, "/home/pi/password");
     assert_eq!(site.fingerprint(), before);
 
     let (identity, run) = (
@@ -149,13 +155,18 @@ fn install_provisions_then_changes_nothing_then_upgrades() {
         &["--reconfigure", "--device-id", "till-08", "--nats-url", &url, "--timeout", "2s"],
     );
     lost.fails(1, "FAIL auth");
-    assert_eq!(machine.sh("cat /etc/fleet-agent/.before-*/identity.pem"), identity);
+    assert_eq!(
+        machine.sh(
+            "cat $(dirname $(grep -l ring /etc/fleet-agent/.before-*/config.toml))/identity.pem"
+        ),
+        identity
+    );
 }
 
 #[test]
 fn install_takes_a_tarball_and_the_hardwares_id_but_not_another_devices() {
     let site = Shop::start(Machine::off());
-    site.machine.sh("useradd -m pi; echo 'pi ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/pi");
+    site.machine.sh("mount -o remount,noexec /run; useradd -m pi; echo 'pi ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/pi");
     let login = std::fs::read_to_string(&site.fragment).unwrap();
     let other = Agent::start(&config("taken", &site.nats.url(), &login));
     other.wait_ready();
@@ -231,36 +242,31 @@ fn user_data_installs_at_first_boot_despite_a_bad_download_and_a_power_cut() {
 }
 
 #[test]
-fn the_install_page_leads_to_a_row_and_then_to_services() {
+fn the_install_page_leads_to_a_row_and_the_fleet_works_from_there() {
     let machine = Machine::start();
-    let page = include_str!("../../docs/install.md");
-    let block = |having: &str| {
-        page.split("```sh\n")
-            .map(|rest| rest.split("```").next().unwrap())
-            .find(|block| block.contains(having))
-            .unwrap()
-    };
+    let mut blocks = include_str!("../../docs/install.md")
+        .split("```sh\n")
+        .map(|rest| rest.split("```").next().unwrap());
     // The machine is both the operator's and the Pi.
     machine.sh(
         "echo 127.0.0.1 hub.example.com raspberrypi.local >> /etc/hosts; dpkg -i /root/nats-server_*.deb
         useradd -m pi; echo 'pi ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/pi
         ssh-keygen -q -N '' -t ed25519 -f /root/.ssh/id_ed25519; install -D /root/.ssh/id_ed25519.pub /home/pi/.ssh/authorized_keys
-        ssh-keyscan raspberrypi.local > /root/.ssh/known_hosts",
+        ssh-keyscan raspberrypi.local > /root/.ssh/known_hosts; mkdir /root/release; cp /dist/*.deb /root/release",
     );
-    let said = machine.sh(&format!(
-        "cd /dist\n{}\nkill $(jobs -p > /tmp/jobs; cat /tmp/jobs)",
-        block("fleetctl install pi@")
-    ));
+    let said = machine.sh(&format!("cd /root/release\n{}", blocks.nth(1).unwrap()));
     assert!(
         said.lines().last().unwrap().split_whitespace().take(2).eq(["till-07", "online"]),
         "{said}"
     );
 
-    machine.sh("systemctl stop fleet-agent; rm -r /etc/fleet-agent/*; fleetctl init /root/kept --host hub.example.com --nats-dir /var/lib/nats");
-    machine.sh(&format!("cd /root/kept\n{}{}", block("nats.pem"), block("enable --now fleet-hub")));
-    wait_until("both services", || {
-        machine.sh("journalctl -u fleet-hub").contains("connected to NATS")
-    });
+    // An upgrade and a change, through the tunnel of the agent that they restart.
+    machine.sh("fleetctl install pi@raspberrypi.local --target ssh=22");
+    wait_until("the target", || machine.sh("fleetctl get tunnels").contains("ssh"));
+    let said = machine.sh("fleetctl install pi@raspberrypi.local -o 'ProxyCommand=fleetctl connect till-07 ssh' --package /newer --label ring=lab");
+    assert!(said.contains("99.0.0") && said.contains("ring=lab"), "{said}");
+
+    machine.sh("systemctl stop fleet-agent; rm -r /etc/fleet-agent/*");
     machine.sh("fleetctl token create | fleet-agent enroll --url https://hub.example.com:8443 --token-file /dev/stdin; systemctl restart fleet-agent");
     let id = wait_for("the enrolled device", || {
         machine
@@ -270,11 +276,13 @@ fn the_install_page_leads_to_a_row_and_then_to_services() {
             .map(String::from)
     });
     assert_has(&machine.sh(&format!("fleetctl ping {id}")), "signed by admin");
+    machine.sh("fleetctl install pi@raspberrypi.local --target ssh=22");
     assert_eq!(
         machine.readable_by_others("/etc/fleet-agent /etc/fleet-hub /var/lib/fleet-agent"),
         ""
     );
     machine.sh(&format!("fleetctl device revoke {id}"));
     wait_until("the revocation", || machine.agent("StatusText").contains("is revoked"));
-    machine.sh("test -s /var/lib/fleet-hub/revoked-seen.json");
+    machine.sh("test -s /var/lib/fleet-hub/revoked-seen.json; systemctl disable --now fleet-agent");
+    machine.try_sh("fleetctl install pi@raspberrypi.local").fails(1, "turned off");
 }

@@ -1,7 +1,7 @@
 //! Puts the operator's wishes into a config that a host has already, and leaves the rest as written.
 
 use crate::control::bundle::Wishes;
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, Value};
 
 /// The new text, unless it would say the same as the old.
@@ -29,9 +29,6 @@ pub fn amend(config: &str, wishes: &Wishes) -> Result<Option<String>> {
     let mut document: DocumentMut = config.parse().map_err(|error: toml_edit::TomlError| {
         anyhow!("the host's config can't be edited: {}", error.message())
     })?;
-    if !wishes.targets.is_empty() && !document.contains_key("tunnel") {
-        bail!("the host's config has no [tunnel] for --target; --reconfigure makes a new config");
-    }
     let before = document.to_string();
     for (sections, key, mut value) in edits {
         let mut table: &mut dyn TableLike = document.as_table_mut();

@@ -4,6 +4,8 @@
 set -eu
 export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 etc=/etc/fleet-agent
+# The connection may run through the agent that is being restarted. A step ends whole without it.
+trap '' HUP PIPE
 
 survey() {
     echo "machine=$(uname -m)"
@@ -11,6 +13,7 @@ survey() {
     echo "dpkg=$(dpkg --print-architecture 2>/dev/null)"
     [ ! -d /run/systemd/system ] || echo systemd=yes
     [ ! -e $etc/config.toml ] || echo configured=yes
+    echo "unit=$(systemctl is-enabled fleet-agent.service 2>/dev/null)"
     # shellcheck disable=SC2016 # dpkg's own placeholders
     state=$(dpkg-query -W -f '${db:Status-Status} ${Version}' fleet-agent 2>/dev/null) || state=
     if [ -e /usr/local/lib/systemd/system/fleet-agent.service ]; then
@@ -38,13 +41,26 @@ install_deb() {
 install_tarball() {
     mkdir unpacked
     tar -xzmf package -C unpacked --strip-components 1
-    sh unpacked/install.sh >&2
+    sh unpacked/install.sh >log 2>&1 || {
+        cat log >&2
+        exit 1
+    }
 }
 
-# Prints the id in a config, or the one that the hardware gives.
-id_in() {
-    fleet-agent check --config "$1" >checked || return
+# Prints the id that the service would have with this folder as its config, seeing only what it can.
+id_with() {
+    chgrp -R fleet-agent "$1"
+    chmod -R g+rX "$1"
+    # shellcheck disable=SC2016 # for the inner shell
+    unshare --mount sh -ec 'mount --bind "$0" "$1"; [ ! -d /home ] || mount -t tmpfs none /home; cd /
+        exec runuser -u fleet-agent -- fleet-agent check' "$1" $etc >checked
     sed -n 's/^device_id = "\(.*\)"$/\1/p' checked | head -n 1
+}
+
+# Copies the present config into a folder.
+copy_to() {
+    mkdir -p "$1"
+    for old in "$etc"/*; do [ ! -e "$old" ] || cp -RL "$old" "$1"; done
 }
 
 # Copies the files under `new` into a folder. A fragment replaces one of its name, whatever their numbers.
@@ -69,29 +85,26 @@ overlay() {
 # configure amend|afresh. Nothing changes unless the installed agent accepts the result.
 configure() {
     mkdir trial
-    [ "$1" = afresh ] || cp -RL $etc/. trial
+    [ "$1" = afresh ] || copy_to trial
+    changed='' kept='' started=''
     overlay trial
-    if ! id_in "$PWD/trial/config.toml" >id 2>log; then
-        sed "s|$PWD/trial|$etc|g" log >&2
-        exit 1
-    fi
-    changed=
-    if [ "$1" = afresh ] && [ -n "$(ls -A $etc)" ]; then
-        # Otherwise it would reload each step on the way.
-        systemctl stop fleet-agent.service
+    id_with trial >id
+    if [ "$changed" ] && [ -e $etc/config.toml ]; then
         kept=$(mktemp -d "$etc/.before-XXXXXX")
-        [ ! -e $etc/config.toml ] || mv $etc/config.toml "$kept"
-        for old in "$etc"/*; do [ ! -e "$old" ] || mv "$old" "$kept"; done
-        echo "kept=$kept"
+        copy_to "$kept"
+        sync
     fi
+    [ "$1" = amend ] || [ -z "$kept" ] || rm -rf $etc/config.d
     overlay $etc
+    if [ "$1" = afresh ]; then
+        for old in "$etc"/*; do [ -e "new/${old##*/}" ] || [ -z "$kept" ] || rm -r "$old"; done
+    fi
     systemctl --quiet is-enabled fleet-agent.service || systemctl --quiet enable fleet-agent.service
     if [ "$changed" ] || ! systemctl --quiet is-active fleet-agent.service; then
         systemctl restart fleet-agent.service
-        echo started=yes
+        started=yes
     fi
-    echo "changed=$changed"
-    echo "id=$(cat id)"
+    printf '%s\n' "changed=$changed" "started=$started" "kept=$kept" "id=$(cat id)"
 }
 
 case $1 in
@@ -99,10 +112,14 @@ survey) survey ;;
 deb) install_deb ;;
 tarball) install_tarball ;;
 config) cat $etc/config.toml ;;
-configured-id) id_in $etc/config.toml ;;
+configured-id)
+    copy_to trial
+    id_with trial
+    ;;
 hardware-id)
-    echo 'nats.urls = "localhost"' >bare.toml
-    id_in bare.toml
+    mkdir trial
+    echo 'nats.urls = "localhost"' >trial/config.toml
+    id_with trial
     ;;
 amend | afresh) configure "$1" ;;
 doctor) runuser -u fleet-agent -- fleet-agent doctor 2>&1 || true ;;

@@ -10,9 +10,14 @@ use super::bundle::{Bundle, CONFIG, File, Wishes};
 use super::package::{self, Format, Package, Packages};
 use crate::protocol::names::DeviceId;
 use crate::sys::text;
-use anyhow::{Error, Result, bail};
+use anyhow::{Context, Error, Result, bail};
 use semver::Version;
+use ssh::Lost;
 use std::collections::BTreeMap;
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+
+const COMEBACK: Duration = Duration::from_mins(2);
 
 /// The `KEY=VALUE` lines that a step printed.
 struct Answers(BTreeMap<String, String>);
@@ -29,6 +34,10 @@ impl Answers {
         )
     }
 
+    fn version(&self) -> Option<Version> {
+        self.get("version")?.replace('~', "-").parse().ok()
+    }
+
     fn get(&self, key: &str) -> Option<&str> {
         self.0.get(key).map(String::as_str)
     }
@@ -43,7 +52,7 @@ pub struct Configured {
     pub id: DeviceId,
     pub changed: bool,
     pub started: bool,
-    /// The folder that the files from before were moved to.
+    /// The folder that has a copy of the files from before.
     pub kept: Option<String>,
 }
 
@@ -65,7 +74,12 @@ impl Host {
 
     /// Of the agent that it had when surveyed.
     pub fn version(&self) -> Option<Version> {
-        self.facts.get("version")?.replace('~', "-").parse().ok()
+        self.facts.version()
+    }
+
+    /// Whether someone has turned its service off, as for a rootless agent.
+    pub fn is_turned_off(&self) -> bool {
+        self.version().is_some() && matches!(self.facts.get("unit"), Some("disabled" | "masked"))
     }
 
     /// What it can take, the best first. It keeps to the format that it has, or one would hide the other.
@@ -102,7 +116,37 @@ impl Host {
 
     pub async fn install(&self, package: &Package) -> Result<()> {
         let step = if package.format == Format::Deb { "deb" } else { "tarball" };
-        self.ssh.step(step, &[("package", &package.read()?)]).await.map(drop)
+        match self.ssh.step(step, &[("package", &package.read()?)]).await {
+            Err(error) if error.is::<Lost>() => {
+                let has_it = |printed: &[u8]| {
+                    Answers::parse(printed).version().as_ref() == Some(&package.version)
+                };
+                self.once_back("survey", &[], has_it).await.map(drop).context(error)
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Restarting the agent ends a connection that runs through its tunnel. This tries a step that is
+    /// safe to repeat until it gives what is `wanted`.
+    async fn once_back(
+        &self,
+        step: &'static str,
+        files: &[(&str, &[u8])],
+        wanted: impl Fn(&[u8]) -> bool,
+    ) -> Result<Vec<u8>> {
+        let deadline = Instant::now() + COMEBACK;
+        loop {
+            sleep(Duration::from_secs(2)).await;
+            match self.ssh.step(step, files).await {
+                Ok(printed) if wanted(&printed) => return Ok(printed),
+                Err(error) if !error.is::<Lost>() => return Err(error),
+                _ if Instant::now() > deadline => {
+                    bail!("it did not come back with that done; run this again")
+                }
+                _ => {}
+            }
+        }
     }
 
     /// The id that its agent goes by.
@@ -139,7 +183,15 @@ impl Host {
             .zip(files)
             .map(|(path, file)| (path.as_str(), file.content.as_bytes()))
             .collect();
-        let answers = Answers::parse(&self.ssh.step(step, &sent).await?);
+        let printed = match self.ssh.step(step, &sent).await {
+            Err(error) if error.is::<Lost>() => [
+                self.once_back("amend", &sent, |_| true).await.context(error)?,
+                b"changed=yes\nstarted=yes".into(),
+            ]
+            .concat(),
+            printed => printed?,
+        };
+        let answers = Answers::parse(&printed);
         Ok(Configured {
             id: answers.get("id").unwrap_or_default().parse().map_err(Error::msg)?,
             changed: answers.get("changed").is_some(),

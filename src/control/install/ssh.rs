@@ -20,6 +20,11 @@ const UNPACK: &str = r#"umask 077; d=$(mktemp -d /run/fleetctl.XXXXXX) && trap "
 const SSH_FAILED: i32 = 255;
 const MAX_ANSWER_BYTES: u64 = 2 << 20;
 
+/// The connection failed, so how far the step got is not known.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Lost(String);
+
 enum Elevation {
     Root,
     Sudo,
@@ -124,7 +129,9 @@ impl Ssh {
             tokio::join!(feed, drain(child.stdout.take()), drain(child.stderr.take()));
         let output = Output { status: child.wait().await?, stdout, stderr };
         if output.status.code() == Some(SSH_FAILED) {
-            bail!("ssh to {} failed: {}", self.destination, words(&output));
+            return Err(
+                Lost(format!("ssh to {} failed: {}", self.destination, words(&output))).into()
+            );
         }
         Ok(output)
     }
