@@ -8,7 +8,7 @@ use crate::config::enroll::{self, CA, CREDS, Enroll, IDENTITY, RECEIPT, Receipt}
 use crate::net::nats::NatsUrl;
 use crate::net::pem::{self, Pem};
 use crate::net::tls::{self, Anchors, Watch};
-use crate::protocol::enroll::{Admission, Application, ENROLL, creds_file};
+use crate::protocol::enroll::{Admission, Application, ENROLL, KEYS_REVOKED, creds_file};
 use crate::protocol::stored::Blob;
 use crate::protocol::{FORMAT, labels};
 use crate::sys::{atomic, digest, text};
@@ -105,6 +105,18 @@ fn is_sound(admission: &Admission, identity: &str, settings: &Enroll) -> bool {
 }
 
 pub async fn enroll(config: &Config, settings: &Enroll) -> Result<(), DialError> {
+    match apply(config, settings).await {
+        Err(error) if error.cause.ends_with(KEYS_REVOKED) => {
+            let _ = std::fs::remove_file(
+                enroll::folder(&config.state_dir, &config.device_id).join(KEYS),
+            );
+            apply(config, settings).await
+        }
+        outcome => outcome,
+    }
+}
+
+async fn apply(config: &Config, settings: &Enroll) -> Result<(), DialError> {
     let (folder, Enroll { url, token }) =
         (enroll::folder(&config.state_dir, &config.device_id), settings);
     let unwritable = |error: io::Error| DialError {

@@ -73,13 +73,12 @@ impl Guard {
         if !self.is_on() {
             return Ok(None);
         }
-        let (fleet, mut keys) = (
+        let (fleet, mut trust) = (
             self.config.borrow().fleet.clone(),
-            self.held().map(|held| held.trust.keys).unwrap_or_default(),
+            self.held().map(|held| held.trust).unwrap_or_default(),
         );
         let statement = Statement { fleet: &fleet, place, body: &message.payload };
-        statement
-            .verify(header(message), &|key| keys.contains_key(key))
-            .map(|key| keys.remove(&key))
+        let key = statement.verify(header(message), &|key| trust.keys.contains_key(key))?;
+        trust.check_generations(statement.body).map(|()| trust.keys.remove(&key))
     }
 }

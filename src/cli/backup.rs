@@ -6,7 +6,7 @@ use crate::control::Target;
 use crate::control::backup::Backup;
 use crate::control::bucket::Bucket;
 use crate::control::context::Context as Saved;
-use crate::control::identity::revocation;
+use crate::control::identity::{revocation, signer};
 use crate::protocol::stored::Stored;
 use crate::sys::{atomic, text};
 use anyhow::{Context, Error, Result, bail};
@@ -31,7 +31,7 @@ pub struct RestoreArgs {
 pub async fn backup(target: &Target, BackupArgs { file }: BackupArgs) -> Result<()> {
     let backup = Backup::take(&Bucket::open(target).await?).await?;
     // A nightly job must not replace a good backup with that of a wiped server.
-    if backup.keys.is_empty() {
+    if backup.is_hollow() {
         bail!("fleet {} has nothing stored, so no backup was written", target.fleet);
     } else if file == Path::new("-") {
         if io::stdout().is_terminal() {
@@ -73,6 +73,17 @@ pub async fn restore(context: &Saved, RestoreArgs { file, consent }: RestoreArgs
     });
     consent.require(replaced.as_slice())?;
     backup.restore(&bucket).await?;
+    if target.signing_key.is_some() {
+        // The backup's list of keys may name one that has been withdrawn since.
+        bucket.offer_trust(signer::own(&bucket).await?).await?;
+        let unsigned = signer::audit(&bucket).await?.iter().filter(|one| one.by.is_err()).count();
+        if unsigned > 0 {
+            output::note(format_args!(
+                "warning: no key of today's has signed {}, which devices refuse until `fleetctl key adopt`",
+                output::count(unsigned, "restored value")
+            ));
+        }
+    }
     match &context.authority {
         Some(folder) => revocation::spread(target, &bucket, folder)
             .await

@@ -116,6 +116,11 @@ pub fn run(flags: &Flags, args: Args) -> Result<()> {
         server_home: args.nats_dir.clone().unwrap_or(folder.clone()),
     };
     layout.keep_nodes(folder, args.nats_port.is_some() || args.cluster.is_some())?;
+    if args.host[0].ends_with(".local") {
+        output::note(
+            "warning: the agent asks DNS and /etc/hosts but not mDNS, so it may not find a .local name; an IP address works",
+        );
+    }
     let made = init::init(folder, &layout, own_nats.is_some())?;
     let mut context = layout.context(folder)?;
     let servers: String = layout

@@ -77,20 +77,18 @@ fn named(values: &[Signed]) -> String {
 }
 
 /// Gives the operator's own file the latest list of keys, which is what it offers a wiped server.
-pub async fn refresh_own(context: &Context) -> Result<()> {
-    let (Some(path), bucket) = (&context.target.signing_key, Bucket::open(&context.target).await?)
-    else {
-        return Ok(());
+pub async fn refresh_own(context: &Context) {
+    let Some(path) = &context.target.signing_key else { return };
+    let saved = async {
+        let latest = signer::own(&Bucket::open(&context.target).await?).await?.file()?;
+        Ok::<_, anyhow::Error>(atomic::write(path, latest.as_bytes(), atomic::PRIVATE)?)
     };
-    if let Err(error) =
-        atomic::write(path, signer::own(&bucket).await?.file()?.as_bytes(), atomic::PRIVATE)
-    {
+    if let Err(error) = saved.await {
         output::note(format_args!(
-            "note: {} keeps the earlier list of keys: {error}",
+            "note: {} doesn't have the new list of keys: {error}",
             path.display()
         ));
     }
-    Ok(())
 }
 
 pub async fn withdraw(
@@ -109,8 +107,16 @@ pub async fn withdraw(
         )
     });
     consent.require(vouched.as_slice())?;
-    signer::withdraw(bucket, root, keys).await?;
-    refresh_own(context).await?;
+    signer::withdraw(bucket, root, keys, &theirs).await?;
+    let mut late = signer::audit(&Bucket::open(&context.target).await?).await?;
+    late.retain(|one| one.by.is_err());
+    if !late.is_empty() {
+        output::note(format_args!(
+            "warning: devices refuse {}, which no trusted key has signed; see `fleetctl key adopt`",
+            named(&late)
+        ));
+    }
+    refresh_own(context).await;
     output::print(format_args!("key {} withdrawn", output::join(keys.iter().map(PublicKey::short))))
 }
 
@@ -157,16 +163,15 @@ async fn adopt(bucket: &Bucket, discard: bool, consent: Consent) -> Result<()> {
 pub async fn run(flags: &Flags, command: Command) -> Result<()> {
     let context = flags.context()?;
     let bucket = Bucket::open(&context.target).await?;
-    let own = signer::own(&bucket).await?;
     match command {
-        Command::List { output } => list(own, output),
+        Command::List { output } => list(signer::own(&bucket).await?, output),
         Command::Adopt { discard, consent } => adopt(&bucket, discard, consent).await,
         Command::Add { name, out, root } => {
             ensure!(!out.exists(), "{} exists; keys are never overwritten", out.display());
             let new = signer::add(&bucket, &root.read(&context)?, &name).await?;
             atomic::write(&out, new.file()?.as_bytes(), atomic::PRIVATE)
                 .with_context(|| out.display().to_string())?;
-            refresh_own(&context).await?;
+            refresh_own(&context).await;
             output::print(format_args!(
                 "key {} added for {name}; use it with --signing-key {}",
                 signer::public(&new.key)?.short(),
@@ -174,6 +179,7 @@ pub async fn run(flags: &Flags, command: Command) -> Result<()> {
             ))
         }
         Command::Withdraw { key: given, root, consent } => {
+            let own = signer::own(&bucket).await?;
             let meant = own.trust.keys.iter().filter(|(key, holder)| {
                 holder.as_str() == given || (given.len() >= 10 && key.as_str().starts_with(&given))
             });

@@ -6,13 +6,13 @@ use super::keys::{self, RootArgs};
 use super::output::{self, Format, Table};
 use super::provision::authority;
 use super::revoke;
-use crate::control::bucket::Bucket;
+use crate::control::bucket::{Bucket, unix_millis};
 use crate::control::bundle;
 use crate::control::context::Context;
 use crate::control::identity::accounts::Account;
-use crate::control::identity::issue;
 use crate::control::identity::register::{self, Identities, Ledger, Member};
 use crate::control::identity::revocation::{self, Revoked};
+use crate::control::identity::{issue, tokens};
 use crate::protocol::names::DeviceId;
 use crate::sys::clock;
 use crate::tunnel::gateway::Role;
@@ -41,7 +41,7 @@ pub enum Command {
         #[arg(short, long, value_name = "FORMAT", default_value = "table")]
         output: Format,
     },
-    /// Shut an operator out of NATS and the hub, and withdraw their signing keys
+    /// Shut an operator out of NATS and the hub, and end their signing keys and tokens
     Revoke {
         name: DeviceId,
         #[command(flatten)]
@@ -67,7 +67,7 @@ pub async fn run(flags: &Flags, command: Command) -> Result<()> {
                 &out,
             )?;
             if !read_only {
-                keys::refresh_own(&context).await?;
+                keys::refresh_own(&context).await;
             }
             output::print(format_args!(
                 "operator {name}: wrote {}. Give them that folder, to run:\n\n  fleetctl context import FOLDER",
@@ -81,6 +81,12 @@ pub async fn run(flags: &Flags, command: Command) -> Result<()> {
                 "that is you; add another operator, and revoke this one with their credentials"
             );
             let bucket = revoke::member(&context, &Member::operator(&name)).await?;
+            for (id, terms) in tokens::list(&bucket).await? {
+                if terms.by.as_ref() == Some(&name) && terms.spent(unix_millis()).is_none() {
+                    tokens::revoke(&bucket, &id).await?;
+                    output::print(format_args!("token {id} revoked"))?;
+                }
+            }
             let all = bucket.signer().await?.into_iter().flat_map(|own| &own.trust.keys);
             let theirs: Vec<_> =
                 all.filter(|(_, holder)| **holder == name).map(|(key, _)| key.clone()).collect();

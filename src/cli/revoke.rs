@@ -6,8 +6,15 @@ use crate::control::bucket::Bucket;
 use crate::control::context::Context;
 use crate::control::identity::register::{Ledger, Member};
 use crate::control::identity::revocation;
+use crate::protocol::names::DeviceId;
 use crate::tunnel::gateway::Role;
 use anyhow::{Result, bail};
+
+pub fn warn_of_login(name: &DeviceId) {
+    output::note(format_args!(
+        "warning: no NATS login of {name} is in the register, so it keeps any that it has; change that on the server"
+    ));
+}
 
 pub async fn member(context: &Context, member: &Member) -> Result<Bucket> {
     let (folder, Member { role, name }) = (authority(context)?, member);
@@ -31,9 +38,7 @@ pub async fn member(context: &Context, member: &Member) -> Result<Bucket> {
     }
     match revocation::revoke(&context.target, &bucket, folder, member).await? {
         0 => {
-            output::note(format_args!(
-                "warning: no NATS login of {name} is in the register, so it keeps any that it has; change that on the server"
-            ));
+            warn_of_login(name);
             output::print(format_args!("{role} {name} revoked at the hub"))?
         }
         _ => output::print(format_args!("{role} {name} revoked"))?,

@@ -4,6 +4,7 @@ use super::confirm::Consent;
 use super::connection::Flags;
 use super::output::{self, Format, Table};
 use super::provision::{DeviceArgs, authority};
+use super::revoke;
 use crate::config::enroll::Enroll;
 use crate::control::bucket::{Bucket, unix_millis};
 use crate::control::bundle::{self, Bundle, CONFIG, Origin};
@@ -107,6 +108,7 @@ async fn create(context: &Context, bucket: &Bucket, args: CreateArgs) -> Result<
     );
     ensure!(wishes.labels.len() <= MAX_LABELS, "a device has at most {MAX_LABELS} labels");
     let terms = Terms {
+        by: signer::own(bucket).await?.holder().cloned(),
         uses: args.uses,
         expires: unix_millis().saturating_add(args.ttl.as_millis().try_into().unwrap_or(u64::MAX)),
         labels: std::mem::take(&mut wishes.labels),
@@ -132,8 +134,10 @@ async fn create(context: &Context, bucket: &Bucket, args: CreateArgs) -> Result<
         args.consent.require(
             online.map(|_| format!("{id} is online, and this shuts it out now.")).as_slice(),
         )?;
-        revocation::revoke(&context.target, bucket, folder, &Member::device(id)).await?;
-        output::note(format_args!("any earlier identity of {id} is revoked"));
+        match revocation::revoke(&context.target, bucket, folder, &Member::device(id)).await? {
+            0 => revoke::warn_of_login(id),
+            _ => output::note(format_args!("the earlier identity of {id} is revoked")),
+        }
     }
     let Enroll { url, token } = &enroll;
     tokens::create(bucket, &token.id, token.secret.expose(), terms).await?;
@@ -163,10 +167,10 @@ async fn list(bucket: &Bucket, format: Format) -> Result<()> {
     let expires = |terms: &Terms| clock::rfc3339(UNIX_EPOCH + Duration::from_millis(terms.expires));
     let status = |terms: &Terms| terms.spent(now).unwrap_or("valid");
     if format == Format::Json {
-        let one = |(id, terms): &(TokenId, Terms)| json!({ "id": id, "status": status(terms), "used": terms.used, "uses": terms.uses, "expires": expires(terms), "replace": terms.replace, "labels": terms.labels });
+        let one = |(id, terms): &(TokenId, Terms)| json!({ "id": id, "status": status(terms), "used": terms.used, "uses": terms.uses, "expires": expires(terms), "by": terms.by, "replace": terms.replace, "labels": terms.labels });
         return output::json(&all.iter().map(one).collect::<Vec<_>>());
     }
-    let mut table = Table::new(&["TOKEN", "STATUS", "USED", "EXPIRES", "REPLACES", "LABELS"]);
+    let mut table = Table::new(&["TOKEN", "STATUS", "USED", "EXPIRES", "BY", "REPLACES", "LABELS"]);
     for (id, terms) in &all {
         let labels = output::join(terms.labels.iter().map(|(key, value)| format!("{key}={value}")));
         table.row([
@@ -174,6 +178,7 @@ async fn list(bucket: &Bucket, format: Format) -> Result<()> {
             status(terms).into(),
             format!("{}/{}", terms.used, terms.uses),
             expires(terms),
+            output::join(&terms.by),
             output::join(&terms.replace),
             labels,
         ]);

@@ -5,6 +5,7 @@ use super::TomlWriter;
 use super::document::{Node, Place, Problem, Table, parse_toml};
 use crate::net::address::{HostPort, HttpsUrl};
 use crate::protocol::enroll::{Admission, Token};
+use crate::protocol::labels::MAX_LABELS;
 use crate::protocol::names::DeviceId;
 use crate::protocol::signature::PublicKey;
 use crate::sys::secret::Secrets;
@@ -72,14 +73,14 @@ impl Receipt {
         }
     }
 
-    /// `has_login` is whether the config has credentials of its own.
-    pub fn layer(&self, folder: &Path, has_login: bool) -> Result<Node, Problem> {
+    /// What goes under `config`.
+    pub(super) fn layer(&self, folder: &Path, config: &Table<'_>) -> Result<Node, Problem> {
         let (Self { url, root, admission }, mut out) = (self, TomlWriter::new(Secrets::Included));
         out.section("agent");
         out.text("fleet", &admission.fleet);
         out.section("nats");
         out.list("urls", &admission.nats_urls);
-        if admission.nats_jwt.is_some() && !has_login {
+        if admission.nats_jwt.is_some() && config.get("credentials").is_none() {
             out.section("nats.tls");
             out.path("ca", &folder.join(CA));
             out.section("credentials");
@@ -91,7 +92,8 @@ impl Receipt {
         out.text("url", url);
         out.path("identity", &folder.join(IDENTITY));
         out.section("labels");
-        admission.labels.iter().for_each(|(key, value)| out.text(key, value));
+        let room = MAX_LABELS.saturating_sub(config.section("labels").entries().count());
+        admission.labels.iter().take(room).for_each(|(key, value)| out.text(key, value));
         parse_toml(&folder.join(RECEIPT), &out.finish())
     }
 }

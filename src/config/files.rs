@@ -72,18 +72,20 @@ impl Source {
         }
         let root = reader.root(&merged).map();
         let enroll = root.get("enroll").map(|field| Enroll::read(&field.map()));
-        // The section may be taken out once it has served.
+        // The section may be taken out once it has served. A bundle's own identity supersedes it.
+        let own_identity = root.section("tunnel").get("identity");
         let mut receipt = None;
-        if enroll.is_some() || root.section("nats").get("urls").is_none() {
+        if enroll.is_some() || own_identity.is_none() {
             let agent = root.section("agent");
             if let Some(id) = validate::device_id(&agent) {
                 let folder = enroll::folder(&validate::state_dir(&agent), &id);
                 let found = Receipt::read(&folder)
                     .or_else(|problem| if enroll.is_some() { Err(problem) } else { Ok(None) })?;
-                receipt = found
-                    .map(|found| found.layer(&folder, root.get("credentials").is_some()))
-                    .transpose()?;
+                receipt = found.map(|found| found.layer(&folder, &root)).transpose()?;
             }
+        }
+        if let Some(field) = own_identity.filter(|_| enroll.is_some()) {
+            field.fail::<()>("[enroll] gives the device its identity; remove this, and any [credentials] that came with it");
         }
         let pending = enroll.filter(|_| receipt.is_none());
         let stand_in = pending

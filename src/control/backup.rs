@@ -118,6 +118,11 @@ impl Backup {
         }
     }
 
+    /// Whether it has only what the hub and `fleetctl` put back on a wiped server by themselves.
+    pub fn is_hollow(&self) -> bool {
+        self.keys.keys().all(|key| is_merged(key) && tokens::id_of(key).is_none())
+    }
+
     pub fn read(bytes: &[u8]) -> Result<Self, String> {
         let backup = Self::decode(crate::sys::text::decode(bytes).as_bytes())
             .map_err(|cause| format!("the backup {cause}"))?;

@@ -11,6 +11,8 @@ use std::str::FromStr;
 pub const ENROLL: &str = "/enroll";
 /// Takes a device's certificate in DER, and gives a new one for the same key in PEM.
 pub const RENEW: &str = "/renew";
+/// The refusal after which a device makes new keys.
+pub const KEYS_REVOKED: &str = "these keys were revoked";
 pub const MAX_BYTES: usize = 64 * 1024;
 /// Of the SHA-256 of the authority's certificate.
 pub const PIN_DIGITS: usize = 32;

@@ -6,6 +6,7 @@ use super::stored::Stored;
 use data_encoding::BASE64;
 use ring::signature::{ED25519, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use std::collections::BTreeMap;
 
 pub const HEADER: &str = "Fleet-Signature";
@@ -29,6 +30,24 @@ pub struct Trust {
     pub keys: BTreeMap<PublicKey, DeviceId>,
 }
 
+impl Trust {
+    /// Refuses a value that no later one could outrank. The limit rises with each change of keys, so
+    /// whoever withdraws a stolen key has room above all that it signed.
+    pub fn check_generations(&self, body: &[u8]) -> Result<(), Forged> {
+        const CENTURY: u64 = 100 * 365 * 86_400_000;
+        // The only large numbers in a signed value are generations.
+        fn highest(value: &Value) -> u64 {
+            match value {
+                Value::Object(fields) => fields.values().map(highest).max().unwrap_or(0),
+                other => other.as_u64().unwrap_or(0),
+            }
+        }
+        let is_near = highest(&serde_json::from_slice(body).unwrap_or_default())
+            <= self.generation.saturating_add(CENTURY);
+        is_near.then_some(()).ok_or(Forged::Ahead)
+    }
+}
+
 impl Stored for Trust {
     const MAX_BYTES: usize = 32 * 1024;
 }
@@ -41,6 +60,8 @@ pub enum Forged {
     Stranger(String),
     #[error("was altered, or was signed for another key, device or fleet")]
     Altered,
+    #[error("has a generation that is over a century ahead")]
+    Ahead,
 }
 
 /// A body, and where it claims to belong.

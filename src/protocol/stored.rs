@@ -18,7 +18,7 @@ pub enum Unreadable {
     Newer(String),
     #[error("is damaged ({0})")]
     Damaged(String),
-    #[error("{0}; if you know it to be right, `fleetctl key adopt` signs it")]
+    #[error("{0}; see `fleetctl key adopt`")]
     Forged(super::signature::Forged),
 }
 

@@ -35,6 +35,22 @@ fn every_file_with_a_secret_is_private_and_daily_work_needs_no_offline_key() {
         "refuses none",
     );
     site.ctl(&["operator", "add", "eve", "--out", &site.dir.join("eve")]).fails(1, "--root-key");
+
+    // A lost signing key is replaced without dropping any other, or the root.
+    std::fs::remove_file(site.key("signing.key")).unwrap();
+    site.ctl(&["init", &site.key(""), "--host", "127.0.0.1"]).fails(1, "key add admin");
+    site.ctl(&[
+        "key",
+        "add",
+        "admin",
+        "--out",
+        &site.key("signing.key"),
+        "--root-key",
+        &site.dir.join("safe/root.nk"),
+    ])
+    .ok();
+    assert_has(&site.ctl(&["key", "adopt"]).ok(), "signed already");
+    site.ctl(&["ping", "a"]).ok();
 }
 
 #[test]
@@ -97,6 +113,11 @@ fn an_old_backup_on_a_wiped_server_lifts_no_revocation_and_revives_no_token() {
     std::fs::remove_dir_all(site.key("nats-data")).unwrap();
     site.start_nats(0);
     assert!(site.login(&creds).is_some());
+    wait_until("the hub to refill the bucket", || {
+        site.ctl(&["token", "list"]).code == Some(0)
+            && !site.admin().get("revoked").payload.is_empty()
+    });
+    site.ctl(&["backup", &backup]).fails(1, "nothing stored");
     site.ctl(&["restore", &backup]).ok();
     assert!(site.login(&creds).is_none());
     Agent::start(&site.joining("b", &token)).wait_condition("the token is revoked");
@@ -115,11 +136,13 @@ fn a_colleague_works_with_their_own_keys_until_revoked() {
     assert_has(&eve(&["ping", "a"]).ok(), "signed by eve");
     assert_has(&eve(&["get", "tunnels"]).ok(), "echo");
     Agent::start(&site.joining("b", eve(&["token", "create"]).ok().trim())).wait_ready();
+    let parting = eve(&["token", "create"]).ok();
     eve(&["device", "revoke", "a"]).fails(1, "no authority");
 
     site.ctl(&["operator", "revoke", "admin"]).fails(1, "that is you");
     assert_has(&site.ctl(&["operator", "revoke", "eve", "--yes"]).ok(), "withdrawn");
     eve(&["get", "devices"]).fails(1, "rejected the credentials");
+    Agent::start(&site.joining("c", parting.trim())).wait_condition("the token is revoked");
     wait_until("the hub to refuse", || {
         eve(&["get", "tunnels"]).err.contains("operator eve is revoked")
     });

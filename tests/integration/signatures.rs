@@ -236,3 +236,55 @@ fn a_command_cannot_be_forged_replayed_redirected_or_run_late() {
     fleet.nats.wait_status("a", "stopped");
     fleet.hub.ctl(&["ping", "a"]).fails(1, "a is stopped");
 }
+
+#[test]
+fn a_stolen_key_cannot_date_a_container_beyond_deleting() {
+    let (fleet, podman) = (Open::start(), Podman::serving());
+    let (hub, attacker, id) = (&fleet.hub, &fleet.attacker, format!("a-{}", podman.mark));
+    let device = Agent::start(
+        &config(
+            &id,
+            &fleet.nats.url(),
+            &format!("{}\n[runtime]\nsocket = {:?}", fleet.trust(), podman.socket()),
+        )
+        .replace("= false", "= true"),
+    );
+    fleet.nats.wait_status(&id, "online");
+    hub.ctl(&[
+        "apply",
+        "--wait",
+        "-f",
+        &hub.dir.write("a.toml", manifest("miner", &script("run", "exec sleep 999"))),
+    ])
+    .ok();
+    let json = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap();
+    let stolen = nkeys::KeyPair::from_seed(
+        json(hub.dir.read("keys/signing.key").as_bytes())["seed"].as_str().unwrap(),
+    )
+    .unwrap();
+    let mut plan = json(&attacker.get("plan").payload);
+    let mut date = |generation: u64| {
+        plan["deployments"]["miner"]["generation"] = generation.into();
+        let bytes =
+            stolen.sign(format!("fleet-signature-1\ndefault\nplan\n{plan}").as_bytes()).unwrap();
+        attacker.put(
+            "plan",
+            Some(&format!("{} {}", stolen.public_key(), data_encoding::BASE64.encode(&bytes))),
+            plan.to_string(),
+        );
+    };
+    date(u64::MAX);
+    device.wait_condition("over a century ahead");
+    let limit = json(&attacker.get("trust").payload)["generation"].as_u64().unwrap()
+        + 100 * 365 * 86_400_000;
+    date(limit);
+    fleet.nats.wait_device(&id, "the latest that it takes", |device| {
+        device["workloads"][0]["gen"] == limit
+    });
+
+    let new = hub.dir.join("new.key");
+    hub.ctl(&["key", "add", "second", "--out", &new]).ok();
+    hub.ctl(&["key", "withdraw", "admin", "--yes", "--signing-key", &new]).ok();
+    hub.ctl(&["delete", "deployment", "miner", "--yes", "--wait", "--signing-key", &new]).ok();
+    assert_eq!(podman.running(&id), []);
+}

@@ -33,6 +33,8 @@ pub async fn keep_trying(config: &Config, settings: &Enroll, status: &Status) {
         status.pulse(Instant::now() + delay);
         sleep(delay).await;
     }
+    // Nothing runs that could be wedged until the agent proper starts, which a bad edit may put off.
+    status.pulse(Instant::now() + Duration::from_hours(24 * 365));
     status.set(Code::EnrollFailed, None);
     status.event(
         Level::Info,
@@ -75,9 +77,16 @@ impl Args {
         let path =
             if main.exists() { main.with_file_name("config.d/enroll.toml") } else { main.into() };
         let folder = path.parent().unwrap_or(main);
+        let (before, write) =
+            (std::fs::read(&path), |content: &[u8]| atomic::write(&path, content, atomic::PRIVATE));
         std::fs::create_dir_all(folder)
-            .and_then(|()| atomic::write(&path, out.finish().as_bytes(), atomic::PRIVATE))
-            .map_err(at(&path))
+            .and_then(|()| write(out.finish().as_bytes()))
+            .map_err(at(&path))?;
+        // A config that the agent can't start from must not be left behind.
+        source.load().map(drop).map_err(|problems| {
+            let _ = before.map_or_else(|_| std::fs::remove_file(&path), |before| write(&before));
+            io::Error::other(problems)
+        })
     }
 }
 

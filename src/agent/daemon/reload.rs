@@ -30,11 +30,6 @@ impl Reloader {
         Ok((Self { source, status, accepted }, config))
     }
 
-    pub fn read_again(&mut self) -> Result<Config, Problems> {
-        self.accepted = self.source.stamp();
-        self.source.load()
-    }
-
     /// Resolves when the files are worth reading again.
     pub async fn due(&self) {
         loop {

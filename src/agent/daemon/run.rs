@@ -31,7 +31,10 @@ pub async fn until_stopped(
         if let Some(settings) = config.enroll.clone() {
             let live = watch::Sender::new(Arc::new(config.clone()));
             next = tokio::select! {
-                () = Box::pin(join::keep_trying(&config, &settings, &status)) => Some(daemon.reloader.read_again()?),
+                () = Box::pin(join::keep_trying(&config, &settings, &status)) => match daemon.reloader.reload(&config) {
+                    None => daemon.supervise(&live).await,
+                    enrolled => enrolled,
+                },
                 next = daemon.supervise(&live) => next,
             };
             continue;

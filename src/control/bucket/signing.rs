@@ -94,7 +94,7 @@ impl Bucket {
     }
 
     /// Publishes the signer's list of keys, unless the server has that or a later one.
-    async fn offer_trust(&self, signer: &Signer) -> Result<(), Error> {
+    pub async fn offer_trust(&self, signer: &Signer) -> Result<(), Error> {
         let stored = self.read(Key::Trust).await?;
         if !stored
             .as_ref()

@@ -28,6 +28,8 @@ pub const HUB_CONTEXT: &str = "hub.toml";
 pub const SYSTEM_CREDS: &str = "system.creds";
 pub const OPERATOR_CREDS: &str = "operator.creds";
 const HUB_CREDS: &str = "hub.creds";
+/// The root's public key, for `[trust] root_keys`.
+const ROOT: &str = "root.pub";
 const NATS_ROOT: &str = "offline/nats-root.nk";
 
 pub struct Layout {
@@ -100,18 +102,23 @@ pub fn init(folder: &Path, layout: &Layout, own_nats: bool) -> Result<Vec<String
     }
     let mut filler = Filler::new(folder)?;
     Authority::init(&mut filler, &layout.hosts)?;
-    // What a key has signed shows that the key is kept elsewhere, not that one is needed.
-    if !folder.join(SIGNING_KEY).exists() {
-        if folder.join(ACCOUNTS).exists() && !folder.join(ROOT_KEY).exists() {
-            bail!(
-                "{SIGNING_KEY} is missing, and making another needs {ROOT_KEY}; put that back in {}",
-                folder.display()
-            );
+    // A second first key would come with a list that drops all others.
+    if !folder.join(ROOT).exists() {
+        if !folder.join(SIGNING_KEY).exists() {
+            filler.ensure(ROOT_KEY, PRIVATE, || seed(KeyPair::new_operator()))?;
         }
-        filler.ensure(ROOT_KEY, PRIVATE, || seed(KeyPair::new_operator()))?;
         filler.ensure(SIGNING_KEY, PRIVATE, || {
             Signer::first(&layout.fleet, &read_key(&folder.join(ROOT_KEY))?)?.file()
         })?;
+        filler.ensure(ROOT, PUBLIC, || {
+            Signer::read(&folder.join(SIGNING_KEY)).map(|own| format!("{}\n", own.root))
+        })?;
+    } else if !folder.join(SIGNING_KEY).exists() {
+        let path = folder.join(SIGNING_KEY);
+        bail!(
+            "{0} is missing; put it back, or make another with `fleetctl key add {ADMIN} --out {0}`",
+            path.display()
+        );
     }
     if !own_nats {
         nats(&mut filler, layout)?;

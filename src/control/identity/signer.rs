@@ -8,7 +8,7 @@ use crate::protocol::names::{DeviceId, FleetName};
 use crate::protocol::signature::{Forged, PublicKey, Statement, Trust};
 use crate::protocol::stored::{Stored, next_generation};
 use crate::sys::text;
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use nkeys::KeyPair;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
@@ -131,7 +131,8 @@ impl Signer {
     pub fn verify(&self, key: &Key, value: &Revision) -> Result<PublicKey, Forged> {
         let statement =
             Statement { fleet: &self.fleet, place: &key.to_string(), body: &value.bytes };
-        statement.verify(value.signature(), &|key| self.trust.keys.contains_key(key))
+        let key = statement.verify(value.signature(), &|key| self.trust.keys.contains_key(key))?;
+        self.trust.check_generations(&value.bytes).map(|()| key)
     }
 }
 
@@ -183,7 +184,23 @@ async fn amend(
     key: KeyPair,
     change: impl Fn(&mut Trust),
 ) -> Result<Signer> {
-    let mut current = own(bucket).await?.clone();
+    let mut current = match own(bucket).await {
+        Ok(own) => own.clone(),
+        // With the root and the server's list, a lost signing key can be replaced.
+        Err(error) => {
+            let charter =
+                bucket.read(Key::Trust).await?.and_then(|found| found.charter()).context(error)?;
+            let mut blank = Signer {
+                fleet: bucket.fleet.clone(),
+                key: key.clone(),
+                root: public(root)?,
+                charter: charter.clone(),
+                trust: Trust::default(),
+            };
+            ensure!(blank.learn(charter), "that root key did not sign the server's list of keys");
+            blank
+        }
+    };
     ensure!(public(root)? == current.root, "that is not this fleet's root key");
     loop {
         let stored = bucket.read(Key::Trust).await?;
@@ -203,30 +220,22 @@ pub async fn add(bucket: &Bucket, root: &KeyPair, holder: &DeviceId) -> Result<S
     amend(bucket, root, key, |trust| drop(trust.keys.insert(new.clone(), holder.clone()))).await
 }
 
-/// Signs again what these keys signed, before and after they go, so that no device is left without a
-/// plan. Gives the bucket's own signer under the new record.
-pub async fn withdraw(bucket: &Bucket, root: &KeyPair, keys: &[PublicKey]) -> Result<Signer> {
+/// Signs `vouched` again before the keys go, so that no device is left without a plan. What they
+/// have signed since is left to be refused, as nobody has looked at it.
+pub async fn withdraw(
+    bucket: &Bucket,
+    root: &KeyPair,
+    keys: &[PublicKey],
+    vouched: &[Signed],
+) -> Result<()> {
     let signer = own(bucket).await?;
-    if keys.contains(&public(&signer.key)?) {
-        return Err(anyhow!(
-            "that is the key in use; add another, and withdraw this one with that"
-        ));
-    }
+    ensure!(
+        !keys.contains(&public(&signer.key)?),
+        "that is the key in use; add another, and withdraw this one with that"
+    );
     ensure!(public(root)? == signer.root, "that is not this fleet's root key");
-    let theirs = async || {
-        Ok::<_, Error>(
-            audit(bucket)
-                .await?
-                .into_iter()
-                .filter(|one| one.by.as_ref().is_ok_and(|by| keys.contains(by)))
-                .collect::<Vec<_>>(),
-        )
-    };
-    sign_again(bucket, &theirs().await?).await?;
-    let next = amend(bucket, root, signer.key.clone(), |trust| {
-        trust.keys.retain(|key, _| !keys.contains(key))
-    })
-    .await?;
-    sign_again(bucket, &theirs().await?).await?;
-    Ok(next)
+    sign_again(bucket, vouched).await?;
+    amend(bucket, root, signer.key.clone(), |trust| trust.keys.retain(|key, _| !keys.contains(key)))
+        .await
+        .map(drop)
 }

@@ -6,7 +6,7 @@ use super::revocation::Revoked;
 use crate::control::Error;
 use crate::control::bucket::{Bucket, for_each, unix_millis};
 use crate::protocol::FORMAT;
-use crate::protocol::enroll::{Application, TokenId};
+use crate::protocol::enroll::{Application, KEYS_REVOKED, TokenId};
 use crate::protocol::labels::Labels;
 use crate::protocol::names::DeviceId;
 use crate::protocol::stored::Stored;
@@ -22,6 +22,8 @@ const PREFIX: &str = "token.";
 pub struct Terms {
     pub v: u32,
     pub sha256: String,
+    /// The holder of the signing key that it was made with.
+    pub by: Option<DeviceId>,
     pub uses: u32,
     pub used: u32,
     /// In Unix milliseconds, by the hub's clock.
@@ -140,7 +142,7 @@ pub async fn redeem(
     let known = bucket.get::<Identities>(member.key()).await?.unwrap_or_default();
     match (own(&known), &terms.replace) {
         (Some(holder), _) if revoked.covers(&member, holder.generation) => {
-            return refused("these keys were revoked; `fleet-agent enroll --again` makes new ones");
+            return refused(KEYS_REVOKED);
         }
         (Some(holder), _) => return Ok((holder, terms)),
         (None, Some(other)) if !replaces => {
