@@ -61,11 +61,13 @@ fn a_revoked_device_stays_out_across_restarts_and_keeps_its_workloads() {
         format!("{}[runtime]\nsocket = {:?}", QUICK.replace("false", "true"), podman.socket());
     let (mut stolen, _other) = (site.add(&id, &settings, &[]), site.add("other", QUICK, &[]));
     site.ctl(&["secret", "set", "page", "--device", &id, "its own"]).ok();
-    let file = site
-        .dir
-        .write("web.toml", manifest("web", &(web(port, "$PAGE") + "secrets = { PAGE = 'page' }")));
+    site.ctl(&["secret", "set", "shared", " and ours"]).ok();
+    // More than a device may itself send at once.
+    site.dir.write("large", "x".repeat(300_000));
+    let more = "secrets = { PAGE = 'page', SHARED = 'shared' }\nfiles = { '/large' = 'large' }";
+    let file = site.dir.write("web.toml", manifest("web", &(web(port, "$PAGE$SHARED") + more)));
     site.ctl(&["apply", "--wait", "-f", &file]).ok();
-    wait_page(port, "its own");
+    wait_page(port, "its own and ours");
     let (running, creds) = (podman.running(&id), stolen.dir.join("nats.creds"));
     assert!(site.login(&creds).is_some() && has_tunnel(&site, &id));
 
