@@ -254,7 +254,12 @@ fn the_install_page_leads_to_a_row_and_the_fleet_works_from_there() {
         ssh-keygen -q -N '' -t ed25519 -f /root/.ssh/id_ed25519; install -D /root/.ssh/id_ed25519.pub /home/pi/.ssh/authorized_keys
         ssh-keyscan raspberrypi.local > /root/.ssh/known_hosts; mkdir /root/release; cp /dist/*.deb /root/release",
     );
-    let said = machine.sh(&format!("cd /root/release\n{}", blocks.nth(1).unwrap()));
+    let (servers, device) = blocks.nth(1).unwrap().rsplit_once("\n\n").unwrap();
+    machine.sh(&format!("cd /root/release\n{servers}"));
+    wait_until("both services", || {
+        machine.sh("journalctl -u fleet-hub").contains("connected to NATS")
+    });
+    let said = machine.sh(&format!("cd /root/release\n{device}"));
     assert!(
         said.lines().last().unwrap().split_whitespace().take(2).eq(["till-07", "online"]),
         "{said}"
