@@ -195,7 +195,7 @@ pub async fn upload(
                 Some(0) => return Ok(send.send_data(Chunk::default(), true)?),
                 Some(length) => length,
             };
-            chunk.held = Some((permit, unsent.clone()));
+            chunk.held = Some((Some(permit), unsent.clone()));
             send.send_data(chunk, false)?;
             counters.iter().for_each(|counter| _ = counter.inc_by(length as u64));
             let now = Instant::now();
@@ -231,7 +231,8 @@ async fn wait_for_room(
     }
 }
 
-async fn drained(chunks: &Arc<()>) {
+/// Waits for `h2` to write the chunks that carry this mark.
+pub async fn drained(chunks: &Arc<()>) {
     let deadline = Instant::now() + LAST_WORDS;
     while Arc::strong_count(chunks) > 1 && Instant::now() < deadline {
         sleep(Duration::from_millis(2)).await;

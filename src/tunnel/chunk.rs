@@ -21,7 +21,7 @@ pub struct Chunk {
     pub bytes: Vec<u8>,
     sent: usize,
     /// Let go once `h2` has written it: its share of the connection's budget, and its stream's mark.
-    pub held: Option<(OwnedSemaphorePermit, Arc<()>)>,
+    pub held: Option<(Option<OwnedSemaphorePermit>, Arc<()>)>,
 }
 
 impl Chunk {

@@ -155,12 +155,18 @@ fn a_reset_arrives_as_one_after_what_came_before_it() {
         stream.read_exact(&mut [0])?;
         stream.write_all(b"half an answer").map(|()| reset(stream))
     }));
-    for port in ways.ports {
+    let ask = |port: u16| {
         let (mut stream, mut answer) = (visit(port), Vec::new());
         stream.write_all(b"?").unwrap();
         assert_eq!(stream.read_to_end(&mut answer).unwrap_err().kind(), ErrorKind::ConnectionReset);
         assert_eq!(answer, b"half an answer");
-    }
+    };
+    // Under load, the answer and the reset reach the gateway together.
+    thread::scope(|scope| {
+        for port in ways.ports.repeat(12) {
+            scope.spawn(move || (0..20).for_each(|_| ask(port)));
+        }
+    });
 }
 
 #[test]

@@ -4,12 +4,14 @@ use super::peer::{self, Peer};
 use super::sessions::Session;
 use super::{Gateway, Link};
 use crate::protocol::names::{DeviceId, TargetName};
+use crate::tunnel::backlog::Backlog;
 use crate::tunnel::carry::{self, Break, Local, Traffic};
 use crate::tunnel::chunk::Chunk;
 use crate::tunnel::wire::{self, Refusal, tuned};
 use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
 use hyper::http::{Method, Request, Response, StatusCode};
+use prometheus_client::metrics::counter::Counter;
 use std::fmt::Display;
 use std::io;
 use std::net::SocketAddr;
@@ -132,12 +134,11 @@ impl Gateway {
             let _seat = take_seat(&session)?;
             let ((send, answer), traffic) =
                 (session.open(&target)?, [&session.traffic, &visit.traffic]);
-            let up =
-                carry::download(body, Onward(send), &self.backlog, traffic.map(|one| &one.sent));
+            let up = pass_on(body, send, &self.backlog, traffic.map(|one| &one.sent));
             let down = async {
                 let answer = answer.await?;
-                let back = Onward(respond.send_response(Response::new(()), false)?);
-                carry::download(answer, back, &self.backlog, traffic.map(|one| &one.received)).await
+                let back = respond.send_response(Response::new(()), false)?;
+                pass_on(answer, back, &self.backlog, traffic.map(|one| &one.received)).await
             };
             // A write that fails here is a reset at the far end.
             let far = |cause| if matches!(cause, Break::Local(_)) { Break::Remote } else { cause };
@@ -182,8 +183,23 @@ pub(super) async fn host(gateway: &Arc<Gateway>, link: Link, peer: Peer, address
     }
 }
 
-/// A stream to write on.
-struct Onward(SendStream<Chunk>);
+async fn pass_on(
+    from: RecvStream,
+    to: SendStream<Chunk>,
+    backlog: &Backlog,
+    counters: [&Counter; 2],
+) -> Result<(), Break> {
+    let mut onward = Onward(to, Arc::default());
+    let outcome = carry::download(from, &mut onward, backlog, counters).await;
+    if matches!(outcome, Err(Break::Remote)) {
+        // Dropping the stream resets it, which would overtake what came before the break.
+        Box::pin(carry::drained(&onward.1)).await;
+    }
+    outcome
+}
+
+/// A stream to write on, and the mark of its chunks.
+struct Onward(SendStream<Chunk>, Arc<()>);
 
 fn reset<T>(_: T) -> io::Error {
     io::ErrorKind::ConnectionReset.into()
@@ -196,9 +212,9 @@ impl AsyncWrite for Onward {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let count = ready!(carry::poll_room(&mut self.0, cx)).map_err(reset)?.min(bytes.len());
-        Poll::Ready(
-            self.0.send_data(bytes[..count].to_vec().into(), false).map(|()| count).map_err(reset),
-        )
+        let mut chunk = Chunk::from(bytes[..count].to_vec());
+        chunk.held = Some((None, self.1.clone()));
+        Poll::Ready(self.0.send_data(chunk, false).map(|()| count).map_err(reset))
     }
 
     /// There is nothing to flush, but this is when a reset would go unnoticed.
