@@ -76,11 +76,9 @@ impl Commands {
             // A session is named as a device is, so it is safe in a subject.
             let Some(session) = subjects::sender(&message.subject) else { continue };
             let place = subjects::command(&config.fleet, &config.device_id, session.as_str());
-            if matches!(self.guard.admit(&place, &message), Err(Forged::Stranger(_))) {
-                self.look_up_keys(&client).await;
-            }
             let reply = self
-                .answer(&session, &place, &message)
+                .answer(&client, &session, &place, &message)
+                .await
                 .unwrap_or_else(|cause| self.refuse(format!("the command {cause}")));
             let subject = subjects::reply(&config.fleet, &config.device_id, session.as_str());
             client.publish(subject, serde_json::to_vec(&reply).ok()?.into()).await.ok()?;
@@ -97,8 +95,9 @@ impl Commands {
         }
     }
 
-    fn answer(
+    async fn answer(
         &mut self,
+        client: &Client,
         session: &DeviceId,
         place: &str,
         message: &Message,
@@ -106,7 +105,12 @@ impl Commands {
         if message.payload.len() > MAX_BYTES {
             return Err("is too large".into());
         }
-        let signer = self.guard.admit(place, message).map_err(|cause| cause.to_string())?;
+        let mut admitted = self.guard.admit(place, message);
+        if matches!(admitted, Err(Forged::Stranger(_))) {
+            self.look_up_keys(client).await;
+            admitted = self.guard.admit(place, message);
+        }
+        let signer = admitted.map_err(|cause| cause.to_string())?;
         match serde_json::from_slice(&message.payload) {
             Ok(Request::Open { v: FORMAT, within_ms }) => {
                 let nonce = random::token::<16>().map_err(|error| error.to_string())?;

@@ -2,7 +2,7 @@
 
 use super::{LiveConfig, Status};
 use crate::config::{Config, Stamp};
-use crate::net::backoff::Backoff;
+use crate::net::backoff::{REDIAL, REDIAL_REJECTED};
 use crate::net::expiry;
 use crate::net::nats::{ConnectError, Dial, Fault, Notice, Session};
 use crate::protocol::condition::Code;
@@ -12,12 +12,6 @@ use std::convert::Infallible;
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
-
-const RETRY: Backoff = Backoff { first: Duration::from_millis(500), cap: Duration::from_secs(30) };
-
-/// A server that said no will say no again, so a revoked fleet must not hammer it.
-const RETRY_REJECTED: Backoff =
-    Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(5) };
 
 /// A connection that ends sooner counts as a failure, so a flapping link backs off too.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
@@ -86,14 +80,14 @@ impl Link<'_> {
                     if started.elapsed() > STABLE_AFTER {
                         (failures, rejections) = (0, 0);
                     }
-                    (RETRY, &mut failures)
+                    (REDIAL, &mut failures)
                 }
                 Err(error) => {
                     self.status.counters().connect_failures.inc();
                     self.report(Some(&error));
                     match error.fault {
-                        Fault::AuthRejected => (RETRY_REJECTED, &mut rejections),
-                        _ => (RETRY, &mut failures),
+                        Fault::AuthRejected => (REDIAL_REJECTED, &mut rejections),
+                        _ => (REDIAL, &mut failures),
                     }
                 }
             };
@@ -184,6 +178,6 @@ mod tests {
 
     #[test]
     fn a_rejected_device_ends_up_waiting_minutes() {
-        assert!(RETRY_REJECTED.delay(8) >= Duration::from_secs(150));
+        assert!(REDIAL_REJECTED.delay(8) >= Duration::from_secs(150));
     }
 }

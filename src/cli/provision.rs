@@ -108,7 +108,7 @@ impl PackageArgs {
 /// Fails if another machine would be sent to look for NATS on itself.
 pub fn check_reachable(context: &Context, wishes: &Wishes) -> Result<()> {
     let is_local = |url: &NatsUrl| {
-        let host = url.address().host().trim_matches(['[', ']']);
+        let host = url.place().host;
         host == "localhost"
             || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
     };

@@ -5,7 +5,7 @@ use crate::agent::{Status, enroll::enroll};
 use crate::config::enroll::{self, Enroll};
 use crate::config::{Config, Source, TomlWriter};
 use crate::net::address::HttpsUrl;
-use crate::net::backoff::Backoff;
+use crate::net::backoff::{REDIAL, REDIAL_REJECTED};
 use crate::protocol::condition::Code;
 use crate::protocol::enroll::Token;
 use crate::protocol::event::Level;
@@ -18,18 +18,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
-const RETRY: Backoff = Backoff { first: Duration::from_millis(500), cap: Duration::from_secs(30) };
-const RETRY_REFUSED: Backoff =
-    Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(5) };
-
 /// Tries until it works.
 pub async fn keep_trying(config: &Config, settings: &Enroll, status: &Status) {
     for failures in 0u32.. {
-        status.pulse(Instant::now() + RETRY.cap);
+        status.pulse(Instant::now() + REDIAL.cap);
         let Err(error) = enroll(config, settings).await else { break };
         status.set(Code::EnrollFailed, Some(error.to_string()));
         let delay =
-            if error.fault == Fault::Rejected { RETRY_REFUSED } else { RETRY }.delay(failures);
+            if error.fault == Fault::Rejected { REDIAL_REJECTED } else { REDIAL }.delay(failures);
         status.pulse(Instant::now() + delay);
         sleep(delay).await;
     }

@@ -34,7 +34,6 @@ pub struct Bucket {
     pub fleet: FleetName,
     target: Target,
     api: &'static str,
-    is_read_only: bool,
     signer: OnceCell<Option<Signer>>,
     /// Set once the server is known to have the keys that this operator's writes need.
     chartered: OnceCell<()>,
@@ -103,12 +102,15 @@ impl Bucket {
             fleet: name,
             target: target.clone(),
             api,
-            is_read_only: target.is_read_only(),
             signer: OnceCell::new(),
             chartered: OnceCell::new(),
             broken,
             _listener,
         })
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.api == jetstream::VIEW_API
     }
 
     pub fn client(&self) -> &Client {
@@ -168,7 +170,7 @@ impl Bucket {
     }
 
     pub async fn read(&self, key: impl Display) -> Result<Option<Revision>, Error> {
-        if self.is_read_only {
+        if self.is_read_only() {
             return self.read_directly(&key.to_string()).await;
         }
         let wanted = json!({ "last_by_subj": keys::subject(&self.fleet, key) });
@@ -238,7 +240,7 @@ impl Bucket {
         bytes: &[u8],
         headers: HeaderMap,
     ) -> Result<(), Error> {
-        if self.is_read_only {
+        if self.is_read_only() {
             return Err(Error::Refused("these credentials are read-only".into()));
         }
         let request = || Request::new().headers(headers.clone()).payload(bytes.to_vec().into());

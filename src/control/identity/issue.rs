@@ -3,7 +3,7 @@
 use super::accounts::Account;
 use super::init::OPERATOR_CREDS;
 use super::keyring::Keyring;
-use super::register::{Holder, Ledger, Member, read_local};
+use super::register::{Holder, Ledger, Member};
 use super::revocation::{self, Revoked};
 use super::signer::{self, SIGNING_KEY};
 use crate::config::tunnel::Access;
@@ -20,14 +20,6 @@ use anyhow::{Result, bail};
 use nkeys::KeyPair;
 use std::path::Path;
 
-async fn revocations(folder: &Path, bucket: Option<&Bucket>) -> Result<Revoked> {
-    let mut revoked: Revoked = read_local(&folder.join(revocation::FILE))?;
-    if let Some(bucket) = bucket {
-        revoked.exchange(bucket).await?;
-    }
-    Ok(revoked)
-}
-
 /// Gives the bundle, and how many other identities of that id are valid. Without the bucket, only the
 /// folder's register has it for now.
 pub async fn device(
@@ -40,7 +32,7 @@ pub async fn device(
         return Ok((Bundle::new(context, Origin::Issued(id), wishes, &Revoked::default())?, 0));
     };
     let (revoked, ledger, member) =
-        (revocations(folder, bucket).await?, Ledger::at(folder), Member::device(id));
+        (revocation::known(folder, bucket).await?, Ledger::at(folder), Member::device(id));
     let bundle = Bundle::new(context, Origin::Issued(id), wishes, &revoked)?;
     bundle.holder.iter().try_for_each(|holder| ledger.note(&member, holder.clone()))?;
     let all = match bucket {
@@ -58,8 +50,11 @@ pub async fn operator(
     name: &DeviceId,
     root: Option<&KeyPair>,
 ) -> Result<Vec<File>> {
-    let (revoked, ledger, member) =
-        (revocations(folder, Some(bucket)).await?, Ledger::at(folder), Member::operator(name));
+    let (revoked, ledger, member) = (
+        revocation::known(folder, Some(bucket)).await?,
+        Ledger::at(folder),
+        Member::operator(name),
+    );
     if revoked.valid(&member, &ledger.publish(bucket, &member).await?).next().is_some() {
         bail!(
             "there is an operator {name} already; `fleetctl operator revoke {name}` frees the name"

@@ -96,6 +96,15 @@ impl Revoked {
     }
 }
 
+/// The folder's list, exchanged with the server's if that can be reached.
+pub(super) async fn known(folder: &Path, bucket: Option<&Bucket>) -> Result<Revoked> {
+    let mut revoked: Revoked = read_local(&folder.join(FILE))?;
+    if let Some(bucket) = bucket {
+        revoked.exchange(bucket).await?;
+    }
+    Ok(revoked)
+}
+
 /// Saves it in the folder alone, where a hub that runs from there sees it without any server.
 pub fn revoke_locally(folder: &Path, member: &Member, all: &Identities) -> Result<()> {
     let mut revoked: Revoked = read_local(&folder.join(FILE))?;
@@ -118,8 +127,7 @@ pub async fn revoke(
 
 /// Brings the folder, the bucket and NATS' accounts up to all that the first two know.
 pub async fn spread(target: &Target, bucket: &Bucket, folder: &Path) -> Result<()> {
-    let mut revoked: Revoked = read_local(&folder.join(FILE))?;
-    revoked.exchange(bucket).await?;
+    let mut revoked = known(folder, Some(bucket)).await?;
     if revoked == Revoked::default() {
         return Ok(());
     }

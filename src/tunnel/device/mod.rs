@@ -10,7 +10,7 @@ use super::dial::{self, DialError, Fault};
 use super::{Traffic, wire};
 use crate::config::Stamp;
 use crate::config::tunnel::{Access, Keys};
-use crate::net::backoff::{Backoff, jitter};
+use crate::net::backoff::{REDIAL, REDIAL_REJECTED, jitter};
 use crate::net::certificate;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
@@ -22,9 +22,6 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-const RETRY: Backoff = Backoff { first: Duration::from_millis(500), cap: Duration::from_secs(30) };
-const RETRY_REJECTED: Backoff =
-    Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(5) };
 /// A connection that ends sooner counts as a failure, so a flapping link backs off too.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
 const RENEWAL_CHECK: Duration = Duration::from_hours(24);
@@ -145,8 +142,8 @@ impl Client {
                 return;
             }
             tell(News::Down(&error));
-            let delay =
-                if error.fault == Fault::Rejected { RETRY_REJECTED } else { RETRY }.delay(failures);
+            let delay = if error.fault == Fault::Rejected { REDIAL_REJECTED } else { REDIAL }
+                .delay(failures);
             failures = failures.saturating_add(1);
             tokio::select! {
                 () = sleep(delay) => {}
