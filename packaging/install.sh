@@ -24,6 +24,7 @@ if [ "$#" = 1 ]; then
         for unit in lib/systemd/system/*; do systemctl stop "${unit##*/}"; done
     fi
     files | while read -r file; do rm -f "$prefix/$file"; done
+    rm -rf "${prefix:?}/lib/$program"
     ! booted || systemctl daemon-reload
     exit 0
 fi

@@ -20,7 +20,7 @@ chroot "$root" sh -ec '
     export DEBIAN_FRONTEND=noninteractive
     apt-get update -qq
     apt-get install -y -qq --no-install-recommends systemd systemd-sysv dbus dbus-user-session libpam-systemd \
-        openssh-server sudo cloud-init curl procps podman runc catatonit netavark aardvark-dns iptables uidmap adduser
+        openssh-server sudo cloud-init curl procps podman runc catatonit netavark aardvark-dns iptables uidmap adduser strace
     cd /root && apt-get download -qq podman nats-server
     apt-get clean
     systemctl disable podman.socket podman.service podman-restart.service podman-auto-update.timer podman-auto-update.service

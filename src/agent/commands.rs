@@ -125,7 +125,7 @@ impl Commands {
                 match (self.nonces.spend(session, &nonce, Instant::now()), command) {
                     (false, _) => Err("was replayed, or came too late".into()),
                     (true, Command::Ping) => Ok(Reply::Pong {
-                        agent_version: env!("CARGO_PKG_VERSION").into(),
+                        agent_version: crate::sys::version().into(),
                         signer: signer.map(|name| name.to_string()),
                     }),
                 }

@@ -61,7 +61,7 @@ fn metrics(status: &Status) -> Registry {
     let labelled = Family::<[(&str, &str); 1], Gauge>::default;
 
     let build = labelled();
-    build.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
+    build.get_or_create(&[("version", crate::sys::version())]).set(1);
     registry.register("build_info", "The agent's version", build);
     let conditions = labelled();
     for code in Code::ALL {

@@ -168,7 +168,7 @@ impl<H: Host> Heartbeat<H> {
             v: FORMAT,
             device_id: config.device_id.clone(),
             labels: status.record.relabel(config.all_labels()),
-            agent_version: env!("CARGO_PKG_VERSION").into(),
+            agent_version: crate::sys::version().into(),
             instance: self.instance.clone(),
             interval_s: config.heartbeat_interval.as_secs_f64().ceil() as u32,
             state,
@@ -178,6 +178,7 @@ impl<H: Host> Heartbeat<H> {
             no_runtime: !config.runtime_enabled,
             plan_generation: status.plan_generation,
             workloads: status.workloads.values().cloned().collect(),
+            upgrade: status.upgrade.clone(),
             conditions: status.wire_conditions(),
         };
         info.shrink_to_fit();

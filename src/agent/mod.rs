@@ -10,10 +10,12 @@ pub mod host;
 mod link;
 mod plan;
 pub mod runtime;
+mod source;
 mod status;
 pub mod store;
 mod trust;
 mod tunnel;
+mod upgrade;
 mod workloads;
 
 pub use status::Status;
@@ -49,7 +51,7 @@ impl<H: Host, R: Runtime> Agent<H, R> {
     /// Works until `stop` resolves, then says goodbye, and lets the tunnel's visitors finish.
     pub async fn run(self, stop: impl Future<Output = ()>) {
         let Self { config, host, platform, status } = self;
-        let version = env!("CARGO_PKG_VERSION");
+        let version = crate::sys::version();
         status.event(Level::Info, "agent-started", format!("fleet-agent {version} started"));
         status.forget_workloads();
         let (orders, ordered) = watch::channel(workloads::Orders::new());
@@ -73,11 +75,17 @@ impl<H: Host, R: Runtime> Agent<H, R> {
         let follower = plan::Follower::new(
             config.clone(),
             status.clone(),
-            guard,
+            guard.clone(),
             orders,
             documents,
             &std::mem::take(&mut held),
         );
+        let courier = upgrade::Courier {
+            config: config.clone(),
+            status: status.clone(),
+            guard,
+            readings: follower.readings(),
+        };
         let (online, connection) = watch::channel(None);
         let heartbeat =
             heartbeat::Heartbeat::new(config.clone(), host, status.clone(), connection.clone());
@@ -91,6 +99,7 @@ impl<H: Host, R: Runtime> Agent<H, R> {
         tokio::select! {
             never = link::keep_up(config, status, online) => match never {},
             never = commands.run(connection.clone()) => match never {},
+            never = Box::pin(courier.run(connection.clone())) => match never {},
             never = follower.run(connection) => match never {},
             Some(never) = async { Some(supervisor?.run().await) } => match never {},
             _ = until_drained => {}

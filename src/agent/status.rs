@@ -6,6 +6,7 @@ use crate::protocol::condition::{Code, Condition};
 use crate::protocol::event::{Event, Level};
 use crate::protocol::names::{DeploymentName, PortName};
 use crate::protocol::record::DeviceRecord;
+use crate::protocol::upgrade::UpgradeStatus;
 use crate::protocol::workload::WorkloadStatus;
 use crate::sys::text;
 use crate::tunnel::device::Meters;
@@ -60,6 +61,7 @@ pub struct State {
     pub plan_generation: u64,
     pub record: DeviceRecord,
     pub workloads: BTreeMap<DeploymentName, WorkloadStatus>,
+    pub upgrade: Option<UpgradeStatus>,
     events: VecDeque<(Instant, Event)>,
 }
 
@@ -190,6 +192,12 @@ impl Status {
                 Some(status) => state.workloads.insert(name.clone(), status),
                 None => state.workloads.remove(name),
             };
+        });
+    }
+
+    pub fn set_upgrade(&self, upgrade: Option<UpgradeStatus>) {
+        self.0.state.send_if_modified(|state| {
+            std::mem::replace(&mut state.upgrade, upgrade) != state.upgrade
         });
     }
 

@@ -23,7 +23,7 @@ pub struct Guard {
     held: watch::Sender<Option<Held>>,
 }
 
-fn header(message: &Message) -> Option<&str> {
+pub fn header(message: &Message) -> Option<&str> {
     Some(message.headers.as_ref()?.get(HEADER)?.as_str())
 }
 

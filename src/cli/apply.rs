@@ -1,14 +1,16 @@
 //! `fleetctl apply`.
 
 use super::confirm::Consent;
-use super::{deployments, output, progress};
+use super::{deployments, output, progress, rollout};
 use crate::config::document::{Problem, Problems};
 use crate::control::census::Census;
 use crate::control::deploy::{self, Effect, Preview};
 use crate::control::manifest::{self, Manifest, Options};
+use crate::control::rollout::Manner;
 use crate::control::{Error, Target, registry, secrets};
 use crate::protocol::login::Login;
 use crate::protocol::names::DeploymentName;
+use crate::protocol::rollout::State;
 use crate::protocol::selector::Selector;
 use crate::protocol::spec::Container;
 use crate::sys::text::{self, MAX_FILE_BYTES};
@@ -36,14 +38,27 @@ pub struct Args {
     /// Ask this registry over plain HTTP, or without checking its certificate
     #[arg(long, value_name = "HOST[:PORT]")]
     insecure_registry: Vec<String>,
+    /// Have devices pull the images, and swap nothing until the next apply or `rollout resume`
+    #[arg(long, conflicts_with = "now")]
+    stage: bool,
+    /// Don't wait for devices' update windows
+    #[arg(long)]
+    now: bool,
     #[command(flatten)]
     wait: progress::Args,
     #[command(flatten)]
     consent: Consent,
+    #[command(flatten)]
+    rollout: rollout::Flags,
 }
 
 pub async fn run(target: &Target, args: Args) -> Result<()> {
     let mut manifests = read(&args)?;
+    let manner = Manner { stage: args.stage, now: args.now, ..args.rollout.manner()? };
+    // Waves from flags are the deployment's own from now on, as a selector is.
+    for Manifest { deployment, .. } in manifests.iter_mut().filter(|_| !args.rollout.no_waves) {
+        deployment.policy = manner.policy(&deployment.policy);
+    }
     manifests
         .iter()
         .flat_map(|one| &one.notes)
@@ -71,18 +86,33 @@ pub async fn run(target: &Target, args: Args) -> Result<()> {
         previews.push(deploy::preview(&mut census, manifest.deployment).await?);
     }
     if args.dry_run {
-        return previews.iter().try_for_each(show_dry_run);
+        let plan = deploy::foresee(&census, &previews, &manner)?;
+        return previews.iter().try_for_each(|one| {
+            show_dry_run(one).and_then(|()| rollout::show_first_wave(&census, &plan, &one.new.name))
+        });
     }
+    enact(&mut census, previews, &manner, "apply", args.consent, &args.wait).await
+}
+
+/// Asks if anything would be lost, writes the plan, and sees the change through.
+pub async fn enact(
+    census: &mut Census,
+    previews: Vec<Preview>,
+    manner: &Manner,
+    cause: &str,
+    consent: Consent,
+    wait: &progress::Args,
+) -> Result<()> {
     let losses = previews.iter().filter(|one| !one.lose.is_empty());
     let losses = losses
         .map(|one| format!("This removes {} from {}.", one.new.name, output::devices(&one.lose)));
-    args.consent.require(&losses.collect::<Vec<_>>())?;
-    deploy::apply(&mut census, &previews).await?;
-    previews.iter().try_for_each(show_applied)?;
+    consent.require(&losses.collect::<Vec<_>>())?;
+    deployments::note_lost_history(deploy::apply(census, &previews, manner, cause).await?);
+    previews.iter().try_for_each(|one| show_applied(census, one))?;
     let longest = previews.iter().map(|one| one.new.spec.probation()).max().unwrap_or_default();
     let names: Vec<_> = previews.into_iter().map(|one| one.new.name).collect();
     deployments::sweep(&census.bucket).await;
-    args.wait.run(&mut census, &names, longest).await
+    wait.see_through(census, names, longest).await
 }
 
 fn read(args: &Args) -> Result<Vec<Manifest>> {
@@ -211,14 +241,22 @@ fn remarks(preview: &Preview) -> Vec<String> {
     refusals.chain(idle).chain(nobody).collect()
 }
 
-fn show_applied(preview: &Preview) -> Result<()> {
+fn show_applied(census: &Census, preview: &Preview) -> Result<()> {
     let devices = output::count(preview.gain.len() + preview.keep.len(), "device");
+    let name = &preview.new.name;
+    let is_staged = census
+        .plan
+        .entry(name)
+        .and_then(|entry| entry.course())
+        .is_some_and(|course| course.state == State::Staged);
+    let effect = if is_staged { "staged" } else { effect(preview) };
     output::print(format_args!(
-        "deployment {} {}: spec {}, {devices}",
-        preview.new.name,
-        effect(preview),
+        "deployment {name} {effect}: spec {}, {devices}",
         preview.hash.short()
     ))?;
+    if is_staged {
+        output::note(format_args!("note: `fleetctl rollout resume {name}` releases it"));
+    }
     remarks(preview).iter().for_each(|remark| output::note(format_args!("note: {remark}")));
     Ok(())
 }

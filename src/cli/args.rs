@@ -2,7 +2,8 @@
 
 use super::{
     apply, backup, connection, context, deployments, dev, devices, events, init, install, keys,
-    operators, ping, pods, provision, records, render, secrets, serve, tokens, tunnels,
+    operators, ping, pods, provision, records, render, rollout, secrets, serve, tokens, tunnels,
+    upgrade,
 };
 use crate::protocol::names::{DeploymentName, DeviceId};
 use clap::{Parser, Subcommand};
@@ -30,6 +31,11 @@ pub enum Command {
     /// Remove things
     #[command(subcommand)]
     Delete(Delete),
+    /// Follow, pause, resume and undo changes that go through the fleet in waves
+    #[command(subcommand)]
+    Rollout(rollout::Command),
+    /// Send devices a new release of the agent over NATS, in waves
+    Upgrade(upgrade::Args),
     /// Set or remove labels
     #[command(subcommand)]
     Label(records::Label),

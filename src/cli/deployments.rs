@@ -2,14 +2,14 @@
 
 use super::confirm::Consent;
 use super::output::{self, Format, Table};
-use super::progress;
+use super::{progress, rollout};
 use crate::control::bucket::{Bucket, for_each};
 use crate::control::census::Census;
 use crate::control::deploy::{self, Deployment};
 use crate::control::outlook::{self, Outlook, Phase};
-use crate::control::{Target, sweep};
+use crate::control::{Error, Target, sweep};
 use crate::protocol::names::DeploymentName;
-use crate::protocol::plan::Slot;
+use crate::protocol::plan::{Entry, Slot};
 use crate::protocol::stored::Unreadable;
 use crate::sys::text;
 use anyhow::{Result, anyhow};
@@ -45,6 +45,22 @@ pub fn warn_of_damage(census: &Census) {
             "warning: the plan {cause}; devices keep what they run. Restore a backup, or apply each deployment again"
         ));
     }
+}
+
+/// Takes kubectl's `deployment/NAME` too.
+pub fn name(given: &str) -> Result<DeploymentName, String> {
+    ["deployment/", "deployments/", "deploy/"]
+        .iter()
+        .find_map(|kind| given.strip_prefix(kind))
+        .unwrap_or(given)
+        .parse()
+}
+
+/// The change itself was made, so this is only a remark.
+pub fn note_lost_history(cause: Option<Error>) {
+    cause.inspect(|error| {
+        output::note(format_args!("note: the history was not brought up to date: {error}"))
+    });
 }
 
 /// Tidying is no part of the command's outcome, so its failure is only a remark.
@@ -84,29 +100,35 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
     let listed = for_each(names, |name| async move {
         let current =
             if args.output == Format::Table { None } else { deploy::current(census, name).await? };
+        let rollout = match census.plan.entry(name).and_then(Entry::course) {
+            Some(course) => Some(rollout::brief(census, course).await?),
+            None => None,
+        };
         Ok((
             name,
             current,
+            rollout,
             outlook::survey(census, name).map(|(_, outlook)| outlook).collect::<Vec<_>>(),
         ))
     });
     let listed = listed.await?;
     if args.output == Format::Json {
-        let all = listed
-            .iter()
-            .map(|(name, current, outlooks)| as_json(census, name, current.as_ref(), outlooks));
+        let all = listed.iter().map(|(name, current, rollout, outlooks)| {
+            as_json(census, name, current.as_ref(), rollout.as_ref(), outlooks)
+        });
         return output::json(&all.collect::<Vec<_>>());
     }
     const COLUMNS: [&str; 7] =
         ["NAME", "READY", "UP-TO-DATE", "STATUS", "SPEC", "SELECTOR", "IMAGES"];
     let mut table = Table::new(&COLUMNS[..if args.output == Format::Wide { 7 } else { 6 }]);
-    for (name, current, outlooks) in &listed {
+    for (name, current, rollout, outlooks) in &listed {
         let entry = census.plan.entry(name);
         table.row([
             name.to_string(),
             format!("{}/{}", ready(outlooks), outlooks.len()),
             up_to_date(outlooks).to_string(),
-            progress::tally(outlooks),
+            rollout.iter().map(|rollout| format!("{rollout}: ")).collect::<String>()
+                + &progress::tally(outlooks),
             entry.map(|entry| entry.spec.short().into()).unwrap_or_default(),
             entry.map_or_else(|| absence(census, name).into(), |entry| entry.selector.to_string()),
             output::join(
@@ -120,7 +142,15 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
     table.print_or(format_args!(
         "No deployments in fleet {}. `fleetctl apply -f FILE` makes one.",
         target.fleet
-    ))
+    ))?;
+    for (name, ..) in listed.iter().filter(|(.., rollout, _)| {
+        rollout.as_ref().is_some_and(|one| one.ends_with(rollout::NO_DRIVER))
+    }) {
+        output::note(format_args!(
+            "note: the rollout of {name} waits for someone to run `fleetctl rollout resume {name}`"
+        ));
+    }
+    Ok(())
 }
 
 fn ready(outlooks: &[Outlook]) -> usize {
@@ -135,6 +165,7 @@ fn as_json(
     census: &Census,
     name: &DeploymentName,
     current: Option<&Deployment>,
+    rollout: Option<&String>,
     outlooks: &[Outlook],
 ) -> Value {
     let (entry, mut states) = (census.plan.entry(name), BTreeMap::<&str, u32>::new());
@@ -147,6 +178,8 @@ fn as_json(
         "attempt": entry.map(|entry| entry.attempt),
         "spec_hash": entry.map(|entry| &entry.spec),
         "spec": current.map(|current| &current.spec),
+        "rollout": rollout,
+        "stable_spec_hash": entry.and_then(Entry::stable).map(|stable| &stable.spec),
         "devices": outlooks.len(),
         "ready": ready(outlooks),
         "up_to_date": up_to_date(outlooks),
@@ -169,7 +202,7 @@ pub async fn delete(target: &Target, args: DeleteArgs) -> Result<()> {
         }
     }
     args.consent.require(&losses)?;
-    deploy::delete(&mut census, &args.names).await?;
+    note_lost_history(deploy::delete(&mut census, &args.names).await?);
     args.names
         .iter()
         .try_for_each(|name| output::print(format_args!("deployment {name} deleted")))?;

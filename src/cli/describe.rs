@@ -1,7 +1,7 @@
 //! `fleetctl describe`.
 
 use super::output::{self, Format, Table};
-use super::{deployments, devices, events, pods, progress};
+use super::{deployments, devices, events, pods, progress, rollout};
 use crate::control::bucket::Bucket;
 use crate::control::census::Census;
 use crate::control::events::{DatedEvent, EventLog};
@@ -93,6 +93,15 @@ fn status(sheet: &mut Sheet, device: &Device, now: SystemTime) {
     sheet.list("Labels", info.labels.iter().map(|(key, value)| format!("{key}={value}")));
     sheet.list("Allows", info.allow.iter().cloned());
     sheet.field("Agent", format_args!("{}, instance {}", info.agent_version, info.instance));
+    if let Some(upgrade) = &info.upgrade {
+        sheet.field(
+            "Upgrade",
+            upgrade
+                .reason
+                .iter()
+                .fold(upgrade.state.to_string(), |state, reason| format!("{state}: {reason}")),
+        );
+    }
 }
 
 fn hardware(sheet: &mut Sheet, DeviceInfo { inventory, usage, .. }: &DeviceInfo) {
@@ -164,6 +173,15 @@ pub async fn deployment(target: &Target, name: &DeploymentName) -> Result<()> {
         Some(entry) => {
             sheet.field("Selector", &entry.selector);
             sheet.field("Spec", format_args!("{}, attempt {}", entry.spec.short(), entry.attempt));
+            if let Some(course) = entry.course() {
+                let stable = entry
+                    .stable()
+                    .map(|stable| format!("; the stable spec is {}", stable.spec.short()));
+                sheet.field(
+                    "Rollout",
+                    rollout::brief(&census, course).await? + &stable.unwrap_or_default(),
+                );
+            }
             sheet.field("Secrets", output::join(entry.secrets.keys()));
         }
         None => sheet.field("Selector", deployments::absence(&census, name)),

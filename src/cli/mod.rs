@@ -24,10 +24,12 @@ mod provision;
 mod records;
 mod render;
 mod revoke;
+mod rollout;
 mod secrets;
 mod serve;
 mod tokens;
 mod tunnels;
+mod upgrade;
 
 use crate::sys::{random, text};
 use anyhow::Result;
@@ -73,6 +75,8 @@ async fn run(Args { connection, command }: Args) -> Result<()> {
             describe::deployment(&target()?, &name).await
         }
         Command::Delete(Delete::Deployment(args)) => deployments::delete(&target()?, args).await,
+        Command::Rollout(command) => rollout::run(&target()?, command).await,
+        Command::Upgrade(args) => upgrade::run(&target()?, args).await,
         Command::Label(command) => records::label(&target()?, command).await,
         Command::Var(command) => records::var(&target()?, command).await,
         Command::Secret(command) => secrets::run(&target()?, command).await,

@@ -2,14 +2,16 @@
 
 use super::outage::Outage;
 use super::output;
+use super::rollout::drive;
 use crate::control::census::Census;
 use crate::control::outlook::{self, Outlook, Phase};
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::sys::text;
 use anyhow::{Result, bail};
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::time::Duration;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 /// On top of the probation, unless a timeout is given.
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(15);
@@ -26,19 +28,35 @@ pub struct Args {
     /// Wait until every online device has done it, and fail with the reasons of those that can't
     #[arg(long)]
     wait: bool,
-    /// Stop waiting after this long [default: the probation and 15m]
-    #[arg(long, value_name = "DURATION", requires = "wait", value_parser = text::duration)]
+    /// Stop waiting after this long [default: the probation and 15m, and for a rollout never]
+    #[arg(long, value_name = "DURATION", value_parser = text::duration)]
     timeout: Option<Duration>,
 }
 
 impl Args {
+    pub fn until(timeout: Option<Duration>) -> Self {
+        Self { wait: true, timeout }
+    }
+
+    /// Drives those of `names` that have a rollout under way, and waits for the others if asked to.
+    pub async fn see_through(
+        &self,
+        census: &mut Census,
+        names: Vec<DeploymentName>,
+        probation: Duration,
+    ) -> Result<()> {
+        let (rolling, others) = drive::divide(census, names);
+        drive::run(census, &rolling, true, self.timeout).await?;
+        self.run(census, &others, probation).await
+    }
+
     pub async fn run(
         &self,
         census: &mut Census,
         names: &[DeploymentName],
         probation: Duration,
     ) -> Result<()> {
-        if !self.wait {
+        if !self.wait && self.timeout.is_none() {
             return Ok(());
         }
         let timeout =
@@ -53,13 +71,7 @@ impl Args {
             if followed.iter().all(Followed::is_settled) || Instant::now() >= deadline {
                 return conclude(&followed, census);
             }
-            let next = Instant::now() + LOOK_EVERY;
-            loop {
-                tokio::select! {
-                    () = sleep_until(next) => break,
-                    update = census.watch.next() => drop(outage.filter(update)),
-                }
-            }
+            census.watch.follow_for(LOOK_EVERY, |update| drop(outage.filter(update))).await;
         }
     }
 }
@@ -130,39 +142,63 @@ impl<'a> Followed<'a> {
     }
 }
 
+/// A line for each reason, with its devices.
+pub fn reasons<'a>(
+    what: &dyn Display,
+    outlooks: impl Iterator<Item = (&'a DeviceId, &'a Outlook)>,
+) -> Vec<String> {
+    let mut by_reason: BTreeMap<String, Vec<&DeviceId>> = BTreeMap::new();
+    for (id, Outlook { phase, state, reason, .. }) in outlooks {
+        let state = if *phase == Phase::Failed {
+            state.clone()
+        } else {
+            format!("still {state} when time ran out")
+        };
+        by_reason
+            .entry(reason.as_ref().map(|reason| format!("{state}: {reason}")).unwrap_or(state))
+            .or_default()
+            .push(id);
+    }
+    let lines = by_reason.iter().map(|(reason, ids)| {
+        format!("{what} on {}: {}", output::devices(ids), text::escape(reason))
+    });
+    let rest =
+        (by_reason.len() > MAX_REASONS).then(|| "`fleetctl get events` shows the rest".into());
+    lines.take(MAX_REASONS).chain(rest).collect()
+}
+
 fn conclude(followed: &[Followed<'_>], census: &Census) -> Result<()> {
     let mut failures = Vec::new();
     for Followed { name, outlooks, .. } in followed {
-        let mut by_reason: BTreeMap<String, Vec<&DeviceId>> = BTreeMap::new();
-        let mut offline = Vec::new();
-        for (id, Outlook { phase, state, reason, .. }) in outlooks {
-            let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-            match phase {
-                Phase::Done => {}
-                Phase::Offline => offline.push(id),
-                Phase::Failed => by_reason.entry(format!("{state}{reason}")).or_default().push(id),
-                _ => by_reason
-                    .entry(format!("still {state} when time ran out{reason}"))
-                    .or_default()
-                    .push(id),
-            }
-        }
+        let ids = |phase| {
+            outlooks
+                .iter()
+                .filter(|(_, outlook)| outlook.phase == phase)
+                .map(|(id, _)| id)
+                .collect::<Vec<_>>()
+        };
+        let offline = ids(Phase::Offline);
         if !offline.is_empty() {
             output::note(format_args!(
                 "note: {name} reaches {} when back online",
                 output::devices(&offline)
             ));
         }
+        let deferred: Vec<_> =
+            ids(Phase::Held).into_iter().filter(|id| outlooks[*id].state == "deferred").collect();
+        if !deferred.is_empty() {
+            output::note(format_args!(
+                "note: {name} waits for the update window on {}",
+                output::devices(&deferred)
+            ));
+        }
         if census.plan.entry(name).is_some() && offline.len() == outlooks.len() {
             failures.push(format!("{name} runs nowhere yet: it selects no online device"));
         }
-        let reasons = by_reason.iter().map(|(reason, ids)| {
-            format!("{name} on {}: {}", output::devices(ids), text::escape(reason))
+        let unfinished = outlooks.iter().filter(|(_, outlook)| {
+            !matches!(outlook.phase, Phase::Done | Phase::Held | Phase::Offline)
         });
-        failures.extend(reasons.take(MAX_REASONS));
-        if by_reason.len() > MAX_REASONS {
-            failures.push(format!("`fleetctl describe deployment {name}` shows the rest"));
-        }
+        failures.extend(reasons(name, unfinished));
     }
     if !failures.is_empty() {
         bail!("{}", failures.join("\n"));

@@ -1,9 +1,10 @@
 //! `fleetctl secret`. No command prints a value.
 
 use super::output::{self, Format, Table};
-use super::{deployments, devices};
+use super::{deployments, devices, progress, rollout};
 use crate::control::bucket::Bucket;
-use crate::control::watch::FleetWatch;
+use crate::control::census::Census;
+use crate::control::rollout::Manner;
 use crate::control::{Target, secrets};
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeviceId, SecretName};
@@ -20,8 +21,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
-    /// Set a secret from standard input or a file. Deployments that use it get a new version
-    Set(SetArgs),
+    /// Set a secret from standard input or a file. Deployments that use it get a new version, through their waves
+    Set(Box<SetArgs>),
     /// List secrets, without their values
     List(ListArgs),
     /// Erase a secret
@@ -45,11 +46,18 @@ pub struct SetArgs {
     #[arg(long, value_name = "FILE")]
     from_file: Option<PathBuf>,
     /// For this device alone, in place of the fleet's
-    #[arg(short, long, value_name = "ID")]
+    #[arg(short, long, value_name = "ID", conflicts_with_all = ["wait", "timeout"])]
     device: Option<DeviceId>,
     /// Keep the line end of a one-line value
     #[arg(long)]
     raw: bool,
+    /// Don't wait for devices' update windows
+    #[arg(long, conflicts_with = "device")]
+    now: bool,
+    #[command(flatten)]
+    wait: progress::Args,
+    #[command(flatten)]
+    rollout: rollout::Flags,
 }
 
 #[derive(Debug, clap::Args)]
@@ -63,7 +71,7 @@ pub struct ListArgs {
 
 pub async fn run(target: &Target, command: Command) -> Result<()> {
     match command {
-        Command::Set(args) => set(target, args).await,
+        Command::Set(args) => set(target, *args).await,
         Command::List(args) => list(target, args).await,
         Command::Delete { name, device } => {
             if !secrets::delete(&Bucket::open(target).await?, device.as_ref(), &name).await? {
@@ -87,21 +95,36 @@ async fn set(target: &Target, args: SetArgs) -> Result<()> {
     }
     let name: SecretName = args.name.expose().parse().map_err(Error::msg)?;
     let value = read_value(&args, &name)?;
-    if let Some(id) = &args.device {
-        devices::note_if_unknown(&FleetWatch::load(target, None).await?.view, id);
-    }
-    let (bucket, device) = (Bucket::open(target).await?, args.device.as_ref());
-    if !secrets::set(&bucket, device, &name, value).await? {
+    let (manner, mut census) =
+        (Manner { now: args.now, ..args.rollout.manner()? }, Census::take(target).await?);
+    let before = census.plan.clone();
+    let is_new = match &args.device {
+        Some(_) if !manner.policy(&Default::default()).waves.is_empty() => {
+            bail!("one device's own secret has no waves")
+        }
+        Some(id) => {
+            devices::note_if_unknown(&census.watch.view, id);
+            secrets::set_for_device(&census.bucket, id, &name, value).await?
+        }
+        None => {
+            deployments::note_lost_history(secrets::set(&mut census, &name, value, &manner).await?);
+            census.plan != before
+        }
+    };
+    if !is_new {
         return output::print(format_args!("secret {name} unchanged"));
     }
-    let plan: Plan = bucket.get(&Key::Plan).await?.unwrap_or_default();
-    let users = match output::join(secrets::users(&plan, &name)) {
-        none if none.is_empty() => none,
-        users => format!("; used by {users}"),
+    let users: Vec<_> = secrets::users(&census.plan, &name).cloned().collect();
+    let used = if users.is_empty() {
+        String::new()
+    } else {
+        format!("; used by {}", output::join(&users))
     };
-    output::print(format_args!("secret {name} set {}{users}", scope(device)))?;
-    deployments::sweep(&bucket).await;
-    Ok(())
+    output::print(format_args!("secret {name} set {}{used}", scope(args.device.as_ref())))?;
+    deployments::sweep(&census.bucket).await;
+    let changed =
+        users.into_iter().filter(|user| census.plan.entry(user) != before.entry(user)).collect();
+    args.wait.see_through(&mut census, changed, Duration::ZERO).await
 }
 
 fn read_value(args: &SetArgs, name: &SecretName) -> Result<Blob> {

@@ -3,6 +3,7 @@
 use super::document::{Node, Place, Problem, Problems, Reader, Value, read_toml};
 use super::enroll::{self, Enroll, Receipt};
 use super::{Config, validate};
+use crate::protocol::signature::PublicKey;
 use std::collections::HashSet;
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -63,13 +64,30 @@ impl Source {
         self.read(true)
     }
 
-    fn read(&self, open_files: bool) -> Result<Config, Problems> {
+    /// The root keys that these files themselves name. One that enrolment left in the state folder
+    /// is the agent's to change, so nothing that runs as root may go by it.
+    pub fn pinned_roots(&self) -> Result<Vec<PublicKey>, Problems> {
         let reader = Reader::new(self.folder());
-        let mut merged = read_layer(&self.path, &reader)?;
+        let merged = self.merge(&reader)?;
+        let root = reader.root(&merged).map();
+        let listed =
+            root.section("trust").get("root_keys").map(|field| validate::root_keys(&field));
+        let in_token = || Some(vec![Enroll::read(&root.get("enroll")?.map())?.token.root]);
+        reader.finish(Some(listed.or_else(in_token).unwrap_or_default()))
+    }
+
+    fn merge(&self, reader: &Reader) -> Result<Node, Problem> {
+        let mut merged = read_layer(&self.path, reader)?;
         let unlisted = |e: io::Error| Place::whole(&self.fragment_folder()).problem(e.to_string());
         for path in self.fragments().map_err(unlisted)? {
-            overlay(&mut merged, read_layer(&path, &reader)?);
+            overlay(&mut merged, read_layer(&path, reader)?);
         }
+        Ok(merged)
+    }
+
+    fn read(&self, open_files: bool) -> Result<Config, Problems> {
+        let reader = Reader::new(self.folder());
+        let mut merged = self.merge(&reader)?;
         let root = reader.root(&merged).map();
         let enroll = root.get("enroll").map(|field| Enroll::read(&field.map()));
         // The section may be taken out once it has served. A bundle's own identity supersedes it.

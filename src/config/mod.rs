@@ -11,9 +11,11 @@ mod render;
 mod tests;
 pub mod tunnel;
 mod validate;
+mod window;
 
 pub use files::{Source, Stamp};
 pub use render::TomlWriter;
+pub use window::Window;
 
 use crate::net::http::ListenAddr;
 use crate::net::nats::Endpoint;
@@ -43,6 +45,10 @@ pub struct Config {
     pub health_listen: Option<ListenAddr>,
     /// podman's API socket, unless the agent is to look for it.
     pub runtime_socket: Option<PathBuf>,
+    /// With none, updates come at any time.
+    pub update_window: Vec<Window>,
+    /// For a device that has a good clock and no NTP.
+    pub trust_clock: bool,
     pub tunnel: Option<tunnel::Tunnel>,
     /// With none, the device obeys whoever can write to NATS.
     pub root_keys: Vec<PublicKey>,
@@ -64,6 +70,8 @@ impl Config {
             nats,
             health_listen: None,
             runtime_socket: None,
+            update_window: Vec::new(),
+            trust_clock: false,
             tunnel: None,
             root_keys: Vec::new(),
             enroll: None,

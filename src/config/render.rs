@@ -33,9 +33,15 @@ impl Config {
             out.section("health");
             out.text("listen", listen);
         }
-        if let Some(socket) = &self.runtime_socket {
+        if self.runtime_socket.is_some() || !self.update_window.is_empty() || self.trust_clock {
             out.section("runtime");
-            out.path("socket", socket);
+        }
+        self.runtime_socket.iter().for_each(|socket| out.path("socket", socket));
+        if !self.update_window.is_empty() {
+            out.list("update_window", &self.update_window);
+        }
+        if self.trust_clock {
+            out.boolean("trust_clock", true);
         }
         self.tunnel
             .iter()

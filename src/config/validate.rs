@@ -2,7 +2,7 @@
 
 use super::document::{Field, Table};
 use super::tunnel::{self, Tunnel};
-use super::{Config, DEFAULT_STATE_DIR, endpoint, enroll, hardware_id};
+use super::{Config, DEFAULT_STATE_DIR, Window, endpoint, enroll, hardware_id};
 use crate::protocol::labels::{self, Labels, MAX_LABELS};
 use crate::protocol::names::DeviceId;
 use crate::protocol::permission::Permission;
@@ -25,7 +25,7 @@ const KEYS: &[(&str, &[&str])] = &[
         &["device_id", "fleet", "runtime_enabled", "heartbeat_interval", "state_dir", "allow"],
     ),
     ("health", &["listen"]),
-    ("runtime", &["socket"]),
+    ("runtime", &["socket", "update_window", "trust_clock"]),
     ("tunnel", tunnel::KEYS),
     ("trust", &["root_keys"]),
     ("enroll", enroll::KEYS),
@@ -45,7 +45,12 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     let allow = agent.get("allow").map(|field| field.list()).unwrap_or_default();
     let allow = allow.iter().filter_map(|word| word.parse::<Permission>()).gather();
     let health_listen = root.section("health").get("listen").and_then(|field| field.parse());
-    let runtime_socket = root.section("runtime").get("socket").and_then(|field| socket(&field));
+    let runtime = root.section("runtime");
+    let runtime_socket = runtime.get("socket").and_then(|field| socket(&field));
+    let update_window =
+        runtime.get("update_window").map(|field| windows(&field)).unwrap_or_default();
+    let trust_clock =
+        runtime.get("trust_clock").and_then(|field| field.boolean()).unwrap_or_default();
     let tunnel = root.get("tunnel").and_then(|field| Tunnel::read(&field.map(), open_files));
     let root_keys =
         root.section("trust").get("root_keys").map(|field| root_keys(&field)).unwrap_or_default();
@@ -60,6 +65,8 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
         labels,
         health_listen,
         runtime_socket,
+        update_window,
+        trust_clock,
         tunnel,
         root_keys,
         ..defaults
@@ -73,10 +80,19 @@ pub fn state_dir(agent: &Table<'_>) -> PathBuf {
 }
 
 /// An empty list is nearly always a template's unset variable, and would turn the checks off.
-fn root_keys(field: &Field<'_>) -> Vec<PublicKey> {
+pub fn root_keys(field: &Field<'_>) -> Vec<PublicKey> {
     let items = field.list();
     if items.is_empty() {
         field.fail::<()>("give a key, or remove this to obey whoever can write to NATS");
+    }
+    items.iter().filter_map(Field::parse).collect()
+}
+
+/// An empty list could be meant as "never" or as "always".
+fn windows(field: &Field<'_>) -> Vec<Window> {
+    let items = field.list();
+    if items.is_empty() {
+        field.fail::<()>("give a window, or remove this to take updates at any time");
     }
     items.iter().filter_map(Field::parse).collect()
 }

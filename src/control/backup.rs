@@ -1,10 +1,10 @@
 //! The bucket as one file: every key, with its exact bytes and headers.
 
-use super::Error;
 use super::bucket::{Bucket, for_each};
 use super::identity::register;
 use super::identity::revocation::{self, Revoked};
 use super::identity::tokens::{self, Terms};
+use super::{Error, upgrade};
 use crate::protocol::keys::Key;
 use crate::protocol::names::FleetName;
 use crate::protocol::plan::Plan;
@@ -12,6 +12,7 @@ use crate::protocol::record::DeviceRecord;
 use crate::protocol::signature::Trust;
 use crate::protocol::spec::{Spec, SpecHash};
 use crate::protocol::stored::{Blob, SecretValue, Stored, Unreadable};
+use crate::protocol::upgrade::{BlobHash, Release};
 use crate::sys::digest;
 use async_nats::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
@@ -88,7 +89,11 @@ fn checksum(keys: &BTreeMap<String, Item>) -> String {
 }
 
 async fn read_all(bucket: &Bucket) -> Result<BTreeMap<String, Item>, Error> {
-    let keys = bucket.keys(">").await?.into_iter().filter(|key| Key::parse(key) != Some(Key::Head));
+    let keys = bucket
+        .keys(">")
+        .await?
+        .into_iter()
+        .filter(|key| !matches!(Key::parse(key), Some(Key::Head | Key::Driver(_))));
     let items = for_each(keys, |key| async move {
         Ok(bucket
             .read(&key)
@@ -157,6 +162,14 @@ impl Backup {
                 Some(key @ Key::Device(id)) => {
                     references.extend(self.decoded::<DeviceRecord>(key)?.references(id))
                 }
+                Some(key @ Key::Upgrades) => {
+                    for release in upgrade::releases(&self.decoded(key)?) {
+                        references.extend(
+                            self.decoded::<Release>(&release)?.chunks.into_iter().map(Key::Blob),
+                        );
+                        references.push(release);
+                    }
+                }
                 _ => {}
             }
         }
@@ -168,6 +181,17 @@ impl Backup {
                     .get(&key.to_string())
                     .is_some_and(|item| SpecHash::of(&item.value.0) == *hash);
                 if sound { Ok(()) } else { Err(format!("{key} does not match its hash")) }
+            }
+            Key::Blob(hash) => {
+                let sound = self
+                    .keys
+                    .get(&key.to_string())
+                    .is_some_and(|item| BlobHash::of(&item.value.0) == *hash);
+                if sound {
+                    Ok(())
+                } else {
+                    Err(format!("{key} is missing, or does not match its hash"))
+                }
             }
             _ => self.decoded::<SecretValue>(key).map(drop),
         })
@@ -193,7 +217,7 @@ impl Backup {
     /// Values before what points at them, and records before the plan that is judged by them.
     pub async fn restore(&self, bucket: &Bucket) -> Result<(), Error> {
         let round = |key: &str| match Key::parse(key) {
-            Some(Key::Plan) => 2,
+            Some(Key::Plan | Key::Upgrades) => 2,
             Some(Key::Device(_)) => 1,
             _ => 0,
         };

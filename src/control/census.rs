@@ -7,11 +7,13 @@ use super::{Error, Target};
 use crate::protocol::keys::Key;
 use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, DeviceId};
-use crate::protocol::plan::{Plan, SecretVersions};
+use crate::protocol::permission::Permission;
+use crate::protocol::plan::{Entry, Plan, SecretVersions, Side};
 use crate::protocol::record::DeviceRecord;
 use crate::protocol::selector::Selector;
 use crate::protocol::spec::{Spec, Surroundings};
 use crate::protocol::stored::Unreadable;
+use crate::protocol::upgrade::Upgrades;
 use crate::protocol::workload::{WorkloadState, WorkloadStatus};
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +28,8 @@ pub struct Census {
     pub plan: Plan,
     /// Why the stored plan could not be read. `plan` is empty then.
     pub damage: Option<Unreadable>,
+    /// Empty unless something has loaded them.
+    pub upgrades: Upgrades,
     /// Only those that have been loaded.
     records: BTreeMap<DeviceId, DeviceRecord>,
 }
@@ -58,11 +62,17 @@ impl Census {
             watch,
             plan: plan.unwrap_or_default(),
             damage,
+            upgrades: Upgrades::default(),
             records: BTreeMap::new(),
         };
         // An online device's heartbeat has its record's labels already.
         census.load_records(|member| member.liveness != Liveness::Online).await?;
         Ok(census)
+    }
+
+    pub async fn reload_plan(&mut self) -> Result<(), Error> {
+        self.plan = self.bucket.get(&Key::Plan).await?.unwrap_or_default();
+        Ok(())
     }
 
     pub async fn load_records(
@@ -130,6 +140,15 @@ impl<'a> Member<'a> {
         !self.device.info.no_runtime && selector.matches(&self.labels)
     }
 
+    pub fn side<'e>(&self, name: &DeploymentName, entry: Option<&'e Entry>) -> Side<'e> {
+        let entry = entry.filter(|_| !self.device.info.no_runtime);
+        entry.map_or(Side::Outside, |entry| entry.side(name, self.id(), &self.labels))
+    }
+
+    pub fn allows(&self, permission: Permission) -> bool {
+        self.device.info.allow.iter().any(|word| word == permission.word())
+    }
+
     pub fn workload(&self, name: &DeploymentName) -> Option<&'a WorkloadStatus> {
         self.device.info.workloads.iter().find(|workload| workload.name == *name)
     }
@@ -138,7 +157,7 @@ impl<'a> Member<'a> {
     pub fn has(&self, name: &DeploymentName) -> bool {
         self.workload(name).is_some_and(|workload| match workload.state {
             WorkloadState::Removing => false,
-            WorkloadState::Refused => !workload.pods.is_empty(),
+            WorkloadState::Refused | WorkloadState::Staged => !workload.pods.is_empty(),
             _ => true,
         })
     }
@@ -151,9 +170,7 @@ impl<'a> Member<'a> {
             labels: &self.labels,
             record: self.record.unwrap_or(&none),
         };
-        let allowed = spec.check_allowed(|needed| {
-            self.device.info.allow.iter().any(|word| word == needed.word())
-        });
+        let allowed = spec.check_allowed(|needed| self.allows(needed));
         allowed
             .and_then(|()| spec.values(&device))
             .and_then(|_| spec.secret_keys(&device, secrets))

@@ -1,11 +1,13 @@
 //! Putting deployments into the plan and taking them out, and foretelling what that does.
 
-use super::Error;
 use super::bucket::{for_each, unix_millis};
 use super::census::{Census, Member};
+use super::rollout::{self, Manner};
+use super::{Error, history};
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
-use crate::protocol::plan::{Entry, Plan, SecretVersions, Slot};
+use crate::protocol::plan::{Entry, Plan, SecretVersions, Side, Slot};
+use crate::protocol::rollout::{Policy, State};
 use crate::protocol::selector::Selector;
 use crate::protocol::spec::{Spec, SpecHash};
 use crate::protocol::stored::{Stored, next_generation};
@@ -17,6 +19,7 @@ pub struct Deployment {
     pub name: DeploymentName,
     pub selector: Selector,
     pub spec: Spec,
+    pub policy: Policy,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,10 +58,23 @@ fn secret_versions(spec: &Spec, plan: &Plan) -> SecretVersions {
 /// The deployment as the plan has it, unless its spec is missing or damaged.
 pub async fn current(census: &Census, name: &DeploymentName) -> Result<Option<Deployment>, Error> {
     let Some(entry) = census.plan.entry(name) else { return Ok(None) };
+    version(census, name, entry).await
+}
+
+pub async fn version(
+    census: &Census,
+    name: &DeploymentName,
+    entry: &Entry,
+) -> Result<Option<Deployment>, Error> {
     let stored = census.bucket.read(Key::Spec(entry.spec.clone())).await?;
     let stored = stored.filter(|found| SpecHash::of(&found.bytes) == entry.spec);
     let spec = stored.and_then(|found| Spec::decode(&found.bytes).ok());
-    Ok(spec.map(|spec| Deployment { name: name.clone(), selector: entry.selector.clone(), spec }))
+    Ok(spec.map(|spec| Deployment {
+        name: name.clone(),
+        selector: entry.selector.clone(),
+        spec,
+        policy: entry.policy.clone(),
+    }))
 }
 
 /// The devices that have a deployment, or would once they are back.
@@ -69,12 +85,12 @@ pub fn holders<'a>(
     let entry = census.plan.entry(name);
     census.members().filter(move |member| match member.workload(name) {
         Some(_) => member.has(name),
-        None => entry.is_some_and(|entry| member.is_selected(&entry.selector)),
+        None => matches!(member.side(name, entry), Side::Latest | Side::Stable(_)),
     })
 }
 
 pub async fn preview(census: &mut Census, new: Deployment) -> Result<Preview, Error> {
-    let Deployment { name, selector, spec } = &new;
+    let Deployment { name, selector, spec, .. } = &new;
     let bytes = spec.encode().map_err(|cause| {
         Error::Refused(format!("the spec of {name} {cause}; carry fewer files"))
     })?;
@@ -92,6 +108,7 @@ pub async fn preview(census: &mut Census, new: Deployment) -> Result<Preview, Er
     };
     let effect = match entry {
         None => Effect::Created,
+        Some(entry) if entry.rollout.is_some() => Effect::Updated,
         Some(entry) if old.as_ref() != Some(&new) || entry.secrets != secrets => Effect::Updated,
         Some(entry) if census.generation_on_devices(name) > entry.revision() => Effect::Updated,
         Some(entry) if census.selected(selector).all(|member| has_passed(member, entry)) => {
@@ -130,52 +147,138 @@ pub async fn preview(census: &mut Census, new: Deployment) -> Result<Preview, Er
     })
 }
 
-/// Makes `slot` the plan's word on `name`, with a generation that no device has seen.
-fn place(plan: &mut Plan, census: &Census, name: &DeploymentName, slot: impl FnOnce(u64) -> Slot) {
-    let previous = plan.deployments.get(name).map_or(0, Slot::revision);
-    let previous = previous.max(plan.generation).max(census.generation_on_devices(name));
-    plan.generation = next_generation(previous, unix_millis());
-    plan.deployments.insert(name.clone(), slot(plan.generation));
+/// Changes the plan in one write, brings the census's copy up to date, and adds to the history of
+/// each deployment that `change` gives a new generation. Gives what kept it from doing the last.
+pub async fn commit(
+    census: &mut Census,
+    cause: &str,
+    change: impl Fn(&mut Plan, &Census) -> Result<(), Error>,
+) -> Result<Option<Error>, Error> {
+    let written = census.bucket.update(&Key::Plan, |plan: &mut Plan| {
+        let before = plan.clone();
+        change(plan, census).map(|()| (before, plan.clone()))
+    });
+    let (before, after) = written.await?;
+    census.plan = after;
+    let changed = census.plan.deployments.iter().filter(|(name, slot)| {
+        before.deployments.get(*name).map(Slot::generation) != Some(slot.generation())
+    });
+    let recorded = for_each(changed, |(name, slot)| async {
+        match slot.live() {
+            Some(after) => {
+                history::record(&census.bucket, name, before.entry(name), after, cause).await
+            }
+            None => census.bucket.remove(&Key::History(name.clone())).await,
+        }
+    });
+    Ok(recorded.await.err())
 }
 
-/// Applies all in one write, and brings the census's plan up to date.
-pub async fn apply(census: &mut Census, previews: &[Preview]) -> Result<(), Error> {
-    let changes: Vec<&Preview> =
-        previews.iter().filter(|preview| preview.effect != Effect::Unchanged).collect();
+fn changes(previews: &[Preview]) -> impl Iterator<Item = &Preview> {
+    previews.iter().filter(|preview| preview.effect != Effect::Unchanged)
+}
+
+fn enter(
+    plan: &mut Plan,
+    census: &Census,
+    previews: &[Preview],
+    manner: &Manner,
+) -> Result<(), Error> {
+    for Preview { new: Deployment { name, selector, spec, policy }, hash, old_selector, .. } in
+        changes(previews)
+    {
+        let current = plan.entry(name);
+        if current.is_some_and(|entry| {
+            Some(&entry.selector) != old_selector.as_ref() && entry.selector != *selector
+        }) {
+            return Err(Error::Refused(format!(
+                "someone else has just changed where {name} runs; look, and apply again"
+            )));
+        }
+        // A restart that is given up on is not carried on by the next version.
+        let restarted = current.map_or(0, |entry| entry.stable().unwrap_or(entry).restarted);
+        let version = Entry::new(selector.clone(), hash.clone(), secret_versions(spec, plan));
+        rollout::propose(
+            plan,
+            census,
+            name,
+            Entry { restarted, policy: policy.clone(), ..version },
+            manner,
+        )?;
+    }
+    Ok(())
+}
+
+/// The plan as [`apply`] would leave it.
+pub fn foresee(census: &Census, previews: &[Preview], manner: &Manner) -> Result<Plan, Error> {
+    let mut plan = census.plan.clone();
+    enter(&mut plan, census, previews, manner).map(|()| plan)
+}
+
+/// Applies all in one write. See [`commit`].
+pub async fn apply(
+    census: &mut Census,
+    previews: &[Preview],
+    manner: &Manner,
+    cause: &str,
+) -> Result<Option<Error>, Error> {
     // Even one that is there: the new revision is what keeps a sweep from taking it.
     let bucket = &census.bucket;
-    for_each(&changes, |one| async { bucket.put(&Key::Spec(one.hash.clone()), &one.bytes).await })
-        .await?;
-    let written = bucket.update(&Key::Plan, |plan: &mut Plan| {
-        for Preview { new: Deployment { name, selector, spec }, hash, old_selector, .. } in &changes
-        {
-            let current = plan.entry(name);
-            if current.is_some_and(|entry| {
-                Some(&entry.selector) != old_selector.as_ref() && entry.selector != *selector
-            }) {
-                return Err(Error::Refused(format!(
-                    "someone else has just changed where {name} runs; look, and apply again"
-                )));
-            }
-            let attempt = current.map_or(1, |entry| entry.attempt.wrapping_add(1));
-            let (selector, secrets, spec) =
-                (selector.clone(), secret_versions(spec, plan), hash.clone());
-            place(plan, census, name, |generation| {
-                Slot::Live(Entry { generation, selector, spec, secrets, attempt })
-            });
-        }
-        Ok(plan.clone())
-    });
-    census.plan = written.await?;
-    Ok(())
+    for_each(changes(previews), |one| async {
+        bucket.put(&Key::Spec(one.hash.clone()), &one.bytes).await
+    })
+    .await?;
+    commit(census, cause, |plan, census| enter(plan, census, previews, manner)).await
 }
 
-/// Leaves tombstones, and brings the census's plan up to date.
-pub async fn delete(census: &mut Census, names: &[DeploymentName]) -> Result<(), Error> {
-    let written = census.bucket.update(&Key::Plan, |plan: &mut Plan| {
-        names.iter().for_each(|name| place(plan, census, name, Slot::deleted));
-        Ok(plan.clone())
-    });
-    census.plan = written.await?;
-    Ok(())
+/// Has every container of these deployments made anew. See [`commit`].
+pub async fn restart(
+    census: &mut Census,
+    names: &[DeploymentName],
+    manner: &Manner,
+) -> Result<Option<Error>, Error> {
+    let change = |plan: &mut Plan, census: &Census| {
+        names.iter().try_for_each(|name| {
+            let entry = amendable(plan, census, name, manner)?;
+            let restarted = next_generation(entry.restarted, unix_millis());
+            rollout::propose(plan, census, name, Entry { restarted, ..entry }, manner)
+        })
+    };
+    commit(census, "restart", change).await
+}
+
+/// The entry, for a change that keeps its spec. Such a change must not set loose a version that is
+/// only staged, or bring back one from an old backup.
+pub fn amendable(
+    plan: &Plan,
+    census: &Census,
+    name: &DeploymentName,
+    manner: &Manner,
+) -> Result<Entry, Error> {
+    let refusal = match plan.entry(name) {
+        None => format!("the plan has no deployment {name}"),
+        Some(entry) if census.generation_on_devices(name) > entry.revision() => {
+            format!("devices have a later version of {name} than the plan; apply it first")
+        }
+        Some(entry)
+            if entry.course().is_some_and(|course| course.state == State::Staged)
+                && !manner.supersede =>
+        {
+            format!(
+                "a version of {name} is staged; `fleetctl rollout resume` or `undo` it first, or release it along with this by --supersede"
+            )
+        }
+        Some(entry) => return Ok(entry.clone()),
+    };
+    Err(Error::Refused(refusal))
+}
+
+/// Leaves tombstones. See [`commit`].
+pub async fn delete(census: &mut Census, names: &[DeploymentName]) -> Result<Option<Error>, Error> {
+    let change = |plan: &mut Plan, census: &Census| {
+        names.iter().try_for_each(|name| {
+            rollout::rewrite(plan, census, name, |generation| Ok(Slot::deleted(generation)))
+        })
+    };
+    commit(census, "", change).await
 }

@@ -28,6 +28,13 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether it says only that NATS can't be reached, or is not ready, just now.
+    pub fn is_passing(&self) -> bool {
+        const UNAVAILABLE: u64 = 10008;
+        matches!(self, Self::Connect(_) | Self::Disconnected | Self::Timeout | Self::NoJetStream)
+            || self.is_api(UNAVAILABLE)
+    }
+
     /// Whether this is JetStream's error number `wanted`.
     pub fn is_api(&self, wanted: u64) -> bool {
         matches!(self, Self::Api { code, .. } if *code == wanted)

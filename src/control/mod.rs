@@ -13,6 +13,7 @@ mod error;
 pub mod events;
 mod feed;
 mod fleet;
+pub mod history;
 pub mod identity;
 pub mod install;
 mod jetstream;
@@ -22,8 +23,10 @@ pub mod outlook;
 pub mod package;
 pub mod records;
 pub mod registry;
+pub mod rollout;
 pub mod secrets;
 pub mod sweep;
+pub mod upgrade;
 pub mod view;
 pub mod watch;
 

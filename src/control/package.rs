@@ -89,6 +89,11 @@ impl Packages {
         Ok(Self(all))
     }
 
+    /// Those of the newest version.
+    pub fn newest(&self) -> impl Iterator<Item = &Package> {
+        self.0.iter().take_while(|one| one.version == self.0[0].version)
+    }
+
     /// The newest of these kinds, and of those the kind named first.
     pub fn best(&self, kinds: &[(Format, &str)]) -> Option<&Package> {
         let newest = kinds.iter().filter_map(|(format, arch)| {
@@ -102,21 +107,10 @@ fn listed(folder: &Path) -> std::io::Result<Vec<Package>> {
     Ok(fs::read_dir(folder)?.flatten().filter_map(|entry| Package::named(entry.path())).collect())
 }
 
-/// The tarballs that run on `uname -m`, the best first. It goes by the system's word size, since
-/// the unit allows only native system calls, and a 32-bit Raspberry Pi OS boots a 64-bit kernel.
-pub fn tarball_arches(machine: &str, is_32_bit: bool) -> &'static [&'static str] {
-    match (machine, is_32_bit) {
-        ("x86_64", false) => &["amd64"],
-        ("aarch64", false) => &["arm64"],
-        ("aarch64" | "armv8l" | "armv7l", _) => &["armv7", "armv6"],
-        ("armv6l", _) => &["armv6"],
-        _ => &[],
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::upgrade::arches;
 
     #[test]
     fn the_newest_package_that_runs_on_the_host_is_picked() {
@@ -135,8 +129,7 @@ mod tests {
         }
         let packages = Packages::find(&[dir.path().into()]).unwrap();
         let pick = |deb: Option<&'static str>, machine, is_32_bit| {
-            let tarballs =
-                tarball_arches(machine, is_32_bit).iter().map(|arch| (Format::Tarball, *arch));
+            let tarballs = arches(machine, is_32_bit).iter().map(|arch| (Format::Tarball, *arch));
             let kinds: Vec<_> =
                 deb.map(|arch| (Format::Deb, arch)).into_iter().chain(tarballs).collect();
             packages.best(&kinds).map(|one| &one.name["fleet-agent_".len()..])

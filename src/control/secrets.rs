@@ -1,11 +1,13 @@
 //! Secrets. Each version has a key of its own, and the plan or a device's record names the current one.
 
 use super::bucket::{Bucket, for_each, unix_millis};
-use super::{Error, records};
+use super::census::Census;
+use super::rollout::{self, Manner};
+use super::{Error, deploy, records};
 use crate::protocol::FORMAT;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
-use crate::protocol::plan::{Plan, Slot};
+use crate::protocol::plan::{Entry, Plan, Slot};
 use crate::protocol::record::{DeviceRecord, Setting};
 use crate::protocol::stored::{Blob, MAX_SECRET_BYTES, SecretValue, Stored, next_generation};
 use std::collections::BTreeSet;
@@ -40,27 +42,28 @@ pub async fn value(
 
 pub fn users<'a>(plan: &'a Plan, name: &'a SecretName) -> impl Iterator<Item = &'a DeploymentName> {
     plan.entries()
-        .filter(|(_, entry)| entry.secrets.contains_key(name))
+        .filter(|(_, entry)| entry.versions().any(|version| version.secrets.contains_key(name)))
         .map(|(deployment, _)| deployment)
 }
 
-/// Tells whether the value is new. If so, every deployment that uses it gets a new version.
-pub async fn set(
+/// Gives the version that has this value, and whether it is new. Nothing points at a new one yet.
+async fn store(
     bucket: &Bucket,
     owner: Option<&DeviceId>,
     name: &SecretName,
     new: Blob,
-) -> Result<bool, Error> {
+) -> Result<(u64, bool), Error> {
     if new.0.len() > MAX_SECRET_BYTES {
         return Err(Error::Refused(format!(
             "a secret holds at most {} KiB",
             MAX_SECRET_BYTES / 1024
         )));
     }
-    let is_new = value(bucket, owner, name).await?.as_ref() != Some(&new);
+    let key = |version| Key::Secret(owner.cloned(), name.clone(), version);
     let mut version = current_version(bucket, owner, name).await?.unwrap_or(0);
+    let is_new =
+        bucket.get_leniently::<SecretValue>(key(version)).await?.is_none_or(|old| old.value != new);
     if is_new {
-        let key = |version| Key::Secret(owner.cloned(), name.clone(), version);
         let bytes = SecretValue { v: FORMAT, value: new }
             .encode()
             .map_err(|cause| Error::Stored(key(0).to_string(), cause))?;
@@ -70,29 +73,77 @@ pub async fn set(
             version = version.wrapping_add(1);
         }
     }
-    match owner {
-        Some(id) => records::edit(bucket, id, &[Setting::Secret(name.clone(), Some(version))])
-            .await
-            .map(drop)?,
-        None => bucket
-            .update(&Key::Plan, |plan: &mut Plan| Ok(point(plan, name, version)))
-            .await
-            .map(drop)?,
-    }
-    Ok(is_new)
+    Ok((version, is_new))
+}
+
+/// Tells whether the value is new. If so, the device's deployments that use it get a new version.
+pub async fn set_for_device(
+    bucket: &Bucket,
+    id: &DeviceId,
+    name: &SecretName,
+    new: Blob,
+) -> Result<bool, Error> {
+    let (version, is_new) = store(bucket, Some(id), name, new).await?;
+    records::edit(bucket, id, &[Setting::Secret(name.clone(), Some(version))]).await.map(|_| is_new)
+}
+
+/// Gives each deployment that uses it a new version, through its waves if it has any. See [`deploy::commit`].
+pub async fn set(
+    census: &mut Census,
+    name: &SecretName,
+    new: Blob,
+    manner: &Manner,
+) -> Result<Option<Error>, Error> {
+    let (version, _) = store(&census.bucket, None, name, new).await?;
+    deploy::commit(census, &format!("secret set {name}"), |plan, census| {
+        point(plan, census, name, version, manner)
+    })
+    .await
 }
 
 /// Of two writers at once, the one with the later version wins, as it does on devices.
-fn point(plan: &mut Plan, name: &SecretName, version: u64) -> u64 {
+fn point(
+    plan: &mut Plan,
+    census: &Census,
+    name: &SecretName,
+    version: u64,
+    manner: &Manner,
+) -> Result<(), Error> {
     let version = version.max(plan.secrets.get(name).copied().unwrap_or(0));
     plan.generation = plan.generation.max(version);
     plan.secrets.insert(name.clone(), version);
-    for slot in plan.deployments.values_mut() {
-        if let Slot::Live(entry) = slot {
-            entry.secrets.entry(name.clone()).and_modify(|used| *used = version);
+    let lags = |(_, entry): &(&DeploymentName, &Entry)| {
+        entry.secrets.get(name).is_some_and(|used| *used != version)
+    };
+    let lagging: Vec<_> = plan
+        .entries()
+        .filter(lags)
+        .map(|(deployment, entry)| (deployment.clone(), entry.clone()))
+        .collect();
+    for (deployment, mut entry) in lagging {
+        entry.secrets.insert(name.clone(), version);
+        if manner.policy(&entry.policy).waves.is_empty() && entry.rollout.is_none() && !manner.now {
+            plan.deployments.insert(deployment, Slot::Live(entry));
+        } else {
+            deploy::amendable(plan, census, &deployment, manner)?;
+            rollout::propose(plan, census, &deployment, entry, manner)?;
         }
     }
-    version
+    Ok(())
+}
+
+/// After `candidate` was halted: a value that it brought, and that nothing else has taken up, stops
+/// being the current one. Otherwise the next `apply` would bring it again.
+pub(super) fn withdraw(plan: &mut Plan, candidate: &Entry) {
+    for (name, old) in candidate.stable().into_iter().flat_map(|stable| &stable.secrets) {
+        let new = candidate.secrets.get(name);
+        if *old > 0
+            && new == plan.secrets.get(name)
+            && !plan.entries().any(|(_, entry)| entry.secrets.get(name) == new)
+        {
+            plan.secrets.insert(name.clone(), *old);
+        }
+    }
 }
 
 /// Erases every version, and tells whether there was any.

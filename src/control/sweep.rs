@@ -1,7 +1,8 @@
-//! Erases the specs and the versions of secrets that nothing points at any more.
+//! Erases the specs, versions of secrets and parts of releases that nothing points at any more.
 
-use super::Error;
 use super::bucket::{Bucket, for_each};
+use super::history::{self, History};
+use super::{Error, upgrade};
 use crate::protocol::keys::Key;
 use crate::protocol::plan::Plan;
 use crate::protocol::record::DeviceRecord;
@@ -15,12 +16,14 @@ pub const GRACE: Duration = Duration::from_hours(1);
 pub async fn sweep(bucket: &Bucket, grace: Duration) -> Result<usize, Error> {
     // The last write tells the server's time, or an earlier one.
     let Some(now) = bucket.read(Key::Head).await?.map(|head| head.time) else { return Ok(0) };
-    let Some(plan) = bucket.get::<Plan>(&Key::Plan).await?.filter(|plan| !plan.has_foreign())
-    else {
-        return Ok(0);
-    };
-    let stored = [bucket.keys("spec.*").await?, bucket.keys("secret.>").await?].concat();
+    let plan = bucket.get::<Plan>(&Key::Plan).await?;
+    // Without a whole plan, there is no telling which specs and secrets are in use.
+    let is_whole = plan.as_ref().is_some_and(|plan| !plan.has_foreign());
+    let kinds =
+        ["blob.*", "driver.*", "spec.*", "secret.>"].into_iter().take(if is_whole { 4 } else { 2 });
+    let stored = for_each(kinds, |kind| bucket.keys(kind)).await?.concat();
     let mut unused: Vec<Key> = stored.iter().filter_map(|key| Key::parse(key)).collect();
+    let plan = plan.unwrap_or_default();
     unused.sort();
     // Only a device with two versions of one secret can have one to spare.
     let owners = unused.windows(2).filter_map(|pair| match pair {
@@ -36,8 +39,15 @@ pub async fn sweep(bucket: &Bucket, grace: Duration) -> Result<usize, Error> {
         let record: DeviceRecord = bucket.get(&Key::Device(id.clone())).await?.unwrap_or_default();
         Ok(record.references(id).collect::<Vec<_>>())
     });
-    let used: BTreeSet<Key> =
+    let mut used: BTreeSet<Key> =
         plan.references().chain(records.await?.into_iter().flatten()).collect();
+    if unused.iter().any(|key| matches!(key, Key::Spec(_)) && !used.contains(key)) {
+        let histories = for_each(plan.entries(), |(name, _)| history::read(bucket, name)).await?;
+        used.extend(histories.iter().flat_map(History::references));
+    }
+    if unused.iter().any(|key| matches!(key, Key::Blob(_))) {
+        used.extend(upgrade::references(bucket).await?);
+    }
     unused.retain(|key| {
         !used.contains(key) && !matches!(key, Key::Secret(Some(id), ..) if !owners.contains(id))
     });

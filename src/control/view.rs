@@ -123,12 +123,14 @@ impl Device {
         (self.info, self.last_seen) = (info, time);
     }
 
+    pub fn silence_limit(&self) -> Duration {
+        silence_limit(&self.info)
+    }
+
     pub fn liveness(&self, now: SystemTime) -> Liveness {
         match self.info.state {
             RunState::Stopping => Liveness::Stopped,
-            RunState::Running if now > self.last_seen + silence_limit(&self.info) => {
-                Liveness::Offline
-            }
+            RunState::Running if now > self.last_seen + self.silence_limit() => Liveness::Offline,
             RunState::Running => Liveness::Online,
         }
     }

@@ -5,7 +5,7 @@ use super::view::FleetView;
 use super::{Error, Target, Update};
 use crate::protocol::names::DeviceId;
 use crate::protocol::subjects::Report;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 pub struct FleetWatch {
     feed: Feed,
@@ -48,6 +48,19 @@ impl FleetWatch {
                 Update::Item(Entry::LiveOnly) => self.live_only = true,
                 Update::CaughtUp => return Update::CaughtUp,
                 Update::Lost(error) => return Update::Lost(error),
+            }
+        }
+    }
+
+    /// Keeps up for `span`, and passes on each update.
+    pub async fn follow_for(&mut self, span: Duration, mut tell: impl FnMut(Update<DeviceId>)) {
+        let end = tokio::time::Instant::now() + span;
+        // The clock comes first, or a busy fleet would never let this end.
+        loop {
+            tokio::select! {
+                biased;
+                () = tokio::time::sleep_until(end) => return,
+                update = self.next() => tell(update),
             }
         }
     }

@@ -53,6 +53,7 @@ codes! {
     PlanInvalid = "plan-invalid", false;
     PlanBehind = "plan-behind", false;
     PlanUnreadable = "plan-unreadable", false;
+    UpgradeInvalid = "upgrade-invalid", false;
     StateUnreadable = "state-unreadable", false;
     StateUnwritable = "state-unwritable", false;
     DiskLow = "disk-low", false;

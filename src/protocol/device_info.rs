@@ -3,6 +3,7 @@
 use super::condition::Condition;
 use super::labels::Labels;
 use super::names::DeviceId;
+use super::upgrade::UpgradeStatus;
 use super::workload::WorkloadStatus;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
@@ -34,6 +35,8 @@ pub struct DeviceInfo {
     pub plan_generation: u64,
     #[serde(default)]
     pub workloads: Vec<WorkloadStatus>,
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub upgrade: Option<UpgradeStatus>,
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }

@@ -1,7 +1,8 @@
 //! The keys of a fleet's bucket, and the subjects that lead to them.
 
-use super::names::{DeviceId, FleetName, SecretName};
+use super::names::{DeploymentName, DeviceId, FleetName, SecretName};
 use super::spec::SpecHash;
+use super::upgrade::BlobHash;
 use std::fmt;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,6 +16,13 @@ pub enum Key {
     /// One version of a secret, for the fleet or for one device.
     Secret(Option<DeviceId>, SecretName, u64),
     Trust,
+    Upgrades,
+    /// A release of the agent, or a chunk of one.
+    Blob(BlobHash),
+    /// A deployment's past versions. Devices don't read it.
+    History(DeploymentName),
+    /// Written again and again while someone drives the rollout of this id.
+    Driver(u64),
 }
 
 pub fn stream(fleet: &FleetName) -> String {
@@ -37,9 +45,12 @@ pub fn direct_get(fleet: &FleetName, key: impl fmt::Display) -> String {
 }
 
 impl Key {
-    /// Whether a signing key signs it. A root signs `trust`, and the plan vouches for a spec by its hash.
+    /// Whether a signing key signs it. A root signs `trust`, and a spec or blob is vouched for by its hash.
     pub fn is_signed(&self) -> bool {
-        matches!(self, Self::Plan | Self::Device(_) | Self::Secret(..))
+        matches!(
+            self,
+            Self::Plan | Self::Device(_) | Self::Secret(..) | Self::Upgrades | Self::History(_)
+        )
     }
 
     pub fn parse(key: &str) -> Option<Self> {
@@ -49,6 +60,10 @@ impl Key {
         match key.split('.').collect::<Vec<_>>()[..] {
             ["plan"] => Some(Self::Plan),
             ["trust"] => Some(Self::Trust),
+            ["upgrades"] => Some(Self::Upgrades),
+            ["blob", hash] => hash.parse().ok().map(Self::Blob),
+            ["history", name] => name.parse().ok().map(Self::History),
+            ["driver", id] => id.parse().ok().map(Self::Driver),
             ["head"] => Some(Self::Head),
             ["spec", hash] => hash.parse().ok().map(Self::Spec),
             ["device", id] => id.parse().ok().map(Self::Device),
@@ -66,6 +81,10 @@ impl fmt::Display for Key {
         match self {
             Self::Plan => f.write_str("plan"),
             Self::Trust => f.write_str("trust"),
+            Self::Upgrades => f.write_str("upgrades"),
+            Self::Blob(hash) => write!(f, "blob.{hash}"),
+            Self::History(name) => write!(f, "history.{name}"),
+            Self::Driver(id) => write!(f, "driver.{id}"),
             Self::Head => f.write_str("head"),
             Self::Spec(hash) => write!(f, "spec.{hash}"),
             Self::Device(id) => write!(f, "device.{id}"),
@@ -88,6 +107,10 @@ mod tests {
             "plan",
             "head",
             "trust",
+            "upgrades",
+            "history.web",
+            "driver.7",
+            &format!("blob.{}", "a".repeat(64)),
             &spec,
             "device.a",
             "secret.fleet.db.7",

@@ -12,11 +12,13 @@ pub mod names;
 pub mod permission;
 pub mod plan;
 pub mod record;
+pub mod rollout;
 pub mod selector;
 pub mod signature;
 pub mod spec;
 pub mod stored;
 pub mod subjects;
+pub mod upgrade;
 pub mod workload;
 
 /// The version in every body. It rises only when old readers would misread the new form.
@@ -26,6 +28,6 @@ pub const FORMAT: u32 = 1;
 pub const MAX_REPORT_BYTES: usize = 64 * 1024;
 
 /// For fields that are left out of a body while they say nothing.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

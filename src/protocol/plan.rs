@@ -1,7 +1,9 @@
 //! The plan: a small index of what runs where. Each device works out its own share.
 
 use super::keys::Key;
-use super::names::{DeploymentName, SecretName};
+use super::labels::Labels;
+use super::names::{DeploymentName, DeviceId, SecretName};
+use super::rollout::{Course, Policy, State};
 use super::selector::Selector;
 use super::spec::SpecHash;
 use super::stored::Stored;
@@ -55,6 +57,44 @@ pub struct Entry {
     pub secrets: SecretVersions,
     /// Raised to make devices try again a version that failed there.
     pub attempt: u32,
+    /// The generation at which this version was applied, if that was an earlier one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub since: u64,
+    /// Update windows don't hold this version.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub now: bool,
+    /// Changed to have every container made anew.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restarted: u64,
+    /// For its changes to come.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub policy: Policy,
+    /// While there is one, the rest of the entry is its candidate.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rollout: Option<Box<Rollout>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rollout {
+    pub course: Course,
+    /// For the devices that it has not reached. A first deployment has none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stable: Option<Entry>,
+    /// Those devices pull the candidate's images meanwhile.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stage: bool,
+}
+
+/// What an entry asks of one device.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Side<'a> {
+    /// The entry's own version.
+    Latest,
+    Stable(&'a Entry),
+    /// Nothing yet. Whatever the device has stays.
+    Unreached,
+    Outside,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -75,6 +115,72 @@ impl From<Value> for Slot {
 }
 
 impl Entry {
+    /// A version that is not in a plan yet.
+    pub fn new(selector: Selector, spec: SpecHash, secrets: SecretVersions) -> Self {
+        let (generation, attempt, since, now, restarted, policy, rollout) = Default::default();
+        Self {
+            generation,
+            selector,
+            spec,
+            secrets,
+            attempt,
+            since,
+            now,
+            restarted,
+            policy,
+            rollout,
+        }
+    }
+
+    pub fn since(&self) -> u64 {
+        if self.since == 0 { self.generation } else { self.since }
+    }
+
+    /// Whether the two put the same containers on the same devices.
+    pub fn is_same_version(&self, other: &Self) -> bool {
+        (&self.selector, &self.spec, &self.secrets, self.restarted)
+            == (&other.selector, &other.spec, &other.secrets, other.restarted)
+    }
+
+    pub fn course(&self) -> Option<&Course> {
+        self.rollout.as_ref().map(|rollout| &rollout.course)
+    }
+
+    pub fn stable(&self) -> Option<&Self> {
+        self.rollout.as_ref()?.stable.as_ref()
+    }
+
+    /// This one, and any stable one.
+    pub fn versions(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.stable())
+    }
+
+    /// Whether a device with these labels has, or is to have, one of the versions.
+    pub fn concerns(&self, labels: &Labels) -> bool {
+        self.versions().any(|version| version.selector.matches(labels))
+    }
+
+    /// A device that only the stable version selects keeps that until the rollout is done.
+    pub fn side(&self, name: &DeploymentName, device: &DeviceId, labels: &Labels) -> Side<'_> {
+        let selected = self.selector.matches(labels);
+        let reaches = |course: &Course| {
+            course.state != State::Halted && course.gate(name.as_str(), device, labels).is_some()
+        };
+        if selected && self.course().is_none_or(reaches) {
+            return Side::Latest;
+        }
+        match self.stable() {
+            Some(stable) if stable.selector.matches(labels) => Side::Stable(stable),
+            None if selected => Side::Unreached,
+            _ => Side::Outside,
+        }
+    }
+
+    /// Whether a device that the rollout has not reached is to pull the candidate's images.
+    pub fn stages_on(&self, labels: &Labels) -> bool {
+        self.rollout.as_ref().is_some_and(|rollout| rollout.stage) && self.selector.matches(labels)
+    }
+
     /// A new secret leaves the generation alone, or it would revive an entry from an old backup.
     /// Its version is a generation of its own.
     pub fn revision(&self) -> u64 {
@@ -125,11 +231,12 @@ impl Plan {
 
     /// Every key that the plan points at.
     pub fn references(&self) -> impl Iterator<Item = Key> {
-        let secrets = self.entries().flat_map(|(_, entry)| &entry.secrets).chain(&self.secrets);
+        let versions = || self.entries().flat_map(|(_, entry)| entry.versions());
+        let secrets = versions().flat_map(|entry| &entry.secrets).chain(&self.secrets);
         let secrets = secrets
             .filter(|(_, version)| **version > 0)
             .map(|(name, version)| Key::Secret(None, name.clone(), *version));
-        self.entries().map(|(_, entry)| Key::Spec(entry.spec.clone())).chain(secrets)
+        versions().map(|entry| Key::Spec(entry.spec.clone())).chain(secrets)
     }
 }
 

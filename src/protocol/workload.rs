@@ -23,6 +23,16 @@ pub struct WorkloadStatus {
     pub reason: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub pods: Vec<Pod>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub staged: Option<Staging>,
+}
+
+/// A version whose images are pulled ahead of its wave.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Staging {
+    pub state: WorkloadState,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: Option<String>,
 }
 
 /// One copy of one container.
@@ -60,6 +70,8 @@ macro_rules! words {
     };
 }
 
+pub(super) use words;
+
 words!(WorkloadState {
     Running = "running",
     /// Every container is a job that has exited 0.
@@ -68,6 +80,10 @@ words!(WorkloadState {
     Pending = "pending",
     Pulling = "pulling",
     Starting = "starting",
+    /// The images are here, and no container is to start yet.
+    Staged = "staged",
+    /// The new version is ready, and waits for the device's update window.
+    Deferred = "deferred",
     /// Held up by something that is not the release's fault.
     Retrying = "retrying",
     /// A container is crashing or unhealthy.

@@ -25,11 +25,14 @@ mod plan;
 mod render;
 mod renewal;
 mod rollback;
+mod rollouts;
 mod signatures;
 mod streams;
 mod tls;
 mod tunnel;
 mod units;
+mod upgrades;
+mod windows;
 mod workloads;
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_fleet-agent");

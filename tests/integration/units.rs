@@ -10,7 +10,7 @@ fn systemd_finds_nothing_wrong_with_any_unit() {
     // It looks for the programs where they would be installed.
     let script = format!(
         "mount -t tmpfs none /usr/local/bin; ln -s {AGENT} {FLEETCTL} /usr/local/bin
-        systemd-analyze verify --man=no {UNITS}/*.service {UNITS}/*.socket
+        systemd-analyze verify --man=no {UNITS}/*.service {UNITS}/*.socket {UNITS}/*.path
         XDG_RUNTIME_DIR=$PWD systemd-analyze verify --man=no --user {UNITS}/user/*.service"
     );
     let outcome =

@@ -28,7 +28,7 @@ const NOT_SET_UP: &str = "this device is not set up yet. Run `fleetctl install U
 #[derive(Debug, Parser)]
 #[command(
     name = "fleet-agent",
-    version,
+    version = crate::sys::version(),
     after_help = "RUST_LOG sets the log level: error, warn, info (default), debug or trace.
 SIGHUP reloads the config. Exit code 78 means a mistake in it.
 Packages have the manual in /usr/share/doc/fleet-agent/docs."
@@ -62,6 +62,9 @@ enum Command {
     Enroll(join::Args),
     /// Ask the gateway whether this device is connected and ready; exit 28 if time runs out
     Statuscheck(statuscheck::Args),
+    /// What fleet-agent-upgrade.service runs, as root
+    #[command(hide = true)]
+    InstallUpgrade,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -81,6 +84,10 @@ pub fn main() -> ExitCode {
         Some(Command::Doctor) => block_on(doctor::examine(&source)),
         Some(Command::Enroll(args)) => block_on(join::once(&source, args)),
         Some(Command::Statuscheck(args)) => block_on(statuscheck::run(args)),
+        Some(Command::InstallUpgrade) => {
+            logging::init(args.log_format);
+            super::upgrade::install(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
+        }
         None => {
             logging::init(args.log_format);
             match args.alone.tunnel() {

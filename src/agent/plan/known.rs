@@ -31,7 +31,7 @@ pub struct Merged {
 
 impl Known {
     pub fn merge_plan(&mut self, plan: Plan, labels: &Labels) -> Merged {
-        let selects = |slot: &Slot| slot.live().is_some_and(|entry| entry.selector.matches(labels));
+        let selects = |slot: &Slot| slot.live().is_some_and(|entry| entry.concerns(labels));
         let is_behind = |(name, ours): &(&DeploymentName, &Slot)| match plan.deployments.get(*name)
         {
             Some(Slot::Foreign(_)) => false,

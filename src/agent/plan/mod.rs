@@ -3,9 +3,9 @@
 
 mod known;
 mod share;
-mod source;
 
 use super::link::Connection;
+use super::source::{Answer, Source};
 use super::store::Documents;
 use super::trust::{Guard, Held};
 use super::workloads::{Orders, Release};
@@ -14,6 +14,7 @@ use crate::config::Config;
 use crate::net::backoff::{Backoff, jitter};
 use crate::protocol::condition::Code;
 use crate::protocol::keys::Key;
+use crate::protocol::labels::Labels;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::Plan;
 use crate::protocol::record::DeviceRecord;
@@ -23,7 +24,6 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use known::Known;
 use share::Shelf;
-use source::{Answer, Source};
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -43,6 +43,9 @@ const FETCHES_AT_ONCE: usize = 8;
 const SILENCE: &str =
     "the server has lost this fleet's bucket, or may not serve it to this device; what runs stays";
 
+/// Sent whenever the bucket, or the device's labels, may have changed. None until the record is read.
+pub type Readings = watch::Receiver<Option<Labels>>;
+
 type Problems = Vec<(Code, String)>;
 
 pub struct Follower {
@@ -52,6 +55,7 @@ pub struct Follower {
     /// As it is on disk.
     saved_trust: Option<Held>,
     orders: watch::Sender<Orders>,
+    readings: watch::Sender<Option<Labels>>,
     /// None on a device without a runtime, which follows only its record and saves nothing.
     documents: Option<Arc<Documents>>,
     known: Known,
@@ -87,6 +91,7 @@ impl Follower {
             guard,
             trust_problem: None,
             orders,
+            readings: watch::Sender::default(),
             documents,
             known,
             unsaved,
@@ -98,6 +103,14 @@ impl Follower {
         };
         follower.issue();
         follower
+    }
+
+    pub fn readings(&self) -> Readings {
+        self.readings.subscribe()
+    }
+
+    fn labels(&self) -> Labels {
+        self.known.record.clone().unwrap_or_default().relabel(self.config().all_labels())
     }
 
     pub async fn run(mut self, mut connection: Connection) -> Infallible {
@@ -174,7 +187,11 @@ impl Follower {
                         due = Instant::now();
                     }
                 }
-                Ok(()) = config.changed() => {}
+                Ok(()) = config.changed() => {
+                    if caught_up && self.known.record.is_some() {
+                        self.readings.send_replace(Some(self.labels()));
+                    }
+                }
                 () = tokio::time::sleep(RETRY_SAVE), if unsaved => {}
                 answered = self.recheck(source, due, must_read) => {
                     if answered {
@@ -265,6 +282,7 @@ impl Follower {
             Err(problem) => return self.record_problems.push(problem),
         };
         let (changed, behind) = self.known.merge_record(&record);
+        self.readings.send_replace(Some(self.labels()));
         // That there is no record is worth saving only along with a plan.
         self.unsaved |= changed && (record.generation > 0 || !self.known.slots.is_empty());
         if !behind.is_empty() {
@@ -289,9 +307,7 @@ impl Follower {
             Ok(plan) => plan,
             Err(problem) => return self.plan_problems = vec![problem],
         };
-        let labels =
-            self.known.record.clone().unwrap_or_default().relabel(self.config().all_labels());
-        let merged = self.known.merge_plan(plan, &labels);
+        let merged = self.known.merge_plan(plan, &self.labels());
         self.unsaved |= merged.changed;
         let list = |names: &[DeploymentName]| {
             names.iter().map(DeploymentName::as_str).collect::<Vec<_>>().join(", ")

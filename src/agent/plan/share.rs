@@ -1,11 +1,11 @@
 //! This device's share of the plan, from the specs and secrets at hand. Pure.
 
 use super::known::Known;
-use crate::agent::workloads::{Command, HeldSecret, Hold, Order, Orders, Release, Stamp};
+use crate::agent::workloads::{Command, HeldSecret, Hold, Order, Orders, Release, Stamp, Timing};
 use crate::config::Config;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
-use crate::protocol::plan::{Entry, Slot};
+use crate::protocol::plan::{Entry, Side, Slot};
 use crate::protocol::spec::{Spec, SpecHash, Surroundings};
 use crate::protocol::stored::{Blob, SecretValue, Stored};
 use crate::sys::gather::Gather;
@@ -85,26 +85,46 @@ impl Shelf {
         let device = Surroundings { id: &config.device_id, labels: &labels, record };
         for (name, slot) in &known.slots {
             let mut stamp = Stamp { entry: slot.revision(), record: record.generation };
+            let mut stage = None;
             let command = match slot {
                 Slot::Foreign(_) => continue,
-                Slot::Live(entry) if entry.selector.matches(&labels) => {
-                    match self.release(name, entry, &device, config, &mut share) {
-                        Ok(release) => {
-                            Command::Run { release: Arc::new(release), attempt: entry.attempt }
-                        }
-                        Err((refused, reason)) => {
-                            Command::Hold(Hold { spec: entry.spec.clone(), refused, reason })
-                        }
+                Slot::Live(entry) => {
+                    let mut prepare = |version: &Entry| {
+                        let release = self.release(name, version, &device, config, &mut share);
+                        let hold = |(refused, reason)| Hold {
+                            spec: version.spec.clone(),
+                            refused,
+                            reason,
+                        };
+                        release.map(Arc::new).map_err(hold)
+                    };
+                    let side = entry.side(name, device.id, &labels);
+                    if side != Side::Latest && entry.stages_on(&labels) {
+                        stage = Some(prepare(entry));
+                    }
+                    let mut run = |version: &Entry| {
+                        let (attempt, timing) =
+                            (version.attempt, Timing { since: version.since(), now: version.now });
+                        prepare(version).map_or_else(Command::Hold, |release| Command::Run {
+                            release,
+                            attempt,
+                            timing,
+                        })
+                    };
+                    match side {
+                        Side::Latest => run(entry),
+                        Side::Stable(stable) => run(stable),
+                        Side::Unreached => Command::Keep,
+                        Side::Outside => Command::Remove,
                     }
                 }
-                Slot::Live(_) => Command::Remove,
                 Slot::Deleted(_) => {
                     // A tombstone holds whatever the record says.
                     stamp.record = u64::MAX;
                     Command::Remove
                 }
             };
-            share.orders.insert(name.clone(), Order { stamp, command });
+            share.orders.insert(name.clone(), Order { stamp, command, stage });
         }
         self.items.retain(|key, _| share.used.contains(key));
         share
@@ -149,8 +169,13 @@ impl Shelf {
         });
         // All are looked up before any failure counts, so that they are fetched together.
         let secrets = secrets.collect::<Vec<_>>().into_iter().collect::<Result<Vec<_>, _>>()?;
-        let release =
-            Release::new(entry.spec.clone(), spec.clone(), values, secrets.into_iter().gather());
+        let release = Release::new(
+            entry.spec.clone(),
+            spec.clone(),
+            values,
+            secrets.into_iter().gather(),
+            entry.restarted,
+        );
         release.instances(name).map_err(refused)?;
         Ok(release)
     }

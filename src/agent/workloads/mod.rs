@@ -9,10 +9,11 @@ mod probe;
 mod progress;
 mod release;
 mod track;
+mod window;
 mod worker;
 mod workload;
 
-pub use order::{Command, Hold, Order, Orders, Stamp};
+pub use order::{Command, Hold, Order, Orders, Stamp, Timing};
 pub use release::{HeldSecret, Release};
 
 use super::runtime::Runtime;
@@ -117,9 +118,7 @@ impl<R: Runtime> Supervisor<R> {
             });
             names.iter().filter_map(|name| self.stirs.get(name)).for_each(|stir| stir.notify_one());
             let ordered = orders.borrow_and_update().clone().into_iter();
-            names.extend(
-                ordered.filter(|(_, order)| order.command != Command::Remove).map(|(name, _)| name),
-            );
+            names.extend(ordered.filter(|(_, order)| order.brings_work()).map(|(name, _)| name));
             for name in names {
                 if !self.stirs.contains_key(&name) {
                     self.hire(name, Progress::default());

@@ -3,6 +3,7 @@
 use super::Release;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::spec::SpecHash;
+use crate::protocol::workload::WorkloadState;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,6 +15,16 @@ pub type Orders = BTreeMap<DeploymentName, Order>;
 pub struct Order {
     pub stamp: Stamp,
     pub command: Command,
+    /// A version whose images are to be pulled ahead, or why that can't be done.
+    pub stage: Option<Result<Arc<Release>, Hold>>,
+}
+
+/// What decides whether an update window holds a version.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Timing {
+    /// When it was applied. Going to one that was applied earlier is a rollback.
+    pub since: u64,
+    pub now: bool,
 }
 
 /// The generations that an order was worked out from.
@@ -28,7 +39,10 @@ pub enum Command {
     Run {
         release: Arc<Release>,
         attempt: u32,
+        timing: Timing,
     },
+    /// Whatever is here stays, if anything is.
+    Keep,
     Remove,
     /// The plan wants a version that can't be run, so what runs stays.
     Hold(Hold),
@@ -42,7 +56,21 @@ pub struct Hold {
     pub reason: String,
 }
 
+impl Hold {
+    pub fn report(&self) -> (WorkloadState, Option<String>) {
+        (
+            if self.refused { WorkloadState::Refused } else { WorkloadState::Pending },
+            Some(self.reason.clone()),
+        )
+    }
+}
+
 impl Order {
+    /// Whether there is work in it for a device that has nothing of the deployment.
+    pub fn brings_work(&self) -> bool {
+        self.stage.is_some() || !matches!(self.command, Command::Keep | Command::Remove)
+    }
+
     /// Orders go backwards only if the device has lost its copy of the plan and the server is
     /// behind. Labels that were lost that way must not deselect the device.
     pub fn is_older_than(&self, last: Stamp) -> bool {

@@ -3,6 +3,7 @@
 
 use super::Release;
 use super::order::Stamp;
+use crate::protocol::is_default;
 use crate::protocol::spec::ImageRef;
 use crate::sys::gather::Gather;
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,12 @@ pub struct Progress {
     pub boot: String,
     /// Those of the good release before this one, kept for an operator who goes back.
     pub spare_images: BTreeSet<ImageRef>,
+    /// The one whose images are pulled ahead of its wave.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ahead: Option<String>,
+    /// When the version that last took its place was applied.
+    #[serde(skip_serializing_if = "is_default")]
+    pub placed: u64,
     pub releases: Vec<Arc<Release>>,
 }
 
@@ -87,13 +94,26 @@ impl Progress {
             return false;
         }
         (self.wanted, self.attempt) = (Wanted::Release(release.id.clone()), attempt);
-        if self.release(Some(&release.id)).is_none() {
-            self.releases.push(release.clone());
-        }
+        self.keep(release);
         self.failure.take_if(|failure| failure.release == release.id);
         self.finished.retain(|_, code| *code == 0);
         self.forget_unused();
         true
+    }
+
+    /// Tells whether that is news.
+    pub fn look_ahead(&mut self, release: Option<&Arc<Release>>) -> bool {
+        let id = release.map(|release| release.id.clone());
+        let is_news = std::mem::replace(&mut self.ahead, id) != self.ahead;
+        release.into_iter().for_each(|release| self.keep(release));
+        self.forget_unused();
+        is_news
+    }
+
+    fn keep(&mut self, release: &Arc<Release>) {
+        if self.release(Some(&release.id)).is_none() {
+            self.releases.push(release.clone());
+        }
     }
 
     pub fn pass(&mut self) {
@@ -112,7 +132,8 @@ impl Progress {
     }
 
     pub fn forget_unused(&mut self) {
-        let used = [self.wanted_id().cloned(), self.active.clone(), self.good.clone()];
+        let used =
+            [self.wanted_id().cloned(), self.active.clone(), self.good.clone(), self.ahead.clone()];
         self.releases.retain(|release| used.iter().flatten().any(|id| *id == release.id));
     }
 

@@ -2,6 +2,7 @@
 //! it takes here. It needs nothing more from the server, so a rollback works offline.
 
 use crate::agent::runtime::{Instance, InstanceId, Shape};
+use crate::protocol::is_default;
 use crate::protocol::login::Login;
 use crate::protocol::names::{DeploymentName, NetworkName, SecretName};
 use crate::protocol::spec::{Container, Health, Network, Restart, Spec, SpecHash};
@@ -31,6 +32,16 @@ pub struct Release {
     pub spec: Arc<Spec>,
     values: BTreeMap<String, String>,
     pub secrets: BTreeMap<SecretName, HeldSecret>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    restarted: u64,
+}
+
+/// A hash that differs after each `rollout restart`, and is the plain one if there was none.
+fn digest_of(mut bytes: Vec<u8>, restarted: u64, digits: usize) -> String {
+    if restarted != 0 {
+        bytes.extend(restarted.to_be_bytes());
+    }
+    digest::short(&bytes, digits)
 }
 
 impl Release {
@@ -39,10 +50,11 @@ impl Release {
         spec: Arc<Spec>,
         values: BTreeMap<String, String>,
         secrets: BTreeMap<SecretName, HeldSecret>,
+        restarted: u64,
     ) -> Self {
         let keys: Vec<&String> = secrets.values().map(|secret| &secret.key).collect();
-        let id = digest::short(json!([hash, values, keys]).to_string().as_bytes(), 16);
-        Self { id, hash, spec, values, secrets }
+        let id = digest_of(json!([hash, values, keys]).to_string().into(), restarted, 16);
+        Self { id, hash, spec, values, secrets, restarted }
     }
 
     /// Fails if a secret doesn't suit its use.
@@ -118,7 +130,7 @@ impl Release {
         let secrets =
             container.secrets.values().filter_map(|name| Some(&self.secrets.get(name)?.key));
         let all = serde_json::to_vec(&(shaping, secrets.collect::<Vec<_>>(), networks));
-        digest::short(&all.unwrap_or_default(), 10)
+        digest_of(all.unwrap_or_default(), self.restarted, 10)
     }
 }
 
@@ -149,6 +161,7 @@ pub(super) mod tests {
             serde_json::from_value(spec).unwrap(),
             values,
             [("db".parse().unwrap(), secret)].into(),
+            0,
         )
     }
 

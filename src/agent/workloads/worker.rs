@@ -6,7 +6,7 @@ use super::probe::Probe;
 use super::progress::Progress;
 use super::track::Checkup;
 use super::workload::{Job, Saved, Step, Workload};
-use super::{Order, Orders, Shared, document};
+use super::{Order, Orders, Shared, document, window};
 use crate::agent::LiveConfig;
 use crate::agent::runtime::{Fault, InstanceId, Runtime};
 use crate::net::backoff::Backoff;
@@ -31,6 +31,7 @@ enum News {
     Fetched(ImageRef, Result<bool, Fault>),
     Checked(InstanceId, u32, Checkup),
     Located(InstanceId, u32, u16, SocketAddr),
+    Window(Option<String>),
 }
 
 /// Attempts at one thing that keeps failing.
@@ -115,7 +116,9 @@ impl<R: Runtime> Worker<R> {
                     if let Err(fault) = self.shared.runtime.tidy(&self.name, &keep).await {
                         tracing::debug!("{}: can't tidy up: {fault}", self.name);
                     }
-                    self.shared.images.prune(&self.shared.runtime).await;
+                    if self.workload.saved == Saved::Yes {
+                        self.shared.images.prune(&self.shared.runtime).await;
+                    }
                 }
             }
         }
@@ -124,7 +127,8 @@ impl<R: Runtime> Worker<R> {
     }
 
     fn take_instructions(&mut self) {
-        self.workload.set_allow(&self.config.borrow_and_update().allow);
+        let config = self.config.borrow_and_update();
+        self.workload.set_allow(&config.allow);
         let orders = self.orders.borrow_and_update();
         if let Some(order) =
             orders.get(&self.name).filter(|order| Some(*order) != self.order.as_ref())
@@ -132,6 +136,7 @@ impl<R: Runtime> Worker<R> {
             self.workload.order(order);
             self.order = Some(order.clone());
         }
+        self.workload.set_has_window(!config.update_window.is_empty());
     }
 
     async fn list(&mut self) {
@@ -185,6 +190,7 @@ impl<R: Runtime> Worker<R> {
                 match news {
                     News::Checked(id, run, checkup) => self.workload.checked(&id, run, checkup, Instant::now()),
                     News::Located(id, run, port, address) => self.workload.located(&id, run, port, address),
+                    News::Window(closed) => self.workload.saw_window(closed),
                     News::Fetched(image, outcome) => {
                         self.jobs.retain(|(job, _)| job.image().as_ref() != Some(&image));
                         self.workload.fetched(&image, outcome, Instant::now());
@@ -226,6 +232,7 @@ impl<R: Runtime> Worker<R> {
             let reason = new.reason.as_deref().unwrap_or_default();
             match new.state {
                 WorkloadState::Refused => self.event(Level::Warning, "workload-refused", reason),
+                WorkloadState::Deferred => self.event(Level::Info, "workload-deferred", reason),
                 WorkloadState::Retrying => self.event(Level::Warning, "workload-retrying", reason),
                 _ => {}
             }
@@ -260,6 +267,9 @@ async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mpsc::Sender<N
                     }
                 }
             }
+        }
+        Job::WatchWindow => {
+            window::watch(shared.config.clone(), |closed| tell(News::Window(closed))).await
         }
         Job::Probe { instance, run, allowance } => {
             let probe = Probe { runtime: &shared.runtime, instance: &instance, allowance };

@@ -39,7 +39,7 @@ pub async fn deploy(target: &Target, folder: &Path) -> Result<Option<u16>> {
     let deployment = manifest::parse(&file, &good, &Options::default())?.deployment;
     let (name, mut census) = (deployment.name.clone(), Census::take(target).await?);
     let preview = deploy::preview(&mut census, deployment).await?;
-    deploy::apply(&mut census, &[preview]).await?;
+    deploy::apply(&mut census, &[preview], &Default::default(), "dev").await?;
     while outlook::survey(&census, &name).any(|(_, outlook)| outlook.phase == Phase::Working) {
         census.watch.next().await;
     }

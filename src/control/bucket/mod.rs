@@ -109,6 +109,12 @@ impl Bucket {
         })
     }
 
+    /// One that has lost its server stays broken, so whoever goes on for long opens another.
+    pub async fn reopen(&mut self) -> Result<(), Error> {
+        *self = Self::open(&self.target).await?;
+        Ok(())
+    }
+
     fn is_read_only(&self) -> bool {
         self.api == jetstream::VIEW_API
     }
@@ -317,7 +323,8 @@ impl Bucket {
                 return Ok(outcome);
             }
             let bytes = value.encode().map_err(stored)?;
-            if signing::is_signed(key) {
+            if Key::parse(key).is_some_and(|key| key.is_signed() && !matches!(key, Key::History(_)))
+            {
                 self.announce().await?;
             }
             if self.replace(key, &bytes, revision.map_or(0, |found| found.sequence)).await? {
@@ -326,6 +333,14 @@ impl Bucket {
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..=u64::from(race) * 5))).await;
         }
         Err(Error::Refused(format!("{key} keeps being changed by others; try again")))
+    }
+
+    /// Erases a key, if it is there.
+    pub async fn remove(&self, key: &Key) -> Result<(), Error> {
+        match self.read(key).await? {
+            Some(revision) => self.erase(&revision).await,
+            None => Ok(()),
+        }
     }
 
     /// Erases one revision. If the key has been written since, nothing happens.

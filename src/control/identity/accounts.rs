@@ -44,7 +44,18 @@ fn with_devices(fleet: &FleetName) -> Shared {
 }
 
 fn with_viewers(fleet: &FleetName) -> Shared {
-    let readable = ["plan", "head", "trust", "revoked", "spec.*", "device.*", "identity.>"];
+    let readable = [
+        "plan",
+        "head",
+        "trust",
+        "revoked",
+        "spec.*",
+        "device.*",
+        "identity.>",
+        "history.*",
+        "driver.*",
+        "upgrades",
+    ];
     let mut services = Vec::from(readable.map(|key| keys::direct_get(fleet, key)));
     services.push(format!("$JS.API.STREAM.INFO.{}", keys::stream(fleet)));
     for stream in [Report::Info, Report::Event].map(|report| report.stream(fleet)) {
@@ -67,8 +78,8 @@ fn is_direct_get(subject: &str) -> bool {
 
 fn device_template(fleet: &FleetName) -> Value {
     let own = format!("device.{NAME}");
-    let pushed = ["plan", "trust", &own];
-    let asked = ["head", "spec.*", "secret.fleet.>", &format!("secret.device.{NAME}.>")];
+    let pushed = ["plan", "trust", "upgrades", &own];
+    let asked = ["head", "spec.*", "blob.*", "secret.fleet.>", &format!("secret.device.{NAME}.>")];
     let mut publish = vec![
         Report::Info.subject(fleet, NAME),
         Report::Event.subject(fleet, NAME),

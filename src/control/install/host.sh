@@ -21,6 +21,8 @@ survey() {
         echo "version=$(fleet-agent --version 2>/dev/null | cut -d' ' -f2)"
     elif [ "${state%% *}" = installed ]; then
         echo format=deb
+        # 'fleetctl upgrade' replaces the program without telling dpkg.
+        if [ -d /usr/lib/fleet-agent/previous ]; then state=$(fleet-agent --version 2>/dev/null) || true; fi
         echo "version=${state#* }"
     fi
 }

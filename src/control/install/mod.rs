@@ -7,7 +7,7 @@ mod ssh;
 pub use ssh::Ssh;
 
 use super::bundle::{Bundle, CONFIG, File, Wishes};
-use super::package::{self, Format, Package, Packages};
+use super::package::{Format, Package, Packages};
 use crate::protocol::names::DeviceId;
 use crate::sys::text;
 use anyhow::{Context, Error, Result, bail};
@@ -85,8 +85,10 @@ impl Host {
     /// What it can take, the best first. It keeps to the format that it has, or one would hide the other.
     fn kinds(&self) -> Vec<(Format, &str)> {
         let is_32_bit = self.facts.get("bits") == Some("32");
-        let tarballs =
-            package::tarball_arches(self.facts.get("machine").unwrap_or_default(), is_32_bit);
+        let tarballs = crate::protocol::upgrade::arches(
+            self.facts.get("machine").unwrap_or_default(),
+            is_32_bit,
+        );
         let deb = self.facts.get("dpkg").filter(|_| self.facts.get("format") != Some("tarball"));
         let tarballs = tarballs.iter().filter(|_| self.facts.get("format") != Some("deb"));
         deb.map(|arch| (Format::Deb, arch))

@@ -1,6 +1,7 @@
 //! The values that manifests and Compose files write alike.
 
 use crate::config::document::{Field, Value};
+use crate::protocol::rollout::{self, Policy};
 use crate::protocol::spec::{ContainerPath, Limit, Restart};
 use crate::sys::text::quote;
 use std::collections::BTreeMap;
@@ -14,6 +15,22 @@ pub const RESTARTS: [(&str, Restart); 5] = [
     ("never", Restart::Never),
     ("no", Restart::Never),
 ];
+
+pub const POLICY_KEYS: &[&str] = &["waves", "max_failures", "deadline"];
+
+pub fn policy(field: &Field<'_>) -> Policy {
+    let table = field.table(POLICY_KEYS);
+    let waves =
+        table.require("waves", "add some, such as [\"1\", \"10%\", \"100%\"]").and_then(|field| {
+            let given: Vec<_> = field.list().iter().map(Field::parse).collect();
+            field.check(rollout::complete(given.into_iter().collect::<Option<_>>()?))
+        });
+    Policy {
+        waves: waves.unwrap_or_default(),
+        max_failures: table.get("max_failures").and_then(|field| field.number()).unwrap_or(0),
+        deadline: table.get("deadline").and_then(|field| field.parse()),
+    }
+}
 
 pub fn string(field: &Field<'_>) -> Option<String> {
     field.text().map(Into::into)

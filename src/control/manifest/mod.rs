@@ -14,6 +14,7 @@ use super::deploy::Deployment;
 use crate::config::document::{Field, Place, Problem, Problems, parse_toml, read_source};
 use crate::protocol::FORMAT;
 use crate::protocol::names::{ContainerName, DeploymentName};
+use crate::protocol::rollout::Policy;
 use crate::protocol::selector::Selector;
 use crate::protocol::spec::Spec;
 use crate::protocol::stored::Stored;
@@ -56,6 +57,7 @@ struct Draft<'a> {
     name: Option<DeploymentName>,
     selector: Option<Selector>,
     spec: Spec,
+    policy: Policy,
     notes: Vec<Problem>,
     carrier: carry::Carrier,
     /// The value that each key of each container came from. The key `""` is the container itself.
@@ -78,7 +80,12 @@ impl Draft<'_> {
                 .encode()
                 .map_err(|cause| format!("the spec {cause}; put large files in the image")),
         );
-        let deployment = Deployment { name: self.name?, selector: self.selector?, spec: self.spec };
+        let deployment = Deployment {
+            name: self.name?,
+            selector: self.selector?,
+            spec: self.spec,
+            policy: self.policy,
+        };
         let places =
             self.origins.into_iter().map(|(at, field)| (at, field.node.place.clone())).collect();
         let (place, carried) = (root.node.place.clone(), self.carrier.paths);

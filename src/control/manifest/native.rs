@@ -9,7 +9,7 @@ use crate::protocol::spec::{
 };
 use std::path::Path;
 
-const KEYS: &[&str] = &["name", "selector", "probation", "containers", "networks"];
+const KEYS: &[&str] = &["name", "selector", "probation", "containers", "networks", "rollout"];
 /// What Compose and Kubernetes call some keys.
 const OTHER_NAMES: [(&str, &str); 11] = [
     ("services", "containers"),
@@ -46,6 +46,7 @@ pub fn read(document: Node, folder: &Path, options: &Options) -> Result<Manifest
             named(&field, |name, value| Some(container(&mut draft, name, value, &checked)));
     }
     let sound = reader.is_sound();
+    draft.policy = table.get("rollout").map(|field| fields::policy(&field)).unwrap_or_default();
     draft.name = options
         .name
         .clone()
@@ -59,6 +60,7 @@ fn advice(key: &str) -> Option<String> {
     match OTHER_NAMES.iter().find(|(other, _)| *other == key) {
         Some((_, ours)) => Some(format!("here it is called \"{ours}\"")),
         None if KEYS.contains(&key) => Some("it belongs at the top, before any [section]".into()),
+        None if fields::POLICY_KEYS.contains(&key) => Some("it belongs under [rollout]".into()),
         None if Container::KEYS.contains(&key) => Some("it belongs under [containers.NAME]".into()),
         None => None,
     }

@@ -9,11 +9,14 @@ use toml_writer::{ToTomlKey, ToTomlValue};
 /// A longer table gets a section, so that a diff shows the one entry that changed.
 const MAX_INLINE_BYTES: usize = 70;
 
-pub fn render(Deployment { name, selector, spec }: &Deployment) -> String {
+pub fn render(Deployment { name, selector, spec, policy }: &Deployment) -> String {
     let spec = serde_json::to_value(spec).unwrap_or_default();
     let mut out =
         format!("name = \"{name}\"\nselector = {}\n", selector.to_string().to_toml_value());
     spec.get("probation").into_iter().for_each(|span| line(&mut out, "probation", span));
+    if !policy.waves.is_empty() {
+        section(&mut out, "rollout", entries(&serde_json::to_value(policy).unwrap_or_default()));
+    }
     for (name, container) in entries(&spec["containers"]) {
         let path = format!("containers.{}", name.to_toml_key());
         let known = Container::KEYS.iter().filter_map(|key| Some((*key, container.get(key)?)));

@@ -15,6 +15,7 @@ pub use image::ImageRef;
 pub use mount::{DeviceNode, Mount, Source};
 pub use needs::Surroundings;
 pub use port::{Port, Transport};
+pub(super) use values::is_hex;
 pub use values::{Capability, ContainerPath, Cpus, Limit, Size, Span, Subnet};
 
 use super::names::{ContainerName, NetworkName, PortName, SecretName, checked_name};

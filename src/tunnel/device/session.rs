@@ -188,7 +188,7 @@ impl Session {
         let (mut targets, mut stop, mut told) = (self.targets.clone(), self.stop.clone(), None);
         loop {
             let about = About {
-                version: env!("CARGO_PKG_VERSION").into(),
+                version: crate::sys::version().into(),
                 targets: targets.borrow_and_update().names(),
             };
             if told.as_ref() != Some(&about) {

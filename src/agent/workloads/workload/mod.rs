@@ -3,13 +3,14 @@
 //!
 //! Every decision is made as of the last listing, so a timer that runs out calls for a new one.
 
+mod deferral;
 mod outcomes;
 mod report;
 #[cfg(test)]
 mod tests;
 mod versions;
 
-use super::order::{Command, Hold, Order};
+use super::order::{Command, Hold, Order, Timing};
 use super::planner::{self, Action, Goal, Standing};
 use super::progress::{Progress, Wanted};
 use super::track::{Checkup, Ending, Track};
@@ -18,6 +19,7 @@ use crate::protocol::event::Level;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::permission::Permission;
 use crate::protocol::spec::{ImageRef, Restart};
+use deferral::Window;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -62,6 +64,8 @@ pub enum Job {
         instance: Instance,
         run: u32,
     },
+    /// Tells when the update window opens and closes.
+    WatchWindow,
 }
 
 impl Job {
@@ -89,7 +93,7 @@ impl Job {
                 Self::Locate { instance: ours, run },
                 Self::Locate { instance: theirs, run: same },
             ) => (&ours.id, run) == (&theirs.id, same),
-            _ => false,
+            _ => self == other,
         }
     }
 }
@@ -118,6 +122,11 @@ pub struct Workload {
     /// Of the active release, and of the one that is to replace it.
     running: Vec<Instance>,
     staged: Vec<Instance>,
+    /// Of the one whose images are pulled ahead, or why they can't be.
+    ahead: Vec<Instance>,
+    ahead_hold: Option<Hold>,
+    timing: Timing,
+    window: Window,
 
     found: Vec<Found>,
     seen_at: Option<Instant>,
@@ -154,6 +163,10 @@ impl Workload {
             hold: None,
             running: Vec::new(),
             staged: Vec::new(),
+            ahead: Vec::new(),
+            ahead_hold: None,
+            timing: Timing::default(),
+            window: Window::None,
             found: Vec::new(),
             seen_at: None,
             acted: false,
@@ -178,7 +191,12 @@ impl Workload {
         self.hold = None;
         match &order.command {
             Command::Hold(hold) => self.hold = Some(hold.clone()),
-            Command::Run { release, attempt } => {
+            Command::Keep => {}
+            Command::Run { release, attempt, timing } => {
+                self.timing = *timing;
+                if self.progress.active.as_ref() == Some(&release.id) {
+                    self.progress.placed = timing.since;
+                }
                 if self.progress.want(release, *attempt) {
                     self.tracks.values_mut().for_each(Track::forgive);
                     self.fetches.values_mut().for_each(|fetch| *fetch = Fetch::default());
@@ -192,6 +210,15 @@ impl Workload {
                     Progress { stamp: order.stamp, wanted: Wanted::Nothing, ..Progress::default() };
                 self.changed();
             }
+        }
+        let (release, hold) = order
+            .stage
+            .as_ref()
+            .map(|stage| (stage.as_ref().ok(), stage.as_ref().err()))
+            .unwrap_or_default();
+        self.ahead_hold = hold.cloned();
+        if self.progress.look_ahead(release) {
+            self.changed();
         }
     }
 
@@ -270,12 +297,9 @@ impl Workload {
         }
         self.judge(seen_at, now);
         let settled = self.found.iter().all(|one| self.instance(&one.id).is_some());
-        if settled && known && std::mem::take(&mut self.untidy) {
+        if settled && (known || self.is_absent()) && std::mem::take(&mut self.untidy) {
             return Step::Tidy([&self.running[..], &self.staged].concat());
-        } else if self.found.is_empty()
-            && self.progress.wanted_id().is_none()
-            && self.hold.is_none()
-        {
+        } else if self.is_absent() {
             return Step::End;
         }
         let fetches = self.fetches.values().filter_map(|fetch| fetch.rests_until);
@@ -288,13 +312,25 @@ impl Workload {
         Step::Wait(timers.filter(|at| *at > seen_at).min())
     }
 
+    /// Whether nothing of the deployment is here, or asked for.
+    fn is_absent(&self) -> bool {
+        self.found.is_empty()
+            && self.progress.wanted_id().is_none()
+            && self.hold.is_none()
+            && !self.has_ahead()
+    }
+
+    fn has_ahead(&self) -> bool {
+        self.progress.ahead.is_some() || self.ahead_hold.is_some()
+    }
+
     fn adopt(&mut self, id: &InstanceId, now: Instant) {
         if self.life(id) == Some(Life::Running) && self.track_mut(id).up_since.is_none() {
             self.track_mut(id).started(now);
         }
     }
 
-    /// One fetch for each of the two releases, so that a stalled update holds up no recovery.
+    /// One fetch for each release, so that a stalled update holds up no recovery.
     pub fn jobs(&self) -> Vec<Job> {
         let fetch = |instances: &[Instance]| {
             instances.iter().find_map(|instance| {
@@ -325,6 +361,8 @@ impl Workload {
         fetch(&self.running)
             .into_iter()
             .chain(fetch(&self.staged))
+            .chain(fetch(&self.ahead))
+            .chain(self.awaits_window().then_some(Job::WatchWindow))
             .chain(probes)
             .chain(locates)
             .collect()

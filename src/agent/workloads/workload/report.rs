@@ -7,17 +7,13 @@ use crate::agent::workloads::progress::Wanted;
 use crate::agent::workloads::track::{Checkup, Trouble};
 use crate::protocol::names::ContainerName;
 use crate::protocol::spec::Dependency;
-use crate::protocol::workload::{Pod, PodState, Verdict, WorkloadState, WorkloadStatus};
+use crate::protocol::workload::{Pod, PodState, Staging, Verdict, WorkloadState, WorkloadStatus};
 
 impl Workload {
     /// None while there is no sign that the deployment has anything to do with this device.
     pub fn status(&self) -> Option<WorkloadStatus> {
         let progress = &self.progress;
-        if progress.wanted_id().is_none()
-            && self.hold.is_none()
-            && self.found.is_empty()
-            && !self.is_cut_off()
-        {
+        if self.is_absent() && !self.is_cut_off() {
             return None;
         }
         let hash = |id| progress.release(id).map(|release| &release.hash);
@@ -39,7 +35,31 @@ impl Workload {
                 .filter(|_| self.seen_at.is_some())
                 .map(|one| self.pod(one))
                 .collect(),
+            staged: self.staging(),
         })
+    }
+
+    fn staging(&self) -> Option<Staging> {
+        use WorkloadState::*;
+        let (state, reason) = match &self.ahead_hold {
+            _ if !self.has_ahead() => return None,
+            Some(hold) => hold.report(),
+            None if !self.is_fetching(&self.ahead) => (Staged, None),
+            None => self
+                .outage
+                .clone()
+                .or(self.pull_problem(&self.ahead))
+                .map_or((Pulling, None), |problem| (Retrying, Some(problem))),
+        };
+        Some(Staging { state, reason })
+    }
+
+    fn is_fetching(&self, instances: &[Instance]) -> bool {
+        instances.iter().any(|one| self.fetches.contains_key(&one.image()))
+    }
+
+    fn pull_problem(&self, instances: &[Instance]) -> Option<String> {
+        instances.iter().find_map(|one| self.fetches.get(&one.image())?.problem.clone())
     }
 
     pub fn services(&self) -> Services {
@@ -82,9 +102,11 @@ impl Workload {
         let refusal = self.refusal(progress.wanted_id()).or_else(|| {
             self.refusal(progress.active.as_ref()).filter(|_| self.incoming().is_none())
         });
+        let has_only_images = progress.wanted_id().is_none() && self.found.is_empty();
         match (&self.hold, &progress.wanted) {
-            (Some(hold), _) => {
-                (if hold.refused { Refused } else { Pending }, Some(hold.reason.clone()))
+            (Some(hold), _) => hold.report(),
+            _ if has_only_images && let Some(Staging { state, reason }) = self.staging() => {
+                (state, reason)
             }
             (_, Wanted::Nothing) => (Removing, self.obstacle()),
             (_, Wanted::Unknown) => (
@@ -99,7 +121,10 @@ impl Workload {
                 (Unknown, self.obstacle())
             }
             _ if self.obstacle().is_some() => (Retrying, self.obstacle()),
-            _ if !self.fetches.is_empty() => (Pulling, None),
+            _ if self.is_fetching(&self.running) || self.is_fetching(&self.staged) => {
+                (Pulling, None)
+            }
+            _ if self.deferral().is_some() => (Deferred, self.deferral()),
             _ if self.seen_at.is_none() => (Unknown, None),
             _ if failure.is_some() => (Degraded, self.crash().or(failure)),
             _ if self.incoming().is_some() => (Starting, None),
@@ -123,7 +148,7 @@ impl Workload {
             _ => None,
         });
         (self.outage.clone().or(in_track))
-            .or_else(|| self.fetches.values().find_map(|fetch| fetch.problem.clone()))
+            .or_else(|| self.pull_problem(&self.running).or(self.pull_problem(&self.staged)))
             .or_else(|| unsaved.then(|| "the update waits until the state can be saved".into()))
     }
 

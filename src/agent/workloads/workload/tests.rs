@@ -18,6 +18,8 @@ struct World {
     now: Instant,
     generation: u64,
     starts: usize,
+    has_window: bool,
+    is_open: bool,
 }
 
 impl World {
@@ -35,15 +37,22 @@ impl World {
             now: Instant::now(),
             generation: 0,
             starts: 0,
+            has_window: false,
+            is_open: false,
         }
     }
 
     fn order(&mut self, container: Value, attempt: u32) {
+        self.order_timed(container, attempt, Timing { since: self.generation + 1, now: false });
+    }
+
+    fn order_timed(&mut self, container: Value, attempt: u32, timing: Timing) {
         self.generation += 1;
         let release = Arc::new(release(json!({ "containers": { "web": container } })));
         self.workload.order(&Order {
             stamp: Stamp { entry: self.generation, record: 0 },
-            command: Command::Run { release, attempt },
+            command: Command::Run { release, attempt, timing },
+            stage: None,
         });
     }
 
@@ -63,7 +72,9 @@ impl World {
         let end = self.now + Duration::from_secs(seconds);
         self.workload.observe(Ok(self.found.clone()), self.now);
         for _ in 0..100_000 {
+            self.workload.set_has_window(self.has_window);
             match self.workload.step(self.now) {
+                Step::Wait(_) if self.show_window() => {}
                 Step::Act(actions) => actions.iter().for_each(|action| self.perform(action)),
                 Step::Examine(id) => self.workload.examined(&id, Remains::default(), self.now),
                 Step::List => self.workload.observe(Ok(self.found.clone()), self.now),
@@ -82,6 +93,15 @@ impl World {
             }
         }
         panic!("it never comes to rest");
+    }
+
+    /// Tells whether that was news.
+    fn show_window(&mut self) -> bool {
+        let before = self.workload.window.clone();
+        if self.workload.jobs().contains(&Job::WatchWindow) {
+            self.workload.saw_window((!self.is_open).then(|| "closed".into()));
+        }
+        before != self.workload.window
     }
 
     fn perform(&mut self, action: &Action) {
@@ -151,6 +171,57 @@ fn a_job_that_must_not_restart_runs_again_only_for_a_new_attempt() {
     assert_eq!((world.run(600).verdict, world.starts), (Verdict::Failed, 3));
 }
 
+/// One that runs the image `a`, and whose window is closed.
+fn at_lunchtime() -> World {
+    let mut world = World::new();
+    world.has_window = true;
+    world.order(json!({ "image": "a" }), 1);
+    assert_eq!(world.run(60).verdict, Verdict::Passed);
+    world
+}
+
+#[test]
+fn a_window_holds_a_swap_across_crashes_and_reboots_and_is_not_remembered_as_open() {
+    let mut world = at_lunchtime();
+    world.order(json!({ "image": "b" }), 2);
+    assert_eq!((world.run(600).state, world.starts), (WorkloadState::Deferred, 1));
+    world.exit(143);
+    world.restart("next boot");
+    assert_eq!((world.run(600).state, world.starts), (WorkloadState::Deferred, 2));
+    world.exit(1);
+    let status = world.run(600);
+    assert_eq!((status.state, status.pods[0].restarts), (WorkloadState::Deferred, 1));
+    world.is_open = true;
+    assert_eq!(world.run(60).verdict, Verdict::Passed);
+    world.is_open = false;
+    world.order(json!({ "image": "c" }), 3);
+    assert_eq!(world.run(600).state, WorkloadState::Deferred);
+}
+
+#[test]
+fn a_window_holds_no_way_back_and_nothing_that_stops_no_service() {
+    let mut world = at_lunchtime();
+    let now = |since| Timing { since, now: true };
+    world.order_timed(json!({ "image": "bad" }), 2, now(2));
+    assert_eq!(world.run(60).state, WorkloadState::RolledBack);
+    world.order_timed(json!({ "image": "b" }), 3, now(3));
+    assert_eq!(world.run(60).verdict, Verdict::Passed);
+    // As a new variable does, under the same entry.
+    world.order_timed(json!({ "image": "b", "user": "1" }), 3, now(3));
+    assert_eq!(world.run(60).state, WorkloadState::Deferred);
+    world.order_timed(json!({ "image": "a" }), 1, Timing { since: 1, now: false });
+    assert_eq!(world.run(60).verdict, Verdict::Passed);
+    world.order(json!({ "image": "a", "replicas": 2 }), 4);
+    assert_eq!(world.run(60).verdict, Verdict::Passed);
+
+    let mut world = World::new();
+    world.has_window = true;
+    world.order(json!({ "image": "bad" }), 1);
+    assert_eq!(world.run(60).state, WorkloadState::Degraded);
+    world.order(json!({ "image": "fixed" }), 2);
+    assert_eq!(world.run(60).verdict, Verdict::Passed);
+}
+
 #[test]
 fn an_order_from_before_the_saved_one_is_ignored() {
     let mut world = World::new();
@@ -160,7 +231,11 @@ fn an_order_from_before_the_saved_one_is_ignored() {
     world.restart("boot");
     world.generation = 5;
     world.order(json!({ "image": "old" }), 1);
-    world.workload.order(&Order { stamp: Stamp { entry: 7, record: 0 }, command: Command::Remove });
+    world.workload.order(&Order {
+        stamp: Stamp { entry: 7, record: 0 },
+        command: Command::Remove,
+        stage: None,
+    });
     assert_eq!(world.run(100), before);
 }
 

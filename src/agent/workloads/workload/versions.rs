@@ -18,12 +18,22 @@ impl Workload {
     pub(super) fn retarget(&mut self) {
         let progress = &self.progress;
         let target = progress.target().filter(|id| Some(*id) != progress.active.as_ref());
+        let ahead = self.instances(progress.ahead.as_ref());
+        if ahead != self.ahead {
+            self.fetches.extend(ahead.iter().map(|one| (one.image(), Fetch::default())));
+            self.ahead = ahead;
+        }
         let before = std::mem::take(&mut self.staged);
         (self.running, self.staged) =
             (self.instances(progress.active.as_ref()), self.instances(target));
         self.untidy |= self.saved != Saved::Yes;
-        let images: Vec<_> =
-            self.running.iter().chain(&self.staged).map(|one| one.image()).collect();
+        let images: Vec<_> = self
+            .running
+            .iter()
+            .chain(&self.staged)
+            .chain(&self.ahead)
+            .map(|one| one.image())
+            .collect();
         self.fetches.retain(|image, _| images.contains(image));
         if !self.stages_by_creating() && self.staged != before {
             self.fetches.extend(self.staged.iter().map(|one| (one.image(), Fetch::default())));
@@ -58,17 +68,22 @@ impl Workload {
         })
     }
 
-    /// Puts the incoming release in place if it is ready, and tells whether it did.
-    pub(super) fn swap(&mut self) -> bool {
-        let Some(incoming) = self.incoming().cloned() else { return false };
+    /// Whether there is an incoming release, with all that it needs on the device.
+    pub(super) fn is_prepared(&self) -> bool {
         let is_staged = |one: &Instance| match self.stages_by_creating() {
             true => self.life(&one.id).is_some() || self.finished(&one.id).is_some(),
             false => !self.fetches.contains_key(&one.image()),
         };
+        self.incoming().is_some() && self.staged.iter().all(is_staged)
+    }
+
+    /// Puts the incoming release in place if it is ready, and tells whether it did.
+    pub(super) fn swap(&mut self) -> bool {
+        let Some(incoming) = self.incoming().cloned() else { return false };
         let going_back = Some(&incoming) == self.progress.good.as_ref();
         // After a power cut, the saved state must explain the containers that are found.
         let safe = self.saved == Saved::Yes || self.progress.active.is_none() || going_back;
-        if !safe || !self.staged.iter().all(is_staged) {
+        if !safe || !self.is_prepared() || self.is_deferred() {
             return false;
         }
         // A first version that works so far is a better way back than none.
@@ -79,6 +94,7 @@ impl Workload {
             self.progress.pass();
         }
         if self.progress.wanted_id() == Some(&incoming) {
+            self.progress.placed = self.timing.since;
             self.events.push((
                 Level::Info,
                 "workload-starting",

@@ -5,7 +5,7 @@ mod storage;
 mod variables;
 mod yaml;
 
-use super::fields::{flag, named};
+use super::fields::{flag, named, policy};
 use super::{Draft, Manifest, Options};
 use crate::config::document::{Field, Place, Problems, Reader, Table};
 use crate::protocol::spec::Network;
@@ -102,8 +102,9 @@ pub fn read(
         );
     }
     let ours = root.section(EXTENSION);
-    ours.refuse_unknown(&["selector", "probation"], |_| None);
+    ours.refuse_unknown(&["selector", "probation", "rollout"], |_| None);
     draft.spec.probation = ours.get("probation").and_then(|field| field.parse());
+    draft.policy = ours.get("rollout").map(|field| policy(&field)).unwrap_or_default();
     draft.name = options.name.clone().or_else(|| root.require("name", "pass --name NAME")?.parse());
     draft.selector = options.selector.clone().or_else(|| match ours.get("selector") {
         Some(field) => field.parse(),

@@ -50,6 +50,11 @@ impl Source {
     }
 
     pub async fn get(&self, key: &Key) -> Answer {
+        self.ask(key).await.map_or_else(|answer| answer, |message| self.open(key, message))
+    }
+
+    /// The server's message, unchecked, or the answer that stands for there being none.
+    pub async fn ask(&self, key: &Key) -> Result<Message, Answer> {
         let deadline = if matches!(key, Key::Head | Key::Trust | Key::Device(_)) {
             SHORT_DEADLINE
         } else {
@@ -58,10 +63,10 @@ impl Source {
         let request = Request::new().timeout(Some(deadline));
         match self.client.send_request(keys::direct_get(&self.fleet, key), request).await {
             Ok(message) if message.status.is_none_or(|status| status == StatusCode::OK) => {
-                self.open(key, message)
+                Ok(message)
             }
-            Ok(message) if message.status == Some(StatusCode::NOT_FOUND) => Answer::Absent,
-            _ => Answer::Silence,
+            Ok(message) if message.status == Some(StatusCode::NOT_FOUND) => Err(Answer::Absent),
+            _ => Err(Answer::Silence),
         }
     }
 }

@@ -1,0 +1,113 @@
+//! Has systemd run the new agent, and judges it.
+
+use super::verify::Warrant;
+use crate::agent::upgrade::handover::CONFIRMED;
+use humantime::format_duration;
+use std::io::{self, Read};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+const UNIT: &str = "fleet-agent.service";
+const POLL: Duration = Duration::from_millis(500);
+const INTRODUCTION: Duration = Duration::from_secs(30);
+
+fn systemctl(args: &[&str]) -> io::Result<String> {
+    let output = Command::new("systemctl").args(args).stdin(Stdio::null()).output()?;
+    let said = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+    match output.status.success() {
+        true => Ok(said(&output.stdout)),
+        false => Err(io::Error::other(format!("systemctl {}: {}", args[0], said(&output.stderr)))),
+    }
+}
+
+/// Whether the program runs here at all, and is the version that it was sent as.
+pub fn introduce(program: &Path, version: &str) -> Result<(), String> {
+    let ask = || {
+        let mut child = Command::new(program)
+            .arg("--version")
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let (deadline, mut answer) = (Instant::now() + INTRODUCTION, String::new());
+        while child.try_wait()?.is_none() && Instant::now() < deadline {
+            sleep(POLL / 10);
+        }
+        let _ = child.kill();
+        match (child.wait()?, child.stdout) {
+            (status, Some(stdout)) if status.success() => {
+                stdout.take(100).read_to_string(&mut answer).map(|_| answer)
+            }
+            (status, _) => Err(io::Error::other(status.to_string())),
+        }
+    };
+    match ask().map_err(|error| format!("does not run on this device: {error}"))?.trim() {
+        answer if answer.strip_prefix("fleet-agent ") == Some(version) => Ok(()),
+        answer => Err(format!("is not what its package's name says, but {answer}")),
+    }
+}
+
+/// The agent's unit pulls the watcher in, but that unit may be what a release breaks.
+pub fn watch_at_boot(on: bool) -> io::Result<()> {
+    systemctl(&[if on { "enable" } else { "disable" }, "--quiet", "fleet-agent-upgrade.path"])?;
+    rustix::fs::sync();
+    Ok(())
+}
+
+/// Starts it with a clean record, and without the last run's confirmation.
+pub fn restart() -> io::Result<()> {
+    systemctl(&["daemon-reload"])?;
+    // Both fail for a unit whose file is broken, and then starting it says so.
+    let _ = systemctl(&["stop", UNIT]);
+    let _ = systemctl(&["reset-failed", UNIT]);
+    let _ = std::fs::remove_file(CONFIRMED);
+    systemctl(&["start", "--no-block", UNIT]).map(drop)
+}
+
+/// Passes an agent that reaches NATS in time, and then stays up for the probation.
+pub fn watch(Warrant { connect_within, probation, .. }: &Warrant) -> Result<(), String> {
+    let (mut deadline, mut confirmed_at, mut ending) =
+        (Instant::now() + *connect_within, None, String::new());
+    loop {
+        sleep(POLL);
+        let shown =
+            systemctl(&["show", "--property=Result,NRestarts,StatusText,ExecMainStatus", UNIT])
+                .unwrap_or_default();
+        let property = |name| {
+            shown
+                .lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
+                .unwrap_or_default()
+        };
+        let status = Some(property("StatusText"))
+            .filter(|text| !text.is_empty())
+            .map(|text| format!(": {text}"))
+            .unwrap_or_default();
+        match (property("Result"), property("NRestarts")) {
+            ("success" | "", "0" | "") => {}
+            ("success", _) => return Err("exited".into()),
+            ("exit-code", _) => {
+                return Err(format!("exited with code {}{status}", property("ExecMainStatus")));
+            }
+            ("signal" | "core-dump", _) => {
+                return Err(format!("was killed by signal {}", property("ExecMainStatus")));
+            }
+            (result, _) => return Err(format!("failed to run ({result}){status}")),
+        }
+        ending = if status.is_empty() { ending } else { status };
+        match (Path::new(CONFIRMED).exists(), confirmed_at) {
+            (true, None) => confirmed_at = Some(Instant::now()),
+            (true, Some(since)) if since.elapsed() >= *probation => return Ok(()),
+            // Someone has restarted it.
+            (false, Some(_)) => (deadline, confirmed_at) = (Instant::now() + *connect_within, None),
+            (false, None) if Instant::now() > deadline => {
+                return Err(format!(
+                    "did not reach NATS within {}{ending}",
+                    format_duration(*connect_within)
+                ));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Checks a request from the root key in the config down to the last byte. The agent made the request,
+//! and may be in other hands.
+
+use super::files::Installation;
+use crate::agent::upgrade::chunks::Chunks;
+use crate::agent::upgrade::handover::{Ledger, Request, Signed};
+use crate::agent::upgrade::own_release;
+use crate::config::Source;
+use crate::protocol::keys::Key;
+use crate::protocol::names::FleetName;
+use crate::protocol::permission::Permission;
+use crate::protocol::rollout::State;
+use crate::protocol::signature::{PublicKey, Statement, Trust};
+use crate::protocol::stored::Stored;
+use crate::protocol::upgrade::{Files, Release, Upgrades};
+use crate::sys;
+use std::time::Duration;
+
+/// What a sound request asks for.
+pub struct Warrant {
+    pub order: u64,
+    pub undo: bool,
+    pub tries: u32,
+    pub version: String,
+    pub connect_within: Duration,
+    pub probation: Duration,
+}
+
+fn open<T: Stored>(
+    signed: &Signed,
+    fleet: &FleetName,
+    key: &Key,
+    trusts: &dyn Fn(&PublicKey) -> bool,
+) -> Result<T, String> {
+    let statement = Statement { fleet, place: &key.to_string(), body: signed.body.as_bytes() };
+    statement
+        .verify(signed.signature.as_deref(), trusts)
+        .map_err(|cause| format!("{key} {cause}"))?;
+    T::decode(statement.body).map_err(|cause| format!("{key} {cause}"))
+}
+
+fn advance(highest: &mut u64, generation: u64, key: &Key) -> Result<(), String> {
+    if generation < *highest {
+        return Err(format!("{key} is older than one that this device has seen"));
+    }
+    *highest = generation;
+    Ok(())
+}
+
+pub fn request(
+    source: &Source,
+    request: &[u8],
+    ledger: &mut Ledger,
+    installation: &Installation,
+) -> Result<(Warrant, Files), String> {
+    // Its mistakes could quote a file that the agent has linked to, and can't read itself.
+    const BAD_CONFIG: &str = "the config has a mistake; see `fleet-agent check`";
+    let (config, roots) =
+        (source.load().map_err(|_| BAD_CONFIG)?, source.pinned_roots().map_err(|_| BAD_CONFIG)?);
+    if !config.allow.contains(&Permission::Upgrade) {
+        return Err(
+            "not allowed here; add \"upgrade\" to `allow` under [agent] in the device's config"
+                .into(),
+        );
+    } else if roots.is_empty() {
+        return Err(format!(
+            "an upgrade must be signed, and {} has neither [trust] root_keys nor an [enroll] token",
+            source.path().display()
+        ));
+    }
+    let request: Request =
+        serde_json::from_slice(request).map_err(|_| "the agent's request is damaged")?;
+    let trust: Trust =
+        open(&request.trust, &config.fleet, &Key::Trust, &|key| roots.contains(key))?;
+    advance(&mut ledger.trust, trust.generation, &Key::Trust)?;
+    let upgrades: Upgrades = open(&request.upgrades, &config.fleet, &Key::Upgrades, &|key| {
+        trust.keys.contains_key(key)
+    })?;
+    trust
+        .check_generations(request.upgrades.body.as_bytes())
+        .map_err(|cause| format!("{} {cause}", Key::Upgrades))?;
+    advance(&mut ledger.upgrades, upgrades.generation, &Key::Upgrades)?;
+
+    let order = upgrades.order(request.order).ok_or("there is no such order")?;
+    let undo = order.course.state == State::Halted;
+    let tries = ledger
+        .next_try(request.order, undo)
+        .ok_or("that order has been dealt with, or a later one has")?;
+    let (version, files) = match &ledger.installed {
+        Some((_, previous)) if undo && order.version == sys::version() => (
+            previous,
+            installation
+                .previous()
+                .map_err(|error| format!("the previous agent is gone: {error}"))?,
+        ),
+        _ if undo || order.spares(sys::version()) => {
+            return Err(format!("that order leaves {} alone", sys::version()));
+        }
+        _ => {
+            let chunks = Chunks::of(&config);
+            let release = Release::decode(&chunks.read(own_release(order)?)?)
+                .map_err(|cause| format!("the release {cause}"))?;
+            (&order.version, release.assemble(&|hash| chunks.read(hash))?)
+        }
+    };
+    let (connect_within, probation) = (order.connect_within.0, order.probation.0);
+    Ok((
+        Warrant {
+            order: request.order,
+            undo,
+            tries,
+            version: version.clone(),
+            connect_within,
+            probation,
+        },
+        files,
+    ))
+}

@@ -1,0 +1,72 @@
+//! Whether a swap waits for the device's update window.
+
+use super::Workload;
+use crate::agent::runtime::Instance;
+
+/// Crashes in a row after which restarting the old version is no recovery.
+const LOOP: u32 = 3;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Window {
+    /// The device has none.
+    None,
+    /// It is watched only while a swap waits for it.
+    Unseen,
+    Open,
+    Closed(String),
+}
+
+impl Workload {
+    /// To be called before each step, so that a window that was once open doesn't stay so.
+    pub fn set_has_window(&mut self, has_window: bool) {
+        if !has_window {
+            self.window = Window::None;
+        } else if !self.awaits_window() {
+            self.window = Window::Unseen;
+        }
+    }
+
+    /// Takes why the window is closed, or none if it is open.
+    pub fn saw_window(&mut self, closed: Option<String>) {
+        if self.window != Window::None {
+            self.window = closed.map_or(Window::Open, Window::Closed);
+        }
+    }
+
+    pub(super) fn awaits_window(&self) -> bool {
+        self.window != Window::None
+            && self.is_prepared()
+            && !self.is_urgent()
+            && self.interrupts_service()
+    }
+
+    pub(super) fn is_deferred(&self) -> bool {
+        self.window != Window::Open && self.awaits_window()
+    }
+
+    pub(super) fn deferral(&self) -> Option<String> {
+        match &self.window {
+            Window::Closed(reason) if self.awaits_window() => Some(reason.clone()),
+            _ => None,
+        }
+    }
+
+    /// `--now` is for the version that it came with, not for a secret or variable set after that.
+    fn is_urgent(&self) -> bool {
+        let (since, placed) = (self.timing.since, self.progress.placed);
+        let is_rollback =
+            self.incoming() == self.progress.good.as_ref() || (1..placed).contains(&since);
+        is_rollback || (self.timing.now && since > placed)
+    }
+
+    /// Replacing only what keeps crashing, or has finished, disturbs nobody.
+    fn interrupts_service(&self) -> bool {
+        let is_down = |one: &Instance| {
+            let is_looping = self.tracks.get(&one.id).is_some_and(|track| track.crashes >= LOOP);
+            self.finished(&one.id).is_some() || (is_looping && !self.is_ready(one))
+        };
+        self.running
+            .iter()
+            .any(|old| !is_down(old) && !self.staged.iter().any(|new| new.id == old.id))
+    }
+}

@@ -1,0 +1,125 @@
+//! Puts a deployment's next version into the plan: at once, staged, or as a rollout's candidate.
+
+use super::gates;
+use crate::control::Error;
+use crate::control::bucket::unix_millis;
+use crate::control::census::Census;
+use crate::protocol::names::DeploymentName;
+use crate::protocol::plan::{Entry, Plan, Rollout, Slot};
+use crate::protocol::rollout::{Course, Policy, State, Wave};
+use crate::protocol::spec::Span;
+use crate::protocol::stored::next_generation;
+
+/// How one change is to reach devices.
+#[derive(Debug, Clone, Default)]
+pub struct Manner {
+    /// These three take the place of the deployment's own, for this change alone.
+    pub waves: Option<Vec<Wave>>,
+    pub max_failures: Option<u32>,
+    pub deadline: Option<Span>,
+    /// Takes the place of a rollout that is under way.
+    pub supersede: bool,
+    pub stage: bool,
+    pub now: bool,
+}
+
+impl Manner {
+    /// A limit without waves makes one wave of all devices, so that there is something to halt.
+    pub fn policy(&self, own: &Policy) -> Policy {
+        let has_limit = self.max_failures.is_some() || self.deadline.is_some();
+        let own_waves =
+            || if own.waves.is_empty() && has_limit { vec![Wave::ALL] } else { own.waves.clone() };
+        Policy {
+            waves: self.waves.clone().unwrap_or_else(own_waves),
+            max_failures: self.max_failures.unwrap_or(own.max_failures),
+            deadline: self.deadline.or(own.deadline),
+        }
+    }
+}
+
+/// Makes what `slot` gives the plan's word on `name`, with a generation that no device has seen.
+pub fn rewrite(
+    plan: &mut Plan,
+    census: &Census,
+    name: &DeploymentName,
+    slot: impl FnOnce(u64) -> Result<Slot, Error>,
+) -> Result<(), Error> {
+    let previous = plan.deployments.get(name).map_or(0, Slot::revision);
+    let previous = previous.max(plan.generation).max(census.generation_on_devices(name));
+    plan.generation = next_generation(previous, unix_millis());
+    plan.deployments.insert(name.clone(), slot(plan.generation)?);
+    Ok(())
+}
+
+/// An entry as it stands once its rollout, if that has ended, is cleared away.
+pub(super) fn settled(mut entry: Entry) -> Entry {
+    match entry.rollout.take().map(|rollout| *rollout) {
+        Some(Rollout { course, .. }) if course.state == State::Done => entry,
+        Some(Rollout { course, stable: Some(stable), .. }) if course.state == State::Halted => {
+            Entry { generation: entry.generation, since: stable.since(), ..stable }
+        }
+        Some(rollout) => {
+            let stage = rollout.stage && rollout.course.state != State::Halted;
+            Entry { rollout: Some(Box::new(Rollout { stage, ..rollout })), ..entry }
+        }
+        None => entry,
+    }
+}
+
+/// Of `version`, only what [`Entry::is_same_version`] compares, and the policy, count.
+pub fn propose(
+    plan: &mut Plan,
+    census: &Census,
+    name: &DeploymentName,
+    version: Entry,
+    manner: &Manner,
+) -> Result<(), Error> {
+    let current = plan.entry(name).cloned();
+    if current.as_ref().and_then(Entry::course).is_some_and(Course::is_under_way)
+        && !manner.supersede
+    {
+        return Err(Error::Refused(format!(
+            "a rollout of {name} is under way; finish it with `fleetctl rollout resume {name}`, or replace it with --supersede"
+        )));
+    }
+    let attempt = current.as_ref().map_or(1, |entry| entry.attempt.wrapping_add(1));
+    let was_staged = current.as_ref().is_some_and(|entry| {
+        entry.is_same_version(&version)
+            && entry.rollout.as_ref().is_some_and(|rollout| rollout.stage)
+    });
+    let had_rollout = current.as_ref().is_some_and(|entry| entry.rollout.is_some());
+    // An entry from an old backup must not be what the later waves wait on.
+    let current = current.filter(|entry| entry.revision() >= census.generation_on_devices(name));
+    let stable = current
+        .and_then(|mut entry| entry.rollout.take().map_or(Some(entry), |rollout| rollout.stable));
+    let policy = manner.policy(&version.policy);
+    let members: Vec<_> = census.selected(&version.selector).collect();
+    rewrite(plan, census, name, |generation| {
+        let entry = Entry {
+            generation,
+            attempt,
+            since: 0,
+            now: manner.now,
+            rollout: None,
+            ..version.clone()
+        };
+        if let Some(stable) = stable.as_ref().filter(|stable| stable.is_same_version(&entry)) {
+            // Going back to it is a rollback, which no window holds.
+            return Ok(Slot::Live(Entry {
+                since: if had_rollout && !manner.now { stable.since() } else { 0 },
+                ..entry
+            }));
+        } else if !manner.stage
+            && (policy.waves.is_empty() || (members.is_empty() && stable.is_none()))
+        {
+            return Ok(Slot::Live(entry));
+        }
+        let mut course = Course { id: generation, state: State::Staged, policy, gates: Vec::new() };
+        if !manner.stage {
+            gates::begin(&mut course, name.as_str(), &members, generation, census)
+                .map_err(|cause| Error::Refused(format!("{name}: {cause}")))?;
+        }
+        let rollout = Some(Box::new(Rollout { course, stable, stage: manner.stage || was_staged }));
+        Ok(Slot::Live(settled(Entry { since: generation, rollout, ..entry })))
+    })
+}

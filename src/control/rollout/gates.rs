@@ -1,0 +1,102 @@
+//! Picks the devices of each wave, from those that are online.
+
+use crate::control::Error;
+use crate::control::census::{Census, Member};
+use crate::control::view::Liveness;
+use crate::protocol::rollout::{Course, Gate, State, Wave, rank};
+use crate::sys::clock;
+
+/// The ranks of the online devices that a rollout is for, lowest first, each with whether it is reached.
+pub struct Queue(Vec<(u32, bool)>);
+
+impl Queue {
+    pub fn of(subject: &str, course: &Course, members: &[Member<'_>]) -> Self {
+        let online = members.iter().filter(|member| member.liveness == Liveness::Online);
+        let place = |member: &Member<'_>| {
+            (
+                rank(subject, member.id()),
+                course.gate(subject, member.id(), &member.labels).is_some(),
+            )
+        };
+        let mut places: Vec<_> = online.map(place).collect();
+        places.sort_unstable();
+        Self(places)
+    }
+
+    /// The cut-off that lets in up to `more` further devices, if there are any.
+    fn further(&self, more: usize) -> Option<u32> {
+        self.0.iter().filter(|(_, reached)| !reached).take(more).last().map(|(rank, _)| *rank)
+    }
+
+    /// A count or share always adds a device, while one is left.
+    pub fn gate(&self, index: usize, wave: &Wave) -> Gate {
+        let gate = Gate { wave: index, ..Gate::default() };
+        let total = match wave {
+            Wave::Selector(selector) => return Gate { selector: Some(selector.clone()), ..gate },
+            _ if *wave == Wave::ALL => return gate,
+            Wave::Count(count) => *count as usize,
+            Wave::Share(share) => (self.0.len() * *share as usize).div_ceil(Wave::WHOLE as usize),
+        };
+        let last = self.0.iter().take(total).next_back().map(|(rank, _)| *rank);
+        Gate { through: Some(last.max(self.further(1)).unwrap_or(0)), ..gate }
+    }
+
+    /// More devices for a wave in which none has passed.
+    pub fn widen(&self, index: usize, more: usize) -> Option<Gate> {
+        Some(Gate { wave: index, through: Some(self.further(more.max(1))?), ..Gate::default() })
+    }
+}
+
+/// Adds `gate` as of now.
+pub fn open(course: &mut Course, gate: Gate, generation: u64, census: &Census) {
+    let opened = clock::since_epoch(census.watch.now()).as_millis() as u64;
+    course.gates.push(Gate { generation, opened, ..gate });
+}
+
+/// Opens the first wave, or ends a course that has no waves or nobody to try them on. `members` are
+/// the devices that the change is for.
+pub fn begin(
+    course: &mut Course,
+    subject: &str,
+    members: &[Member<'_>],
+    generation: u64,
+    census: &Census,
+) -> Result<(), Error> {
+    let first = course.policy.waves.first().cloned().unwrap_or(Wave::ALL);
+    let gate = Queue::of(subject, course, members).gate(0, &first);
+    open(course, gate, generation, census);
+    let is_tried = Queue::of(subject, course, members).0.iter().any(|(_, reached)| *reached);
+    course.state = match is_tried {
+        true if !course.policy.waves.is_empty() => State::Running,
+        _ if first == Wave::ALL => State::Done,
+        _ => {
+            let advice =
+                "bring one online, choose other --waves, or go ahead untried with --no-waves";
+            return Err(Error::Refused(format!(
+                "the first wave, {first}, has no online device to try the change on; {advice}"
+            )));
+        }
+    };
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn a_share_lets_in_that_many_rounded_up_and_always_somebody_new(
+            places in prop::collection::btree_map(any::<u32>(), any::<bool>(), 1..200),
+            share in 1..Wave::WHOLE,
+        ) {
+            let queue = Queue(places.into_iter().collect());
+            let through = queue.gate(0, &Wave::Share(share)).through.unwrap();
+            let inside: Vec<bool> = queue.0.iter().filter(|(rank, _)| *rank <= through).map(|(_, reached)| *reached).collect();
+            let (wanted, new) = ((queue.0.len() as f64 * f64::from(share) / 1e4).ceil() as usize, inside.iter().filter(|reached| !**reached).count());
+            prop_assert!(inside.len() == wanted || (inside.len() > wanted && new == 1));
+            prop_assert!(new > 0 || queue.0.iter().all(|(_, reached)| *reached));
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Holds silence and slowness against a change, and says what a rollout calls for next. Pure.
+
+use super::gates::Queue;
+use super::subject::Step;
+use crate::control::outlook::{Outlook, Phase};
+use crate::control::view::{Device, Liveness};
+use crate::protocol::names::DeviceId;
+use crate::protocol::rollout::{Course, Gate, State};
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// How long a device may keep retrying. Its old version may be down meanwhile.
+const PATIENCE: Duration = Duration::from_mins(2);
+
+/// The times that a device is judged by, all on the server's clock.
+pub struct Terms {
+    pub now: SystemTime,
+    /// Before this, silence may have been the server's.
+    pub heard_since: SystemTime,
+    pub blackout: Duration,
+    pub deadline: Duration,
+}
+
+#[derive(Default)]
+pub struct Judge {
+    busy_since: BTreeMap<DeviceId, SystemTime>,
+    struggling_since: BTreeMap<DeviceId, SystemTime>,
+}
+
+/// For how long `holds` has, without a break.
+fn time(
+    since: &mut BTreeMap<DeviceId, SystemTime>,
+    id: &DeviceId,
+    holds: bool,
+    now: SystemTime,
+) -> Duration {
+    if !holds {
+        since.remove(id);
+        return Duration::ZERO;
+    }
+    now.duration_since(*since.entry(id.clone()).or_insert(now)).unwrap_or_default()
+}
+
+impl Judge {
+    /// `reported` is from the last heartbeat of a device that `gate` let in.
+    pub fn weigh(
+        &mut self,
+        device: &Device,
+        gate: &Gate,
+        reported: Outlook,
+        terms: &Terms,
+    ) -> Outlook {
+        let (id, liveness) = (&device.info.device_id, device.liveness(terms.now));
+        let is_busy = liveness == Liveness::Online
+            && matches!(reported.phase, Phase::Working | Phase::Struggling);
+        let busy = time(&mut self.busy_since, id, is_busy, terms.now);
+        let struggling = time(
+            &mut self.struggling_since,
+            id,
+            is_busy && reported.phase == Phase::Struggling,
+            terms.now,
+        );
+        let opened = UNIX_EPOCH + Duration::from_millis(gate.opened.min(u64::MAX >> 16));
+        let left = device.last_seen
+            + if liveness == Liveness::Stopped { Duration::ZERO } else { device.silence_limit() };
+        let given_up =
+            device.last_seen.max(terms.heard_since) + device.silence_limit() + terms.blackout;
+        match (liveness, reported.phase) {
+            (_, Phase::Failed) => reported,
+            (Liveness::Online, _) if struggling > PATIENCE => {
+                Outlook { phase: Phase::Failed, ..reported }
+            }
+            (Liveness::Online, _) if busy > terms.deadline => {
+                let state = format!(
+                    "still {} after {}",
+                    reported.state,
+                    humantime::format_duration(terms.deadline)
+                );
+                Outlook { phase: Phase::Failed, state, ..reported }
+            }
+            // A device that has passed, and then says goodbye, was switched off.
+            (Liveness::Online, _) | (Liveness::Stopped, Phase::Done) => reported,
+            (_, phase)
+                if left < opened || (liveness, phase) == (Liveness::Stopped, Phase::Held) =>
+            {
+                Outlook::new(Phase::Offline, liveness.as_str(), None)
+            }
+            _ if terms.now <= given_up => Outlook::new(Phase::Working, "silent", None),
+            _ => Outlook::new(
+                Phase::Failed,
+                "went silent",
+                Some(format!("it was last heard {}", reported.state)),
+            ),
+        }
+    }
+}
+
+/// `phases` are those of all the devices that the rollout has reached.
+pub fn next_step(course: &Course, phases: &[Phase], queue: impl FnOnce() -> Queue) -> Option<Step> {
+    let count = |wanted| phases.iter().filter(|phase| **phase == wanted).count();
+    let (failed, passed, gates) = (count(Phase::Failed), count(Phase::Done), course.gates.len());
+    let wave = course.gates.last()?.wave;
+    if failed > course.policy.max_failures as usize {
+        return Some(Step::Halt(String::new()));
+    } else if course.state != State::Running
+        || failed + passed + count(Phase::Offline) < phases.len()
+    {
+        return None;
+    } else if passed == 0 {
+        // However many failures are tolerated, no wave goes by without one device that passed.
+        let wider = queue().widen(wave, failed).map(|gate| Step::Open(gates, gate));
+        return wider.or((failed > 0).then(|| Step::Halt(String::new())));
+    }
+    Some(match course.policy.waves.get(wave + 1) {
+        Some(next) => Step::Open(gates, queue().gate(wave + 1, next)),
+        None => Step::Finish(gates),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::control::view::FleetView;
+    use Phase::*;
+
+    fn at(second: u64) -> SystemTime {
+        UNIX_EPOCH + Duration::from_secs(second)
+    }
+
+    /// The gate opened at 1000, and the device may be silent for 32 s.
+    fn weigh(
+        judge: &mut Judge,
+        (state, seen): (&str, u64),
+        reported: Phase,
+        heard_since: u64,
+        now: u64,
+    ) -> Phase {
+        let (mut view, beat) = (
+            FleetView::default(),
+            format!(r#"{{"device_id":"d","instance":"a","interval_s":10,"state":"{state}"}}"#),
+        );
+        view.apply("fleet.f.up.info.d", beat.as_bytes(), at(seen));
+        let terms = Terms {
+            now: at(now),
+            heard_since: at(heard_since),
+            blackout: Duration::ZERO,
+            deadline: Duration::from_secs(900),
+        };
+        let gate = Gate { opened: 1_000_000, ..Gate::default() };
+        judge
+            .weigh(view.devices().next().unwrap(), &gate, Outlook::new(reported, "", None), &terms)
+            .phase
+    }
+
+    #[test]
+    fn silence_is_a_failure_only_if_it_began_in_the_wave_and_the_server_was_there() {
+        for (last, reported, heard_since, expected) in [
+            (("running", 900), Working, 0, Offline),
+            (("stopping", 999), Working, 0, Offline),
+            (("running", 990), Working, 0, Failed),
+            (("running", 1050), Done, 0, Failed),
+            (("running", 1050), Done, 1090, Working),
+            (("stopping", 1050), Working, 0, Failed),
+            (("stopping", 1090), Working, 0, Working),
+            (("stopping", 1050), Done, 0, Done),
+            (("stopping", 1050), Held, 0, Offline),
+        ] {
+            assert_eq!(
+                weigh(&mut Judge::default(), last, reported, heard_since, 1100),
+                expected,
+                "{last:?} {reported:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn retrying_and_working_have_deadlines_but_waiting_for_a_window_has_none() {
+        let judge = &mut Judge::default();
+        let history = [
+            (Held, 1000),
+            (Held, 9000),
+            (Struggling, 9001),
+            (Struggling, 9122),
+            (Working, 9123),
+            (Working, 9902),
+        ];
+        let phases =
+            history.map(|(reported, now)| weigh(judge, ("running", now), reported, 0, now));
+        assert_eq!(phases, [Held, Held, Struggling, Failed, Working, Failed]);
+    }
+}
