@@ -11,6 +11,7 @@ mod cross;
 mod image;
 mod install;
 mod packages;
+mod upgrade;
 
 pub const AGENT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../cross/bin/amd64/fleet-agent");
 pub const FLEETCTL: &str = env!("CARGO_BIN_EXE_fleetctl");

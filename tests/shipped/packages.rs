@@ -11,8 +11,12 @@ fn device_config(nats: &Nats) -> String {
     )
 }
 
-/// Deploys a container that serves a file which the agent laid out, and gives its port.
 fn deploy_page(nats: &Nats, machine: &Machine, as_user: &str) -> u16 {
+    deploy_page_with(&|args| nats.ctl(args), machine, as_user)
+}
+
+/// Deploys a container that serves a file which the agent laid out, and gives its port.
+pub fn deploy_page_with(ctl: &dyn Fn(&[&str]) -> Outcome, machine: &Machine, as_user: &str) -> u16 {
     let (builder, dir, port) = (Podman::new(), Dir::new(), free_port());
     builder.import(IMAGE, "base", &[]);
     builder.run(&["save", "-o", &machine.path("/srv/image.tar"), IMAGE]);
@@ -20,8 +24,7 @@ fn deploy_page(nats: &Nats, machine: &Machine, as_user: &str) -> u16 {
     dir.write("page", "from the plan");
     let serve = script("web", &format!("exec httpd -f -p 127.0.0.1:{port} -h /www"));
     let more = "network = 'host'\nfiles = { '/www/index.html' = 'page' }\n";
-    nats.ctl(&["apply", "--wait", "-f", &dir.write("web.toml", manifest("web", &(serve + more)))])
-        .ok();
+    ctl(&["apply", "--wait", "-f", &dir.write("web.toml", manifest("web", &(serve + more)))]).ok();
     wait_page(port, "from the plan");
     port
 }
