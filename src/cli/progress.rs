@@ -6,6 +6,7 @@ use super::rollout::drive;
 use crate::control::census::Census;
 use crate::control::outlook::{self, Outlook, Phase};
 use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::sys::signals::Signals;
 use crate::sys::text;
 use anyhow::{Result, bail};
 use std::collections::{BTreeMap, BTreeSet};
@@ -62,6 +63,8 @@ impl Args {
         let timeout =
             self.timeout.unwrap_or(probation + DEFAULT_TIMEOUT).min(Duration::from_hours(24 * 365));
         let (deadline, mut outage) = (Instant::now() + timeout, Outage::default());
+        // Once a rollout has caught them, signals no longer end the process by themselves.
+        let mut signals = Signals::catch()?;
         let mut followed: Vec<Followed> = names.iter().map(Followed::new).collect();
         loop {
             // While we are cut off, silence says nothing about the devices.
@@ -71,7 +74,10 @@ impl Args {
             if followed.iter().all(Followed::is_settled) || Instant::now() >= deadline {
                 return conclude(&followed, census);
             }
-            census.watch.follow_for(LOOK_EVERY, |update| drop(outage.filter(update))).await;
+            tokio::select! {
+                () = census.watch.follow_for(LOOK_EVERY, |update| drop(outage.filter(update))) => {}
+                _ = signals.next() => bail!("stopped waiting; devices carry on"),
+            }
         }
     }
 }

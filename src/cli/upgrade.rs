@@ -70,6 +70,7 @@ pub async fn run(target: &Target, args: Args) -> Result<()> {
         connect_within: args.connect_within,
         probation: args.probation,
         downgrade: args.downgrade,
+        halted: None,
         course: Course { id: 0, state: State::Staged, policy, gates: Vec::new() },
     };
     let sizes = shipment
@@ -90,7 +91,7 @@ pub async fn run(target: &Target, args: Args) -> Result<()> {
     let mut foreseen = census.upgrades.clone();
     upgrade::enter(&mut foreseen, &census, order.clone(), manner.supersede)?;
     if let Some(order) = foreseen.orders.last().filter(|_| args.dry_run) {
-        let members = upgrade::members(&census, order);
+        let members = upgrade::members(&census, order, &Default::default());
         let first = members
             .iter()
             .filter(|member| order.course.gate(SUBJECT, member.id(), &member.labels).is_some());
@@ -136,7 +137,7 @@ fn show_takers(census: &Census, order: &Upgrade) -> Result<bool> {
     match Vec::from_iter(groups.keys())[..] {
         [] => bail!("no device matches {}", order.selector),
         [None, ..] => Ok(true),
-        [Some(Excuse::Current)] => Ok(false),
+        [Some(Excuse::Current), ..] => Ok(false),
         _ => bail!("no device can take this upgrade"),
     }
 }

@@ -6,7 +6,7 @@ use super::watch::FleetWatch;
 use super::{Error, Target};
 use crate::protocol::keys::Key;
 use crate::protocol::labels::Labels;
-use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
 use crate::protocol::permission::Permission;
 use crate::protocol::plan::{Entry, Plan, SecretVersions, Side};
 use crate::protocol::record::DeviceRecord;
@@ -98,9 +98,12 @@ impl Census {
 
     pub fn member<'a>(&'a self, device: &'a Device) -> Member<'a> {
         let (record, labels) = (self.records.get(&device.info.device_id), &device.info.labels);
+        let liveness = device.liveness(self.watch.now());
+        // An online device's heartbeat is newer than a record that was loaded once.
         let labels = record
+            .filter(|_| liveness != Liveness::Online)
             .map_or(Cow::Borrowed(labels), |record| Cow::Owned(record.relabel(labels.clone())));
-        Member { device, liveness: device.liveness(self.watch.now()), labels, record }
+        Member { device, liveness, labels, record }
     }
 
     pub fn members(&self) -> impl Iterator<Item = Member<'_>> {
@@ -143,6 +146,10 @@ impl<'a> Member<'a> {
     pub fn side<'e>(&self, name: &DeploymentName, entry: Option<&'e Entry>) -> Side<'e> {
         let entry = entry.filter(|_| !self.device.info.no_runtime);
         entry.map_or(Side::Outside, |entry| entry.side(name, self.id(), &self.labels))
+    }
+
+    pub fn has_own_secret(&self, name: &SecretName) -> bool {
+        self.record.is_some_and(|record| record.secrets.contains_key(name))
     }
 
     pub fn allows(&self, permission: Permission) -> bool {

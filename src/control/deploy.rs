@@ -248,7 +248,7 @@ pub async fn restart(
 }
 
 /// The entry, for a change that keeps its spec. Such a change must not set loose a version that is
-/// only staged, or bring back one from an old backup.
+/// only staged or was halted, or bring back one from an old backup.
 pub fn amendable(
     plan: &Plan,
     census: &Census,
@@ -267,6 +267,9 @@ pub fn amendable(
             format!(
                 "a version of {name} is staged; `fleetctl rollout resume` or `undo` it first, or release it along with this by --supersede"
             )
+        }
+        Some(entry) if entry.course().is_some_and(|course| course.state == State::Halted) => {
+            format!("the first rollout of {name} was halted; apply a version, or delete it")
         }
         Some(entry) => return Ok(entry.clone()),
     };

@@ -66,6 +66,20 @@ impl History {
         })
     }
 
+    pub fn changed_only_secrets(&self, current: &Entry) -> bool {
+        let own = self.find(current).unwrap_or(0);
+        // A secret without waves makes no revision, so the entry is then ahead of its own.
+        let [mut earlier, mut later] =
+            [&self.revisions[..own], &self.revisions[own..]].map(|part| part.iter());
+        let last = later
+            .next()
+            .filter(|one| !one.entry.is_same_version(current))
+            .or_else(|| earlier.rfind(|one| one.outcome == Outcome::Applied));
+        last.is_some_and(|Revision { entry, .. }| {
+            entry.spec == current.spec && entry.secrets != current.secrets
+        })
+    }
+
     fn push(&mut self, entry: &Entry, cause: &str, by: Option<&DeviceId>) {
         let number = self.revisions.last().map_or(1, |last| last.number.saturating_add(1));
         let outcome = if entry.rollout.is_some() { Outcome::Begun } else { Outcome::Applied };

@@ -9,6 +9,7 @@ use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
 use crate::protocol::plan::{Entry, Plan, Slot};
 use crate::protocol::record::{DeviceRecord, Setting};
+use crate::protocol::rollout::State;
 use crate::protocol::stored::{Blob, MAX_SECRET_BYTES, SecretValue, Stored, next_generation};
 use std::collections::BTreeSet;
 
@@ -95,6 +96,9 @@ pub async fn set(
     manner: &Manner,
 ) -> Result<Option<Error>, Error> {
     let (version, _) = store(&census.bucket, None, name, new).await?;
+    if !census.bucket.keys(&format!("secret.device.*.{name}.*")).await?.is_empty() {
+        census.load_records(|_| true).await?;
+    }
     deploy::commit(census, &format!("secret set {name}"), |plan, census| {
         point(plan, census, name, version, manner)
     })
@@ -121,6 +125,12 @@ fn point(
         .map(|(deployment, entry)| (deployment.clone(), entry.clone()))
         .collect();
     for (deployment, mut entry) in lagging {
+        // Such an entry gets the value when it is applied again. Raising it now would pass it off as current.
+        if census.generation_on_devices(&deployment) > entry.revision()
+            || entry.course().is_some_and(|course| course.state == State::Halted)
+        {
+            continue;
+        }
         entry.secrets.insert(name.clone(), version);
         if manner.policy(&entry.policy).waves.is_empty() && entry.rollout.is_none() && !manner.now {
             plan.deployments.insert(deployment, Slot::Live(entry));

@@ -77,6 +77,9 @@ pub struct Upgrade {
     #[serde(default, skip_serializing_if = "is_default")]
     pub downgrade: bool,
     pub course: Course,
+    /// Why, if it was.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub halted: Option<String>,
 }
 
 /// The files for one architecture, end to end, in chunks that are each compressed with DEFLATE.

@@ -142,18 +142,25 @@ fn a_sweep_takes_only_what_nothing_points_at_and_only_after_its_grace() {
         tls: Default::default(),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async {
+    let bucket = runtime.block_on(async {
         let bucket = Bucket::open(&Target::new(endpoint, Default::default())).await.unwrap();
         assert_eq!(sweep::sweep(&bucket, sweep::GRACE).await.unwrap(), 0);
         let stale = bucket.read("head").await.unwrap().unwrap();
         bucket.announce().await.unwrap();
         bucket.erase(&stale).await.unwrap();
-        assert_eq!(sweep::sweep(&bucket, Duration::ZERO).await.unwrap(), 3);
+        assert_eq!(
+            sweep::sweep(&bucket, Duration::ZERO).await.unwrap(),
+            2,
+            "the history spares the old spec"
+        );
+        bucket
     });
-    assert_has(&nats.ctl(&["backup", &dir.join("whole")]).err, "5 keys");
+    assert_has(&nats.ctl(&["backup", &dir.join("whole")]).err, "7 keys");
     nats.ctl(&["secret", "delete", "key", "--device", "a"]).ok();
     assert_eq!(nats.ctl(&["secret", "list", "-o", "json"]).json().as_array().unwrap().len(), 1);
-    assert_has(&nats.ctl(&["backup", &dir.join("whole")]).err, "4 keys");
+    assert_has(&nats.ctl(&["backup", &dir.join("whole")]).err, "6 keys");
+    nats.ctl(&["delete", "deployment", "a"]).ok();
+    assert_eq!(runtime.block_on(sweep::sweep(&bucket, Duration::ZERO)).unwrap(), 2);
 }
 
 /// Debian's registry can't issue tokens itself, so this stands in for one that does, as Docker Hub.

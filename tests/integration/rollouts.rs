@@ -145,6 +145,11 @@ fn a_release_that_crashes_after_five_seconds_never_gets_past_the_first_wave() {
     assert_eq!(before.iter().zip(shops.containers()).filter(|(old, new)| *old != new).count(), 1);
     assert_eq!(shops.history(), ["current", "halted"]);
     shops.rig.ctl(&["rollout", "status", "shop"]).fails(1, "out of cheese");
+    shops.rig.ctl(&["rollout", "undo", "shop"]).fails(1, "undone already");
+    shops
+        .rig
+        .apply(&crash, &["--waves", "1,ring=lba"])
+        .fails(1, "no device of the fleet matches the wave ring=lba");
 
     // However many failures are tolerated, a wave in which nobody passed is no proof.
     let at_once = crash.replace("sleep 5; ", "");
@@ -196,6 +201,7 @@ fn a_halt_in_a_later_wave_returns_those_that_passed_and_halting_a_first_deployme
     rig.wait_beats(&shops.devices[0], 3);
     assert_eq!((lab.len(), &shops.containers()[0]), (1, &lab));
     assert_has(&rig.ctl(&["get", "deployments"]).ok(), "halted");
+    rig.ctl(&["rollout", "restart", "shop"]).fails(1, "was halted");
 
     rig.apply(&release("v1", "'ring=lab'"), &[]).ok();
     let outcome = rig.apply(&picky("v2"), &[]);
@@ -211,7 +217,7 @@ fn a_halt_in_a_later_wave_returns_those_that_passed_and_halting_a_first_deployme
 #[test]
 fn a_rollout_waits_when_its_driver_is_killed_and_two_that_resume_it_do_not_skip_a_wave() {
     let shops = Shops::start();
-    let (rig, next) = (&shops.rig, slowly(&release("v2", "'ring=lab', 2"), 3));
+    let (rig, next) = (&shops.rig, slowly(&release("v2", "'ring=lab', '1%'"), 3));
     let mut driver = shops.spawn_apply(&next);
     driver.wait_stdout("wave 1/3");
     assert_eq!(shops.status()["driven"], true);
@@ -301,6 +307,50 @@ fn a_changed_secret_goes_through_the_same_waves_and_a_bad_one_is_withdrawn() {
     assert_eq!(shops.values("KEY"), ["first"; 3]);
     assert_has(&rig.ctl(&["secret", "set", "key", "second"]).ok(), "wave 2/2 (100%): 2 running");
     assert_eq!(shops.values("KEY"), ["second"; 3]);
+    rig.ctl(&["rollout", "undo", "shop"]).fails(1, "was a secret");
+
+    // Those with a value of their own would pass any other, so none of them is the canary.
+    for device in &shops.devices[..2] {
+        rig.ctl(&["secret", "set", "key", "own", "--device", &device.id]).ok();
+    }
+    rig.ctl(&["secret", "set", "key", "wrong", "--waves", "1"]).fails(1, "halted in wave 1/2");
+}
+
+#[test]
+fn after_an_outage_no_wave_begins_before_devices_have_had_time_to_reconnect() {
+    let mut shops = Shops::start();
+    let mut driver = shops.spawn_apply(&slowly(&release("v2", "'ring=lab', '1%'"), 6));
+    driver.wait_stdout("on-probation");
+    shops.devices[1..].iter().for_each(|device| device.signal(Signal::STOP));
+    shops.rig.nats.stop();
+    driver.wait_log("trying again");
+    shops.rig.nats.resume();
+    driver.wait_stdout("wave 1/3 (ring=lab): 1 running");
+    shops.rig.wait_beats(&shops.devices[0], 3);
+    assert_eq!(shops.status()["unreached"], 2);
+    shops.devices[1..].iter().for_each(|device| device.signal(Signal::CONT));
+    assert_has(&driver.wait().ok(), "wave 2/3 (1%): 1 running");
+}
+
+#[test]
+fn nothing_but_an_apply_makes_a_restored_version_current_again() {
+    let shops = Shops::empty();
+    let (rig, backup) = (&shops.rig, shops.rig.dir.join("backup"));
+    let app = |version, waves| {
+        release(version, waves).replace("env =", "secrets = { KEY = 'key' }\nenv =")
+    };
+    rig.ctl(&["secret", "set", "key", "first"]).ok();
+    rig.deploy(&app("v1", ""));
+    rig.ctl(&["backup", &backup]).ok();
+    rig.deploy(&app("v2", ""));
+    rig.ctl(&["restore", &backup, "--yes"]).ok();
+    rig.ctl(&["secret", "set", "key", "second"]).ok();
+    rig.ctl(&["rollout", "restart", "shop"]).fails(1, "later version");
+    rig.apply(&slowly(&app("v3", "'ring=lab'"), 600), &["--timeout", "0s"])
+        .fails(1, "waits in wave 1/2");
+    shops.wait_versions(["v3", "v2", "v2"]);
+    rig.wait_beats(&shops.devices[1], 2);
+    assert_eq!(shops.values("V"), ["v3", "v2", "v2"]);
 }
 
 #[test]

@@ -100,7 +100,7 @@ fn a_download_resumes_where_it_broke_and_a_program_that_does_not_run_halts_the_u
     outcome.fails(1, "the rollout of fleet-agent is halted in wave 1/3");
     wait_until("the event", || site.ctl(&["get", "events"]).ok().contains("upgrade-rolled-back"));
     assert!(!std::fs::exists(agent.dir.join("state/default.pi/upgrade")).unwrap());
-    assert_has(&site.ctl(&["rollout", "history", "--agent"]).ok(), "halted");
+    assert_has(&site.ctl(&["rollout", "history", "--agent"]).ok(), "halted: pi rolled-back");
 }
 
 #[test]

@@ -118,8 +118,9 @@ impl Shop {
     }
 }
 
-/// Says its version, and otherwise exits.
-const CRASHES: &str = r#"printf '#!/bin/sh\n[ "$1" = --version ] || exit 3\necho fleet-agent %s\n' $V > bin/fleet-agent"#;
+/// Passes what comes before the trial, and then exits.
+const CRASHES: &str =
+    r#"printf '#!/bin/sh\n[ $# != 0 ] || exit 3\necho fleet-agent %s\n' $V > bin/fleet-agent"#;
 
 #[test]
 fn a_good_upgrade_replaces_the_program_and_its_units_and_can_be_undone_while_containers_run_on() {
@@ -179,6 +180,7 @@ fn each_kind_of_broken_release_gives_way_to_the_previous_agent_which_says_why() 
             "sed -i \"s|fleet-agent/$V|fleet-agent/$(echo $V | tr 9 8)|\" bin/fleet-agent",
             "is not what its package's name says",
         ),
+        (&CRASHES.replace("$# != 0", "$# = 1"), "could not check an upgrade itself"),
         (CRASHES, "exited with code 3"),
         (&format!("sed -i 's/^WatchdogSec=.*/RuntimeMaxSec=2/' {UNIT}"), "failed to run (timeout)"),
         (&format!("echo nonsense > {UNIT}"), "could not be installed"),
@@ -206,6 +208,17 @@ fn each_kind_of_broken_release_gives_way_to_the_previous_agent_which_says_why() 
     driver.wait().fails(1, "was cut short, on 3 of 3 tries");
     shop.wait_version(VERSION);
     assert_eq!(shop.files(), before);
+}
+
+#[test]
+fn an_agent_that_loses_nats_during_its_probation_does_not_pass() {
+    let mut shop = Shop::from_deb();
+    let mut driver = shop.send(&shop.release("tar.gz", ""), "6s");
+    driver.wait_stdout("on-probation");
+    shop.site.stop_nats(0);
+    wait_until("the way back", || shop.machine.sh("fleet-agent --version").ends_with(VERSION));
+    shop.site.start_nats(0);
+    driver.wait().fails(1, "did not reach NATS within 8s");
 }
 
 #[test]

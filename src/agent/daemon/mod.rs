@@ -64,7 +64,10 @@ enum Command {
     Statuscheck(statuscheck::Args),
     /// What fleet-agent-upgrade.service runs, as root
     #[command(hide = true)]
-    InstallUpgrade,
+    InstallUpgrade {
+        #[arg(long)]
+        rehearse: bool,
+    },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -84,7 +87,10 @@ pub fn main() -> ExitCode {
         Some(Command::Doctor) => block_on(doctor::examine(&source)),
         Some(Command::Enroll(args)) => block_on(join::once(&source, args)),
         Some(Command::Statuscheck(args)) => block_on(statuscheck::run(args)),
-        Some(Command::InstallUpgrade) => {
+        Some(Command::InstallUpgrade { rehearse: true }) => {
+            super::upgrade::rehearse(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
+        }
+        Some(Command::InstallUpgrade { .. }) => {
             logging::init(args.log_format);
             super::upgrade::install(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
         }

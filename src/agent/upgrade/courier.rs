@@ -16,7 +16,7 @@ use crate::protocol::labels::Labels;
 use crate::protocol::permission::Permission;
 use crate::protocol::stored::Stored;
 use crate::protocol::upgrade::{BlobHash, Release, Upgrade, UpgradeState, UpgradeStatus, Upgrades};
-use crate::sys::{self, atomic, task};
+use crate::sys::{self, atomic, task, text};
 use async_nats::Message;
 use futures_util::StreamExt;
 use std::convert::Infallible;
@@ -76,6 +76,8 @@ impl Courier {
             _ => self.status.set_upgrade(ledger.status(sys::version())),
         }
         loop {
+            // Only a connection that lasts counts for a trial.
+            let _ = handover::is_on_trial().then(|| std::fs::remove_file(CONFIRMED));
             let allowed = config.borrow_and_update().allow.contains(&Permission::Upgrade);
             if !allowed {
                 self.status.set_upgrade(None);
@@ -124,6 +126,7 @@ impl Courier {
             );
             silences = if read.is_ok() { 0 } else { silences.saturating_add(1) };
             if let Ok(upgrades) = read {
+                let upgrades = self.remember(upgrades).await;
                 word.send_if_modified(|word| {
                     let before =
                         (word.upgrades.generation, std::mem::replace(&mut word.labels, labels));
@@ -140,6 +143,24 @@ impl Courier {
                 () = task::until((silences > 0).then(|| Instant::now() + RETRY.delay(silences))) => {}
             }
         }
+    }
+
+    /// Keeps the highest generation on disk, or a restored backup could revive an order that was halted.
+    /// An older list counts as an empty one.
+    async fn remember(&self, upgrades: Upgrades) -> Upgrades {
+        let (folder, generation) = (self.config.borrow().own_state_dir(), upgrades.generation);
+        let is_current = task::blocking(move || {
+            let path = folder.join("upgrades-seen");
+            let seen = text::read(&path).ok().and_then(|seen| seen.parse().ok()).unwrap_or(0u64);
+            if generation > seen {
+                atomic::private_folder(&folder).and_then(|()| {
+                    atomic::write(&path, generation.to_string().as_bytes(), atomic::PRIVATE)
+                })?;
+            }
+            Ok(generation >= seen)
+        });
+        // A full disk must not keep a halt from being heard.
+        if is_current.await.unwrap_or(true) { upgrades } else { Upgrades::default() }
     }
 
     /// Starts only once this connection has brought a sound word.

@@ -98,6 +98,14 @@ mod tests {
             errand(&running, &after(1, Outcome::Failed("exited".into())), "1.0.0"),
             "rolled-back"
         );
+        assert_eq!(
+            errand(
+                &[(1, "done"), (2, "halted")],
+                &after(1, Outcome::Failed("exited".into())),
+                "0.1.0"
+            ),
+            "install 1"
+        );
         assert_eq!(errand(&running, &after(2, Outcome::Begun), "1.0.0"), "install 2");
         assert_eq!(errand(&running, &after(3, Outcome::Begun), "1.0.0"), "rolled-back");
     }

@@ -2,6 +2,8 @@
 //! and the other way round, so these may gain fields but never change.
 
 use crate::agent::store::{seal, unseal};
+use crate::protocol::names::FleetName;
+use crate::protocol::signature::PublicKey;
 use crate::protocol::upgrade::{UpgradeState, UpgradeStatus};
 use crate::sys::{atomic, text};
 use serde::{Deserialize, Serialize};
@@ -11,7 +13,7 @@ use std::path::Path;
 
 /// The agent's, in memory. systemd empties their folder whenever the agent stops.
 pub const REQUEST: &str = "/run/fleet-agent/upgrade-request";
-/// Says that this run of the agent has reached NATS, and could be upgraded again.
+/// Says that this run of the agent is connected to NATS, and could be upgraded again.
 pub const CONFIRMED: &str = "/run/fleet-agent/upgrade-confirmed";
 
 const LEDGER: &str = "/var/lib/fleet-agent-upgrade/ledger.json";
@@ -40,6 +42,10 @@ pub struct Request {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Ledger {
+    /// The root key that these are under, and its fleet. The fleet's name may come from the agent's own
+    /// state, so the first one is held to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<(PublicKey, FleetName)>,
     /// The highest generations seen, so that neither a withdrawn key nor a halted order comes back.
     pub trust: u64,
     pub upgrades: u64,
@@ -98,7 +104,7 @@ impl Ledger {
                 (last.outcome == Outcome::Begun && last.tries < MAX_TRIES).then_some(last.tries + 1)
             }
             _ if undo => self.installed.as_ref().is_some_and(|(by, _)| *by == order).then_some(1),
-            last => last.as_ref().is_none_or(|last| last.order < order).then_some(1),
+            _ => self.installed.as_ref().is_none_or(|(by, _)| *by < order).then_some(1),
         }
     }
 }

@@ -10,7 +10,7 @@ mod handover;
 mod installer;
 
 pub use courier::Courier;
-pub use installer::install;
+pub use installer::{install, rehearse};
 
 use crate::protocol::upgrade::{BlobHash, Upgrade};
 

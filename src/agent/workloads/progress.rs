@@ -101,6 +101,17 @@ impl Progress {
         true
     }
 
+    /// Gives up a version that is still on its way, and tells whether there was one.
+    pub fn stay(&mut self) -> bool {
+        let is_coming = self.wanted_id().is_some_and(|id| Some(id) != self.active.as_ref())
+            && self.wanted_failure().is_none();
+        if is_coming {
+            self.wanted = self.active.clone().map_or(Wanted::Unknown, Wanted::Release);
+            self.forget_unused();
+        }
+        is_coming
+    }
+
     /// Tells whether that is news.
     pub fn look_ahead(&mut self, release: Option<&Arc<Release>>) -> bool {
         let id = release.map(|release| release.id.clone());

@@ -110,19 +110,22 @@ pub async fn run(target: &Target, args: Args) -> Result<()> {
 
 fn upgrades(census: &Census, format: Format) -> Result<()> {
     let (mut table, mut all) = (
-        Table::new(&["VERSION", "SENT", "ARCHITECTURES", "STATUS", "SELECTOR"]),
+        Table::new(&["VERSION", "SENT", "ARCHITECTURES", "SELECTOR", "STATUS"]),
         Vec::<Value>::new(),
     );
     for order in &census.upgrades.orders {
         let (sent, state, arches) =
             (time(order.course.id), order.course.state, Vec::from_iter(order.releases.keys()));
-        all.push(json!({ "version": order.version, "sent": sent, "architectures": arches, "status": state, "selector": order.selector }));
+        all.push(json!({ "version": order.version, "sent": sent, "architectures": arches, "status": state, "reason": order.halted, "selector": order.selector }));
         table.row([
             order.version.clone(),
             sent,
             output::join(arches),
-            state.as_str().into(),
             order.selector.to_string(),
+            order
+                .halted
+                .iter()
+                .fold(state.as_str().into(), |state, reason| format!("{state}: {reason}")),
         ]);
     }
     if format == Format::Json { output::json(&all) } else { table.print() }

@@ -207,6 +207,19 @@ async fn go_back(
     let current =
         census.plan.entry(name).with_context(|| format!("the plan has no deployment {name}"))?;
     let history = revisions::read(&census.bucket, name).await?;
+    if number.is_none() {
+        let further = format!(
+            "to go back further, see `fleetctl rollout history {name}` and pass --to-revision"
+        );
+        ensure!(
+            history::last_halt(census, name).await?.is_none(),
+            "the last rollout of {name} was halted, and so is undone already; {further}"
+        );
+        ensure!(
+            !history.changed_only_secrets(current),
+            "the last change to {name} was a secret, which only `fleetctl secret set` takes back; {further}"
+        );
+    }
     let revision = match number {
         Some(number) => history.revisions.iter().find(|one| one.number == number),
         None => history.before(current),
@@ -248,7 +261,7 @@ async fn status(
 ) -> Result<()> {
     let halt = match &subject {
         Subject::Deployment(name) => history::last_halt(census, name).await?,
-        Subject::Agent => None,
+        Subject::Agent => census.upgrades.orders.last().and_then(|order| order.halted.clone()),
     };
     if format == Format::Json {
         let report =

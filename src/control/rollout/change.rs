@@ -3,7 +3,7 @@
 use super::gates;
 use crate::control::Error;
 use crate::control::bucket::unix_millis;
-use crate::control::census::Census;
+use crate::control::census::{Census, Member};
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Plan, Rollout, Slot};
 use crate::protocol::rollout::{Course, Policy, State, Wave};
@@ -66,6 +66,30 @@ pub(super) fn settled(mut entry: Entry) -> Entry {
     }
 }
 
+/// The devices on which `version` would be something new. Any other would pass without having tried it.
+/// Their records must have been loaded if it has other secrets than `stable`.
+pub(super) fn affected<'a>(
+    census: &'a Census,
+    version: &Entry,
+    stable: Option<&Entry>,
+) -> Vec<Member<'a>> {
+    let stable = stable
+        .filter(|stable| (&stable.spec, stable.restarted) == (&version.spec, version.restarted));
+    let has_it = |member: &Member<'_>, stable: &Entry| {
+        member.is_selected(&stable.selector)
+            && version.secrets.iter().all(|(name, used)| {
+                stable.secrets.get(name) == Some(used) || member.has_own_secret(name)
+            })
+    };
+    census
+        .members()
+        .filter(|member| {
+            member.is_selected(&version.selector)
+                && !stable.is_some_and(|stable| has_it(member, stable))
+        })
+        .collect()
+}
+
 /// Of `version`, only what [`Entry::is_same_version`] compares, and the policy, count.
 pub fn propose(
     plan: &mut Plan,
@@ -93,7 +117,7 @@ pub fn propose(
     let stable = current
         .and_then(|mut entry| entry.rollout.take().map_or(Some(entry), |rollout| rollout.stable));
     let policy = manner.policy(&version.policy);
-    let members: Vec<_> = census.selected(&version.selector).collect();
+    let members = affected(census, &version, stable.as_ref());
     rewrite(plan, census, name, |generation| {
         let entry = Entry {
             generation,
@@ -109,9 +133,7 @@ pub fn propose(
                 since: if had_rollout && !manner.now { stable.since() } else { 0 },
                 ..entry
             }));
-        } else if !manner.stage
-            && (policy.waves.is_empty() || (members.is_empty() && stable.is_none()))
-        {
+        } else if !manner.stage && (policy.waves.is_empty() || members.is_empty()) {
             return Ok(Slot::Live(entry));
         }
         let mut course = Course { id: generation, state: State::Staged, policy, gates: Vec::new() };

@@ -6,11 +6,13 @@ use super::lease;
 use super::subject::{Step, Subject};
 use crate::control::census::Census;
 use crate::control::outlook::{Outlook, Phase};
+use crate::control::view::Liveness;
 use crate::control::{Error, Update, deploy};
 use crate::net::backoff::REDIAL;
 use crate::protocol::names::DeviceId;
 use crate::protocol::rollout::{Course, State, Wave};
 use crate::sys::text;
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
@@ -75,6 +77,7 @@ impl Report {
 pub struct Follower {
     drives: bool,
     judge: Judge,
+    reached: BTreeSet<DeviceId>,
     deadline: Duration,
     lease_due: Instant,
     pub report: Report,
@@ -83,10 +86,17 @@ pub struct Follower {
 impl Follower {
     /// For the subject's course in the census, if it has one.
     pub async fn new(
-        census: &Census,
+        census: &mut Census,
         subject: &Subject,
         drives: bool,
     ) -> Result<Option<Self>, Error> {
+        if let Subject::Deployment(name) = subject
+            && census.plan.entry(name).is_some_and(|entry| {
+                entry.stable().is_some_and(|stable| stable.secrets != entry.secrets)
+            })
+        {
+            census.load_records(|_| true).await?;
+        }
         let Some(course) = subject.course(census) else { return Ok(None) };
         let probation = match subject {
             Subject::Deployment(name) => {
@@ -114,15 +124,21 @@ impl Follower {
             is_driven,
             ending: None,
         };
-        let mut follower =
-            Self { drives, judge: Judge::default(), deadline, lease_due: Instant::now(), report };
+        let mut follower = Self {
+            drives,
+            judge: Judge::default(),
+            reached: BTreeSet::new(),
+            deadline,
+            lease_due: Instant::now(),
+            report,
+        };
         follower.look(census, SystemTime::UNIX_EPOCH);
         Ok(Some(follower))
     }
 
     /// Brings the report up to date, and gives the step that it calls for.
     fn look(&mut self, census: &Census, heard_since: SystemTime) -> Option<Step> {
-        let Self { report, judge, .. } = self;
+        let Self { report, judge, reached, .. } = self;
         let subject = &report.subject;
         let Some(course) = subject.course(census).filter(|course| course.id == report.id) else {
             report.ending = Some(if subject.has_finished(census, report.id) {
@@ -149,7 +165,7 @@ impl Follower {
             blackout: subject.blackout(census),
             deadline: self.deadline,
         };
-        let (members, mut phases) = (subject.members(census), Vec::new());
+        let (members, mut phases) = (subject.members(census, reached), Vec::new());
         for member in &members {
             let gate = course.gate(subject.salt(), member.id(), &member.labels);
             let Some((gate, wave)) =
@@ -160,12 +176,21 @@ impl Follower {
             };
             let outlook =
                 judge.weigh(member.device, gate, subject.reported(census, member, gate), &terms);
-            phases.push(outlook.phase);
+            if !reached.contains(member.id()) {
+                reached.insert(member.id().clone());
+            }
+            phases.push((gate.wave, outlook.phase));
             wave.devices.push((member.id().clone(), outlook));
         }
         match judge::next_step(course, &phases, || Queue::of(subject.salt(), course, &members))? {
             _ if !course.is_under_way() => None,
             Step::Halt(_) => Some(Step::Halt(report.first_failure())),
+            // Those that have not reconnected yet would be taken for offline, and so be in no wave.
+            _ if terms.now < heard_since
+                && members.iter().any(|member| member.liveness != Liveness::Online) =>
+            {
+                None
+            }
             step => Some(step),
         }
     }
@@ -184,7 +209,7 @@ impl Follower {
         if let Some(step) = step.filter(|_| self.drives) {
             self.report.subject.step(census, id, &step).await?;
             // Whichever driver's write it was, the reasons are these.
-            if matches!(step, Step::Halt(_)) && !self.report.subject.has_finished(census, id) {
+            if matches!(step, Step::Halt(_)) && self.report.subject.is_halted(census, id) {
                 (self.report.state, self.report.ending) = (State::Halted, Some(Ending::Halted));
             }
         }

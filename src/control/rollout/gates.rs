@@ -7,7 +7,7 @@ use crate::protocol::rollout::{Course, Gate, State, Wave, rank};
 use crate::sys::clock;
 
 /// The ranks of the online devices that a rollout is for, lowest first, each with whether it is reached.
-pub struct Queue(Vec<(u32, bool)>);
+pub struct Queue(pub(super) Vec<(u32, bool)>);
 
 impl Queue {
     pub fn of(subject: &str, course: &Course, members: &[Member<'_>]) -> Self {
@@ -62,6 +62,12 @@ pub fn begin(
     generation: u64,
     census: &Census,
 ) -> Result<(), Error> {
+    let is_mistyped = |wave: &&Wave| matches!(wave, Wave::Selector(selector) if !census.members().any(|one| selector.matches(&one.labels)));
+    if let Some(wave) = course.policy.waves.iter().find(is_mistyped) {
+        return Err(Error::Refused(format!(
+            "no device of the fleet matches the wave {wave}; mend it, or take it out"
+        )));
+    }
     let first = course.policy.waves.first().cloned().unwrap_or(Wave::ALL);
     let gate = Queue::of(subject, course, members).gate(0, &first);
     open(course, gate, generation, census);

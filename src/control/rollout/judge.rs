@@ -81,7 +81,9 @@ impl Judge {
             // A device that has passed, and then says goodbye, was switched off.
             (Liveness::Online, _) | (Liveness::Stopped, Phase::Done) => reported,
             (_, phase)
-                if left < opened || (liveness, phase) == (Liveness::Stopped, Phase::Held) =>
+                if left < opened
+                    || ((liveness, phase) == (Liveness::Stopped, Phase::Held)
+                        && terms.now > given_up) =>
             {
                 Outlook::new(Phase::Offline, liveness.as_str(), None)
             }
@@ -95,21 +97,35 @@ impl Judge {
     }
 }
 
-/// `phases` are those of all the devices that the rollout has reached.
-pub fn next_step(course: &Course, phases: &[Phase], queue: impl FnOnce() -> Queue) -> Option<Step> {
-    let count = |wanted| phases.iter().filter(|phase| **phase == wanted).count();
-    let (failed, passed, gates) = (count(Phase::Failed), count(Phase::Done), course.gates.len());
-    let wave = course.gates.last()?.wave;
-    if failed > course.policy.max_failures as usize {
+/// `phases` are those of all the devices that the rollout has reached, by wave.
+pub fn next_step(
+    course: &Course,
+    phases: &[(usize, Phase)],
+    queue: impl Fn() -> Queue,
+) -> Option<Step> {
+    let (wave, gates) = (course.gates.last()?.wave, course.gates.len());
+    let count = |from, wanted| {
+        phases.iter().filter(|(own, phase)| *own >= from && *phase == wanted).count()
+    };
+    let is_pending = |(_, phase): &(usize, Phase)| {
+        !matches!(phase, Phase::Done | Phase::Failed | Phase::Offline)
+    };
+    if count(0, Phase::Failed) > course.policy.max_failures as usize {
         return Some(Step::Halt(String::new()));
-    } else if course.state != State::Running
-        || failed + passed + count(Phase::Offline) < phases.len()
-    {
+    } else if course.state != State::Running || phases.iter().any(is_pending) {
         return None;
-    } else if passed == 0 {
-        // However many failures are tolerated, no wave goes by without one device that passed.
-        let wider = queue().widen(wave, failed).map(|gate| Step::Open(gates, gate));
-        return wider.or((failed > 0).then(|| Step::Halt(String::new())));
+    }
+    // However many failures are tolerated, they are no reason to go on to more devices.
+    let (failed, is_proven) = (count(wave, Phase::Failed), count(0, Phase::Done) > 0);
+    if count(wave, Phase::Done) == 0 && (failed > 0 || !is_proven) {
+        let is_ranked = course.gates.last()?.through.is_some();
+        match queue().widen(wave, failed) {
+            Some(gate) if is_ranked && (failed > 0 || phases.is_empty()) => {
+                return Some(Step::Open(gates, gate));
+            }
+            None if is_proven => {}
+            _ => return (failed > 0).then(|| Step::Halt(String::new())),
+        }
     }
     Some(match course.policy.waves.get(wave + 1) {
         Some(next) => Step::Open(gates, queue().gate(wave + 1, next)),
@@ -121,6 +137,7 @@ pub fn next_step(course: &Course, phases: &[Phase], queue: impl FnOnce() -> Queu
 mod tests {
     use super::*;
     use crate::control::view::FleetView;
+    use crate::protocol::rollout::Policy;
     use Phase::*;
 
     fn at(second: u64) -> SystemTime {
@@ -164,6 +181,7 @@ mod tests {
             (("stopping", 1090), Working, 0, Working),
             (("stopping", 1050), Done, 0, Done),
             (("stopping", 1050), Held, 0, Offline),
+            (("stopping", 1090), Held, 0, Working),
         ] {
             assert_eq!(
                 weigh(&mut Judge::default(), last, reported, heard_since, 1100),
@@ -171,6 +189,28 @@ mod tests {
                 "{last:?} {reported:?}"
             );
         }
+    }
+
+    /// The next step in the second of three waves, with one failure tolerated and a device left to reach.
+    fn step(wave: &str, phases: &[(usize, Phase)]) -> String {
+        let waves = ["1", wave, "100%"].map(|wave| wave.parse().unwrap());
+        let queue = || Queue(vec![(1, true), (2, true), (3, false)]);
+        let gates = vec![Gate::default(), queue().gate(1, &waves[1])];
+        let policy = Policy { waves: waves.into(), max_failures: 1, deadline: None };
+        match next_step(&Course { id: 1, state: State::Running, policy, gates }, phases, queue) {
+            Some(Step::Open(_, gate)) => format!("wave {}", gate.wave),
+            other => format!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_wave_whose_devices_all_failed_is_widened_or_halted_and_one_that_nobody_has_tried_waits() {
+        assert_eq!(step("2", &[(0, Done), (1, Done), (1, Failed)]), "wave 2");
+        assert_eq!(step("2", &[(0, Done), (1, Offline)]), "wave 2");
+        assert_eq!(step("2", &[(0, Done), (1, Failed)]), "wave 1");
+        assert!(step("a=b", &[(0, Done), (1, Failed)]).contains("Halt"));
+        assert_eq!(step("2", &[(0, Offline), (1, Offline)]), "None");
+        assert_eq!(step("2", &[(0, Done), (1, Held)]), "None");
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The two things that are rolled out, and the fenced writes that move either along.
 
-use super::change::{rewrite, settled};
+use super::change::{affected, rewrite, settled};
 use super::{gates, lease};
 use crate::control::bucket::unix_millis;
 use crate::control::census::{Census, Member};
@@ -8,11 +8,12 @@ use crate::control::history::{self, Outcome};
 use crate::control::outlook::{self, Outlook, Phase};
 use crate::control::{Error, secrets, upgrade};
 use crate::protocol::keys::Key;
-use crate::protocol::names::DeploymentName;
+use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::{Entry, Plan, Slot};
 use crate::protocol::rollout::{Course, Gate, State};
 use crate::protocol::stored::next_generation;
 use crate::protocol::upgrade::{SUBJECT, Upgrades};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
@@ -37,6 +38,16 @@ pub enum Step {
         max_failures: Option<u32>,
         now: bool,
     },
+}
+
+impl Step {
+    fn halt_reason(&self) -> Option<&str> {
+        match self {
+            Self::Halt(reason) => Some(reason),
+            Self::Undo => Some("undone by hand"),
+            _ => None,
+        }
+    }
 }
 
 impl fmt::Display for Subject {
@@ -89,22 +100,32 @@ impl Subject {
         }
     }
 
-    /// The devices that the change is for.
-    pub(super) fn members<'a>(&self, census: &'a Census) -> Vec<Member<'a>> {
-        match self {
-            Self::Deployment(name) => census
-                .plan
-                .entry(name)
-                .into_iter()
-                .flat_map(|entry| census.selected(&entry.selector))
-                .collect(),
-            Self::Agent => census
-                .upgrades
-                .orders
-                .last()
-                .map(|order| upgrade::members(census, order))
-                .unwrap_or_default(),
+    /// Whether the rollout `id` was halted, and nothing has come since.
+    pub(super) fn is_halted(&self, census: &Census, id: u64) -> bool {
+        match (self, self.course(census)) {
+            (_, Some(course)) => (course.id, course.state) == (id, State::Halted),
+            (Self::Deployment(name), None) => {
+                census.plan.entry(name).is_some_and(|entry| entry.since() < id)
+            }
+            (Self::Agent, None) => false,
         }
+    }
+
+    /// The devices that the change is for. Those in `reached` were so before.
+    pub(super) fn members<'a>(
+        &self,
+        census: &'a Census,
+        reached: &BTreeSet<DeviceId>,
+    ) -> Vec<Member<'a>> {
+        match self {
+            Self::Deployment(name) => {
+                census.plan.entry(name).map(|entry| affected(census, entry, entry.stable()))
+            }
+            Self::Agent => {
+                census.upgrades.orders.last().map(|order| upgrade::members(census, order, reached))
+            }
+        }
+        .unwrap_or_default()
     }
 
     /// What the last heartbeat of a device that `gate` let in says of the change.
@@ -186,7 +207,7 @@ impl Subject {
         id: u64,
         step: &Step,
     ) -> Result<bool, Error> {
-        let members = self.members(census);
+        let members = self.members(census, &BTreeSet::new());
         let written = census.bucket.update(&Key::Plan, |plan: &mut Plan| {
             let Some(mut entry) = plan.entry(name).filter(|entry| entry.course().is_some_and(|course| course.id == id)).cloned() else {
                 return Ok((plan.clone(), None));
@@ -216,10 +237,9 @@ impl Subject {
         });
         let (plan, state) = written.await?;
         census.plan = plan;
-        let outcome = match (state, step) {
+        let outcome = match (state, step.halt_reason()) {
             (Some(State::Done), _) => Outcome::Applied,
-            (Some(_), Step::Halt(reason)) => Outcome::Halted(reason.clone()),
-            (Some(_), Step::Undo) => Outcome::Halted("undone by hand".into()),
+            (Some(_), Some(reason)) => Outcome::Halted(reason.into()),
             _ => return Ok(state.is_some()),
         };
         // The plan has the truth, and the next change mends a history that lags.
@@ -231,10 +251,10 @@ impl Subject {
         let written = census.bucket.update(&Key::Upgrades, |upgrades: &mut Upgrades| {
             let generation = next_generation(upgrades.generation, unix_millis());
             let order = upgrades.orders.last_mut().filter(|order| order.course.id == id);
-            let taken = order.map_or(Ok(false), |order| {
-                self.take(&mut order.course, step, &[], generation, census)
-            })?;
+            let Some(order) = order else { return Ok((upgrades.clone(), false)) };
+            let taken = self.take(&mut order.course, step, &[], generation, census)?;
             if taken {
+                order.halted = step.halt_reason().map(Into::into);
                 upgrades.generation = generation;
             }
             Ok((upgrades.clone(), taken))

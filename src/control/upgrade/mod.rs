@@ -11,13 +11,15 @@ use super::outlook::{Outlook, Phase};
 use super::rollout;
 use crate::protocol::keys::Key;
 use crate::protocol::labels::ARCH;
+use crate::protocol::names::DeviceId;
 use crate::protocol::permission::Permission;
 use crate::protocol::rollout::{Course, State};
 use crate::protocol::stored::{Stored, next_generation};
 use crate::protocol::upgrade::{Release, SUBJECT, Upgrade, UpgradeState, Upgrades};
+use std::collections::BTreeSet;
 
 /// Earlier ones reach no more devices.
-const KEPT_ORDERS: usize = 4;
+const KEPT_ORDERS: usize = 8;
 /// Few enough that each is acknowledged in time on a slow link.
 const CHUNKS_AT_ONCE: usize = 4;
 
@@ -49,10 +51,19 @@ pub fn excuse(member: &Member<'_>, order: &Upgrade) -> Option<Excuse> {
     }
 }
 
-pub fn members<'a>(census: &'a Census, order: &Upgrade) -> Vec<Member<'a>> {
+/// One in `reached` stays a member on the new version, even if that says nothing of the order.
+pub fn members<'a>(
+    census: &'a Census,
+    order: &Upgrade,
+    reached: &BTreeSet<DeviceId>,
+) -> Vec<Member<'a>> {
+    let takes_part = |member: &Member<'_>| {
+        excuse(member, order)
+            .is_none_or(|excuse| excuse == Excuse::Current && reached.contains(member.id()))
+    };
     census
         .members()
-        .filter(|member| order.selector.matches(&member.labels) && excuse(member, order).is_none())
+        .filter(|member| order.selector.matches(&member.labels) && takes_part(member))
         .collect()
 }
 
@@ -94,19 +105,25 @@ pub fn enter(
                 running.version
             )));
         }
-        running.course.state = State::Halted;
+        (running.course.state, running.halted) = (State::Halted, Some("superseded".into()));
     }
     upgrades.generation = next_generation(upgrades.generation, unix_millis());
     order.course = Course { id: upgrades.generation, gates: Vec::new(), ..order.course };
-    let members = members(census, &order);
+    let members = members(census, &order, &BTreeSet::new());
     rollout::begin(&mut order.course, SUBJECT, &members, upgrades.generation, census)?;
     upgrades.orders.push(order);
     while upgrades.orders.len() > KEPT_ORDERS {
-        // A run of failures must not push out what offline devices are still to get.
-        let halted = upgrades.orders[..KEPT_ORDERS / 2]
-            .iter()
-            .position(|old| old.course.state == State::Halted);
-        upgrades.orders.remove(halted.unwrap_or(0));
+        // Neither failures nor repeats may push out what offline devices are still to get.
+        let (all, is_done) =
+            (&upgrades.orders, |order: &Upgrade| order.course.state == State::Done);
+        let is_spent = |index: &usize| {
+            !is_done(&all[*index])
+                || all[index + 1..]
+                    .iter()
+                    .any(|later| is_done(later) && later.selector == all[*index].selector)
+        };
+        let oldest = (0..KEPT_ORDERS - 1).find(is_spent).unwrap_or(0);
+        upgrades.orders.remove(oldest);
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 const SETS: &str = "lib/fleet-agent";
+const SPARE_BYTES: u64 = 1 << 20;
 const FOLDERS: [&str; 2] = ["bin", "lib/systemd/system"];
 /// These are the way back, so they are replaced only once the new agent has passed.
 const OWN_UNITS: &str = "fleet-agent-upgrade.";
@@ -95,9 +96,15 @@ impl Installation {
     }
 
     pub fn stage(&self, files: &Files) -> io::Result<()> {
-        // A link that was left dangling must not come alive with the new `kept`.
+        // A link that dangles must not come alive with the new `kept`.
         absent_is_fine(fs::remove_file(RESCUE))?;
         let (new, kept) = (self.empty_set("new")?, self.empty_set("kept")?);
+        // Finding out by writing would wear the card at each try.
+        let (disk, needed) =
+            (rustix::fs::statvfs(&new)?, files.values().map(Vec::len).sum::<usize>() as u64);
+        if disk.f_bfree.saturating_mul(disk.f_frsize) < needed + SPARE_BYTES {
+            return Err(io::Error::other(format!("{} has too little room", self.prefix.display())));
+        }
         let staged = files.iter().try_for_each(|(path, bytes)| {
             let path = path.as_str();
             atomic::write(&new.join(path), bytes, if path == PROGRAM { 0o755 } else { 0o644 })?;
@@ -143,10 +150,11 @@ impl Installation {
 
     pub fn commit(&self) -> io::Result<()> {
         self.lay(true)?;
-        let previous = self.set("previous");
-        absent_is_fine(fs::remove_dir_all(&previous))?;
-        fs::rename(self.set("kept"), &previous)?;
-        sync_parent(&previous)
+        let (kept, previous) = (self.set("kept"), self.empty_set("previous")?);
+        list(&kept)?
+            .iter()
+            .try_for_each(|path| link(&kept.join(path.as_str()), &previous.join(path.as_str())))?;
+        Ok(rustix::fs::syncfs(File::open(&previous)?)?)
     }
 
     pub fn disarm(&self) -> io::Result<()> {

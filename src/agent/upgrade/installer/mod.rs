@@ -27,12 +27,13 @@ pub fn install(source: &Source) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         read => read.unwrap_or_default(),
     };
+    let before = ledger.clone();
     let prepared = prepare(source, &request, &mut ledger);
     if let Err(cause) = &prepared {
         tracing::warn!("no upgrade: {cause}");
         ledger.refusal = Some(text::shorten(cause, 400).into());
         // On a full disk the agent is left to find that nothing came of it.
-        let _ = ledger.save();
+        let _ = (ledger != before).then(|| ledger.save());
     }
     // The agent takes this as the sign to read the ledger, and systemd as the sign not to run us again.
     let _ = fs::remove_file(REQUEST).or_else(|_| fs::remove_dir_all(REQUEST));
@@ -51,6 +52,14 @@ pub fn install(source: &Source) -> io::Result<()> {
     conclude(&installation, &ledger)
 }
 
+/// Shows the installer before this one that this one could take its place: it checks the request on
+/// standard input, and changes nothing.
+pub fn rehearse(source: &Source) -> io::Result<()> {
+    let request = text::read_limited(io::stdin(), MAX_REQUEST_BYTES as u64)?;
+    Installation::own()?;
+    verify::order(source, &request, &mut Ledger::load()).map(drop).map_err(io::Error::other)
+}
+
 /// Does all that leaves the running agent alone. Gives none if the release has failed already.
 fn prepare(
     source: &Source,
@@ -66,7 +75,9 @@ fn prepare(
     (ledger.last, ledger.refusal) =
         (Some(Attempt { order, undo, from, to, tries, outcome: Outcome::Begun }), None);
     ledger.save().map_err(trouble)?;
-    if let Err(cause) = trial::introduce(&installation.new_program(), &warrant.version) {
+    if let Err(cause) =
+        trial::introduce(&installation.new_program(), &warrant.version, source, request)
+    {
         installation.discard();
         return record(ledger, Err(cause)).map(|()| None).map_err(trouble);
     }

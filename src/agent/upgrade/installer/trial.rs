@@ -2,8 +2,11 @@
 
 use super::verify::Warrant;
 use crate::agent::upgrade::handover::CONFIRMED;
+use crate::config::Source;
 use humantime::format_duration;
-use std::io::{self, Read};
+use rustix::fs::MemfdFlags;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
@@ -22,30 +25,48 @@ fn systemctl(args: &[&str]) -> io::Result<String> {
     }
 }
 
-/// Whether the program runs here at all, and is the version that it was sent as.
-pub fn introduce(program: &Path, version: &str) -> Result<(), String> {
-    let ask = || {
-        let mut child = Command::new(program)
-            .arg("--version")
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .spawn()?;
-        let (deadline, mut answer) = (Instant::now() + INTRODUCTION, String::new());
-        while child.try_wait()?.is_none() && Instant::now() < deadline {
-            sleep(POLL / 10);
-        }
-        let _ = child.kill();
-        match (child.wait()?, child.stdout) {
-            (status, Some(stdout)) if status.success() => {
-                stdout.take(100).read_to_string(&mut answer).map(|_| answer)
-            }
-            (status, _) => Err(io::Error::other(status.to_string())),
-        }
-    };
-    match ask().map_err(|error| format!("does not run on this device: {error}"))?.trim() {
-        answer if answer.strip_prefix("fleet-agent ") == Some(version) => Ok(()),
-        answer => Err(format!("is not what its package's name says, but {answer}")),
+/// What it prints, if it succeeds in time.
+fn ask(program: &mut Command, input: &[u8]) -> io::Result<String> {
+    // A pipe would hold us up if the program didn't read it.
+    let mut file = File::from(rustix::fs::memfd_create("input", MemfdFlags::CLOEXEC)?);
+    file.write_all(input).and_then(|()| file.rewind())?;
+    let mut child = program.stdin(file).stdout(Stdio::piped()).spawn()?;
+    let (deadline, mut answer) = (Instant::now() + INTRODUCTION, String::new());
+    while child.try_wait()?.is_none() && Instant::now() < deadline {
+        sleep(POLL / 10);
     }
+    let _ = child.kill();
+    match (child.wait()?, child.stdout) {
+        (status, Some(stdout)) if status.success() => {
+            stdout.take(100).read_to_string(&mut answer).map(|_| answer)
+        }
+        (status, _) => Err(io::Error::other(status.to_string())),
+    }
+}
+
+/// Whether the program runs here at all, is the version that it was sent as, and could be upgraded in turn.
+pub fn introduce(
+    program: &Path,
+    version: &str,
+    source: &Source,
+    request: &[u8],
+) -> Result<(), String> {
+    let answer = ask(Command::new(program).arg("--version"), b"")
+        .map_err(|error| format!("does not run on this device: {error}"))?;
+    if answer.trim().strip_prefix("fleet-agent ") != Some(version) {
+        return Err(format!("is not what its package's name says, but {}", answer.trim()));
+    }
+    let rehearsal = ask(
+        Command::new(program)
+            .args(["install-upgrade", "--rehearse", "--config"])
+            .arg(source.path()),
+        request,
+    );
+    rehearsal.map(drop).map_err(|error| {
+        format!(
+            "could not check an upgrade itself ({error}); see `journalctl -u fleet-agent-upgrade`"
+        )
+    })
 }
 
 /// The agent's unit pulls the watcher in, but that unit may be what a release breaks.
@@ -65,10 +86,11 @@ pub fn restart() -> io::Result<()> {
     systemctl(&["start", "--no-block", UNIT]).map(drop)
 }
 
-/// Passes an agent that reaches NATS in time, and then stays up for the probation.
+/// Passes an agent that reaches NATS in time, and then stays connected for the probation.
 pub fn watch(Warrant { connect_within, probation, .. }: &Warrant) -> Result<(), String> {
     let (mut deadline, mut confirmed_at, mut ending) =
         (Instant::now() + *connect_within, None, String::new());
+    let last_chance = Instant::now() + (*connect_within + *probation) * 3;
     loop {
         sleep(POLL);
         let shown =
@@ -99,7 +121,10 @@ pub fn watch(Warrant { connect_within, probation, .. }: &Warrant) -> Result<(), 
         match (Path::new(CONFIRMED).exists(), confirmed_at) {
             (true, None) => confirmed_at = Some(Instant::now()),
             (true, Some(since)) if since.elapsed() >= *probation => return Ok(()),
-            // Someone has restarted it.
+            (false, _) if Instant::now() > last_chance => {
+                return Err(format!("kept losing NATS{ending}"));
+            }
+            // It has lost NATS, or someone has restarted it.
             (false, Some(_)) => (deadline, confirmed_at) = (Instant::now() + *connect_within, None),
             (false, None) if Instant::now() > deadline => {
                 return Err(format!(

@@ -5,14 +5,14 @@ use super::files::Installation;
 use crate::agent::upgrade::chunks::Chunks;
 use crate::agent::upgrade::handover::{Ledger, Request, Signed};
 use crate::agent::upgrade::own_release;
-use crate::config::Source;
+use crate::config::{Config, Source};
 use crate::protocol::keys::Key;
 use crate::protocol::names::FleetName;
 use crate::protocol::permission::Permission;
 use crate::protocol::rollout::State;
 use crate::protocol::signature::{PublicKey, Statement, Trust};
 use crate::protocol::stored::Stored;
-use crate::protocol::upgrade::{Files, Release, Upgrades};
+use crate::protocol::upgrade::{Files, Release, Upgrade, Upgrades};
 use crate::sys;
 use std::time::Duration;
 
@@ -31,12 +31,12 @@ fn open<T: Stored>(
     fleet: &FleetName,
     key: &Key,
     trusts: &dyn Fn(&PublicKey) -> bool,
-) -> Result<T, String> {
+) -> Result<(T, PublicKey), String> {
     let statement = Statement { fleet, place: &key.to_string(), body: signed.body.as_bytes() };
-    statement
+    let signer = statement
         .verify(signed.signature.as_deref(), trusts)
         .map_err(|cause| format!("{key} {cause}"))?;
-    T::decode(statement.body).map_err(|cause| format!("{key} {cause}"))
+    Ok((T::decode(statement.body).map_err(|cause| format!("{key} {cause}"))?, signer))
 }
 
 fn advance(highest: &mut u64, generation: u64, key: &Key) -> Result<(), String> {
@@ -47,12 +47,12 @@ fn advance(highest: &mut u64, generation: u64, key: &Key) -> Result<(), String> 
     Ok(())
 }
 
-pub fn request(
+/// The order that a request is for, if it is sound.
+pub fn order(
     source: &Source,
     request: &[u8],
     ledger: &mut Ledger,
-    installation: &Installation,
-) -> Result<(Warrant, Files), String> {
+) -> Result<(Config, Upgrade), String> {
     // Its mistakes could quote a file that the agent has linked to, and can't read itself.
     const BAD_CONFIG: &str = "the config has a mistake; see `fleet-agent check`";
     let (config, roots) =
@@ -70,22 +70,41 @@ pub fn request(
     }
     let request: Request =
         serde_json::from_slice(request).map_err(|_| "the agent's request is damaged")?;
-    let trust: Trust =
+    let (trust, root): (Trust, _) =
         open(&request.trust, &config.fleet, &Key::Trust, &|key| roots.contains(key))?;
+    match ledger.owner.take().filter(|(known, _)| roots.contains(known)) {
+        Some(owner) => ledger.owner = Some(owner),
+        // The device has joined another fleet, whose generations are its own.
+        None => *ledger = Ledger { owner: Some((root, config.fleet.clone())), ..Ledger::default() },
+    }
+    if let Some((_, fleet)) = ledger.owner.as_ref().filter(|(_, fleet)| *fleet != config.fleet) {
+        return Err(format!(
+            "this device has taken upgrades of the fleet {fleet}; if it has moved, remove /var/lib/fleet-agent-upgrade"
+        ));
+    }
     advance(&mut ledger.trust, trust.generation, &Key::Trust)?;
-    let upgrades: Upgrades = open(&request.upgrades, &config.fleet, &Key::Upgrades, &|key| {
-        trust.keys.contains_key(key)
-    })?;
+    let (upgrades, _): (Upgrades, _) =
+        open(&request.upgrades, &config.fleet, &Key::Upgrades, &|key| {
+            trust.keys.contains_key(key)
+        })?;
     trust
         .check_generations(request.upgrades.body.as_bytes())
         .map_err(|cause| format!("{} {cause}", Key::Upgrades))?;
     advance(&mut ledger.upgrades, upgrades.generation, &Key::Upgrades)?;
 
-    let order = upgrades.order(request.order).ok_or("there is no such order")?;
-    let undo = order.course.state == State::Halted;
-    let tries = ledger
-        .next_try(request.order, undo)
-        .ok_or("that order has been dealt with, or a later one has")?;
+    Ok((config, upgrades.order(request.order).ok_or("there is no such order")?.clone()))
+}
+
+pub fn request(
+    source: &Source,
+    request: &[u8],
+    ledger: &mut Ledger,
+    installation: &Installation,
+) -> Result<(Warrant, Files), String> {
+    let (config, order) = order(source, request, ledger)?;
+    let (id, undo) = (order.course.id, order.course.state == State::Halted);
+    let tries =
+        ledger.next_try(id, undo).ok_or("that order has been dealt with, or a later one has")?;
     let (version, files) = match &ledger.installed {
         Some((_, previous)) if undo && order.version == sys::version() => (
             previous,
@@ -98,21 +117,14 @@ pub fn request(
         }
         _ => {
             let chunks = Chunks::of(&config);
-            let release = Release::decode(&chunks.read(own_release(order)?)?)
+            let release = Release::decode(&chunks.read(own_release(&order)?)?)
                 .map_err(|cause| format!("the release {cause}"))?;
             (&order.version, release.assemble(&|hash| chunks.read(hash))?)
         }
     };
     let (connect_within, probation) = (order.connect_within.0, order.probation.0);
     Ok((
-        Warrant {
-            order: request.order,
-            undo,
-            tries,
-            version: version.clone(),
-            connect_within,
-            probation,
-        },
+        Warrant { order: id, undo, tries, version: version.clone(), connect_within, probation },
         files,
     ))
 }

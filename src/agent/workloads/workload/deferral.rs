@@ -61,9 +61,14 @@ impl Workload {
 
     /// Replacing only what keeps crashing, or has finished, disturbs nobody.
     fn interrupts_service(&self) -> bool {
+        let has_failed = self
+            .progress
+            .failure
+            .as_ref()
+            .is_some_and(|failure| Some(&failure.release) == self.progress.active.as_ref());
         let is_down = |one: &Instance| {
             let is_looping = self.tracks.get(&one.id).is_some_and(|track| track.crashes >= LOOP);
-            self.finished(&one.id).is_some() || (is_looping && !self.is_ready(one))
+            self.finished(&one.id).is_some() || ((is_looping || has_failed) && !self.is_ready(one))
         };
         self.running
             .iter()

@@ -191,7 +191,11 @@ impl Workload {
         self.hold = None;
         match &order.command {
             Command::Hold(hold) => self.hold = Some(hold.clone()),
-            Command::Keep => {}
+            Command::Keep => {
+                if self.progress.stay() {
+                    self.changed();
+                }
+            }
             Command::Run { release, attempt, timing } => {
                 self.timing = *timing;
                 if self.progress.active.as_ref() == Some(&release.id) {

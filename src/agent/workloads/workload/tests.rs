@@ -223,6 +223,23 @@ fn a_window_holds_no_way_back_and_nothing_that_stops_no_service() {
 }
 
 #[test]
+fn a_halt_with_no_stable_version_calls_off_a_swap_that_was_waiting() {
+    let mut world = at_lunchtime();
+    world.order(json!({ "image": "b" }), 2);
+    assert_eq!(world.run(600).state, WorkloadState::Deferred);
+    world.workload.order(&Order {
+        stamp: Stamp { entry: 9, record: 0 },
+        command: Command::Keep,
+        stage: None,
+    });
+    world.is_open = true;
+    assert_eq!(
+        (world.run(600).state, world.starts, world.found.len()),
+        (WorkloadState::Running, 1, 1)
+    );
+}
+
+#[test]
 fn an_order_from_before_the_saved_one_is_ignored() {
     let mut world = World::new();
     world.generation = 10;
