@@ -176,6 +176,7 @@ impl<H: Host> Heartbeat<H> {
             usage: self.sample.usage.clone(),
             allow: config.allow.iter().map(ToString::to_string).collect(),
             no_runtime: !config.runtime_enabled,
+            cordon: status.record.cordon,
             plan_generation: status.plan_generation,
             workloads: status.workloads.values().cloned().collect(),
             upgrade: status.upgrade.clone(),

@@ -9,10 +9,12 @@ mod heartbeat;
 pub mod host;
 mod link;
 mod plan;
+mod reboot;
 pub mod runtime;
 mod source;
 mod status;
 pub mod store;
+mod systemd;
 mod trust;
 mod tunnel;
 mod upgrade;
@@ -54,7 +56,7 @@ impl<H: Host, R: Runtime> Agent<H, R> {
         let version = crate::sys::version();
         status.event(Level::Info, "agent-started", format!("fleet-agent {version} started"));
         status.forget_workloads();
-        let (orders, ordered) = watch::channel(workloads::Orders::new());
+        let (orders, ordered) = watch::channel(workloads::Orders::default());
         let (mut documents, mut supervisor, mut held) = (None, None, Vec::new());
         if let Some(Platform { runtime, store }) = platform {
             let saved = documents.insert(Arc::new(Documents::new(store, status.clone()))).clone();
@@ -71,7 +73,12 @@ impl<H: Host, R: Runtime> Agent<H, R> {
             config.clone(),
             documents.as_ref().and_then(|saved| saved.load(plan::TRUST_DOCUMENT)),
         );
-        let commands = commands::Commands::new(config.clone(), status.clone(), guard.clone());
+        let commands = commands::Commands::new(
+            config.clone(),
+            status.clone(),
+            guard.clone(),
+            supervisor.as_ref().map(workloads::Supervisor::handle),
+        );
         let follower = plan::Follower::new(
             config.clone(),
             status.clone(),

@@ -2,20 +2,18 @@
 
 use super::confirm::Consent;
 use super::{deployments, output, progress, rollout};
-use crate::config::document::{Problem, Problems};
+use crate::config::document::Problems;
 use crate::control::census::Census;
 use crate::control::deploy::{self, Effect, Preview};
 use crate::control::manifest::{self, Manifest, Options};
+use crate::control::resolve::{self, Pinning};
 use crate::control::rollout::Manner;
-use crate::control::{Error, Target, registry, secrets};
-use crate::protocol::login::Login;
+use crate::control::{Error, Target};
 use crate::protocol::names::DeploymentName;
 use crate::protocol::rollout::State;
 use crate::protocol::selector::Selector;
-use crate::protocol::spec::Container;
 use crate::sys::text::{self, MAX_FILE_BYTES};
 use anyhow::{Context, Result, bail};
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, clap::Args)]
@@ -29,6 +27,13 @@ pub struct Args {
     /// Which devices run it, in place of the file's selector; '*' is all
     #[arg(short = 'l', long)]
     selector: Option<Selector>,
+    #[command(flatten)]
+    change: ChangeFlags,
+}
+
+/// The flags of every command that makes a new version.
+#[derive(Debug, clap::Args)]
+pub struct ChangeFlags {
     /// Show the difference, and which devices would gain, lose or refuse it; change nothing
     #[arg(long, conflicts_with = "wait")]
     dry_run: bool,
@@ -52,11 +57,39 @@ pub struct Args {
     rollout: rollout::Flags,
 }
 
+impl ChangeFlags {
+    pub fn pinning(&self) -> Pinning {
+        Pinning { off: self.no_pin, insecure: self.insecure_registry.clone(), spared: Vec::new() }
+    }
+
+    pub fn manner(&self) -> Result<Manner> {
+        Ok(Manner { stage: self.stage, now: self.now, ..self.rollout.manner()? })
+    }
+
+    pub async fn carry_out(
+        &self,
+        census: &mut Census,
+        previews: Vec<Preview>,
+        manner: &Manner,
+        cause: &str,
+    ) -> Result<()> {
+        if !self.dry_run {
+            return enact(census, previews, manner, cause, self.consent, &self.wait).await;
+        }
+        let plan = deploy::foresee(census, &previews, manner)?;
+        previews.iter().try_for_each(|one| {
+            show_dry_run(one).and_then(|()| rollout::show_first_wave(census, &plan, &one.new.name))
+        })
+    }
+}
+
 pub async fn run(target: &Target, args: Args) -> Result<()> {
     let mut manifests = read(&args)?;
-    let manner = Manner { stage: args.stage, now: args.now, ..args.rollout.manner()? };
+    let manner = args.change.manner()?;
     // Waves from flags are the deployment's own from now on, as a selector is.
-    for Manifest { deployment, .. } in manifests.iter_mut().filter(|_| !args.rollout.no_waves) {
+    for Manifest { deployment, .. } in
+        manifests.iter_mut().filter(|_| !args.change.rollout.no_waves)
+    {
         deployment.policy = manner.policy(&deployment.policy);
     }
     manifests
@@ -64,34 +97,19 @@ pub async fn run(target: &Target, args: Args) -> Result<()> {
         .flat_map(|one| &one.notes)
         .for_each(|note| output::note(format_args!("note: {note}")));
     let mut census = match Census::take(target).await {
-        Err(error @ Error::Connect(_)) if args.dry_run => {
+        Err(error @ Error::Connect(_)) if args.change.dry_run => {
             return Err(error)
                 .context("the files are valid, but a dry run compares them with the fleet");
         }
         census => census?,
     };
     deployments::warn_of_damage(&census);
-    let mut problems = Vec::new();
-    for manifest in &mut manifests {
-        problems.extend(missing_secrets(&census, manifest).await?);
-        if !args.no_pin && problems.is_empty() {
-            problems.extend(pin(&census, manifest, &args.insecure_registry).await?);
-        }
-    }
-    if !problems.is_empty() {
-        return Err(Problems(problems).into());
-    }
+    resolve::resolve(&census, &mut manifests, &args.change.pinning()).await?;
     let mut previews = Vec::new();
     for manifest in manifests {
         previews.push(deploy::preview(&mut census, manifest.deployment).await?);
     }
-    if args.dry_run {
-        let plan = deploy::foresee(&census, &previews, &manner)?;
-        return previews.iter().try_for_each(|one| {
-            show_dry_run(one).and_then(|()| rollout::show_first_wave(&census, &plan, &one.new.name))
-        });
-    }
-    enact(&mut census, previews, &manner, "apply", args.consent, &args.wait).await
+    args.change.carry_out(&mut census, previews, &manner, "apply").await
 }
 
 /// Asks if anything would be lost, writes the plan, and sees the change through.
@@ -144,78 +162,7 @@ fn read(args: &Args) -> Result<Vec<Manifest>> {
     Ok(manifests)
 }
 
-async fn missing_secrets(census: &Census, manifest: &Manifest) -> Result<Vec<Problem>> {
-    let mut problems = Vec::new();
-    for (container, one) in &manifest.deployment.spec.containers {
-        let used = one.secrets.values().map(|name| ("secrets", name));
-        for (key, name) in
-            used.chain(one.registry_secret.iter().map(|name| ("registry_secret", name)))
-        {
-            if !secrets::exists(&census.bucket, &census.plan, name).await? {
-                let message =
-                    format!("there is no secret {name}; run `fleetctl secret set {name}` first");
-                problems.push(manifest.place_of(container, key).problem(message));
-            }
-        }
-    }
-    Ok(problems)
-}
-
-async fn pin(
-    census: &Census,
-    manifest: &mut Manifest,
-    insecure: &[String],
-) -> Result<Vec<Problem>> {
-    let containers = manifest.deployment.spec.containers.clone().into_iter();
-    let loose: Vec<_> =
-        containers.filter(|(_, one)| !one.image.is_pinned() && !one.image.is_local()).collect();
-    // Each tag is asked for once, so containers that share one get the same bytes.
-    let mut asked = BTreeMap::new();
-    for (_, one) in &loose {
-        if !asked.contains_key(&one.image) {
-            let (image, login) = (one.image.clone(), login(census, one).await?);
-            let insecure = insecure.iter().any(|host| host == image.registry());
-            let answer = tokio::task::spawn_blocking(move || {
-                registry::pin(&image, login.as_ref(), insecure)
-            });
-            asked.insert(&one.image, answer);
-        }
-    }
-    let mut problems = Vec::new();
-    for (image, answer) in asked {
-        let answer = answer.await?;
-        for (name, _) in loose.iter().filter(|(_, one)| one.image == *image) {
-            match &answer {
-                Ok(pinned) => drop(
-                    manifest
-                        .deployment
-                        .spec
-                        .containers
-                        .entry(name.clone())
-                        .and_modify(|one| one.image = pinned.clone()),
-                ),
-                Err(cause) => problems.push(
-                    manifest.place_of(name, "image").problem(format!("can't pin {image}: {cause}")),
-                ),
-            }
-        }
-    }
-    Ok(problems)
-}
-
-/// The login that devices will use. If each has its own, the operator's stands in.
-async fn login(census: &Census, container: &Container) -> Result<Option<Login>> {
-    let registry = container.image.registry();
-    let Some(name) = &container.registry_secret else { return Ok(registry::local_login(registry)) };
-    match secrets::value(&census.bucket, None, name).await? {
-        Some(value) => Login::parse(&value.0, registry)
-            .map(Some)
-            .or_else(|cause| bail!("the secret {name} {cause}")),
-        None => Ok(registry::local_login(registry)),
-    }
-}
-
-fn effect(preview: &Preview) -> &'static str {
+pub fn effect(preview: &Preview) -> &'static str {
     match preview.effect {
         Effect::Created => "created",
         Effect::Updated => "updated",
@@ -224,7 +171,7 @@ fn effect(preview: &Preview) -> &'static str {
     }
 }
 
-fn remarks(preview: &Preview) -> Vec<String> {
+pub fn remarks(preview: &Preview) -> Vec<String> {
     let Preview { new, gain, keep, refuse, no_runtime, .. } = preview;
     let refusals = refuse.iter().map(|(reason, ids)| {
         format!("{} would refuse {}: {reason}", output::devices(ids), new.name)

@@ -1,9 +1,9 @@
 //! The tree of commands. A command with several flags declares them beside its code.
 
 use super::{
-    apply, backup, connection, context, deployments, dev, devices, events, init, install, keys,
-    operators, ping, pods, provision, records, render, rollout, secrets, serve, tokens, tunnels,
-    upgrade,
+    act, apply, backup, connection, context, cordon, deployments, dev, devices, edit, events, exec,
+    init, install, keys, logs, observe, operators, ping, pods, provision, records, render,
+    resources, rollout, secrets, serve, tokens, top, tunnels, upgrade, volumes, wait,
 };
 use crate::protocol::names::{DeploymentName, DeviceId};
 use clap::{Parser, Subcommand};
@@ -31,11 +31,42 @@ pub enum Command {
     /// Remove things
     #[command(subcommand)]
     Delete(Delete),
+    /// Print a container's log, or the agent's own
+    Logs(logs::Args),
+    /// Run a command in a container, where the device allows `exec`
+    Exec(exec::Args),
+    /// Show what uses the most CPU or memory
+    #[command(subcommand)]
+    Top(top::Top),
+    /// Wait until devices or deployments are in some state
+    Wait(wait::Args),
+    /// Set how many copies each device runs
+    Scale(edit::ScaleArgs),
+    /// Let each device pick its number of copies by their CPU use
+    Autoscale(edit::AutoscaleArgs),
+    /// Change a deployment by a JSON merge patch
+    Patch(edit::PatchArgs),
+    /// Change one thing of a deployment
+    #[command(subcommand)]
+    Set(edit::Set),
     /// Follow, pause, resume and undo changes that go through the fleet in waves
     #[command(subcommand)]
     Rollout(rollout::Command),
     /// Send devices a new release of the agent over NATS, in waves
     Upgrade(upgrade::Args),
+    /// Stop all containers on devices, and keep their data
+    Drain(cordon::Args),
+    /// Keep devices on the versions that they have
+    #[command(alias = "cordon")]
+    Pause(cordon::Args),
+    /// End a drain and a pause
+    Uncordon(cordon::Args),
+    /// Reboot a device that allows `reboot`
+    Reboot { id: DeviceId },
+    /// Print the whole fleet as one line of JSON
+    Observe(observe::Args),
+    /// Do JSON actions from standard input, and answer each with its result and a snapshot
+    Act(act::Args),
     /// Set or remove labels
     #[command(subcommand)]
     Label(records::Label),
@@ -97,6 +128,15 @@ pub enum Get {
     /// Containers on devices
     #[command(aliases = ["pod", "po"])]
     Pods(pods::GetArgs),
+    /// Containers' ports, and how many copies are ready
+    #[command(aliases = ["service", "svc"])]
+    Services(resources::GetArgs),
+    /// Containers' variables and files
+    #[command(aliases = ["config", "configmaps", "configmap", "cm"])]
+    Configs(resources::GetArgs),
+    /// Autoscalers, and the numbers of copies that devices have picked
+    #[command(aliases = ["autoscaler", "hpas", "hpa"])]
+    Autoscalers(resources::GetArgs),
     /// Secrets, without their values
     #[command(alias = "secret")]
     Secrets(secrets::ListArgs),
@@ -115,7 +155,18 @@ pub enum Describe {
     Device { id: DeviceId },
     /// A deployment's manifest, how it is doing on each device, and its latest events
     #[command(aliases = ["deployments", "deploy"])]
-    Deployment { name: DeploymentName },
+    Deployment {
+        name: DeploymentName,
+        /// Only here, and why it isn't running if it isn't
+        #[arg(short, long, value_name = "ID")]
+        device: Option<DeviceId>,
+    },
+    /// The same as `describe deployment --device`
+    #[command(aliases = ["pods", "po"], override_usage = "fleetctl describe pod ID DEPLOYMENT[/CONTAINER[/REPLICA]]")]
+    Pod {
+        #[arg(required = true, num_args = 1..=2, value_name = "WORD")]
+        words: Vec<String>,
+    },
 }
 
 #[derive(Debug, Subcommand)]
@@ -123,6 +174,15 @@ pub enum Delete {
     /// Remove deployments from every device. Their volumes stay
     #[command(aliases = ["deployments", "deploy"])]
     Deployment(deployments::DeleteArgs),
+    /// Have a device remove containers, and make them anew
+    #[command(aliases = ["pods", "po"], override_usage = "fleetctl delete pod ID DEPLOYMENT[/CONTAINER[/REPLICA]]")]
+    Pod {
+        #[arg(required = true, num_args = 1..=2, value_name = "WORD")]
+        words: Vec<String>,
+    },
+    /// Erase the volumes of a deleted deployment, on the devices that are online
+    #[command(alias = "volume")]
+    Volumes(volumes::Args),
     /// Forget devices. One that is still running returns with its next heartbeat
     #[command(aliases = ["devices", "node"])]
     Device {

@@ -84,7 +84,7 @@ pub struct Flags {
     signing_key: Option<PathBuf>,
     /// How many nodes of a cluster hold the fleet's streams, if those are still to be made
     #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
-    replicas: Option<u8>,
+    pub replicas: Option<u8>,
 }
 
 impl Flags {

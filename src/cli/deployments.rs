@@ -1,20 +1,20 @@
 //! `fleetctl get deployments` and `fleetctl delete deployment`.
 
 use super::confirm::Consent;
-use super::output::{self, Format, Table};
-use super::{progress, rollout};
+use super::output::{self, Table};
+use super::{progress, resources, rollout};
 use crate::control::bucket::{Bucket, for_each};
 use crate::control::census::Census;
 use crate::control::deploy::{self, Deployment};
 use crate::control::outlook::{self, Outlook, Phase};
-use crate::control::{Error, Target, sweep};
+use crate::control::{Error, Target, manifest, sweep};
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Slot};
 use crate::protocol::stored::Unreadable;
 use crate::sys::text;
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 #[derive(Debug, clap::Args)]
@@ -22,7 +22,35 @@ pub struct GetArgs {
     /// Only this deployment
     name: Option<DeploymentName>,
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    output: Format,
+    output: Listing,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Listing {
+    Table,
+    Wide,
+    Json,
+    /// The manifest, which applies again unchanged
+    Toml,
+}
+
+/// A deployment, with its spec if that was loaded, its rollout in brief, and its devices.
+type Listed<'a> = (&'a DeploymentName, Option<&'a Deployment>, Option<String>, Vec<Outlook>);
+
+async fn list<'a>(
+    census: &'a Census,
+    names: BTreeSet<&'a DeploymentName>,
+    specs: &'a [Deployment],
+) -> Result<Vec<Listed<'a>>, Error> {
+    let listed = for_each(names, |name| async move {
+        let rollout = match census.plan.entry(name).and_then(Entry::course) {
+            Some(course) => Some(rollout::brief(census, course).await?),
+            None => None,
+        };
+        let outlooks = outlook::survey(census, name).map(|(_, outlook)| outlook).collect();
+        Ok((name, specs.iter().find(|one| one.name == *name), rollout, outlooks))
+    });
+    listed.await
 }
 
 #[derive(Debug, clap::Args)]
@@ -47,13 +75,23 @@ pub fn warn_of_damage(census: &Census) {
     }
 }
 
-/// Takes kubectl's `deployment/NAME` too.
+/// kubectl's words for one.
+pub const KINDS: [&str; 3] = ["deployment", "deployments", "deploy"];
+
+pub fn without_kind(given: &str) -> &str {
+    given.split_once('/').filter(|(kind, _)| KINDS.contains(kind)).map_or(given, |(_, name)| name)
+}
+
+/// Takes `deployment/NAME` too.
 pub fn name(given: &str) -> Result<DeploymentName, String> {
-    ["deployment/", "deployments/", "deploy/"]
-        .iter()
-        .find_map(|kind| given.strip_prefix(kind))
-        .unwrap_or(given)
-        .parse()
+    without_kind(given).parse()
+}
+
+/// Fails unless the fleet has the deployment.
+pub async fn census_with(target: &Target, name: &DeploymentName) -> Result<Census> {
+    let census = Census::take(target).await?;
+    warn_of_damage(&census);
+    require(&census, name).map(|()| census)
 }
 
 /// The change itself was made, so this is only a remark.
@@ -96,31 +134,27 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
     let census = &Census::take(target).await?;
     warn_of_damage(census);
     args.name.iter().try_for_each(|name| require(census, name))?;
-    let names = args.name.as_ref().map_or_else(|| census.deployments(), |name| [name].into());
-    let listed = for_each(names, |name| async move {
-        let current =
-            if args.output == Format::Table { None } else { deploy::current(census, name).await? };
-        let rollout = match census.plan.entry(name).and_then(Entry::course) {
-            Some(course) => Some(rollout::brief(census, course).await?),
-            None => None,
-        };
-        Ok((
-            name,
-            current,
-            rollout,
-            outlook::survey(census, name).map(|(_, outlook)| outlook).collect::<Vec<_>>(),
-        ))
-    });
-    let listed = listed.await?;
-    if args.output == Format::Json {
-        let all = listed.iter().map(|(name, current, rollout, outlooks)| {
-            as_json(census, name, current.as_ref(), rollout.as_ref(), outlooks)
-        });
-        return output::json(&all.collect::<Vec<_>>());
+    let specs = match args.output {
+        Listing::Table => Vec::new(),
+        _ => resources::load(census, args.name.as_ref()).await?,
+    };
+    if args.output == Listing::Toml {
+        let name = args.name.context("a manifest holds one deployment; name it")?;
+        let one = specs.first().with_context(|| format!("the server has no spec of {name}"))?;
+        return output::print(manifest::render(one).trim_end());
+    }
+    let listed = list(
+        census,
+        args.name.as_ref().map_or_else(|| census.deployments(), |name| [name].into()),
+        &specs,
+    )
+    .await?;
+    if args.output == Listing::Json {
+        return output::json(&listed.iter().map(|one| as_json(census, one)).collect::<Vec<_>>());
     }
     const COLUMNS: [&str; 7] =
         ["NAME", "READY", "UP-TO-DATE", "STATUS", "SPEC", "SELECTOR", "IMAGES"];
-    let mut table = Table::new(&COLUMNS[..if args.output == Format::Wide { 7 } else { 6 }]);
+    let mut table = Table::new(&COLUMNS[..if args.output == Listing::Wide { 7 } else { 6 }]);
     for (name, current, rollout, outlooks) in &listed {
         let entry = census.plan.entry(name);
         table.row([
@@ -161,13 +195,15 @@ fn up_to_date(outlooks: &[Outlook]) -> usize {
     outlooks.iter().filter(|outlook| outlook.phase == Phase::Done).count()
 }
 
-fn as_json(
-    census: &Census,
-    name: &DeploymentName,
-    current: Option<&Deployment>,
-    rollout: Option<&String>,
-    outlooks: &[Outlook],
-) -> Value {
+pub async fn all_as_json(census: &Census, specs: &[Deployment]) -> Result<Value> {
+    Ok(list(census, census.deployments(), specs)
+        .await?
+        .iter()
+        .map(|one| as_json(census, one))
+        .collect())
+}
+
+fn as_json(census: &Census, (name, current, rollout, outlooks): &Listed<'_>) -> Value {
     let (entry, mut states) = (census.plan.entry(name), BTreeMap::<&str, u32>::new());
     outlooks.iter().for_each(|outlook| *states.entry(&outlook.state).or_default() += 1);
     json!({
@@ -196,7 +232,7 @@ pub async fn delete(target: &Target, args: DeleteArgs) -> Result<()> {
         let holders: Vec<_> = deploy::holders(&census, name).map(|member| member.id()).collect();
         if !holders.is_empty() {
             losses.push(format!(
-                "This removes {name} from {}. Its volumes stay.",
+                "This removes {name} from {}. Its volumes stay until `fleetctl delete volumes {name}`.",
                 output::devices(&holders)
             ));
         }

@@ -2,13 +2,13 @@
 
 use super::output::{self, Format, Table};
 use super::{deployments, devices, events, pods, progress, rollout};
-use crate::control::bucket::Bucket;
 use crate::control::census::Census;
 use crate::control::events::{DatedEvent, EventLog};
-use crate::control::view::Device;
+use crate::control::view::{Device, Liveness};
 use crate::control::watch::FleetWatch;
 use crate::control::{Error, Target};
-use crate::control::{deploy, manifest, outlook};
+use crate::control::{deploy, manifest, outlook, why};
+use crate::protocol::command::Pods;
 use crate::protocol::device_info::DeviceInfo;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
@@ -68,10 +68,28 @@ pub async fn device(target: &Target, id: &DeviceId) -> Result<()> {
     let mut sheet = Sheet::default();
     status(&mut sheet, device, watch.now());
     hardware(&mut sheet, &device.info);
-    if !watch.is_live_only() {
-        settings(&mut sheet, Bucket::open(target).await?.get(&Key::Device(id.clone())).await);
+    let census =
+        if watch.is_live_only() { None } else { Some(Census::of(target, Some(id)).await?) };
+    if let Some(census) = &census {
+        settings(&mut sheet, census.bucket.get(&Key::Device(id.clone())).await);
     }
     workloads(&mut sheet, device, watch.now());
+    if let Some((census, member)) =
+        census.as_ref().and_then(|census| Some((census, census.find(id)?)))
+    {
+        let mut table = Table::new(&["DEPLOYMENT", "STATE", "WHY"]);
+        for name in census.deployments() {
+            // The table above has the reasons that the device gives itself.
+            let (state, reason) = why::explain(census, &member, name);
+            if reason.is_some()
+                && member.liveness == Liveness::Online
+                && reason != member.workload(name).and_then(|one| one.reason.clone())
+            {
+                table.row([name.to_string(), state, reason.unwrap_or_default()]);
+            }
+        }
+        sheet.table("Held back", table);
+    }
     match EventLog::load(target, Some(id), LATEST_EVENTS, |_| true).await {
         Err(Error::NoJetStream) => sheet.field("Events", "not kept without JetStream"),
         loaded => history(&mut sheet, &loaded?.1),
@@ -79,10 +97,44 @@ pub async fn device(target: &Target, id: &DeviceId) -> Result<()> {
     sheet.print()
 }
 
+/// One deployment on one device.
+pub async fn pods(target: &Target, id: &DeviceId, wanted: &Pods) -> Result<()> {
+    let (census, name) = (Census::of(target, Some(id)).await?, &wanted.deployment);
+    let Some(member) = census.find(id) else { return Err(devices::unknown(target, id).await) };
+    if !census.plan.deployments.contains_key(name) {
+        deployments::require(&census, name)?;
+    }
+    let (mut sheet, (state, reason)) = (Sheet::default(), why::explain(&census, &member, name));
+    sheet.field("Deployment", name);
+    sheet.field(
+        "Device",
+        format_args!("{id}, {}", devices::status(member.device, census.watch.now())),
+    );
+    sheet.field("State", state);
+    sheet.field("Why", reason.unwrap_or_default());
+    if let Some(one) = member.workload(name) {
+        sheet.field(
+            "Spec",
+            one.running
+                .iter()
+                .fold(one.spec.clone(), |spec, other| format!("{spec} (runs {other})")),
+        );
+        sheet.field("Verdict", one.verdict);
+    }
+    let mut table = pods::table(Format::Table);
+    pods::of(member.device, member.liveness)
+        .filter(|pod| pod.is_among(wanted))
+        .for_each(|pod| table.row(pod.row()));
+    sheet.table("Pods", table);
+    let about = |dated: &DatedEvent| dated.event.deployment.as_ref() == Some(name);
+    history(&mut sheet, &EventLog::load(target, Some(id), LATEST_EVENTS, about).await?.1);
+    sheet.print()
+}
+
 fn status(sheet: &mut Sheet, device: &Device, now: SystemTime) {
     let info = &device.info;
     sheet.field("Device", &info.device_id);
-    sheet.field("Status", device.liveness(now).as_str());
+    sheet.field("Status", devices::status(device, now));
     let (at, ago) = (clock::rfc3339(device.last_seen), output::age(device.last_seen, now));
     sheet.field("Last seen", format_args!("{at}, {ago} ago; reports every {}s", info.interval_s));
     let duplicate = device.is_duplicated(now).then(|| {
@@ -164,9 +216,7 @@ fn workloads(sheet: &mut Sheet, device: &Device, now: SystemTime) {
 }
 
 pub async fn deployment(target: &Target, name: &DeploymentName) -> Result<()> {
-    let census = Census::take(target).await?;
-    deployments::warn_of_damage(&census);
-    deployments::require(&census, name)?;
+    let census = deployments::census_with(target, name).await?;
     let mut sheet = Sheet::default();
     sheet.field("Deployment", name);
     match census.plan.entry(name) {
@@ -203,6 +253,13 @@ pub async fn deployment(target: &Target, name: &DeploymentName) -> Result<()> {
     sheet.table("Devices", table);
     if devices.len() > SHOWN_DEVICES {
         sheet.field("Not shown", output::count(devices.len() - SHOWN_DEVICES, "device"));
+    }
+    let others = census.members().count() - devices.len();
+    if others > 0 {
+        sheet.field(
+            "Not selected",
+            format_args!("{}; `--device ID` says why", output::count(others, "device")),
+        );
     }
     let about = |dated: &DatedEvent| dated.event.deployment.as_ref() == Some(name);
     history(&mut sheet, &EventLog::load(target, None, LATEST_EVENTS, about).await?.1);

@@ -52,6 +52,15 @@ impl<'a> Listed<'a> {
     }
 }
 
+pub fn as_json(device: &Device, now: SystemTime) -> serde_json::Value {
+    serde_json::json!(Listed::new(device, now))
+}
+
+/// `online`, or `online,drained`.
+pub fn status(device: &Device, now: SystemTime) -> String {
+    output::join([device.liveness(now).as_str()].into_iter().chain(device.info.cordon.words()))
+}
+
 pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
     let watch = FleetWatch::load(target, args.id.as_ref()).await?;
     if watch.is_live_only() {
@@ -110,7 +119,7 @@ pub fn row(device: &Device, now: SystemTime) -> [String; 13] {
         labels.iter().filter(|(key, _)| ![ARCH, OS, DEVICE_ID].contains(&key.as_str()));
     [
         device.info.device_id.to_string(),
-        device.liveness(now).as_str().into(),
+        status(device, now),
         output::age(device.last_seen, now),
         usage.cpu_percent.map(|percent| format!("{percent:.0}%")).unwrap_or_default(),
         output::share(usage.memory_mib, inventory.memory_mib),

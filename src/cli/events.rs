@@ -62,7 +62,7 @@ pub fn row(DatedEvent { device, time, event }: &DatedEvent) -> [String; 5] {
     [clock::rfc3339(*time), device.to_string(), level, event.reason.clone(), event.text()]
 }
 
-fn as_json(DatedEvent { device, time, event }: &DatedEvent) -> Value {
+pub fn as_json(DatedEvent { device, time, event }: &DatedEvent) -> Value {
     json!({
         "time": clock::rfc3339_millis(*time),
         "device_id": device,

@@ -1,14 +1,12 @@
 //! `fleetctl ping`.
 
-use super::{devices, output};
-use crate::control::bucket::Bucket;
-use crate::control::view::Liveness;
-use crate::control::watch::FleetWatch;
+use super::output;
+use super::remote::Remote;
 use crate::control::{Target, command};
 use crate::protocol::command::{Command, Reply};
 use crate::protocol::names::DeviceId;
 use crate::sys::text;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use std::time::{Duration, Instant};
 
 #[derive(Debug, clap::Args)]
@@ -20,20 +18,7 @@ pub struct Args {
 }
 
 pub async fn run(target: &Target, Args { id, timeout }: Args) -> Result<()> {
-    ensure!(!target.is_read_only(), "these credentials are read-only, and can't send commands");
-    let watch = FleetWatch::load(target, Some(&id)).await?;
-    let Some(device) = watch.view.device(&id) else {
-        return Err(devices::unknown(target, &id).await);
-    };
-    match device.liveness(watch.now()) {
-        Liveness::Online => {}
-        other => bail!(
-            "{id} is {}, last heard {} ago; nothing was sent",
-            other.as_str(),
-            output::age(device.last_seen, watch.now())
-        ),
-    }
-    let bucket = Bucket::open(target).await?;
+    let Remote { bucket, .. } = Remote::one(target, &id).await?;
     let started = Instant::now();
     let Reply::Pong { agent_version, signer } =
         command::send(&bucket, &id, Command::Ping, timeout).await?

@@ -1,14 +1,16 @@
-//! `fleetctl get pods`: a row for each copy of each container on each device.
+//! `fleetctl get pods` and `fleetctl delete pod`. A pod is one copy of one container on one device.
 
 use super::devices;
 use super::output::{self, Format, Table};
-use crate::control::Target;
+use super::remote::{self, Remote};
 use crate::control::view::{Device, Liveness};
 use crate::control::watch::FleetWatch;
+use crate::control::{Target, command};
+use crate::protocol::command::{Command, Pods};
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::selector::Selector;
 use crate::protocol::workload::{Pod, WorkloadStatus};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 #[derive(Debug, clap::Args)]
@@ -76,6 +78,21 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
     Ok(())
 }
 
+/// Gives the names of the pods that the device has removed, and makes anew.
+pub async fn recreate(target: &Target, id: &DeviceId, pods: Option<Pods>) -> Result<Vec<String>> {
+    let pods = pods.context("name the pod as DEVICE/DEPLOYMENT[/CONTAINER[/REPLICA]]")?;
+    let deleted =
+        command::lines(&Remote::one(target, id).await?.bucket, id, Command::Recreate(pods)).await?;
+    Ok(deleted.iter().map(|pod| format!("{id}/{pod}")).collect())
+}
+
+pub async fn delete(target: &Target, words: &[String]) -> Result<()> {
+    let (id, pods) = remote::place(words)?;
+    recreate(target, &id, pods).await?.iter().try_for_each(|pod| {
+        output::print(format_args!("pod {pod} deleted; the device makes it anew"))
+    })
+}
+
 pub fn table(format: Format) -> Table {
     const COLUMNS: [&str; 9] = [
         "DEVICE",
@@ -92,6 +109,10 @@ pub fn table(format: Format) -> Table {
 }
 
 impl Listed<'_> {
+    pub fn is_among(&self, pods: &Pods) -> bool {
+        self.workload.name == pods.deployment && pods.covers(&self.pod.name, self.pod.replica)
+    }
+
     fn spec(&self) -> &str {
         self.workload.running.as_ref().unwrap_or(&self.workload.spec)
     }
@@ -118,9 +139,10 @@ impl Listed<'_> {
         ]
     }
 
-    fn json(&self) -> Value {
+    pub fn json(&self) -> Value {
         let Self { device, liveness, workload, pod } = self;
         json!({
+            "name": format!("{device}/{}/{}/{}", workload.name, pod.name, pod.replica),
             "device_id": device,
             "device_status": liveness,
             "deployment": workload.name,

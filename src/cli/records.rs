@@ -103,9 +103,7 @@ async fn edit_all(
     settings: impl Iterator<Item = Setting>,
 ) -> Result<()> {
     let settings: Vec<Setting> = settings.collect();
-    let changed = for_each(ids, |id| records::edit(&census.bucket, id, &settings)).await?;
-    let changed: Vec<_> =
-        ids.iter().zip(changed).filter(|(_, changed)| *changed).map(|(id, _)| id).collect();
+    let changed = records::edit_all(&census.bucket, ids, &settings).await?;
     output::print(format_args!("{what} changed on {}", output::devices(&changed)))
 }
 

@@ -129,6 +129,9 @@ fn show_takers(census: &Census, order: &Upgrade) -> Result<bool> {
             Some(Excuse::NotAllowed) => output::note(format_args!(
                 "note: left out, without \"upgrade\" in `allow` under [agent]: {devices}"
             )),
+            Some(Excuse::Paused) => {
+                output::note(format_args!("note: left out while paused: {devices}"))
+            }
             Some(Excuse::NoPackage(machine)) => output::note(format_args!(
                 "note: left out, with no package for {machine}: {devices}"
             )),

@@ -9,7 +9,7 @@ use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
 use crate::protocol::permission::Permission;
 use crate::protocol::plan::{Entry, Plan, SecretVersions, Side};
-use crate::protocol::record::DeviceRecord;
+use crate::protocol::record::{Cordon, DeviceRecord};
 use crate::protocol::selector::Selector;
 use crate::protocol::spec::{Spec, Surroundings};
 use crate::protocol::stored::Unreadable;
@@ -40,17 +40,23 @@ pub struct Member<'a> {
     pub liveness: Liveness,
     /// As they are, or will be once the device has read its record.
     pub labels: Cow<'a, Labels>,
+    pub cordon: Cordon,
     record: Option<&'a DeviceRecord>,
 }
 
 impl Census {
     pub async fn take(target: &Target) -> Result<Self, Error> {
+        Self::of(target, None).await
+    }
+
+    /// Of the whole fleet, or of one device.
+    pub async fn of(target: &Target, device: Option<&DeviceId>) -> Result<Self, Error> {
         let stored = async {
             let bucket = Bucket::open(target).await?;
             let plan = bucket.get(&Key::Plan).await;
             Ok((bucket, plan))
         };
-        let ((bucket, plan), watch) = tokio::try_join!(stored, FleetWatch::load(target, None))?;
+        let ((bucket, plan), watch) = tokio::try_join!(stored, FleetWatch::load(target, device))?;
         let (plan, damage) = match plan {
             Err(Error::Stored(_, cause)) if !matches!(cause, Unreadable::Newer(_)) => {
                 (None, Some(cause))
@@ -100,10 +106,15 @@ impl Census {
         let (record, labels) = (self.records.get(&device.info.device_id), &device.info.labels);
         let liveness = device.liveness(self.watch.now());
         // An online device's heartbeat is newer than a record that was loaded once.
-        let labels = record
-            .filter(|_| liveness != Liveness::Online)
+        let unread = record.filter(|_| liveness != Liveness::Online);
+        let cordon = unread.map_or(device.info.cordon, |record| record.cordon);
+        let labels = unread
             .map_or(Cow::Borrowed(labels), |record| Cow::Owned(record.relabel(labels.clone())));
-        Member { device, liveness, labels, record }
+        Member { device, liveness, labels, cordon, record }
+    }
+
+    pub fn find(&self, id: &DeviceId) -> Option<Member<'_>> {
+        self.watch.view.device(id).map(|device| self.member(device))
     }
 
     pub fn members(&self) -> impl Iterator<Item = Member<'_>> {
@@ -146,6 +157,16 @@ impl<'a> Member<'a> {
     pub fn side<'e>(&self, name: &DeploymentName, entry: Option<&'e Entry>) -> Side<'e> {
         let entry = entry.filter(|_| !self.device.info.no_runtime);
         entry.map_or(Side::Outside, |entry| entry.side(name, self.id(), &self.labels))
+    }
+
+    /// Why it starts no new version of any deployment, if an operator has seen to that.
+    pub fn cordon_word(&self) -> Option<&'static str> {
+        self.cordon.words().next()
+    }
+
+    /// Whether it would take a new version now.
+    pub fn can_run(&self) -> bool {
+        self.liveness == Liveness::Online && self.cordon_word().is_none()
     }
 
     pub fn has_own_secret(&self, name: &SecretName) -> bool {

@@ -1,49 +1,210 @@
-//! Sends one command to one device, signed over the nonce that the device gives for it.
+//! Sends one command to one device, signed over the nonce that the device gives for it, and
+//! carries its output and input.
 
 use super::bucket::Bucket;
-use crate::protocol::command::{Command, MAX_WAIT, Reply, Request};
+use crate::protocol::command::{
+    Command, End, Feed, Frame, IDLE, Input, MAX_UNREAD_BYTES, MAX_UNTAKEN_INPUTS, MAX_WAIT, Piece,
+    Reply, Request,
+};
 use crate::protocol::names::DeviceId;
 use crate::protocol::{FORMAT, subjects};
 use crate::sys::random;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use async_nats::{Message, Subscriber};
 use futures_util::StreamExt;
+use std::collections::VecDeque;
 use std::time::Duration;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until, timeout};
 
-/// Once this has given up, the device won't start the command either.
+/// For each of a device's first two answers.
+pub const PATIENCE: Duration = Duration::from_secs(10);
+const FEED_EVERY: Duration = Duration::from_secs(5);
+/// Of a command whose output is read whole.
+const MAX_COLLECTED_BYTES: usize = 4 << 20;
+
+/// Output, with its device.
+pub type Pieces = mpsc::Sender<(DeviceId, Piece)>;
+
+struct Session<'a> {
+    bucket: &'a Bucket,
+    device: &'a DeviceId,
+    subject: String,
+    replies: Subscriber,
+    nonce: String,
+}
+
+impl<'a> Session<'a> {
+    /// Gives the first answer. Once this has given up, the device won't start the command either.
+    async fn start(
+        bucket: &'a Bucket,
+        device: &'a DeviceId,
+        command: Command,
+        patience: Duration,
+    ) -> Result<(Self, Reply)> {
+        bucket.require_writer()?;
+        let (patience, name) = (patience.min(MAX_WAIT), random::token::<12>()?);
+        let replies =
+            bucket.client().subscribe(subjects::reply(&bucket.fleet, device, &name)).await?;
+        let mut session = Self {
+            bucket,
+            device,
+            subject: subjects::command(&bucket.fleet, device, &name),
+            replies,
+            nonce: String::new(),
+        };
+        // The nonce is made before the second wait begins, so it ends before that does.
+        let Reply::Nonce(nonce) = session
+            .ask(Request::Open { v: FORMAT, within_ms: patience.as_millis() as u64 }, patience)
+            .await?
+        else {
+            bail!("{device} answered out of turn")
+        };
+        session.nonce = nonce.clone();
+        let first = session.ask(Request::Run { v: FORMAT, nonce, command }, patience).await?;
+        Ok((session, first))
+    }
+
+    async fn tell(&self, request: Request) -> Result<()> {
+        let body = serde_json::to_vec(&request)?;
+        let headers = self.bucket.signed(&self.subject, &body).await?;
+        Ok(self
+            .bucket
+            .unless_broken(self.bucket.client().publish_with_headers(
+                self.subject.clone(),
+                headers,
+                body.into(),
+            ))
+            .await??)
+    }
+
+    async fn ask(&mut self, request: Request, patience: Duration) -> Result<Reply> {
+        self.tell(request).await?;
+        let answer = self.bucket.unless_broken(timeout(patience, self.replies.next())).await?;
+        self.read(&answer.ok().flatten().with_context(|| {
+            format!("{} did not answer in {}", self.device, humantime::format_duration(patience))
+        })?)
+    }
+
+    fn read(&self, answer: &Message) -> Result<Reply> {
+        match serde_json::from_slice(&answer.payload)
+            .with_context(|| format!("the answer of {} makes no sense", self.device))?
+        {
+            Reply::Refused(reason) => bail!("{} refused: {reason}", self.device),
+            reply => Ok(reply),
+        }
+    }
+
+    async fn feed(&self, feed: Feed) -> Result<()> {
+        self.tell(Request::Feed { v: FORMAT, nonce: self.nonce.clone(), feed }).await
+    }
+}
+
+/// For a command that has one answer.
 pub async fn send(
     bucket: &Bucket,
     device: &DeviceId,
     command: Command,
     patience: Duration,
 ) -> Result<Reply> {
-    let (patience, session) = (patience.min(MAX_WAIT), random::token::<12>()?);
-    let (subject, client) = (subjects::command(&bucket.fleet, device, &session), bucket.client());
-    let mut replies = client.subscribe(subjects::reply(&bucket.fleet, device, &session)).await?;
-    let mut ask = async |request: Request| {
-        let body = serde_json::to_vec(&request)?;
-        client
-            .publish_with_headers(
-                subject.clone(),
-                bucket.signed(&subject, &body).await?,
-                body.into(),
-            )
-            .await?;
-        let answer =
-            bucket.unless_broken(timeout_at(Instant::now() + patience, replies.next())).await?;
-        let answer = answer.ok().flatten().with_context(|| {
-            format!("{device} did not answer in {}", humantime::format_duration(patience))
-        })?;
-        match serde_json::from_slice(&answer.payload)
-            .with_context(|| format!("the answer of {device} makes no sense"))?
-        {
-            Reply::Refused(reason) => bail!("{device} refused: {reason}"),
-            reply => Ok(reply),
-        }
-    };
-    // The nonce is made before the second wait begins, so it ends before that does.
-    match ask(Request::Open { v: FORMAT, within_ms: patience.as_millis() as u64 }).await? {
-        Reply::Nonce(nonce) => ask(Request::Run { v: FORMAT, nonce, command }).await,
-        _ => bail!("{device} answered out of turn"),
+    Ok(Session::start(bucket, device, command, patience).await?.1)
+}
+
+/// What has come from a device and is not passed on yet.
+#[derive(Default)]
+struct Inbox {
+    frames: u64,
+    taken: u64,
+    pieces: VecDeque<Piece>,
+    /// Bytes in all, and of those passed on.
+    received: u64,
+    read: u64,
+    end: Option<End>,
+}
+
+impl Inbox {
+    fn take(&mut self, reply: Reply, device: &DeviceId) -> Result<()> {
+        let Reply::Frame(Frame { seq, taken, pieces, end }) = reply else {
+            bail!("{device} answered out of turn")
+        };
+        ensure!(seq == self.frames, "some of the output of {device} was lost on the way");
+        let pieces = pieces.into_iter().filter(|piece| !piece.data.0.is_empty());
+        self.pieces.extend(pieces.inspect(|piece| self.received += piece.data.0.len() as u64));
+        ensure!(
+            self.received - self.read <= 2 * MAX_UNREAD_BYTES,
+            "{device} sends more than it was asked for"
+        );
+        (self.frames, self.taken, self.end) = (seq + 1, taken, end);
+        Ok(())
     }
+}
+
+/// Runs a command to its end, at the pace that `output` is read at, and gives its exit code. Closing
+/// `output` ends it on the device too, and gives none.
+pub async fn stream(
+    bucket: &Bucket,
+    device: &DeviceId,
+    command: Command,
+    mut input: Option<mpsc::Receiver<Input>>,
+    output: &Pieces,
+) -> Result<Option<i32>> {
+    let (mut session, first) = Session::start(bucket, device, command, PATIENCE).await?;
+    let (mut inbox, mut given, mut acknowledged) = (Inbox::default(), 0, 0);
+    inbox.take(first, device)?;
+    let (mut heard_at, mut fed_at) = (Instant::now(), Instant::now());
+    loop {
+        match inbox.end.take_if(|_| inbox.pieces.is_empty()) {
+            Some(End::Exit(code)) => return Ok(Some(code)),
+            Some(End::Error(cause)) => bail!("{device}: {cause}"),
+            None => {}
+        }
+        let (is_running, mut next) = (inbox.end.is_none(), None);
+        tokio::select! {
+            biased;
+            () = output.closed() => {
+                session.feed(Feed { cancel: true, ..Feed::default() }).await?;
+                return Ok(bucket.unless_broken(bucket.client().flush()).await?.map(|()| None)?);
+            }
+            Ok(place) = output.reserve(), if !inbox.pieces.is_empty() => {
+                if let Some(piece) = inbox.pieces.pop_front() {
+                    inbox.read += piece.data.0.len() as u64;
+                    place.send((device.clone(), piece));
+                }
+            }
+            Some(more) = async { input.as_mut()?.recv().await }, if is_running && given < inbox.taken.saturating_add(MAX_UNTAKEN_INPUTS) => {
+                next = Some((given, more));
+                given += 1;
+            }
+            answer = bucket.unless_broken(session.replies.next()), if is_running => {
+                inbox.take(session.read(&answer?.context("the connection to NATS was lost")?)?, device)?;
+                heard_at = Instant::now();
+            }
+            () = sleep_until(heard_at + IDLE), if is_running => bail!("{device} has gone silent, or has lost its connection"),
+            () = sleep_until(fed_at + FEED_EVERY), if is_running => {}
+        }
+        let has_read_on = inbox.read > acknowledged
+            && (inbox.pieces.is_empty() || inbox.read - acknowledged >= MAX_UNREAD_BYTES / 4);
+        if inbox.end.is_none() && (next.is_some() || has_read_on || fed_at.elapsed() >= FEED_EVERY)
+        {
+            session.feed(Feed { read: inbox.read, input: next, cancel: false }).await?;
+            (acknowledged, fed_at) = (inbox.read, Instant::now());
+        }
+    }
+}
+
+/// The lines of a command that ends by itself.
+pub async fn lines(bucket: &Bucket, device: &DeviceId, command: Command) -> Result<Vec<String>> {
+    let (output, mut pieces) = mpsc::channel::<(DeviceId, Piece)>(1);
+    let reading = async move {
+        let mut all = Vec::new();
+        while let Some((_, piece)) = pieces.recv().await.filter(|_| all.len() < MAX_COLLECTED_BYTES)
+        {
+            all.extend(piece.data.0);
+        }
+        all
+    };
+    let (code, all) =
+        tokio::join!(async move { stream(bucket, device, command, None, &output).await }, reading);
+    code?.with_context(|| format!("the answer of {device} is too long"))?;
+    Ok(String::from_utf8_lossy(&all).lines().map(Into::into).collect())
 }

@@ -46,6 +46,8 @@ pub struct Preview {
     pub refuse: BTreeMap<String, Vec<DeviceId>>,
     /// Devices that it selects, but that run no containers.
     pub no_runtime: usize,
+    /// The generation that it was worked out from, if it is an edit of that.
+    pub amends: Option<u64>,
     bytes: Vec<u8>,
     old_selector: Option<Selector>,
 }
@@ -101,10 +103,14 @@ pub async fn preview(census: &mut Census, new: Deployment) -> Result<Preview, Er
         census.load_records(|member| member.is_selected(selector)).await?;
     }
     let (old, entry) = (current(census, name).await?, census.plan.entry(name));
+    // The end of a rollout is a new generation, but no new version.
     let has_passed = |member: Member<'_>, entry: &Entry| {
-        member
-            .workload(name)
-            .is_some_and(|one| one.generation == entry.revision() && one.verdict == Verdict::Passed)
+        let since = entry.secrets.values().copied().fold(entry.since(), u64::max);
+        member.workload(name).is_some_and(|one| {
+            one.generation >= since
+                && one.spec == entry.spec.short()
+                && one.verdict == Verdict::Passed
+        })
     };
     let effect = match entry {
         None => Effect::Created,
@@ -142,6 +148,7 @@ pub async fn preview(census: &mut Census, new: Deployment) -> Result<Preview, Er
         lose,
         refuse,
         no_runtime,
+        amends: None,
         bytes,
         old_selector,
     })
@@ -184,8 +191,13 @@ fn enter(
     previews: &[Preview],
     manner: &Manner,
 ) -> Result<(), Error> {
-    for Preview { new: Deployment { name, selector, spec, policy }, hash, old_selector, .. } in
-        changes(previews)
+    for Preview {
+        new: Deployment { name, selector, spec, policy },
+        hash,
+        old_selector,
+        amends,
+        ..
+    } in changes(previews)
     {
         let current = plan.entry(name);
         if current.is_some_and(|entry| {
@@ -194,6 +206,11 @@ fn enter(
             return Err(Error::Refused(format!(
                 "someone else has just changed where {name} runs; look, and apply again"
             )));
+        }
+        if amends
+            .is_some_and(|generation| current.is_none_or(|entry| entry.generation != generation))
+        {
+            return Err(Error::Refused(format!("someone else has just changed {name}; try again")));
         }
         // A restart that is given up on is not carried on by the next version.
         let restarted = current.map_or(0, |entry| entry.stable().unwrap_or(entry).restarted);

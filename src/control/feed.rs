@@ -40,6 +40,17 @@ pub enum Update<T> {
     Lost(Error),
 }
 
+impl<T> Update<T> {
+    /// Keeps `lost` to why reading fails, for as long as it does.
+    pub fn note_loss(self, lost: &mut Option<Error>) {
+        match self {
+            Self::Lost(error) => *lost = Some(error),
+            Self::CaughtUp => *lost = None,
+            Self::Item(_) => {}
+        }
+    }
+}
+
 pub(super) enum Entry {
     Message(Stored),
     /// The server's clock.

@@ -15,7 +15,7 @@ pub enum Phase {
     Struggling,
     Offline,
     Working,
-    /// It waits as it was told to: for its wave, or for its update window.
+    /// It waits as it was told to: for its wave, its update window or an uncordon.
     Held,
     Done,
 }
@@ -65,7 +65,16 @@ pub fn outlook(member: &Member<'_>, name: &DeploymentName, slot: Option<&Slot>) 
                 && version.is_none_or(|version| version.spec.short() != one.spec)
         })
     };
+    let is_frozen = member.cordon.paused && workload.is_none_or(|one| one.generation < generation);
     let outlook = match entry {
+        _ if is_frozen => Outlook::new(
+            Phase::Held,
+            "paused",
+            Some("`fleetctl uncordon` lets it take changes again".into()),
+        ),
+        _ if member.cordon.drained && side != Side::Outside => {
+            Outlook::new(Phase::Held, "drained", Some("`fleetctl uncordon` starts it again".into()))
+        }
         Some(entry) if side != Side::Latest && entry.rollout.is_some() && is_concerned => {
             unreached(member, name, entry)
         }

@@ -1,7 +1,7 @@
 //! Changing what is set on single devices.
 
 use super::Error;
-use super::bucket::{Bucket, unix_millis};
+use super::bucket::{Bucket, for_each, unix_millis};
 use super::census::{Census, Member};
 use crate::protocol::keys::Key;
 use crate::protocol::labels::{self, DEVICE_ID, MAX_LABELS};
@@ -29,6 +29,16 @@ pub async fn edit(bucket: &Bucket, device: &DeviceId, settings: &[Setting]) -> R
         Ok(changes > 0)
     });
     edited.await
+}
+
+/// Gives the devices on which that changed anything.
+pub async fn edit_all<'a>(
+    bucket: &Bucket,
+    devices: &'a [DeviceId],
+    settings: &[Setting],
+) -> Result<Vec<&'a DeviceId>, Error> {
+    let changed = for_each(devices, |id| edit(bucket, id, settings)).await?;
+    Ok(devices.iter().zip(changed).filter(|(_, changed)| *changed).map(|(id, _)| id).collect())
 }
 
 /// `key=value`, or `key-`.

@@ -4,7 +4,7 @@ use crate::sys::task::Task;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::{Request, StatusCode};
+use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use std::io;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -12,10 +12,13 @@ use tokio::io::{AsyncRead, AsyncWrite};
 /// The longest line that [`Reply::line`] takes.
 const MAX_LINE_BYTES: usize = 256 * 1024;
 
+/// Bounds what an answer that is read slowly holds in memory, and so its headers too.
+const BUFFER_BYTES: usize = 32 * 1024;
+
 /// An answer whose body is still to come. Dropping it closes the socket.
 pub struct Reply {
     pub status: StatusCode,
-    body: Incoming,
+    response: Response<Incoming>,
     unread: Vec<u8>,
     _connection: Task,
 }
@@ -24,23 +27,25 @@ pub async fn send<S>(socket: S, request: Request<Bytes>) -> io::Result<Reply>
 where
     S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
 {
-    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(socket));
+    let handshake = hyper::client::conn::http1::Builder::new()
+        .max_buf_size(BUFFER_BYTES)
+        .handshake(TokioIo::new(socket));
     let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
     // Its errors reach the request or the body as well.
-    let _connection = Task::spawn(async { drop(connection.await) });
+    let _connection = Task::spawn(async { drop(connection.with_upgrades().await) });
     let response = sender.send_request(request.map(Full::new)).await.map_err(io::Error::other)?;
-    Ok(Reply {
-        status: response.status(),
-        body: response.into_body(),
-        unread: Vec::new(),
-        _connection,
-    })
+    Ok(Reply { status: response.status(), response, unread: Vec::new(), _connection })
 }
 
 impl Reply {
+    /// The socket, after a `101 Switching Protocols`.
+    pub async fn upgrade(mut self) -> io::Result<impl AsyncRead + AsyncWrite> {
+        hyper::upgrade::on(&mut self.response).await.map(TokioIo::new).map_err(io::Error::other)
+    }
+
     /// The next piece of the body, as it arrives.
     pub async fn chunk(&mut self) -> io::Result<Option<Bytes>> {
-        while let Some(frame) = self.body.frame().await {
+        while let Some(frame) = self.response.body_mut().frame().await {
             if let Ok(data) = frame.map_err(io::Error::other)?.into_data() {
                 return Ok(Some(data));
             }

@@ -3,6 +3,7 @@
 use super::condition::Condition;
 use super::labels::Labels;
 use super::names::DeviceId;
+use super::record::Cordon;
 use super::upgrade::UpgradeStatus;
 use super::workload::WorkloadStatus;
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,8 @@ pub struct DeviceInfo {
     /// The device runs no containers, whatever selects it.
     #[serde(default, skip_serializing_if = "super::is_default")]
     pub no_runtime: bool,
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub cordon: Cordon,
     /// Of the newest plan that the device has seen.
     #[serde(default)]
     pub plan_generation: u64,

@@ -28,6 +28,10 @@ impl Permission {
         Self::Reboot,
     ];
 
+    pub fn refusal(self) -> String {
+        format!("not allowed here; add \"{self}\" to `allow` under [agent] in the device's config")
+    }
+
     /// The word in `[agent] allow` and in DeviceInfo.
     pub fn word(self) -> &'static str {
         match self {

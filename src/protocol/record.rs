@@ -26,10 +26,28 @@ pub struct DeviceRecord {
     /// Each takes the place of a fleet-wide secret of its name.
     #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: SecretVersions,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cordon: Cordon,
     /// The generation at which each of those was last set or removed. A write to a record that
     /// the server had lost, or had from a backup, thus changes nothing but what it names.
     #[serde(default, skip_serializing_if = "is_default")]
     pub changed: BTreeMap<String, u64>,
+}
+
+/// What an operator has told a device to stop doing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cordon {
+    /// Its containers are stopped.
+    pub drained: bool,
+    /// It takes no change to what it runs.
+    pub paused: bool,
+}
+
+impl Cordon {
+    pub fn words(self) -> impl Iterator<Item = &'static str> {
+        [self.drained.then_some("drained"), self.paused.then_some("paused")].into_iter().flatten()
+    }
 }
 
 /// One change to a record. `None` removes.
@@ -38,6 +56,8 @@ pub enum Setting {
     Label(String, Option<String>),
     Variable(VariableName, Option<String>),
     Secret(SecretName, Option<u64>),
+    Drained(bool),
+    Paused(bool),
 }
 
 impl Setting {
@@ -46,6 +66,8 @@ impl Setting {
             Self::Label(key, _) => format!("label.{key}"),
             Self::Variable(name, _) => format!("var.{name}"),
             Self::Secret(name, _) => format!("secret.{name}"),
+            Self::Drained(_) => "cordon.drained".into(),
+            Self::Paused(_) => "cordon.paused".into(),
         }
     }
 }
@@ -61,8 +83,8 @@ fn put<K: Ord, V: PartialEq + Clone>(map: &mut BTreeMap<K, V>, key: K, value: Op
 
 impl Default for DeviceRecord {
     fn default() -> Self {
-        let (labels, vars, secrets, changed) = Default::default();
-        Self { v: FORMAT, generation: 0, labels, vars, secrets, changed }
+        let (labels, vars, secrets, cordon, changed) = Default::default();
+        Self { v: FORMAT, generation: 0, labels, vars, secrets, cordon, changed }
     }
 }
 
@@ -79,6 +101,8 @@ impl DeviceRecord {
             Setting::Label(key, value) => put(&mut self.labels, key, Some(value)),
             Setting::Variable(name, value) => put(&mut self.vars, name, value),
             Setting::Secret(name, version) => put(&mut self.secrets, name, version),
+            Setting::Drained(on) => std::mem::replace(&mut self.cordon.drained, on) != on,
+            Setting::Paused(on) => std::mem::replace(&mut self.cordon.paused, on) != on,
         }
     }
 
@@ -91,6 +115,8 @@ impl DeviceRecord {
             ("secret", name) => {
                 Setting::Secret(name.parse().ok()?, self.secrets.get(&name.parse().ok()?).copied())
             }
+            ("cordon", "drained") => Setting::Drained(self.cordon.drained),
+            ("cordon", "paused") => Setting::Paused(self.cordon.paused),
             _ => return None,
         })
     }

@@ -32,6 +32,12 @@ enum Test {
     Below(i64),
 }
 
+impl Requirement {
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+}
+
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
         self.unmet(labels).is_none()

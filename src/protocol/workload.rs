@@ -91,6 +91,7 @@ words!(WorkloadState {
     RolledBack = "rolled-back",
     Refused = "refused",
     Removing = "removing",
+    Drained = "drained",
     /// The containers are ours, but what they should be is not known.
     Unmanaged = "unmanaged",
 });
@@ -118,4 +119,6 @@ words!(PodState {
     Done = "done",
     Failed = "failed",
     Paused = "paused",
+    /// By a drain.
+    Stopped = "stopped",
 });

@@ -1,6 +1,6 @@
 //! Log lines on standard error, shaped for a terminal, journald or a collector.
 
-use super::{clock, text};
+use super::{clock, recent_log, text};
 use std::fmt;
 use std::io::{self, IsTerminal, Write as _};
 use std::time::SystemTime;
@@ -88,7 +88,9 @@ impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut fields = Fields::default();
         event.record(&mut fields);
-        let mut line = self.render(*event.metadata().level(), event.metadata().target(), &fields);
+        let level = *event.metadata().level();
+        recent_log::add(Self { format: Format::Text, colour: false }.render(level, "", &fields));
+        let mut line = self.render(level, event.metadata().target(), &fields);
         line.push('\n');
         // A closed or full log is no reason to stop.
         let _ = io::stderr().write_all(line.as_bytes());

@@ -9,6 +9,7 @@ pub mod limits;
 pub mod local_time;
 pub mod logging;
 pub mod random;
+pub mod recent_log;
 pub mod secret;
 pub mod signals;
 pub mod task;

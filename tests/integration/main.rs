@@ -4,13 +4,17 @@
 mod harness;
 
 mod apply;
+mod automation;
 mod backup;
 mod config;
 mod confinement;
+mod console;
 mod containers;
+mod cordon;
 mod credentials;
 mod dev;
 mod doctor;
+mod editing;
 mod enrolment;
 mod fleetctl;
 mod gateway;

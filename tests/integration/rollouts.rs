@@ -357,12 +357,8 @@ fn nothing_but_an_apply_makes_a_restored_version_current_again() {
 fn a_terminal_gets_a_bar_for_each_wave() {
     let shops = Shops::start();
     let file = shops.rig.dir.write("next.toml", release("v2", "'ring=lab'"));
-    let line =
-        format!("stty cols 100 rows 30; {FLEETCTL} -s {} apply -f {file}", shops.rig.nats.url());
-    let shown = run(command("script", &["-qec", &line, "/dev/null"])
-        .env("TERM", "xterm")
-        .env("NO_COLOR", "1"))
-    .ok();
-    assert_has(&shown, "shop wave 2/2 (100%)     [                    ] not begun");
-    assert_has(&shown, "shop wave 2/2 (100%)     [====================] 2 running");
+    let mut terminal = Terminal::run(&shops.rig.nats.ctl_command(&["apply", "-f", &file]));
+    terminal.wait_shown("shop wave 2/2 (100%)     [                    ] not begun");
+    terminal.wait_shown("shop wave 2/2 (100%)     [====================] 2 running");
+    assert_eq!(terminal.wait(), Some(0));
 }

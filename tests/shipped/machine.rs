@@ -85,6 +85,18 @@ impl Machine {
         });
     }
 
+    /// Waits for the machine to shut itself down in order to restart, and boots it.
+    pub fn finish_reboot(&mut self) {
+        let (mut nspawn, first) = self.booted.take().unwrap();
+        wait_until("the shutdown", || !Path::new(&format!("/proc/{first}")).exists());
+        nspawn.wait_log("is being rebooted");
+        // Outside a unit of its own, nspawn leaves the restart to whoever ran it.
+        if nspawn.is_running() {
+            nspawn.end(Signal::TERM);
+        }
+        self.boot();
+    }
+
     pub fn cut_power(&mut self) {
         if let Some((mut nspawn, first)) = self.booted.take() {
             run(&mut command("kill", &["-KILL", &first]));

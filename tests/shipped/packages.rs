@@ -186,3 +186,28 @@ fn the_tarball_installs_upgrades_and_removes() {
     nats.wait_status("pi", "stopped");
     assert_eq!(machine.sh("find /usr/local /etc/systemd -name 'fleet-agent*' ! -type d"), "");
 }
+
+#[test]
+fn a_device_reboots_when_told_to_and_only_if_its_config_allows_that() {
+    let (mut machine, nats) = (Machine::start(), Nats::start());
+    machine.write("/etc/fleet-agent/config.toml", device_config(&nats));
+    machine.dpkg("fleet-agent");
+    let before = nats.wait_status("pi", "online");
+    nats.ctl(&["reboot", "pi"]).fails(1, "add \"reboot\" to `allow`");
+    // The privileged unit doesn't take the agent's word for it.
+    machine.sh("runuser -u fleet-agent touch /run/fleet-agent/reboot-request");
+    wait_until("the refusal", || {
+        machine.sh("journalctl -u fleet-agent-reboot").contains("does not allow a reboot")
+    });
+
+    machine.sh(
+        "sed -i s/host-network/reboot/ /etc/fleet-agent/config.toml; systemctl reload fleet-agent",
+    );
+    nats.wait_device("pi", "the reload", |device| device["allow"][0] == "reboot");
+    assert_has(&nats.ctl(&["reboot", "pi"]).ok(), "pi is rebooting");
+    machine.finish_reboot();
+    nats.wait_device("pi", "back", |device| {
+        device["status"] == "online" && device["instance"] != before["instance"]
+    });
+    assert_has(&nats.ctl(&["get", "events"]).ok(), "asked for a reboot");
+}

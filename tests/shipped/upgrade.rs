@@ -201,7 +201,7 @@ fn each_kind_of_broken_release_gives_way_to_the_previous_agent_which_says_why() 
             shop.machine
                 .sh("cat /var/lib/fleet-agent-upgrade/ledger.json")
                 .contains(&format!("{tries},\"outcome\":\"begun"))
-                && shop.machine.agent("RestrictAddressFamilies") == "AF_UNIX"
+                && shop.machine.agent("StatusText").contains("Address family not supported")
         });
         shop.reboot();
     }

@@ -62,6 +62,9 @@ enum Command {
     Enroll(join::Args),
     /// Ask the gateway whether this device is connected and ready; exit 28 if time runs out
     Statuscheck(statuscheck::Args),
+    /// What fleet-agent-reboot.service runs, as root
+    #[command(hide = true)]
+    ObeyReboot,
     /// What fleet-agent-upgrade.service runs, as root
     #[command(hide = true)]
     InstallUpgrade {
@@ -87,6 +90,9 @@ pub fn main() -> ExitCode {
         Some(Command::Doctor) => block_on(doctor::examine(&source)),
         Some(Command::Enroll(args)) => block_on(join::once(&source, args)),
         Some(Command::Statuscheck(args)) => block_on(statuscheck::run(args)),
+        Some(Command::ObeyReboot) => {
+            super::reboot::obey(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
+        }
         Some(Command::InstallUpgrade { rehearse: true }) => {
             super::upgrade::rehearse(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
         }

@@ -43,7 +43,8 @@ const FETCHES_AT_ONCE: usize = 8;
 const SILENCE: &str =
     "the server has lost this fleet's bucket, or may not serve it to this device; what runs stays";
 
-/// Sent whenever the bucket, or the device's labels, may have changed. None until the record is read.
+/// Sent whenever the bucket, or the device's labels, may have changed: the labels, or none
+/// while the device is paused or its record unread.
 pub type Readings = watch::Receiver<Option<Labels>>;
 
 type Problems = Vec<(Code, String)>;
@@ -111,6 +112,11 @@ impl Follower {
 
     fn labels(&self) -> Labels {
         self.known.record.clone().unwrap_or_default().relabel(self.config().all_labels())
+    }
+
+    fn announce_reading(&self) {
+        let is_free = self.known.record.as_ref().is_some_and(|record| !record.cordon.paused);
+        self.readings.send_replace(is_free.then(|| self.labels()));
     }
 
     pub async fn run(mut self, mut connection: Connection) -> Infallible {
@@ -189,7 +195,7 @@ impl Follower {
                 }
                 Ok(()) = config.changed() => {
                     if caught_up && self.known.record.is_some() {
-                        self.readings.send_replace(Some(self.labels()));
+                        self.announce_reading();
                     }
                 }
                 () = tokio::time::sleep(RETRY_SAVE), if unsaved => {}
@@ -282,7 +288,7 @@ impl Follower {
             Err(problem) => return self.record_problems.push(problem),
         };
         let (changed, behind) = self.known.merge_record(&record);
-        self.readings.send_replace(Some(self.labels()));
+        self.announce_reading();
         // That there is no record is worth saving only along with a plan.
         self.unsaved |= changed && (record.generation > 0 || !self.known.slots.is_empty());
         if !behind.is_empty() {

@@ -81,6 +81,10 @@ impl Shelf {
     pub fn share(&mut self, known: &Known, config: &Config) -> Share {
         let mut share = Share::default();
         let Some(record) = &known.record else { return share };
+        share.orders.cordon = Some(record.cordon);
+        if record.cordon.paused {
+            return share;
+        }
         let labels = record.relabel(config.all_labels());
         let device = Surroundings { id: &config.device_id, labels: &labels, record };
         for (name, slot) in &known.slots {
@@ -124,7 +128,7 @@ impl Shelf {
                     Command::Remove
                 }
             };
-            share.orders.insert(name.clone(), Order { stamp, command, stage });
+            share.orders.each.insert(name.clone(), Order { stamp, command, stage });
         }
         self.items.retain(|key, _| share.used.contains(key));
         share

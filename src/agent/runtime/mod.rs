@@ -4,6 +4,7 @@ mod podman;
 
 pub use podman::Podman;
 
+use crate::protocol::command::{Exec, Input, LogQuery, Piece};
 use crate::protocol::login::Login;
 use crate::protocol::names::{ContainerName, DeploymentName, NetworkName};
 use crate::protocol::spec::{Container, ImageRef, Network, Port};
@@ -13,6 +14,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::sync::mpsc;
 
 /// One copy of one form of a container.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -124,6 +126,36 @@ pub struct Remains {
     pub last_output: String,
 }
 
+/// What a running container has used.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Spent {
+    /// Since it started.
+    pub cpu: Duration,
+    pub memory_bytes: u64,
+    pub pids: u32,
+}
+
+/// Where output goes. Writing waits for the reader, so a slow one costs no memory.
+#[derive(Clone)]
+pub struct Sink {
+    pub pod: String,
+    pub pieces: mpsc::Sender<Piece>,
+}
+
+impl Sink {
+    pub const MAX_PIECE_BYTES: usize = 4096;
+
+    pub async fn write(&self, stderr: bool, bytes: &[u8]) {
+        for data in bytes.chunks(Self::MAX_PIECE_BYTES) {
+            // The writer is dropped with its reader.
+            let _ = self
+                .pieces
+                .send(Piece { pod: self.pod.clone(), stderr, data: Blob(data.into()) })
+                .await;
+        }
+    }
+}
+
 /// An answer from the runtime. Each call has a deadline of its own.
 pub trait Answer<T>: Future<Output = Result<T, Fault>> + Send {}
 impl<T, F: Future<Output = Result<T, Fault>> + Send> Answer<T> for F {}
@@ -151,4 +183,20 @@ pub trait Runtime: Send + Sync + 'static {
     fn reach(&self, instance: &Instance, port: u16) -> impl Answer<Reach>;
     /// Runs the container's `exec` health check, and tells whether it passed.
     fn check(&self, id: &InstanceId) -> impl Answer<bool>;
+    fn spent(&self, id: &InstanceId) -> impl Answer<Spent>;
+
+    /// Has no deadline, and nor has `exec`.
+    fn logs(&self, id: &InstanceId, query: &LogQuery, sink: &Sink) -> impl Answer<()>;
+    /// Gives the exit code.
+    fn exec(
+        &self,
+        id: &InstanceId,
+        exec: &Exec,
+        input: mpsc::Receiver<Input>,
+        sink: &Sink,
+    ) -> impl Answer<i32>;
+    /// The deployment's own, without those that it shares or didn't make.
+    fn volumes(&self, deployment: &DeploymentName) -> impl Answer<Vec<String>>;
+    /// Fails while a container has it.
+    fn remove_volume(&self, name: &str) -> impl Answer<()>;
 }

@@ -7,7 +7,7 @@ use crate::agent::link::Connection;
 use crate::agent::plan::Readings;
 use crate::agent::source::{Answer, Source};
 use crate::agent::trust::{self, Guard};
-use crate::agent::{LiveConfig, Status};
+use crate::agent::{LiveConfig, Status, systemd};
 use crate::net::backoff::Backoff;
 use crate::protocol::condition::Code;
 use crate::protocol::event::Level;
@@ -41,7 +41,8 @@ pub struct Courier {
 struct Word {
     upgrades: Upgrades,
     signed: Option<Signed>,
-    labels: Labels,
+    /// None while the device is paused.
+    labels: Option<Labels>,
 }
 
 /// Why an errand came to nothing for now.
@@ -107,7 +108,7 @@ impl Courier {
         let _ = readings.changed().await;
         let (mut silences, mut pushed, mut is_first) = (0u32, None, true);
         loop {
-            let labels = readings.borrow_and_update().clone().unwrap_or_default();
+            let labels = readings.borrow_and_update().clone();
             let asked = match pushed.take() {
                 Some(message) => Ok(message),
                 None => source.ask(&Key::Upgrades).await,
@@ -185,7 +186,7 @@ impl Courier {
                 &word.upgrades,
                 &ledger,
                 &config.device_id,
-                &word.labels,
+                word.labels.as_ref(),
                 sys::version(),
             ) {
                 Errand::Install(order) => (order, false),
@@ -261,9 +262,7 @@ impl Courier {
             return Err(refusal(
                 "an upgrade must be signed, and this device has no [trust] root_keys to check that by",
             ));
-        } else if std::env::var_os("RUNTIME_DIRECTORY")
-            .is_none_or(|folder| request.parent() != Some(Path::new(&folder)))
-        {
+        } else if !systemd::is_watched(REQUEST) {
             return Err(refusal(
                 "only an agent that runs under the package's system unit can be upgraded",
             ));
@@ -282,17 +281,13 @@ impl Courier {
         let upgrades = word.signed.clone().ok_or(passing("the order is gone"))?;
         let body = serde_json::to_vec(&Request { order: id, trust: as_signed(&trust), upgrades })
             .map_err(passing)?;
-        let _withdrawn_if_dropped = Pending;
+        let pending = systemd::Pending(REQUEST);
         atomic::write(request, &body, atomic::PRIVATE).map_err(passing)?;
         self.report(id, UpgradeState::Installing, None);
-        let deadline = Instant::now() + INSTALLER_PATIENCE;
-        while request.exists() {
-            if Instant::now() > deadline {
-                return Err(passing(
-                    "the installer does not answer; see `systemctl status fleet-agent-upgrade.path fleet-agent-upgrade`",
-                ));
-            }
-            sleep(POLL).await;
+        if !pending.is_taken_within(INSTALLER_PATIENCE).await {
+            return Err(passing(
+                "the installer does not answer; see `systemctl status fleet-agent-upgrade.path fleet-agent-upgrade`",
+            ));
         }
         match Ledger::load() {
             Ledger { refusal: Some(cause), .. } => Err(refusal(cause)),
@@ -362,13 +357,4 @@ async fn fetch(
     let (folder, name) = (chunks.clone(), hash.clone());
     let saved = task::blocking(move || folder.write(&name, &bytes).map(|()| (bytes, true))).await;
     saved.map_err(|error| passing(format!("can't save the release: {error}")))
-}
-
-/// A request that the installer has not taken yet.
-struct Pending;
-
-impl Drop for Pending {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(REQUEST);
-    }
 }

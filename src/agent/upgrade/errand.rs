@@ -13,14 +13,15 @@ pub enum Errand<'a> {
     Rest(Option<UpgradeStatus>),
 }
 
-/// `version` is the one that runs.
+/// `version` is the one that runs. A paused device has no `labels`, and does nothing.
 pub fn choose<'a>(
     upgrades: &'a Upgrades,
     ledger: &Ledger,
     device: &DeviceId,
-    labels: &Labels,
+    labels: Option<&Labels>,
     version: &str,
 ) -> Errand<'a> {
+    let Some(labels) = labels else { return Errand::Rest(ledger.status(version)) };
     // Before any later order, so that the way back from that leads to a proven version.
     let must_undo = |order: &&Upgrade| {
         order.course.state == State::Halted
@@ -62,7 +63,7 @@ mod tests {
             json!({ "v": 1, "generation": 1, "orders": Vec::from_iter(orders) }),
         )
         .unwrap();
-        match choose(&upgrades, ledger, &"a".parse().unwrap(), &Labels::new(), version) {
+        match choose(&upgrades, ledger, &"a".parse().unwrap(), Some(&Labels::new()), version) {
             Errand::Install(order) => format!("install {}", order.course.id),
             Errand::Undo(order) => format!("undo {}", order.course.id),
             Errand::Rest(status) => status.map_or("rest".into(), |status| status.state.to_string()),

@@ -1,6 +1,7 @@
 //! Keeps this device's containers to its orders. It knows nothing of NATS, so it works the same
 //! offline.
 
+mod autoscale;
 mod images;
 mod lookout;
 mod order;
@@ -13,10 +14,11 @@ mod window;
 mod worker;
 mod workload;
 
+pub use autoscale::milli_cores;
 pub use order::{Command, Hold, Order, Orders, Stamp, Timing};
 pub use release::{HeldSecret, Release};
 
-use super::runtime::Runtime;
+use super::runtime::{InstanceId, Runtime};
 use super::store::Documents;
 use super::{LiveConfig, Status};
 use crate::protocol::names::DeploymentName;
@@ -28,7 +30,7 @@ use progress::Progress;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinSet;
 use worker::Worker;
 
@@ -49,6 +51,40 @@ struct Shared<R> {
     boot: String,
     /// Asks for the runtime to be listed now.
     doubt: Notify,
+    /// For their workers to take.
+    deletions: watch::Sender<Vec<Deletion>>,
+}
+
+/// A container to make anew, and who to tell once the old one is gone.
+type Deletion = (InstanceId, oneshot::Sender<Result<(), &'static str>>);
+
+/// What operators' commands may use.
+pub struct Handle<R>(Arc<Shared<R>>);
+
+impl<R> Handle<R> {
+    pub fn runtime(&self) -> &R {
+        &self.0.runtime
+    }
+
+    pub async fn recreate(&self, id: &InstanceId) -> Result<(), &'static str> {
+        let (tell, told) = oneshot::channel();
+        self.0.deletions.send_modify(|all| {
+            all.retain(|(_, waiting)| !waiting.is_closed());
+            all.push((id.clone(), tell));
+        });
+        told.await.unwrap_or(Ok(()))
+    }
+
+    /// Whether the device has been told to remove the deployment, and has done so.
+    pub fn is_rid_of(&self, name: &DeploymentName) -> bool {
+        self.0
+            .orders
+            .borrow()
+            .each
+            .get(name)
+            .is_some_and(|order| order.command == Command::Remove && order.stage.is_none())
+            && !self.0.status.state().workloads.contains_key(name)
+    }
 }
 
 /// Gives each deployment a worker, for as long as anything of it is wanted or left.
@@ -76,11 +112,24 @@ impl<R: Runtime> Supervisor<R> {
         let releases = saved.iter().flat_map(|(_, progress)| progress.releases.clone()).collect();
         let (images, doubt) = (Images::load(documents.clone()), Notify::new());
         let boot = kernel::read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let shared =
-            Arc::new(Shared { runtime, documents, images, status, config, orders, boot, doubt });
+        let shared = Arc::new(Shared {
+            runtime,
+            documents,
+            images,
+            status,
+            config,
+            orders,
+            boot,
+            doubt,
+            deletions: watch::Sender::default(),
+        });
         let mut supervisor = Self { shared, stirs: BTreeMap::new(), workers: JoinSet::new() };
         saved.into_iter().for_each(|(name, progress)| supervisor.hire(name, progress));
         (supervisor, releases)
+    }
+
+    pub fn handle(&self) -> Handle<R> {
+        Handle(self.shared.clone())
     }
 
     fn hire(&mut self, name: DeploymentName, progress: Progress) {
@@ -117,7 +166,7 @@ impl<R: Runtime> Supervisor<R> {
                 false
             });
             names.iter().filter_map(|name| self.stirs.get(name)).for_each(|stir| stir.notify_one());
-            let ordered = orders.borrow_and_update().clone().into_iter();
+            let ordered = orders.borrow_and_update().each.clone().into_iter();
             names.extend(ordered.filter(|(_, order)| order.brings_work()).map(|(name, _)| name));
             for name in names {
                 if !self.stirs.contains_key(&name) {

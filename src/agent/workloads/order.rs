@@ -2,14 +2,20 @@
 
 use super::Release;
 use crate::protocol::names::DeploymentName;
+use crate::protocol::record::Cordon;
 use crate::protocol::spec::SpecHash;
 use crate::protocol::workload::WorkloadState;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// A deployment without an order stays as it is.
-pub type Orders = BTreeMap<DeploymentName, Order>;
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Orders {
+    /// A deployment without an order stays as it is. A paused device has none.
+    pub each: BTreeMap<DeploymentName, Order>,
+    /// None until the device's record is known.
+    pub cordon: Option<Cordon>,
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Order {

@@ -76,6 +76,15 @@ pub fn plan(
     due.into_iter().find(|actions| !actions.is_empty()).unwrap_or_default()
 }
 
+/// Stops all that is up, dependents first, and removes nothing.
+pub fn drain(found: &[Found], standing: &dyn Fn(&InstanceId) -> Standing) -> Vec<Action> {
+    let mut actions =
+        Scene { run: &[], stage: &[], found, obsolete: found.iter().collect(), standing }
+            .stop_obsolete();
+    actions.retain(|action| matches!(action, Action::Stop(_)) && !standing(action.id()).resting);
+    actions
+}
+
 struct Scene<'a> {
     run: &'a [Instance],
     stage: &'a [Instance],

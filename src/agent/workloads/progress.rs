@@ -2,8 +2,10 @@
 //! in place, and which to go back to.
 
 use super::Release;
+use super::autoscale::Scales;
 use super::order::Stamp;
 use crate::protocol::is_default;
+use crate::protocol::record::Cordon;
 use crate::protocol::spec::ImageRef;
 use crate::sys::gather::Gather;
 use serde::{Deserialize, Serialize};
@@ -50,6 +52,11 @@ pub struct Progress {
     /// When the version that last took its place was applied.
     #[serde(skip_serializing_if = "is_default")]
     pub placed: u64,
+    /// The record has it too, but may be lost when this is not.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cordon: Cordon,
+    #[serde(skip_serializing_if = "is_default")]
+    pub scales: Scales,
     pub releases: Vec<Arc<Release>>,
 }
 

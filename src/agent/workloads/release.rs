@@ -1,6 +1,7 @@
 //! One version of a deployment as this device runs it: a spec, with the values and secrets that
 //! it takes here. It needs nothing more from the server, so a rollback works offline.
 
+use super::autoscale::{self, Scales};
 use crate::agent::runtime::{Instance, InstanceId, Shape};
 use crate::protocol::is_default;
 use crate::protocol::login::Login;
@@ -59,6 +60,14 @@ impl Release {
 
     /// Fails if a secret doesn't suit its use.
     pub fn instances(&self, deployment: &DeploymentName) -> Result<Vec<Instance>, String> {
+        self.scaled_instances(deployment, &Scales::new())
+    }
+
+    pub fn scaled_instances(
+        &self,
+        deployment: &DeploymentName,
+        scales: &Scales,
+    ) -> Result<Vec<Instance>, String> {
         let spec = self.spec.fill(|name| self.values.get(name).cloned())?;
         let depths = spec.depths().ok_or("containers wait for each other")?;
         let mut instances = Vec::new();
@@ -74,14 +83,16 @@ impl Release {
                 login: self.login_of(container)?,
             });
             let hash = self.hash_of(container, &shape.networks);
-            instances.extend((0..container.replicas()).map(|replica| Instance {
-                id: InstanceId {
-                    deployment: deployment.clone(),
-                    container: name.clone(),
-                    replica,
-                    hash: hash.clone(),
-                },
-                shape: shape.clone(),
+            instances.extend((0..autoscale::replicas(scales, name, container)).map(|replica| {
+                Instance {
+                    id: InstanceId {
+                        deployment: deployment.clone(),
+                        container: name.clone(),
+                        replica,
+                        hash: hash.clone(),
+                    },
+                    shape: shape.clone(),
+                }
             }));
         }
         Ok(instances)
@@ -123,6 +134,7 @@ impl Release {
             registry_secret: None,
             restart: Restart::default(),
             replicas: None,
+            autoscale: None,
             depends_on: BTreeMap::new(),
             health,
             ..container.clone()
@@ -188,6 +200,7 @@ pub(super) mod tests {
     fn only_what_shapes_a_container_changes_its_hash() {
         for same in [
             json!({ "replicas": 3, "restart": "never", "read_only": false }),
+            json!({ "autoscale": { "min": 1, "max": 2, "cpu_percent": 50 } }),
             json!({ "image": format!("a.io/web:2@sha256:{}", "0".repeat(64)) }),
             json!({ "health": { "http": "/up", "port": 80, "interval": "1s" } }),
             json!({ "env": { "MODE": "fast" } }),

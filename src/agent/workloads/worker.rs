@@ -6,9 +6,9 @@ use super::probe::Probe;
 use super::progress::Progress;
 use super::track::Checkup;
 use super::workload::{Job, Saved, Step, Workload};
-use super::{Order, Orders, Shared, document, window};
+use super::{Deletion, Order, Orders, Shared, autoscale, document, window};
 use crate::agent::LiveConfig;
-use crate::agent::runtime::{Fault, InstanceId, Runtime};
+use crate::agent::runtime::{Fault, Instance, InstanceId, Runtime};
 use crate::net::backoff::Backoff;
 use crate::protocol::event::Level;
 use crate::protocol::names::DeploymentName;
@@ -32,6 +32,7 @@ enum News {
     Checked(InstanceId, u32, Checkup),
     Located(InstanceId, u32, u16, SocketAddr),
     Window(Option<String>),
+    Scale(Vec<Instance>, u32, u32),
 }
 
 /// Attempts at one thing that keeps failing.
@@ -59,6 +60,8 @@ pub struct Worker<R> {
     config: LiveConfig,
     orders: watch::Receiver<Orders>,
     order: Option<Order>,
+    deletions: watch::Receiver<Vec<Deletion>>,
+    deleting: Vec<Deletion>,
     jobs: Vec<(Job, Task)>,
     news: (mpsc::Sender<News>, mpsc::Receiver<News>),
     reported: Option<WorkloadStatus>,
@@ -77,6 +80,8 @@ impl<R: Runtime> Worker<R> {
         );
         let mut worker = Self {
             name,
+            deletions: shared.deletions.subscribe(),
+            deleting: Vec::new(),
             shared,
             workload,
             config,
@@ -130,13 +135,30 @@ impl<R: Runtime> Worker<R> {
         let config = self.config.borrow_and_update();
         self.workload.set_allow(&config.allow);
         let orders = self.orders.borrow_and_update();
+        orders.cordon.into_iter().for_each(|cordon| self.workload.set_cordon(cordon));
         if let Some(order) =
-            orders.get(&self.name).filter(|order| Some(*order) != self.order.as_ref())
+            orders.each.get(&self.name).filter(|order| Some(*order) != self.order.as_ref())
         {
             self.workload.order(order);
             self.order = Some(order.clone());
         }
         self.workload.set_has_window(!config.update_window.is_empty());
+    }
+
+    fn take_deletions(&mut self) {
+        let mut own = Vec::new();
+        self.shared.deletions.send_if_modified(|all| {
+            own.extend(all.extract_if(.., |(id, waiting)| {
+                id.deployment == self.name && !waiting.is_closed()
+            }));
+            false
+        });
+        for (id, tell) in own {
+            match self.workload.recreate(&id) {
+                Ok(()) => self.deleting.push((id, tell)),
+                refusal => drop(tell.send(refusal)),
+            }
+        }
     }
 
     async fn list(&mut self) {
@@ -170,6 +192,10 @@ impl<R: Runtime> Worker<R> {
             self.workload.saved = if saved { Saved::Yes } else { Saved::Failed };
         }
         for (action, outcome) in actions.iter().zip(outcomes) {
+            if matches!(action, Action::Remove(_)) && outcome.is_ok() {
+                // Dropping the sender says so.
+                self.deleting.retain(|(id, _)| id != action.id());
+            }
             self.workload.acted(action, outcome, Instant::now());
         }
         if !actions.is_empty() && self.workload.is_cut_off() {
@@ -186,10 +212,15 @@ impl<R: Runtime> Worker<R> {
             () = task::until(self.saving.due) => false,
             Ok(()) = self.orders.changed() => false,
             Ok(()) = self.config.changed() => false,
+            Ok(()) = self.deletions.changed() => {
+                self.take_deletions();
+                false
+            }
             Some(news) = self.news.1.recv() => {
                 match news {
                     News::Checked(id, run, checkup) => self.workload.checked(&id, run, checkup, Instant::now()),
                     News::Located(id, run, port, address) => self.workload.located(&id, run, port, address),
+                    News::Scale(copies, to, percent) => self.workload.scale(&copies, to, percent),
                     News::Window(closed) => self.workload.saw_window(closed),
                     News::Fetched(image, outcome) => {
                         self.jobs.retain(|(job, _)| job.image().as_ref() != Some(&image));
@@ -266,6 +297,11 @@ async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mpsc::Sender<N
                         Err(_) => tokio::time::sleep(RETRY.delay(failures)).await,
                     }
                 }
+            }
+        }
+        Job::Scale(copies) => {
+            while let Some((to, percent)) = autoscale::decide(&shared.runtime, &copies).await {
+                tell(News::Scale(copies.clone(), to, percent)).await;
             }
         }
         Job::WatchWindow => {

@@ -92,6 +92,20 @@ pub async fn run(
     Ok(())
 }
 
+/// Drives the deployment's rollout, if one is under way, and prints nothing.
+pub async fn quietly(census: &mut Census, name: &DeploymentName, timeout: Duration) -> Result<()> {
+    let Some(subject) = divide(census, vec![name.clone()]).0.pop() else { return Ok(()) };
+    let (mut followers, started) =
+        (Vec::from_iter(Follower::new(census, &subject, true).await?), Instant::now());
+    rollout::follow(census, &mut followers, |_, _| anyhow::Ok(started.elapsed() < timeout)).await?;
+    match followers.first().filter(|one| one.report.ending != Some(Ending::Done)) {
+        Some(Follower { report, .. }) => {
+            bail!("{}", conclude(census, report, true).await?.join("\n"))
+        }
+        None => Ok(()),
+    }
+}
+
 /// Prints good news, and gives the bad.
 async fn conclude(census: &mut Census, report: &Report, drives: bool) -> Result<Vec<String>> {
     let (subject, argument) = (&report.subject, argument(&report.subject));
@@ -109,7 +123,7 @@ async fn conclude(census: &mut Census, report: &Report, drives: bool) -> Result<
             lines.iter().for_each(|line| output::note(format_args!("warning: {line}")));
             let offline: Vec<_> = report.in_phase(Phase::Offline).map(|(id, _)| id).collect();
             if !offline.is_empty() {
-                output::note(format_args!("note: {subject} reaches {} when back online", output::devices(&offline)));
+                output::note(format_args!("note: {subject} reaches {} when back online or uncordoned", output::devices(&offline)));
             }
             output::print(format_args!("{subject} rolled out to {}", output::count(report.in_phase(Phase::Done).count(), "device")))?;
             return Ok(Vec::new());

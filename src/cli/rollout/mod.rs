@@ -97,8 +97,8 @@ pub struct Which {
 
 impl Which {
     async fn load(self, target: &Target) -> Result<(Census, Subject)> {
-        let mut census = Census::take(target).await?;
         let Some(name) = self.name else {
+            let mut census = Census::take(target).await?;
             Subject::Agent.reload(&mut census).await?;
             ensure!(
                 !census.upgrades.orders.is_empty(),
@@ -107,9 +107,7 @@ impl Which {
             );
             return Ok((census, Subject::Agent));
         };
-        deployments::warn_of_damage(&census);
-        deployments::require(&census, &name)?;
-        Ok((census, Subject::Deployment(name)))
+        Ok((deployments::census_with(target, &name).await?, Subject::Deployment(name)))
     }
 }
 
@@ -159,9 +157,10 @@ pub async fn run(target: &Target, command: Command) -> Result<()> {
         }
         Command::History(args) => history::run(target, args).await,
         Command::Restart { name, now, wait, rollout } => {
-            let (manner, mut census) =
-                (Manner { now, ..rollout.manner()? }, Census::take(target).await?);
-            deployments::require(&census, &name)?;
+            let (manner, mut census) = (
+                Manner { now, ..rollout.manner()? },
+                deployments::census_with(target, &name).await?,
+            );
             deployments::note_lost_history(
                 deploy::restart(&mut census, std::slice::from_ref(&name), &manner).await?,
             );

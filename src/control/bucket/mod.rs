@@ -119,6 +119,16 @@ impl Bucket {
         self.api == jetstream::VIEW_API
     }
 
+    pub fn require_writer(&self) -> Result<(), Error> {
+        match self.is_read_only() {
+            true => Err(Error::Refused(
+                "these credentials are read-only, and can't change anything or send commands"
+                    .into(),
+            )),
+            false => Ok(()),
+        }
+    }
+
     pub fn client(&self) -> &Client {
         &self.client
     }
@@ -246,9 +256,7 @@ impl Bucket {
         bytes: &[u8],
         headers: HeaderMap,
     ) -> Result<(), Error> {
-        if self.is_read_only() {
-            return Err(Error::Refused("these credentials are read-only".into()));
-        }
+        self.require_writer()?;
         let request = || Request::new().headers(headers.clone()).payload(bytes.to_vec().into());
         let subject = keys::subject(&self.fleet, key);
         match self.send::<IgnoredAny>(subject.clone(), request()).await {

@@ -3,11 +3,13 @@
 mod carry;
 mod compose;
 mod fields;
+mod json;
 mod native;
 mod render;
 #[cfg(test)]
 mod tests;
 
+pub use json::{from_json, to_json};
 pub use render::render;
 
 use super::deploy::Deployment;

@@ -5,7 +5,7 @@ use super::{Draft, Manifest, Options};
 use crate::config::document::{Field, Node, Problems, Reader, Table};
 use crate::protocol::names::ContainerName;
 use crate::protocol::spec::{
-    Attachment, Container, Dependency, File, Health, Network, NetworkMode,
+    Attachment, Autoscale, Container, Dependency, File, Health, Network, NetworkMode,
 };
 use std::path::Path;
 
@@ -59,6 +59,9 @@ pub fn read(document: Node, folder: &Path, options: &Options) -> Result<Manifest
 fn advice(key: &str) -> Option<String> {
     match OTHER_NAMES.iter().find(|(other, _)| *other == key) {
         Some((_, ours)) => Some(format!("here it is called \"{ours}\"")),
+        None if key == "spec" => {
+            Some("write it as a manifest does, such as containers.NAME.replicas".into())
+        }
         None if KEYS.contains(&key) => Some("it belongs at the top, before any [section]".into()),
         None if fields::POLICY_KEYS.contains(&key) => Some("it belongs under [rollout]".into()),
         None if Container::KEYS.contains(&key) => Some("it belongs under [containers.NAME]".into()),
@@ -152,6 +155,7 @@ fn container<'a>(
             "stop_timeout" => one.stop_timeout = field.parse(),
             "stop_signal" => one.stop_signal = fields::signal(field),
             "replicas" => one.replicas = field.number().filter(|count| *count != 1),
+            "autoscale" => one.autoscale = Some(autoscale(field)),
             "depends_on" => {
                 one.depends_on =
                     named_or_listed(field, |other, until| dependency(until, has_check(other)))
@@ -190,6 +194,21 @@ fn attachment(field: &Field<'_>) -> Attachment {
     Attachment {
         aliases: table.get("aliases").map(|field| each(&field, string)).unwrap_or_default(),
         ip: table.get("ip").and_then(|field| field.parse()),
+    }
+}
+
+fn autoscale(field: &Field<'_>) -> Autoscale {
+    let table = field.table(Autoscale::KEYS);
+    let number = |key| table.get(key).and_then(|field| field.number());
+    Autoscale {
+        min: number("min").unwrap_or(1),
+        max: table
+            .require("max", "give the most copies that a device may run")
+            .and_then(|field| field.number())
+            .unwrap_or(0),
+        cpu_percent: number("cpu_percent").unwrap_or(Autoscale::DEFAULT_CPU_PERCENT),
+        interval: table.get("interval").and_then(|field| field.parse()),
+        cooldown: table.get("cooldown").and_then(|field| field.parse()),
     }
 }
 

@@ -1,13 +1,13 @@
 //! Follows rollouts to their ends, and drives them if asked to. It outlasts the loss of NATS.
 
-use super::gates::Queue;
+use super::gates::{self, Queue};
 use super::judge::{self, Judge, Terms};
 use super::lease;
 use super::subject::{Step, Subject};
 use crate::control::census::Census;
 use crate::control::outlook::{Outlook, Phase};
 use crate::control::view::Liveness;
-use crate::control::{Error, Update, deploy};
+use crate::control::{Error, deploy};
 use crate::net::backoff::REDIAL;
 use crate::protocol::names::DeviceId;
 use crate::protocol::rollout::{Course, State, Wave};
@@ -174,8 +174,12 @@ impl Follower {
                 report.unreached += 1;
                 continue;
             };
-            let outlook =
-                judge.weigh(member.device, gate, subject.reported(census, member, gate), &terms);
+            let outlook = match gates::sidelined(subject.salt(), member) {
+                Some(word) => Outlook::new(Phase::Offline, word, None),
+                None => {
+                    judge.weigh(member.device, gate, subject.reported(census, member, gate), &terms)
+                }
+            };
             if !reached.contains(member.id()) {
                 reached.insert(member.id().clone());
             }
@@ -281,11 +285,6 @@ pub async fn follow<E: From<Error>>(
             // Devices take this long to try a server again.
             heard_since = census.watch.now() + REDIAL.cap + REDIAL.cap / 2;
         }
-        let note = |update| match update {
-            Update::Lost(error) => feed_lost = Some(error),
-            Update::CaughtUp => feed_lost = None,
-            Update::Item(_) => {}
-        };
-        census.watch.follow_for(LOOK_EVERY, note).await;
+        census.watch.follow_for(LOOK_EVERY, |update| update.note_loss(&mut feed_lost)).await;
     }
 }

@@ -4,6 +4,7 @@ use crate::control::Error;
 use crate::control::census::{Census, Member};
 use crate::control::view::Liveness;
 use crate::protocol::rollout::{Course, Gate, State, Wave, rank};
+use crate::protocol::upgrade;
 use crate::sys::clock;
 
 /// The ranks of the online devices that a rollout is for, lowest first, each with whether it is reached.
@@ -11,7 +12,9 @@ pub struct Queue(pub(super) Vec<(u32, bool)>);
 
 impl Queue {
     pub fn of(subject: &str, course: &Course, members: &[Member<'_>]) -> Self {
-        let online = members.iter().filter(|member| member.liveness == Liveness::Online);
+        let online = members.iter().filter(|member| {
+            member.liveness == Liveness::Online && sidelined(subject, member).is_none()
+        });
         let place = |member: &Member<'_>| {
             (
                 rank(subject, member.id()),
@@ -45,6 +48,11 @@ impl Queue {
     pub fn widen(&self, index: usize, more: usize) -> Option<Gate> {
         Some(Gate { wave: index, through: Some(self.further(more.max(1))?), ..Gate::default() })
     }
+}
+
+/// Why a device counts as offline for `subject`, though it may not be. A drain holds up no upgrade.
+pub fn sidelined(subject: &str, member: &Member<'_>) -> Option<&'static str> {
+    member.cordon_word().filter(|_| subject != upgrade::SUBJECT)
 }
 
 /// Adds `gate` as of now.

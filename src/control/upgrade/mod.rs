@@ -29,6 +29,7 @@ pub enum Excuse {
     Current,
     Newer,
     NotAllowed,
+    Paused,
     NoPackage(String),
 }
 
@@ -42,6 +43,8 @@ pub fn excuse(member: &Member<'_>, order: &Upgrade) -> Option<Excuse> {
         Some(Excuse::Newer)
     } else if !member.allows(Permission::Upgrade) {
         Some(Excuse::NotAllowed)
+    } else if member.cordon.paused {
+        Some(Excuse::Paused)
     } else {
         let is_32_bit = info.labels.get(ARCH).is_some_and(|arch| arch == "arm" || arch == "386");
         order

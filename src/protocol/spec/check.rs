@@ -52,7 +52,8 @@ impl Display for Flaw {
 impl Spec {
     pub fn flaws(&self) -> Vec<Flaw> {
         let whole = |message: String| vec![Flaw { at: None, message }];
-        let instances: u64 = self.containers.values().map(|one| u64::from(one.replicas())).sum();
+        let instances: u64 =
+            self.containers.values().map(|one| u64::from(one.most_replicas())).sum();
         if !(1..=MAX_CONTAINERS).contains(&self.containers.len()) {
             return whole(format!("a deployment has 1 to {MAX_CONTAINERS} containers"));
         }
@@ -153,6 +154,28 @@ impl<'a> Check<'a> {
             "replicas",
             format_args!("use 0 to {MAX_REPLICAS}"),
         );
+        if let Some(autoscale) = &one.autoscale {
+            let is_range = 1 <= autoscale.min
+                && autoscale.min <= autoscale.max
+                && autoscale.max <= MAX_REPLICAS;
+            self.need(
+                is_range,
+                "autoscale",
+                format_args!("min and max go from 1 to {MAX_REPLICAS}, with max no less than min"),
+            );
+            let most = if one.cpus.is_some() { 100 } else { 6400 };
+            self.need(
+                (1..=most).contains(&autoscale.cpu_percent),
+                "autoscale",
+                format_args!("cpu_percent goes from 1 to {most}"),
+            );
+            self.need(
+                autoscale.interval() >= Duration::from_secs(1),
+                "autoscale",
+                "interval is at least 1s",
+            );
+            self.need(one.restart == Restart::Always, "autoscale", "a job can't be autoscaled");
+        }
         let memory = one.memory.is_none_or(|size| size.0 >= 6 << 20);
         self.need(
             memory,
@@ -229,7 +252,7 @@ impl<'a> Check<'a> {
             );
         }
         for port in one.ports.iter().filter(|port| port.host.is_some() && one.replicas() > 0) {
-            if one.replicas() > 1 {
+            if one.most_replicas() > 1 {
                 let automatic = Port { host: None, ..*port };
                 self.fail("ports", format_args!("replicas can't share the host port of {port}; \"{automatic}\" gives each its own"));
             } else if let Some((owner, _)) =
@@ -280,7 +303,7 @@ impl<'a> Check<'a> {
                     "networks",
                     format_args!("{ip} is not in a subnet given for {name}"),
                 );
-                self.need(one.replicas() <= 1, "networks", "replicas can't share an address");
+                self.need(one.most_replicas() <= 1, "networks", "replicas can't share an address");
             }
         }
         for (name, address) in &one.hosts {

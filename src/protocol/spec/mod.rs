@@ -125,6 +125,7 @@ sparse!(Container {
     stop_timeout: Option<Span>,
     stop_signal: Option<u8>,
     replicas: Option<u32>,
+    autoscale: Option<Autoscale>,
     depends_on: BTreeMap<ContainerName, Dependency>,
     health: Option<Health>,
 });
@@ -151,6 +152,19 @@ sparse!(Attachment {
     aliases: Vec<String>,
     ip: Option<IpAddr>,
 });
+
+sparse!(
+    /// Each device picks its own number of replicas.
+    Autoscale {
+        min: u32,
+        max: u32,
+        /// What each copy should use, of its `cpus` or else of one core.
+        cpu_percent: u32,
+        interval: Option<Span>,
+        /// How long the load must stay low before copies go.
+        cooldown: Option<Span>,
+    }
+);
 
 sparse!(Health {
     /// A path to GET on `port`.
@@ -220,6 +234,16 @@ impl Container {
         self.replicas.unwrap_or(1)
     }
 
+    /// The most copies that a device may run.
+    pub fn most_replicas(&self) -> u32 {
+        self.scaler().map_or(self.replicas(), |autoscale| autoscale.max)
+    }
+
+    /// A container that is scaled to zero stays so.
+    pub fn scaler(&self) -> Option<&Autoscale> {
+        self.autoscale.as_ref().filter(|_| self.replicas() > 0)
+    }
+
     pub fn stop_timeout(&self) -> Duration {
         Span::or(self.stop_timeout, 10)
     }
@@ -254,6 +278,22 @@ impl File {
     pub fn bytes(&self) -> &[u8] {
         let binary = self.base64.as_ref().map(|blob| &blob.0[..]);
         self.text.as_deref().map(str::as_bytes).or(binary).unwrap_or_default()
+    }
+}
+
+impl Autoscale {
+    pub const DEFAULT_CPU_PERCENT: u32 = 80;
+
+    pub fn bound(&self, replicas: u32) -> u32 {
+        replicas.min(self.max).max(self.min)
+    }
+
+    pub fn interval(&self) -> Duration {
+        Span::or(self.interval, 15)
+    }
+
+    pub fn cooldown(&self) -> Duration {
+        Span::or(self.cooldown, 300)
     }
 }
 

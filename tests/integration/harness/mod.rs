@@ -12,6 +12,7 @@ mod registry;
 mod rig;
 mod site;
 mod sshd;
+mod terminal;
 mod wire;
 
 pub use agent::*;
@@ -27,6 +28,7 @@ pub use rig::*;
 pub use rustix::process::Signal;
 pub use site::*;
 pub use sshd::*;
+pub use terminal::*;
 pub use wire::*;
 
 use std::path::{Path, PathBuf};

@@ -133,7 +133,9 @@ impl Api {
         let request = request.body(body).map_err(io::Error::other)?;
         let reply = http_client::send(self.connect().await?, request).await?;
         let status = reply.status;
-        if status.is_success() || status == StatusCode::NOT_MODIFIED {
+        if status.is_success()
+            || matches!(status, StatusCode::NOT_MODIFIED | StatusCode::SWITCHING_PROTOCOLS)
+        {
             return Ok(reply);
         }
         let body: Value =

@@ -3,14 +3,16 @@
 
 mod api;
 mod blame;
+mod console;
 mod create;
 mod files;
 mod images;
 mod naming;
 mod networks;
 
-use super::{Fault, Found, Instance, InstanceId, Reach, Remains, Runtime};
+use super::{Fault, Found, Instance, InstanceId, Reach, Remains, Runtime, Sink, Spent};
 use crate::config::Config;
+use crate::protocol::command::{Exec, Input, LogQuery};
 use crate::protocol::labels::Labels;
 use crate::protocol::login::Login;
 use crate::protocol::names::DeploymentName;
@@ -25,6 +27,7 @@ use naming::{Listed, Owner};
 use serde_json::Value;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
+use tokio::sync::mpsc;
 
 const LAST_LINES: u32 = 10;
 /// The events that can call for an action. Health checks make many others.
@@ -190,7 +193,12 @@ impl Runtime for Podman {
     async fn remains(&self, id: &InstanceId) -> Result<Remains, Fault> {
         let about: Value = self.api.get(&self.path(id, "/json")).await?;
         let logs = self.path(id, &format!("/logs?stdout=true&stderr=true&tail={LAST_LINES}"));
-        let output = unframe(&self.api.read(&logs).await.unwrap_or_default());
+        let (frames, mut output) =
+            (self.api.read(&logs).await.unwrap_or_default(), Vec::<u8>::new());
+        let (mut unframer, mut rest) = (console::Unframer::default(), &frames[..]);
+        while let Some((_, text)) = unframer.next(&mut rest) {
+            output.extend(text);
+        }
         let last_output = String::from_utf8_lossy(&output).into_owned();
         Ok(Remains { out_of_memory: about["State"]["OOMKilled"] == true, last_output })
     }
@@ -222,15 +230,45 @@ impl Runtime for Podman {
         Ok(serde_json::from_slice::<Value>(&answer)
             .is_ok_and(|answer| answer["Status"] == "healthy"))
     }
-}
 
-/// A log's text. Each piece follows eight bytes, the last four of which are its length.
-fn unframe(mut frames: &[u8]) -> Vec<u8> {
-    let mut text = Vec::new();
-    while let Some(([_, _, _, _, length @ ..], rest)) = frames.split_first_chunk::<8>() {
-        let piece;
-        (piece, frames) = rest.split_at(rest.len().min(u32::from_be_bytes(*length) as usize));
-        text.extend(piece);
+    async fn spent(&self, id: &InstanceId) -> Result<Spent, Fault> {
+        let path = format!("containers/stats?stream=false&containers={}", self.owner.container(id));
+        let answer: Value = self.api.get(&path).await?;
+        let number = |name| {
+            answer["Stats"][0][name]
+                .as_u64()
+                .ok_or_else(|| Fault::Passing("podman has no figures for it".into()))
+        };
+        Ok(Spent {
+            cpu: Duration::from_nanos(number("CPUNano")?),
+            memory_bytes: number("MemUsage")?,
+            pids: number("PIDs")? as u32,
+        })
     }
-    text
+
+    async fn logs(&self, id: &InstanceId, query: &LogQuery, sink: &Sink) -> Result<(), Fault> {
+        Ok(console::logs(&self.api, &self.path(id, "/logs"), query, sink).await?)
+    }
+
+    async fn exec(
+        &self,
+        id: &InstanceId,
+        exec: &Exec,
+        input: mpsc::Receiver<Input>,
+        sink: &Sink,
+    ) -> Result<i32, Fault> {
+        Ok(console::exec(&self.api, &self.path(id, "/exec"), exec, input, sink).await?)
+    }
+
+    async fn volumes(&self, deployment: &DeploymentName) -> Result<Vec<String>, Fault> {
+        let (all, prefix): (Value, _) =
+            (self.api.get("volumes/json").await?, self.owner.volume_prefix(deployment));
+        let names =
+            all.as_array().into_iter().flatten().filter_map(|volume| volume["Name"].as_str());
+        Ok(names.filter(|name| name.starts_with(&prefix)).map(Into::into).collect())
+    }
+
+    async fn remove_volume(&self, name: &str) -> Result<(), Fault> {
+        Ok(self.api.delete(&format!("volumes/{}", encode(name)), SLOW).await?)
+    }
 }

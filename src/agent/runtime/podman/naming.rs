@@ -72,6 +72,11 @@ impl Owner {
         self.name(format_args!("{deployment}.{name}{settings}"))
     }
 
+    /// No name that leads up to it has a dot, so it starts no other deployment's volume.
+    pub fn volume_prefix(&self, deployment: &DeploymentName) -> String {
+        self.name(format_args!("{deployment}."))
+    }
+
     /// The volume behind a mount at `target`, unless it is a host path.
     pub fn volume(&self, id: &InstanceId, source: &Source, target: &str) -> Option<String> {
         let InstanceId { deployment, container, replica, .. } = id;

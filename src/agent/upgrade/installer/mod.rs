@@ -7,6 +7,7 @@ mod verify;
 
 use super::chunks::read_plain;
 use super::handover::{self, Attempt, Ledger, Outcome, REQUEST, RESCUE};
+use crate::agent::systemd;
 use crate::config::Source;
 use crate::sys::{self, text};
 use files::Installation;
@@ -35,8 +36,8 @@ pub fn install(source: &Source) -> io::Result<()> {
         // On a full disk the agent is left to find that nothing came of it.
         let _ = (ledger != before).then(|| ledger.save());
     }
-    // The agent takes this as the sign to read the ledger, and systemd as the sign not to run us again.
-    let _ = fs::remove_file(REQUEST).or_else(|_| fs::remove_dir_all(REQUEST));
+    // The agent takes this as the sign to read the ledger.
+    systemd::take_request(REQUEST);
     let Ok(Some((installation, warrant))) = prepared else { return Ok(()) };
 
     tracing::info!("trying {}", warrant.version);

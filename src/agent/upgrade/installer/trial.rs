@@ -1,6 +1,7 @@
 //! Has systemd run the new agent, and judges it.
 
 use super::verify::Warrant;
+use crate::agent::systemd::systemctl;
 use crate::agent::upgrade::handover::CONFIRMED;
 use crate::config::Source;
 use humantime::format_duration;
@@ -15,15 +16,6 @@ use std::time::{Duration, Instant};
 const UNIT: &str = "fleet-agent.service";
 const POLL: Duration = Duration::from_millis(500);
 const INTRODUCTION: Duration = Duration::from_secs(30);
-
-fn systemctl(args: &[&str]) -> io::Result<String> {
-    let output = Command::new("systemctl").args(args).stdin(Stdio::null()).output()?;
-    let said = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
-    match output.status.success() {
-        true => Ok(said(&output.stdout)),
-        false => Err(io::Error::other(format!("systemctl {}: {}", args[0], said(&output.stderr)))),
-    }
-}
 
 /// What it prints, if it succeeds in time.
 fn ask(program: &mut Command, input: &[u8]) -> io::Result<String> {

@@ -58,10 +58,7 @@ pub fn order(
     let (config, roots) =
         (source.load().map_err(|_| BAD_CONFIG)?, source.pinned_roots().map_err(|_| BAD_CONFIG)?);
     if !config.allow.contains(&Permission::Upgrade) {
-        return Err(
-            "not allowed here; add \"upgrade\" to `allow` under [agent] in the device's config"
-                .into(),
-        );
+        return Err(Permission::Upgrade.refusal());
     } else if roots.is_empty() {
         return Err(format!(
             "an upgrade must be signed, and {} has neither [trust] root_keys nor an [enroll] token",

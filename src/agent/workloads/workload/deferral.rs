@@ -2,6 +2,7 @@
 
 use super::Workload;
 use crate::agent::runtime::Instance;
+use crate::agent::workloads::autoscale;
 
 /// Crashes in a row after which restarting the old version is no recovery.
 const LOOP: u32 = 3;
@@ -59,7 +60,8 @@ impl Workload {
         is_rollback || (self.timing.now && since > placed)
     }
 
-    /// Replacing only what keeps crashing, or has finished, disturbs nobody.
+    /// Replacing only what keeps crashing, or has finished, disturbs nobody. Fewer replicas are what
+    /// the operator asked for, and restart nothing.
     fn interrupts_service(&self) -> bool {
         let has_failed = self
             .progress
@@ -70,8 +72,14 @@ impl Workload {
             let is_looping = self.tracks.get(&one.id).is_some_and(|track| track.crashes >= LOOP);
             self.finished(&one.id).is_some() || ((is_looping || has_failed) && !self.is_ready(one))
         };
-        self.running
-            .iter()
-            .any(|old| !is_down(old) && !self.staged.iter().any(|new| new.id == old.id))
+        let spec = self.progress.release(self.incoming()).map(|release| &release.spec);
+        let is_scaled_away = |old: &Instance| {
+            spec.and_then(|spec| spec.containers.get(&old.id.container)).is_some_and(|new| {
+                autoscale::replicas(&self.progress.scales, &old.id.container, new) <= old.id.replica
+            })
+        };
+        self.running.iter().any(|old| {
+            !is_down(old) && !is_scaled_away(old) && !self.staged.iter().any(|new| new.id == old.id)
+        })
     }
 }

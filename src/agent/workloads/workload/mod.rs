@@ -4,6 +4,7 @@
 //! Every decision is made as of the last listing, so a timer that runs out calls for a new one.
 
 mod deferral;
+mod handling;
 mod outcomes;
 mod report;
 #[cfg(test)]
@@ -66,6 +67,8 @@ pub enum Job {
     },
     /// Tells when the update window opens and closes.
     WatchWindow,
+    /// Tells when a container should have another number of these copies.
+    Scale(Vec<Instance>),
 }
 
 impl Job {
@@ -210,8 +213,12 @@ impl Workload {
             }
             Command::Remove if self.progress.wanted == Wanted::Nothing => {}
             Command::Remove => {
-                self.progress =
-                    Progress { stamp: order.stamp, wanted: Wanted::Nothing, ..Progress::default() };
+                self.progress = Progress {
+                    stamp: order.stamp,
+                    wanted: Wanted::Nothing,
+                    cordon: self.progress.cordon,
+                    ..Progress::default()
+                };
                 self.changed();
             }
         }
@@ -286,14 +293,18 @@ impl Workload {
             return Step::Examine(instance.id.clone());
         }
         self.judge(seen_at, now);
-        if self.swap() {
+        let is_drained = self.is_drained();
+        if !is_drained && self.swap() {
             // Old containers may have changed unseen while they were only staged.
             self.running.clone().iter().for_each(|one| self.adopt(&one.id, now));
         }
         let known = self.progress.active.is_some() || self.progress.wanted == Wanted::Nothing;
         let stage = if self.stages_by_creating() { &self.staged[..] } else { &[] };
         let goal = Goal { run: known.then_some(&self.running), stage };
-        let actions = planner::plan(goal, &self.found, &|id| self.standing(id));
+        let actions = match is_drained {
+            true => planner::drain(&self.found, &|id| self.standing(id)),
+            false => planner::plan(goal, &self.found, &|id| self.standing(id)),
+        };
         if !actions.is_empty() {
             return Step::Act(actions);
         } else if self.acted {
@@ -336,6 +347,9 @@ impl Workload {
 
     /// One fetch for each release, so that a stalled update holds up no recovery.
     pub fn jobs(&self) -> Vec<Job> {
+        if self.is_drained() {
+            return Vec::new();
+        }
         let fetch = |instances: &[Instance]| {
             instances.iter().find_map(|instance| {
                 let fetch = self.fetches.get(&instance.image())?;
@@ -367,6 +381,7 @@ impl Workload {
             .chain(fetch(&self.staged))
             .chain(fetch(&self.ahead))
             .chain(self.awaits_window().then_some(Job::WatchWindow))
+            .chain(self.scalings())
             .chain(probes)
             .chain(locates)
             .collect()

@@ -65,10 +65,9 @@ impl Workload {
     pub fn services(&self) -> Services {
         let mut services = Services::new();
         for instance in &self.running {
-            let track = self
-                .tracks
-                .get(&instance.id)
-                .filter(|track| track.up_since.is_some() && self.is_ready(instance));
+            let track = self.tracks.get(&instance.id).filter(|track| {
+                track.up_since.is_some() && self.is_ready(instance) && !self.is_drained()
+            });
             for (name, port) in &instance.shape.container.tunnel {
                 services
                     .entry(name.clone())
@@ -104,6 +103,7 @@ impl Workload {
         });
         let has_only_images = progress.wanted_id().is_none() && self.found.is_empty();
         match (&self.hold, &progress.wanted) {
+            _ if self.is_drained() => (Drained, self.outage.clone()),
             (Some(hold), _) => hold.report(),
             _ if has_only_images && let Some(Staging { state, reason }) = self.staging() => {
                 (state, reason)
@@ -127,6 +127,9 @@ impl Workload {
             _ if self.deferral().is_some() => (Deferred, self.deferral()),
             _ if self.seen_at.is_none() => (Unknown, None),
             _ if failure.is_some() => (Degraded, self.crash().or(failure)),
+            _ if self.incoming().is_some() && progress.cordon.paused => {
+                (Deferred, Some("the device is paused".into()))
+            }
             _ if self.incoming().is_some() => (Starting, None),
             _ if !self.running.is_empty()
                 && self.running.iter().all(|one| self.finished(&one.id) == Some(0)) =>
@@ -195,6 +198,7 @@ impl Workload {
             (_, Some(Life::Running)) if unhealthy => PodState::Unhealthy,
             (_, Some(Life::Running)) => PodState::Starting,
             (_, Some(Life::Paused)) => PodState::Paused,
+            _ if self.is_drained() => PodState::Stopped,
             _ if crashed => PodState::Backoff,
             _ => PodState::Waiting,
         };

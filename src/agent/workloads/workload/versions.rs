@@ -43,7 +43,9 @@ impl Workload {
     /// None for a release that the device's config has stopped allowing.
     fn instances(&self, id: Option<&String>) -> Vec<Instance> {
         let release = self.progress.release(id).filter(|_| self.refusal(id).is_none());
-        release.and_then(|release| release.instances(&self.name).ok()).unwrap_or_default()
+        release
+            .and_then(|release| release.scaled_instances(&self.name, &self.progress.scales).ok())
+            .unwrap_or_default()
     }
 
     pub(super) fn refusal(&self, id: Option<&String>) -> Option<String> {
@@ -83,7 +85,9 @@ impl Workload {
         let going_back = Some(&incoming) == self.progress.good.as_ref();
         // After a power cut, the saved state must explain the containers that are found.
         let safe = self.saved == Saved::Yes || self.progress.active.is_none() || going_back;
-        if !safe || !self.is_prepared() || self.is_deferred() {
+        let is_frozen =
+            self.progress.cordon.paused && !(going_back && self.progress.failure.is_some());
+        if !safe || is_frozen || !self.is_prepared() || self.is_deferred() {
             return false;
         }
         // A first version that works so far is a better way back than none.

@@ -1,7 +1,12 @@
 //! Answers operators' commands, each once and only while the operator is still waiting.
 
+mod session;
+mod verbs;
+
 use super::link::Connection;
+use super::runtime::Runtime;
 use super::trust::Guard;
+use super::workloads::Handle;
 use super::{LiveConfig, Status};
 use crate::protocol::command::{Command, MAX_BYTES, MAX_WAIT, Reply, Request};
 use crate::protocol::event::Level;
@@ -12,13 +17,18 @@ use crate::protocol::{FORMAT, subjects};
 use crate::sys::random;
 use async_nats::{Client, Message};
 use futures_util::StreamExt;
+use session::Session;
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::Instant;
+use verbs::Verbs;
 
 /// The oldest makes room.
 const MAX_OPEN: usize = 64;
+/// Each holds a bounded amount, so this bounds them all.
+const MAX_SESSIONS: usize = 16;
 /// A flood of refusals must not push out the other events, or wear the card through the log.
 const REPORT_EVERY: Duration = Duration::from_secs(10);
 const LOOK_UP_EVERY: Duration = Duration::from_secs(1);
@@ -40,7 +50,10 @@ impl Nonces {
     }
 }
 
-pub struct Commands {
+pub struct Commands<R> {
+    verbs: Arc<Verbs<R>>,
+    /// With their names and nonces. They end with the connection.
+    sessions: Vec<(DeviceId, String, Session)>,
     config: LiveConfig,
     status: Status,
     guard: Guard,
@@ -49,13 +62,29 @@ pub struct Commands {
     looked_up: Option<Instant>,
 }
 
-impl Commands {
-    pub fn new(config: LiveConfig, status: Status, guard: Guard) -> Self {
-        Self { config, status, guard, nonces: Nonces::default(), reported: None, looked_up: None }
+impl<R: Runtime> Commands<R> {
+    pub fn new(
+        config: LiveConfig,
+        status: Status,
+        guard: Guard,
+        workloads: Option<Handle<R>>,
+    ) -> Self {
+        let verbs = Arc::new(Verbs { config: config.clone(), status: status.clone(), workloads });
+        Self {
+            verbs,
+            sessions: Vec::new(),
+            config,
+            status,
+            guard,
+            nonces: Nonces::default(),
+            reported: None,
+            looked_up: None,
+        }
     }
 
     pub async fn run(mut self, mut connection: Connection) -> Infallible {
         loop {
+            self.sessions.clear();
             let client = connection.borrow_and_update().clone();
             tokio::select! {
                 Some(never) = async { self.serve(client?).await } => match never {},
@@ -76,12 +105,13 @@ impl Commands {
             // A session is named as a device is, so it is safe in a subject.
             let Some(session) = subjects::sender(&message.subject) else { continue };
             let place = subjects::command(&config.fleet, &config.device_id, session.as_str());
-            let reply = self
-                .answer(&client, &session, &place, &message)
-                .await
-                .unwrap_or_else(|cause| self.refuse(format!("the command {cause}")));
             let subject = subjects::reply(&config.fleet, &config.device_id, session.as_str());
-            client.publish(subject, serde_json::to_vec(&reply).ok()?.into()).await.ok()?;
+            let reply = self.answer(&client, &session, [&place, &subject], &message).await;
+            if let Some(reply) =
+                reply.unwrap_or_else(|cause| Some(self.refuse(format!("the command {cause}"))))
+            {
+                client.publish(subject, serde_json::to_vec(&reply).ok()?.into()).await.ok()?;
+            }
         }
     }
 
@@ -99,9 +129,9 @@ impl Commands {
         &mut self,
         client: &Client,
         session: &DeviceId,
-        place: &str,
+        [place, back]: [&str; 2],
         message: &Message,
-    ) -> Result<Reply, String> {
+    ) -> Result<Option<Reply>, String> {
         if message.payload.len() > MAX_BYTES {
             return Err("is too large".into());
         }
@@ -119,16 +149,43 @@ impl Commands {
                     nonce.clone(),
                     Instant::now() + Duration::from_millis(within_ms).min(MAX_WAIT),
                 );
-                Ok(Reply::Nonce(nonce))
+                Ok(Some(Reply::Nonce(nonce)))
             }
             Ok(Request::Run { v: FORMAT, nonce, command }) => {
                 match (self.nonces.spend(session, &nonce, Instant::now()), command) {
                     (false, _) => Err("was replayed, or came too late".into()),
-                    (true, Command::Ping) => Ok(Reply::Pong {
+                    (true, Command::Ping) => Ok(Some(Reply::Pong {
                         agent_version: crate::sys::version().into(),
                         signer: signer.map(|name| name.to_string()),
-                    }),
+                    })),
+                    (true, command) => {
+                        self.sessions.retain(|(.., session)| !session.has_ended());
+                        if self.sessions.len() == MAX_SESSIONS {
+                            return Err(format!(
+                                "must wait, since {MAX_SESSIONS} others are running"
+                            ));
+                        }
+                        let verbs = self.verbs.clone();
+                        let work = move |input, sink| async move {
+                            verbs.run(command, signer, input, sink).await
+                        };
+                        self.sessions.push((
+                            session.clone(),
+                            nonce,
+                            Session::start(client.clone(), back.into(), work),
+                        ));
+                        Ok(None)
+                    }
                 }
+            }
+            // One may well cross the end of its session.
+            Ok(Request::Feed { v: FORMAT, nonce, feed }) => {
+                if let Some((.., open)) =
+                    self.sessions.iter().find(|open| (&open.0, &open.1) == (session, &nonce))
+                {
+                    open.feed(feed);
+                }
+                Ok(None)
             }
             _ => Err("is damaged, or needs a newer agent".into()),
         }

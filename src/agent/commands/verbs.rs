@@ -1,0 +1,232 @@
+//! What each command does.
+
+use crate::agent::runtime::{Found, Life, Runtime, Sink};
+use crate::agent::workloads::{Handle, milli_cores};
+use crate::agent::{LiveConfig, Status, reboot};
+use crate::protocol::command::{Command, Exec, Input, LogQuery, Pods, Usage};
+use crate::protocol::event::Level;
+use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::permission::Permission;
+use crate::sys::{recent_log, text};
+use futures_util::future::join_all;
+use std::time::Duration;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+/// Between the two readings that tell a pod's CPU use.
+const SAMPLE: Duration = Duration::from_secs(1);
+
+pub struct Verbs<R> {
+    pub config: LiveConfig,
+    pub status: Status,
+    pub workloads: Option<Handle<R>>,
+}
+
+fn pod(Found { id, .. }: &Found) -> Pods {
+    Pods {
+        deployment: id.deployment.clone(),
+        container: Some(id.container.clone()),
+        replica: Some(id.replica),
+    }
+}
+
+impl<R: Runtime> Verbs<R> {
+    /// Gives the exit code.
+    pub async fn run(
+        &self,
+        command: Command,
+        signer: Option<DeviceId>,
+        input: mpsc::Receiver<Input>,
+        sink: Sink,
+    ) -> Result<i32, String> {
+        let who = signer.as_ref().map_or("an operator", DeviceId::as_str);
+        match command {
+            Command::Ping => {}
+            Command::Logs(None, query) => own_log(&query, &sink).await,
+            Command::Logs(Some(pods), query) => self.logs(&pods, &query, &sink).await?,
+            Command::Exec(pods, exec) => return self.exec(&pods, &exec, who, input, &sink).await,
+            Command::Recreate(pods) => {
+                for one in self.find(&pods).await? {
+                    self.workloads()?
+                        .recreate(&one.id)
+                        .await
+                        .map_err(|cause| format!("{} stays: {cause}", pod(&one)))?;
+                    self.status.workload_event(
+                        &pods.deployment,
+                        Level::Info,
+                        "pod-deleted",
+                        &format!("{who} deleted {}", pod(&one)),
+                    );
+                    sink.write(false, format!("{}\n", pod(&one)).as_bytes()).await;
+                }
+            }
+            Command::Stats => self.stats(&sink).await?,
+            Command::Volumes(name) => self.volumes(&name, None, &sink).await?,
+            Command::RemoveVolumes(name) => self.volumes(&name, Some(who), &sink).await?,
+            Command::Reboot => {
+                self.require(Permission::Reboot, who)?;
+                reboot::request().await?;
+                self.status.event(Level::Info, "reboot", format!("{who} asked for a reboot"));
+            }
+        }
+        Ok(0)
+    }
+
+    fn require(&self, permission: Permission, who: &str) -> Result<(), String> {
+        if self.config.borrow().allow.contains(&permission) {
+            return Ok(());
+        }
+        self.status.event(
+            Level::Warning,
+            "command-refused",
+            format!("{who} tried {permission}, which is not allowed here"),
+        );
+        Err(permission.refusal())
+    }
+
+    fn workloads(&self) -> Result<&Handle<R>, String> {
+        self.workloads
+            .as_ref()
+            .ok_or_else(|| "it runs no containers, since runtime_enabled is false".into())
+    }
+
+    /// Those that have been started. The others may be of a version that is not in place yet.
+    async fn find(&self, pods: &Pods) -> Result<Vec<Found>, String> {
+        let mut found = self
+            .workloads()?
+            .runtime()
+            .list(Some(&pods.deployment))
+            .await
+            .map_err(|fault| fault.to_string())?;
+        found.retain(|one| {
+            one.life != Life::Created && pods.covers(&one.id.container, one.id.replica)
+        });
+        if found.is_empty() {
+            Err(format!("no container of {pods} has started there"))
+        } else {
+            Ok(found)
+        }
+    }
+
+    async fn logs(&self, pods: &Pods, query: &LogQuery, sink: &Sink) -> Result<(), String> {
+        let (runtime, found) = (self.workloads()?.runtime(), self.find(pods).await?);
+        for together in found.chunks(if query.follow { found.len() } else { 1 }) {
+            let each = together.iter().map(|one| async {
+                let sink = Sink {
+                    pod: format!("{}/{}", one.id.container, one.id.replica),
+                    ..sink.clone()
+                };
+                runtime.logs(&one.id, query, &sink).await.map_err(|fault| fault.to_string())
+            });
+            join_all(each).await.into_iter().collect::<Result<(), _>>()?;
+        }
+        Ok(())
+    }
+
+    async fn exec(
+        &self,
+        pods: &Pods,
+        exec: &Exec,
+        who: &str,
+        input: mpsc::Receiver<Input>,
+        sink: &Sink,
+    ) -> Result<i32, String> {
+        self.require(Permission::Exec, who)?;
+        let found = self.find(pods).await?;
+        if found.iter().any(|one| one.id.container != found[0].id.container) {
+            return Err(format!(
+                "{pods} has several containers; name one, as in {pods}/{}",
+                found[0].id.container
+            ));
+        }
+        let one = found
+            .iter()
+            .find(|one| one.life == Life::Running)
+            .ok_or_else(|| format!("{pods} is not running"))?;
+        // Events are open to read-only operators, and arguments may hold a password.
+        let program = text::quote(exec.argv.first().ok_or("there is no command")?);
+        self.status.workload_event(
+            &pods.deployment,
+            Level::Info,
+            "exec",
+            &format!("{who} ran {program} in {}", pod(one)),
+        );
+        let mut config = self.config.clone();
+        tokio::select! {
+            code = self.workloads()?.runtime().exec(&one.id, exec, input, sink) => code.map_err(|fault| fault.to_string()),
+            Ok(()) = async { config.wait_for(|new| !new.allow.contains(&Permission::Exec)).await.map(drop) } => Err(Permission::Exec.refusal()),
+        }
+    }
+
+    async fn stats(&self, sink: &Sink) -> Result<(), String> {
+        let runtime = self.workloads()?.runtime();
+        let found = runtime.list(None).await.map_err(|fault| fault.to_string())?;
+        let mut first = Vec::new();
+        // One that stops meanwhile is left out.
+        for one in found.iter().filter(|one| one.life == Life::Running) {
+            first.extend(
+                runtime.spent(&one.id).await.map(|spent| (one, (spent.cpu, Instant::now()))),
+            );
+        }
+        for (one, before) in first {
+            tokio::time::sleep_until(before.1 + SAMPLE).await;
+            if let Ok(spent) = runtime.spent(&one.id).await {
+                let cpu_milli = milli_cores(before, (spent.cpu, Instant::now())).unwrap_or(0);
+                let usage = Usage {
+                    pod: pod(one),
+                    cpu_milli,
+                    memory_bytes: spent.memory_bytes,
+                    pids: spent.pids,
+                };
+                sink.write(
+                    false,
+                    &[&serde_json::to_vec(&usage).unwrap_or_default()[..], b"\n"].concat(),
+                )
+                .await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn volumes(
+        &self,
+        name: &DeploymentName,
+        remover: Option<&str>,
+        sink: &Sink,
+    ) -> Result<(), String> {
+        let workloads = self.workloads()?;
+        for volume in workloads.runtime().volumes(name).await.map_err(|fault| fault.to_string())? {
+            if !workloads.is_rid_of(name) {
+                return Err(format!("it has not removed {name}, so its volumes stay"));
+            } else if let Some(who) = remover {
+                workloads
+                    .runtime()
+                    .remove_volume(&volume)
+                    .await
+                    .map_err(|fault| fault.to_string())?;
+                self.status.workload_event(
+                    name,
+                    Level::Info,
+                    "volume-removed",
+                    &format!("{who} removed {volume}"),
+                );
+            }
+            sink.write(false, format!("{volume}\n").as_bytes()).await;
+        }
+        Ok(())
+    }
+}
+
+async fn own_log(query: &LogQuery, sink: &Sink) {
+    let mut recent = recent_log::subscribe();
+    let mut next = recent
+        .borrow()
+        .start(query.tail, query.since_s.map(|seconds| Duration::from_secs(seconds.into())));
+    loop {
+        let lines = recent.borrow_and_update().read(&mut next);
+        sink.write(false, lines.as_bytes()).await;
+        if !query.follow || recent.changed().await.is_err() {
+            return;
+        }
+    }
+}

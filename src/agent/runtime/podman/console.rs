@@ -1,0 +1,151 @@
+//! A container's log, and commands run in it.
+
+use super::api::{self, Api, Error, SLOW, encode};
+use crate::agent::runtime::Sink;
+use crate::protocol::command::{Exec, Input, LogQuery, Screen};
+use crate::sys::clock;
+use bytes::Bytes;
+use hyper::Method;
+use hyper::header::{CONNECTION, UPGRADE};
+use serde_json::{Value, json};
+use std::time::{Duration, SystemTime};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc;
+
+/// podman records an exit code a moment after the output ends.
+const SETTLING: (u32, Duration) = (100, Duration::from_millis(50));
+
+/// Takes apart output in which each piece follows eight bytes: its stream, three zeros and its length.
+#[derive(Default)]
+pub struct Unframer {
+    header: Vec<u8>,
+    stderr: bool,
+    left: usize,
+}
+
+impl Unframer {
+    /// The next text in `rest`, and whether it is of standard error. A piece may span calls.
+    pub fn next<'a>(&mut self, rest: &mut &'a [u8]) -> Option<(bool, &'a [u8])> {
+        while self.left == 0 {
+            self.header.push(*rest.split_off_first()?);
+            if let [stream, _, _, _, a, b, c, d] = self.header[..] {
+                (self.stderr, self.left) = (stream != 1, u32::from_be_bytes([a, b, c, d]) as usize);
+                self.header.clear();
+            }
+        }
+        let text = rest.split_off(..self.left.min(rest.len())).filter(|text| !text.is_empty())?;
+        self.left -= text.len();
+        Some((self.stderr, text))
+    }
+
+    async fn pass(&mut self, mut bytes: &[u8], sink: &Sink) {
+        while let Some((stderr, text)) = self.next(&mut bytes) {
+            sink.write(stderr, text).await;
+        }
+    }
+}
+
+pub async fn logs(api: &Api, path: &str, query: &LogQuery, sink: &Sink) -> Result<(), Error> {
+    let LogQuery { follow, tail, since_s, timestamps } = query;
+    let mut path =
+        format!("{path}?stdout=true&stderr=true&follow={follow}&timestamps={timestamps}");
+    path.extend(tail.map(|lines| format!("&tail={lines}")));
+    let since = |seconds| {
+        SystemTime::UNIX_EPOCH
+            + clock::since_epoch(SystemTime::now()).saturating_sub(Duration::from_secs(seconds))
+    };
+    path.extend(
+        since_s.map(|seconds| {
+            format!("&since={}", encode(clock::rfc3339_millis(since(seconds.into()))))
+        }),
+    );
+    let (mut reply, mut unframer) =
+        (api.open(api::request(Method::GET, &path), Bytes::new()).await?, Unframer::default());
+    while let Some(chunk) = reply.chunk().await? {
+        unframer.pass(&chunk, sink).await;
+    }
+    Ok(())
+}
+
+pub async fn exec(
+    api: &Api,
+    path: &str,
+    exec: &Exec,
+    mut input: mpsc::Receiver<Input>,
+    sink: &Sink,
+) -> Result<i32, Error> {
+    let tty = exec.tty.is_some();
+    let body = json!({ "Cmd": exec.argv, "AttachStdin": exec.stdin, "AttachStdout": true, "AttachStderr": true, "Tty": tty });
+    let made: Value = serde_json::from_slice(&api.call(Method::POST, path, body, SLOW).await?)
+        .unwrap_or_default();
+    let session = format!("exec/{}", encode(made["Id"].as_str().unwrap_or_default()));
+    let request = api::request(Method::POST, &format!("{session}/start"))
+        .header(CONNECTION, "Upgrade")
+        .header(UPGRADE, "tcp");
+    let (rows, columns) = exec.tty.unwrap_or_default();
+    let body = json!({ "Tty": tty, "h": rows, "w": columns }).to_string();
+    let (mut from, mut to) =
+        tokio::io::split(api.open(request, body.into()).await?.upgrade().await?);
+    let feeding = async {
+        // A command may end, or close its input, without having read it all.
+        while let Some(input) = input.recv().await {
+            match input {
+                Input::Data(data) => drop(to.write_all(&data.0).await),
+                Input::End => drop(to.shutdown().await),
+                Input::Resize(screen) => resize(api, &session, screen).await,
+            }
+        }
+        std::future::pending().await
+    };
+    let reading = async {
+        let (mut buffer, mut unframer) = (vec![0; Sink::MAX_PIECE_BYTES], Unframer::default());
+        // Input that was left unread turns the end into a reset.
+        while let Ok(length @ 1..) = from.read(&mut buffer).await {
+            match tty {
+                true => sink.write(false, &buffer[..length]).await,
+                false => unframer.pass(&buffer[..length], sink).await,
+            }
+        }
+    };
+    tokio::select! {
+        () = reading => {}
+        () = feeding => {}
+    }
+    for _ in 0..SETTLING.0 {
+        let about: Value = api.get(&format!("{session}/json")).await?;
+        if let Some(code) = about["ExitCode"].as_i64().filter(|_| about["Running"] == false) {
+            return Ok(code as i32);
+        }
+        tokio::time::sleep(SETTLING.1).await;
+    }
+    Err(Error::Down("podman closed the command's output, and does not say how it ended".into()))
+}
+
+async fn resize(api: &Api, session: &str, (rows, columns): Screen) {
+    // A wrong size is no reason to end the session.
+    let _ = api
+        .call(Method::POST, &format!("{session}/resize?h={rows}&w={columns}"), Value::Null, SLOW)
+        .await;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn output_reads_the_same_however_it_is_cut(pieces: Vec<(bool, Vec<u8>)>, size in 1..40usize) {
+            let framed: Vec<u8> = pieces.iter().flat_map(|(stderr, text)| {
+                [&[1 + u8::from(*stderr), 0, 0, 0][..], &(text.len() as u32).to_be_bytes(), text].concat()
+            }).collect();
+            let (mut unframer, mut read) = (Unframer::default(), Vec::new());
+            for mut part in framed.chunks(size) {
+                while let Some((stderr, text)) = unframer.next(&mut part) {
+                    read.extend(text.iter().map(|byte| (stderr, *byte)));
+                }
+            }
+            prop_assert_eq!(read, Vec::from_iter(pieces.iter().flat_map(|(stderr, text)| text.iter().map(|byte| (*stderr, *byte)))));
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What changes a workload other than a new version: a cordon, a deleted pod and the autoscaler.
+
+use super::{Job, Workload};
+use crate::agent::runtime::{Instance, InstanceId};
+use crate::agent::workloads::autoscale::Scale;
+use crate::agent::workloads::progress::Wanted;
+use crate::protocol::event::Level;
+use crate::protocol::record::Cordon;
+
+impl Workload {
+    pub fn set_cordon(&mut self, cordon: Cordon) {
+        if std::mem::replace(&mut self.progress.cordon, cordon) == cordon {
+            return;
+        }
+        if cordon.drained {
+            // A job that the drain stops has not finished, whatever its exit code.
+            (self.progress.boot, self.same_boot, self.ready_since) = (String::new(), false, None);
+        }
+        self.tracks.values_mut().for_each(|track| track.rests_until = None);
+        self.touch();
+    }
+
+    /// A removal goes ahead regardless.
+    pub(super) fn is_drained(&self) -> bool {
+        self.progress.cordon.drained && self.progress.wanted != Wanted::Nothing
+    }
+
+    /// Has the container removed, and then made anew. That is no crash, and a job runs again.
+    pub fn recreate(&mut self, id: &InstanceId) -> Result<(), &'static str> {
+        if self.is_drained() {
+            return Err("the device is drained");
+        } else if self.life(id).is_none() || !self.running.iter().any(|one| one.id == *id) {
+            return Err("it is being replaced already");
+        }
+        if self.progress.finished.remove(&id.to_string()).is_some() {
+            self.touch();
+        }
+        let track = self.track_mut(id);
+        track.forgive();
+        (track.must_recreate, track.ending) = (true, None);
+        Ok(())
+    }
+
+    /// A starting copy's use says nothing, and a version on probation should be judged as it is.
+    pub(super) fn scalings(&self) -> impl Iterator<Item = Job> {
+        let containers = self.running.chunk_by(|a, b| a.id.container == b.id.container);
+        let is_due = |copies: &&[Instance]| {
+            copies[0].shape.container.scaler().is_some()
+                && !self.is_cut_off()
+                && self.probation().is_none()
+                && copies.iter().all(|one| self.is_ready(one))
+        };
+        containers.filter(is_due).map(|copies| Job::Scale(copies.into()))
+    }
+
+    pub fn scale(&mut self, copies: &[Instance], to: u32, percent: u32) {
+        let Some(Instance { id, shape }) =
+            copies.first().filter(|_| self.scalings().any(|job| job == Job::Scale(copies.into())))
+        else {
+            return;
+        };
+        self.progress
+            .scales
+            .insert(id.container.clone(), Scale { from: shape.container.replicas(), to });
+        let message = format!(
+            "{} goes from {} to {to} replicas, at {percent}% CPU",
+            id.container,
+            copies.len()
+        );
+        self.events.push((Level::Info, "workload-scaled", message));
+        self.changed();
+    }
+}
