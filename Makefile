@@ -9,6 +9,7 @@ demo:
 # The tests mostly wait, so more of them run at once than there are cores.
 test:
 	@scripts/deps.sh test
+	@scripts/conda-tool.sh traefik 'traefik>=3.7' >/dev/null
 	scripts/as-root.sh test --locked -- --test-threads=6 $(FILTER)
 
 # With the slow suites.
@@ -16,6 +17,7 @@ test-all: test test-versions test-kubernetes test-shipped test-workflows
 
 test-versions:
 	@scripts/deps.sh test
+	@scripts/conda-tool.sh traefik 'traefik>=3.7' >/dev/null
 	scripts/test-versions.sh $(FILTER)
 
 test-kubernetes:
@@ -40,6 +42,7 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets --test shipped -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
+	scripts/lint-page.sh
 	shellcheck .ci/run */*.sh packaging/deb/*/p* packaging/terraform/*.sh src/control/*.sh src/control/*/*.sh
 
 # The agent as devices get it, without the operator's side, and fleetctl: both in target/release.

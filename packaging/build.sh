@@ -24,11 +24,13 @@ lay_out() {
         service=fleet-agent
         install -Dm644 -t "$tree/lib/systemd/user" systemd/user/fleet-agent.service
         install -Dm644 -t "$doc/examples" packaging/config.toml
+    else
+        install -Dm644 -t "$doc/examples" packaging/prometheus-alerts.yml
     fi
     install -Dm644 -t "$tree/lib/systemd/system" "systemd/$service"*
     install -Dm644 -t "$tree/lib/sysusers.d" "systemd/sysusers.d/$service.conf"
     install -Dm644 -t "$tree/lib/tmpfiles.d" "systemd/tmpfiles.d/$service.conf"
-    install -Dm644 -t "$doc/docs" docs/*.md
+    install -Dm644 -t "$doc/docs" docs/*.md docs/*.png
     install -m644 README.md "$doc"
     packaging/notices.sh "$program" >"$doc/THIRD-PARTY"
     gzip -9n "$doc/THIRD-PARTY" "$tree"/share/man/man1/*

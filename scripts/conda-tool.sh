@@ -5,5 +5,12 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 folder=$PWD/target/tools/$1
 shift
-[[ -d $folder ]] || micromamba create -y -q -p "$folder" -c conda-forge "$@" >&2
+if [[ ! -d $folder ]]; then
+    if ! command -v micromamba >/dev/null; then
+        echo "Please install micromamba, which fetches these from conda-forge: $*" >&2
+        exit 1
+    fi
+    echo "Installing from conda-forge into $folder: $*" >&2
+    micromamba create -y -q -p "$folder" -c conda-forge "$@" >&2
+fi
 echo "$folder"

@@ -14,8 +14,8 @@ case ${1:-} in
 demo) needs+=("${podman[@]}") ;;
 test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-linux
     curl:curl "${ssh[@]}" tinyproxy:tinyproxy-bin openssl:openssl
-    script:bsdutils docker-registry:docker-registry htpasswd:apache2-utils jq:jq ss:iproute2
-    systemd-analyze:systemd) ;;
+    docker-registry:docker-registry htpasswd:apache2-utils jq:jq ss:iproute2
+    systemd-analyze:systemd chromium:chromium chromedriver:chromium-driver) ;;
 dist) needs=(cc:gcc /usr/include/stdio.h:libc6-dev patch:patch xz:xz-utils dpkg-deb:dpkg newuidmap:uidmap podman:podman runc:runc
     /usr/share/doc/python3-venv:python3-venv /usr/share/ca-certificates/mozilla:ca-certificates) ;;
 shipped) needs+=(qemu-arm:qemu-user debootstrap:debootstrap systemd-nspawn:systemd-container lintian:lintian

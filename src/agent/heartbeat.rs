@@ -174,6 +174,7 @@ impl<H: Host> Heartbeat<H> {
             state,
             inventory: self.sample.inventory.clone(),
             usage: self.sample.usage.clone(),
+            advertise_address: config.advertise_address.clone(),
             allow: config.allow.iter().map(ToString::to_string).collect(),
             no_runtime: !config.runtime_enabled,
             cordon: status.record.cordon,

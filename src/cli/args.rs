@@ -105,7 +105,7 @@ pub enum Command {
     /// Print files for other tools
     #[command(subcommand)]
     Render(render::Command),
-    /// Run the hub: the gateway that tunnels dial, and enrolment
+    /// Run the hub: the gateway that tunnels dial, enrolment, service discovery and the web page
     Serve(serve::Args),
     /// Save and switch between connections
     #[command(subcommand)]

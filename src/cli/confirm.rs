@@ -4,7 +4,7 @@ use super::output;
 use anyhow::{Result, bail};
 use std::io::{self, IsTerminal, Write};
 
-#[derive(Debug, Clone, Copy, Default, clap::Args)]
+#[derive(Debug, Clone, Copy, clap::Args)]
 pub struct Consent {
     /// Don't ask before removing or replacing anything
     #[arg(short, long)]

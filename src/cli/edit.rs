@@ -26,6 +26,8 @@ pub struct ScaleArgs {
     replicas: u8,
     #[command(flatten)]
     wait: progress::Args,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 #[derive(Debug, clap::Args)]
@@ -56,6 +58,8 @@ pub struct AutoscaleArgs {
     off: bool,
     #[command(flatten)]
     wait: progress::Args,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 #[derive(Debug, clap::Args)]
@@ -118,6 +122,7 @@ async fn resize(
     target: &Target,
     name: &DeploymentName,
     edit: Edit,
+    consent: Consent,
     wait: &progress::Args,
 ) -> Result<()> {
     let mut census = deployments::census_with(target, name).await?;
@@ -130,12 +135,14 @@ async fn resize(
             "note: an autoscaler goes on from there, within its bounds; `fleetctl autoscale {name} --off` ends it"
         ));
     }
-    apply::enact(&mut census, vec![preview], &manner, &edit.cause(), Consent::default(), wait).await
+    consent.require(edit.hazard(&census, name).as_slice())?;
+    apply::enact(&mut census, vec![preview], &manner, &edit.cause(), consent, wait).await
 }
 
 pub async fn scale(target: &Target, args: ScaleArgs) -> Result<()> {
     let (name, container) = subject(&args.words)?;
-    resize(target, &name, Edit::Scale(container, args.replicas.into()), &args.wait).await
+    resize(target, &name, Edit::Scale(container, args.replicas.into()), args.consent, &args.wait)
+        .await
 }
 
 /// Those that are given, since in a patch a null would remove the key.
@@ -147,13 +154,20 @@ pub fn given_keys(mut keys: Value) -> Value {
 }
 
 pub async fn autoscale(target: &Target, args: AutoscaleArgs) -> Result<()> {
-    let AutoscaleArgs { words, min, max, cpu_percent, interval, cooldown, off, wait } = args;
+    let AutoscaleArgs { words, min, max, cpu_percent, interval, cooldown, off, wait, consent } =
+        args;
     let keys = given_keys(
         json!({ "min": min, "max": max, "cpu_percent": cpu_percent, "interval": interval, "cooldown": cooldown }),
     );
     let (name, container) = subject(&words)?;
-    resize(target, &name, Edit::Autoscale(container, if off { Value::Null } else { keys }), &wait)
-        .await
+    resize(
+        target,
+        &name,
+        Edit::Autoscale(container, if off { Value::Null } else { keys }),
+        consent,
+        &wait,
+    )
+    .await
 }
 
 async fn change(

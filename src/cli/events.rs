@@ -7,7 +7,6 @@ use crate::control::events::{DatedEvent, EventLog};
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::sys::clock;
 use anyhow::Result;
-use serde_json::{Value, json};
 
 #[derive(Debug, clap::Args)]
 pub struct GetArgs {
@@ -35,7 +34,7 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
     let mut table = table();
     if !args.watch {
         if args.output == Format::Json {
-            return output::json(&events.iter().map(as_json).collect::<Vec<_>>());
+            return output::json(&events.iter().map(DatedEvent::json).collect::<Vec<_>>());
         }
         events.iter().for_each(|event| table.row(row(event)));
         return table.print_or("No events.");
@@ -44,7 +43,7 @@ pub async fn get(target: &Target, args: GetArgs) -> Result<()> {
     loop {
         for event in events.drain(..) {
             match args.output {
-                Format::Json => output::json_line(&as_json(&event))?,
+                Format::Json => output::json_line(&event.json())?,
                 _ => table.row(row(&event)),
             }
         }
@@ -60,15 +59,4 @@ pub fn table() -> Table {
 pub fn row(DatedEvent { device, time, event }: &DatedEvent) -> [String; 5] {
     let level = event.level.as_str().into();
     [clock::rfc3339(*time), device.to_string(), level, event.reason.clone(), event.text()]
-}
-
-pub fn as_json(DatedEvent { device, time, event }: &DatedEvent) -> Value {
-    json!({
-        "time": clock::rfc3339_millis(*time),
-        "device_id": device,
-        "level": event.level,
-        "reason": event.reason,
-        "deployment": event.deployment,
-        "message": event.message,
-    })
 }

@@ -103,10 +103,8 @@ pub async fn run(target: &Target, args: Args) -> Result<()> {
     };
     let (command, remote) = (Command::Logs(pods, query), &remote);
     let printing = printer::run(style, async |pieces| {
-        let ask = async |id| match pieces.is_closed() {
-            true => Ok(None),
-            false => command::stream(&remote.bucket, id, command.clone(), None, &pieces).await,
-        };
+        let ask =
+            async |id| command::stream(&remote.bucket, id, command.clone(), None, &pieces).await;
         if !(args.follow && is_many) {
             return remote.each(ask).await.1;
         }

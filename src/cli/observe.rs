@@ -1,10 +1,10 @@
 //! `fleetctl observe`: what each `get` lists, as one JSON object.
 
 use super::resources::{self, Kind};
-use super::{deployments, devices, events, output, pods};
+use super::{deployments, devices, output, pods};
 use crate::control::Target;
 use crate::control::census::Census;
-use crate::control::events::EventLog;
+use crate::control::events::{DatedEvent, EventLog};
 use anyhow::Result;
 use serde_json::{Value, json};
 
@@ -41,7 +41,7 @@ pub async fn snapshot(target: &Target, args: &Args) -> Result<Value> {
         "services": listed(Kind::Services),
         "configmaps": listed(Kind::Configs),
         "hpas": listed(Kind::Autoscalers),
-        "events": Value::from_iter(latest.iter().map(events::as_json)),
+        "events": Value::from_iter(latest.iter().map(DatedEvent::json)),
         "objective": args.objective,
     }))
 }

@@ -7,11 +7,12 @@ use crate::control::bucket::for_each;
 use crate::control::census::Census;
 use crate::control::deploy::{self, Deployment};
 use crate::control::view::Liveness;
-use crate::protocol::names::{ContainerName, DeploymentName};
-use crate::protocol::spec::{Container, NetworkMode};
+use crate::protocol::names::{ContainerName, DeploymentName, PortName};
+use crate::protocol::spec::{Container, NetworkMode, Service};
 use crate::protocol::workload::{Pod, PodState};
 use anyhow::Result;
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
 #[derive(Debug, clap::Args)]
 pub struct GetArgs {
@@ -42,13 +43,14 @@ pub async fn load(census: &Census, only: Option<&DeploymentName>) -> Result<Vec<
 struct Item<'a> {
     name: String,
     container: &'a Container,
+    services: BTreeMap<&'a PortName, &'a Service>,
     copies: Vec<Vec<&'a Pod>>,
 }
 
 impl<'a> Item<'a> {
     fn new(
         census: &'a Census,
-        deployment: &DeploymentName,
+        Deployment { name: deployment, spec, .. }: &'a Deployment,
         name: &ContainerName,
         container: &'a Container,
     ) -> Self {
@@ -62,7 +64,9 @@ impl<'a> Item<'a> {
         let copies = workloads
             .map(|one| one.pods.iter().filter(|pod| pod.name == *name).collect())
             .collect();
-        Self { name: format!("{deployment}/{name}"), container, copies }
+        let services =
+            spec.services.iter().filter(|(_, one)| one.container.as_ref() == Some(name)).collect();
+        Self { name: format!("{deployment}/{name}"), container, services, copies }
     }
 
     fn service(&self) -> Option<(Value, Vec<String>)> {
@@ -75,9 +79,10 @@ impl<'a> Item<'a> {
         let row = vec![
             if on_host { "(the host's)".into() } else { output::join(ports) },
             output::join(tunnel.iter().map(|(name, port)| format!("{name}={port}"))),
+            output::join(self.services.keys()),
             format!("{ready}/{all}"),
         ];
-        let object = json!({ "ports": ports, "tunnel": tunnel, "host_network": on_host, "ready": ready, "pods": all });
+        let object = json!({ "ports": ports, "tunnel": tunnel, "host_network": on_host, "services": self.services, "ready": ready, "pods": all });
         (on_host || !ports.is_empty() || !tunnel.is_empty()).then_some((object, row))
     }
 
@@ -121,7 +126,7 @@ impl<'a> Item<'a> {
 pub fn list(kind: Kind, census: &Census, deployments: &[Deployment]) -> Vec<(Value, Vec<String>)> {
     let containers = deployments
         .iter()
-        .flat_map(|one| one.spec.containers.iter().map(move |container| (&one.name, container)));
+        .flat_map(|one| one.spec.containers.iter().map(move |container| (one, container)));
     let listed = containers.filter_map(|(deployment, (name, container))| {
         let item = Item::new(census, deployment, name, container);
         let (mut object, row) = match kind {
@@ -130,7 +135,7 @@ pub fn list(kind: Kind, census: &Census, deployments: &[Deployment]) -> Vec<(Val
             Kind::Autoscalers => item.autoscaler(),
         }?;
         (object["name"], object["deployment"], object["container"]) =
-            (json!(item.name), json!(deployment), json!(name));
+            (json!(item.name), json!(deployment.name), json!(name));
         Some((object, [vec![item.name], row].concat()))
     });
     listed.collect()
@@ -146,7 +151,9 @@ pub async fn get(target: &Target, kind: Kind, args: GetArgs) -> Result<()> {
         return output::json(&objects);
     }
     let (header, none): (&[_], _) = match kind {
-        Kind::Services => (&["NAME", "PORTS", "TUNNEL", "READY"], "No container has ports."),
+        Kind::Services => {
+            (&["NAME", "PORTS", "TUNNEL", "SERVICES", "READY"], "No container has ports.")
+        }
         Kind::Configs => (
             &["NAME", "VARIABLES", "SECRETS", "FILES"],
             "No container has variables, secrets or files.",

@@ -3,19 +3,31 @@
 use super::connection::Flags;
 use super::tunnels::parse_local;
 use crate::config::tunnel::parse_ping_interval;
-use crate::hub::{self, Forward, Hub, Settings};
+use crate::control::context::Context as Saved;
+use crate::control::identity::init::HUB_CONTEXT;
+use crate::hub::{self, Forward, GateSettings, Hub, Settings, WebSettings};
 use crate::net::http::ListenAddr;
-use crate::sys::logging;
 use crate::sys::signals::{Signal, Signals};
+use crate::sys::{logging, text};
 use anyhow::{Context, Result};
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// Take devices' tunnels and operators here, such as :8443 for all interfaces
-    #[arg(long, value_name = "ADDR")]
-    gateway: ListenAddr,
+    #[arg(long, value_name = "ADDR", required_unless_present = "http")]
+    gateway: Option<ListenAddr>,
+    /// Serve the web page, and discovery for Traefik and Prometheus, here. Beyond loopback it needs a token
+    #[arg(long, value_name = "ADDR", value_parser = parse_local, num_args = 0..=1, default_missing_value = "4646")]
+    http: Option<ListenAddr>,
+    /// Holds the token that --http asks for; or set FLEETCTL_HTTP_TOKEN
+    #[arg(long, value_name = "FILE", requires = "http")]
+    http_token_file: Option<PathBuf>,
+    /// The address of this machine at which proxies reach services through the tunnel, with no login
+    #[arg(long, value_name = "IP", default_value = "127.0.0.1", value_parser = parse_service_host, requires_all = ["http", "gateway"])]
+    service_addr: IpAddr,
     /// The folder with gateway.pem, ca.pem and, for enrolling and renewing, more [default: the saved context's]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
@@ -23,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// A listener that leads to a device's target, with no login. May be repeated
-    #[arg(long, value_name = "ADDR=ID/TARGET", value_parser = parse_forward)]
+    #[arg(long, value_name = "ADDR=ID/TARGET", value_parser = parse_forward, requires = "gateway")]
     forward: Vec<Forward>,
     /// Serve /healthz, /readyz and /metrics here
     #[arg(long, value_name = "ADDR")]
@@ -43,26 +55,59 @@ fn parse_forward(given: &str) -> Result<Forward, String> {
     Ok(Forward { listen: parse_local(listen)?, device: device.parse()?, target: target.parse()? })
 }
 
+fn parse_service_host(given: &str) -> Result<IpAddr, &'static str> {
+    given
+        .parse()
+        .ok()
+        .filter(|ip: &IpAddr| !ip.is_unspecified())
+        .ok_or("give one IP address, since proxies are told to dial it")
+}
+
+impl Args {
+    fn gate(&self, flags: &Flags, listen: ListenAddr) -> Result<GateSettings> {
+        let folder = match &self.dir {
+            Some(folder) => folder.clone(),
+            None => flags
+                .saved()?
+                .and_then(|saved| saved.authority)
+                .context("pass --dir with the folder that `fleetctl init` made")?,
+        };
+        let (state, ping_interval) = (
+            self.state_dir.clone().unwrap_or(folder.clone()),
+            self.ping_interval.unwrap_or(hub::PING_INTERVAL),
+        );
+        Ok(GateSettings { listen, folder, state, forwards: self.forward.clone(), ping_interval })
+    }
+
+    fn web(&self, flags: &Flags, listen: ListenAddr) -> Result<WebSettings> {
+        let token = match &self.http_token_file {
+            Some(path) => Some(text::read(path).with_context(|| path.display().to_string())?),
+            None => std::env::var("FLEETCTL_HTTP_TOKEN").ok(),
+        };
+        let own =
+            self.dir.as_ref().map(|folder| folder.join(HUB_CONTEXT)).filter(|path| path.exists());
+        let target = own.map_or_else(
+            || flags.target(),
+            |path| Ok(Saved::read(&std::path::absolute(path)?)?.target),
+        );
+        Ok(WebSettings {
+            listen,
+            token: token.map(|token| token.trim().to_owned().into()),
+            target,
+            service_host: self.service_addr,
+        })
+    }
+}
+
 pub async fn run(flags: &Flags, args: Args) -> Result<()> {
-    let folder = match args.dir {
-        Some(folder) => folder,
-        None => flags
-            .saved()?
-            .and_then(|saved| saved.authority)
-            .context("pass --dir with the folder that `fleetctl init` made")?,
+    let settings = Settings {
+        gate: args.gateway.map(|listen| args.gate(flags, listen)).transpose()?,
+        web: args.http.map(|listen| args.web(flags, listen)).transpose()?,
+        health: args.debug_addr,
     };
     let mut signals = Signals::catch()?;
     logging::init(args.log_format);
-    let ping_interval = args.ping_interval.unwrap_or(hub::PING_INTERVAL);
-    let hub = Hub::start(Settings {
-        gateway: args.gateway,
-        state: args.state_dir.unwrap_or(folder.clone()),
-        folder,
-        forwards: args.forward,
-        health: args.debug_addr,
-        ping_interval,
-    })
-    .await?;
+    let hub = Hub::start(settings).await?;
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     // Its files are followed anyway, so a hangup asks for nothing.
     while signals.next().await != Signal::Stop {}

@@ -20,7 +20,7 @@ pub use window::Window;
 use crate::net::http::ListenAddr;
 use crate::net::nats::Endpoint;
 use crate::protocol::labels::{self, Labels};
-use crate::protocol::names::{DeviceId, FleetName};
+use crate::protocol::names::{DeviceId, FleetName, HostName};
 use crate::protocol::permission::Permission;
 use crate::protocol::signature::PublicKey;
 use crate::sys::gather::Gather;
@@ -37,6 +37,8 @@ pub struct Config {
     pub fleet: FleetName,
     pub runtime_enabled: bool,
     pub heartbeat_interval: Duration,
+    /// Where proxies reach this device, unless that is its first address.
+    pub advertise_address: Option<HostName>,
     pub state_dir: PathBuf,
     pub allow: BTreeSet<Permission>,
     /// Those in the file. See [`Config::all_labels`].
@@ -64,6 +66,7 @@ impl Config {
             fleet: FleetName::default(),
             runtime_enabled: true,
             heartbeat_interval: Duration::from_secs(30),
+            advertise_address: None,
             state_dir: DEFAULT_STATE_DIR.into(),
             allow: BTreeSet::new(),
             labels: Labels::new(),

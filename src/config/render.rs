@@ -20,6 +20,7 @@ impl Config {
         out.boolean("runtime_enabled", self.runtime_enabled);
         out.text("heartbeat_interval", humantime::format_duration(self.heartbeat_interval));
         out.path("state_dir", &self.state_dir);
+        self.advertise_address.iter().for_each(|address| out.text("advertise_address", address));
         out.list("allow", &self.allow);
         match &self.enroll {
             Some(enroll) => enroll.write(&mut out),

@@ -22,7 +22,15 @@ const STATE_VARIABLE: &str = "FLEET_AGENT_STATE_DIR";
 const KEYS: &[(&str, &[&str])] = &[
     (
         "agent",
-        &["device_id", "fleet", "runtime_enabled", "heartbeat_interval", "state_dir", "allow"],
+        &[
+            "device_id",
+            "fleet",
+            "runtime_enabled",
+            "heartbeat_interval",
+            "state_dir",
+            "allow",
+            "advertise_address",
+        ],
     ),
     ("health", &["listen"]),
     ("runtime", &["socket", "update_window", "trust_clock"]),
@@ -42,6 +50,7 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     let intervals = Duration::from_millis(100)..=Duration::from_hours(24);
     let interval = agent.get("heartbeat_interval").and_then(|field| field.duration(intervals));
     let state_dir = state_dir(&agent);
+    let advertise_address = agent.get("advertise_address").and_then(|field| field.parse());
     let allow = agent.get("allow").map(|field| field.list()).unwrap_or_default();
     let allow = allow.iter().filter_map(|word| word.parse::<Permission>()).gather();
     let health_listen = root.section("health").get("listen").and_then(|field| field.parse());
@@ -61,6 +70,7 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
         runtime_enabled: runtime_enabled.unwrap_or(defaults.runtime_enabled),
         heartbeat_interval: interval.unwrap_or(defaults.heartbeat_interval),
         state_dir,
+        advertise_address,
         allow,
         labels,
         health_listen,

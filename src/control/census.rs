@@ -93,11 +93,13 @@ impl Census {
         let stored = self.bucket.keys("device.*").await?;
         let stored = stored.iter().filter_map(|key| key.strip_prefix("device.")?.parse().ok());
         let bucket = &self.bucket;
-        let records =
-            for_each(stored.filter(|id| wanted.contains(id)), |id: DeviceId| async move {
+        let records = for_each(
+            Vec::from_iter(stored.filter(|id| wanted.contains(id))),
+            |id: DeviceId| async move {
                 let record = bucket.get_leniently(&Key::Device(id.clone())).await?;
                 Ok(record.map(|record| (id, record)))
-            });
+            },
+        );
         self.records.extend(records.await?.into_iter().flatten());
         Ok(())
     }

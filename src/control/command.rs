@@ -35,13 +35,8 @@ struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    /// Gives the first answer. Once this has given up, the device won't start the command either.
-    async fn start(
-        bucket: &'a Bucket,
-        device: &'a DeviceId,
-        command: Command,
-        patience: Duration,
-    ) -> Result<(Self, Reply)> {
+    /// Gets the nonce. Nothing has been asked for until [`Session::run`].
+    async fn open(bucket: &'a Bucket, device: &'a DeviceId, patience: Duration) -> Result<Self> {
         bucket.require_writer()?;
         let (patience, name) = (patience.min(MAX_WAIT), random::token::<12>()?);
         let replies =
@@ -60,9 +55,16 @@ impl<'a> Session<'a> {
         else {
             bail!("{device} answered out of turn")
         };
-        session.nonce = nonce.clone();
-        let first = session.ask(Request::Run { v: FORMAT, nonce, command }, patience).await?;
-        Ok((session, first))
+        Ok(Self { nonce, ..session })
+    }
+
+    /// Gives the first answer. Once this has given up, the device won't start the command either.
+    async fn run(&mut self, command: Command, patience: Duration) -> Result<Reply> {
+        self.ask(
+            Request::Run { v: FORMAT, nonce: self.nonce.clone(), command },
+            patience.min(MAX_WAIT),
+        )
+        .await
     }
 
     async fn tell(&self, request: Request) -> Result<()> {
@@ -107,7 +109,7 @@ pub async fn send(
     command: Command,
     patience: Duration,
 ) -> Result<Reply> {
-    Ok(Session::start(bucket, device, command, patience).await?.1)
+    Session::open(bucket, device, patience).await?.run(command, patience).await
 }
 
 /// What has come from a device and is not passed on yet.
@@ -148,9 +150,13 @@ pub async fn stream(
     mut input: Option<mpsc::Receiver<Input>>,
     output: &Pieces,
 ) -> Result<Option<i32>> {
-    let (mut session, first) = Session::start(bucket, device, command, PATIENCE).await?;
+    let mut session = tokio::select! {
+        biased;
+        () = output.closed() => return Ok(None),
+        opened = Session::open(bucket, device, PATIENCE) => opened?,
+    };
     let (mut inbox, mut given, mut acknowledged) = (Inbox::default(), 0, 0);
-    inbox.take(first, device)?;
+    inbox.take(session.run(command, PATIENCE).await?, device)?;
     let (mut heard_at, mut fed_at) = (Instant::now(), Instant::now());
     loop {
         match inbox.end.take_if(|_| inbox.pieces.is_empty()) {
@@ -171,10 +177,7 @@ pub async fn stream(
                     place.send((device.clone(), piece));
                 }
             }
-            Some(more) = async { input.as_mut()?.recv().await }, if is_running && given < inbox.taken.saturating_add(MAX_UNTAKEN_INPUTS) => {
-                next = Some((given, more));
-                given += 1;
-            }
+            Some(more) = async { input.as_mut()?.recv().await }, if is_running && given < inbox.taken.saturating_add(MAX_UNTAKEN_INPUTS) => next = Some(more),
             answer = bucket.unless_broken(session.replies.next()), if is_running => {
                 inbox.take(session.read(&answer?.context("the connection to NATS was lost")?)?, device)?;
                 heard_at = Instant::now();
@@ -186,7 +189,9 @@ pub async fn stream(
             && (inbox.pieces.is_empty() || inbox.read - acknowledged >= MAX_UNREAD_BYTES / 4);
         if inbox.end.is_none() && (next.is_some() || has_read_on || fed_at.elapsed() >= FEED_EVERY)
         {
-            session.feed(Feed { read: inbox.read, input: next, cancel: false }).await?;
+            let feed = Feed { read: inbox.read, given, input: next, cancel: false };
+            given += u64::from(feed.input.is_some());
+            session.feed(feed).await?;
             (acknowledged, fed_at) = (inbox.read, Instant::now());
         }
     }

@@ -9,6 +9,7 @@ use super::rollout::Manner;
 use crate::protocol::names::{ContainerName, DeploymentName};
 use crate::protocol::rollout::State;
 use crate::protocol::spec::{Container, Restart, Source, Spec};
+use crate::protocol::workload::WorkloadState;
 use crate::sys::text;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
@@ -80,6 +81,19 @@ impl Edit {
             Self::Scale(_, replicas) => format!("scale to {replicas}"),
             Self::Autoscale(..) => "autoscale".into(),
         }
+    }
+
+    /// Why the edit needs the operator's consent, other than for a removal.
+    pub fn hazard(&self, census: &Census, name: &DeploymentName) -> Option<String> {
+        let rolled_back = census
+            .members()
+            .filter(|member| {
+                member.workload(name).is_some_and(|one| one.state == WorkloadState::RolledBack)
+            })
+            .count();
+        (self.is_scaling() && rolled_back > 0).then(|| {
+            format!("This version of {name} was rolled back on {rolled_back} of the devices, and scaling makes them try it again; `fleetctl rollout undo {name}` first avoids that.")
+        })
     }
 
     fn is_scaling(&self) -> bool {

@@ -5,6 +5,8 @@ use super::{Error, Target, Update};
 use crate::protocol::event::Event;
 use crate::protocol::names::DeviceId;
 use crate::protocol::subjects::{self, Report};
+use crate::sys::clock;
+use serde_json::{Value, json};
 use std::time::{Duration, SystemTime};
 
 #[derive(Debug, Clone)]
@@ -15,9 +17,28 @@ pub struct DatedEvent {
     pub event: Event,
 }
 
+impl DatedEvent {
+    pub fn json(&self) -> Value {
+        let Self { device, time, event } = self;
+        json!({
+            "time": clock::rfc3339_millis(*time),
+            "device_id": device,
+            "level": event.level,
+            "reason": event.reason,
+            "deployment": event.deployment,
+            "message": event.message,
+        })
+    }
+}
+
 pub struct EventLog(Feed);
 
 impl EventLog {
+    /// From the oldest that is stored.
+    pub fn open(target: &Target, device: Option<&DeviceId>) -> Self {
+        Self(Feed::open(target, Report::Event, device))
+    }
+
     /// The log, and its `limit` latest `wanted` events with the oldest first.
     pub async fn load(
         target: &Target,
@@ -25,7 +46,7 @@ impl EventLog {
         limit: usize,
         wanted: impl Fn(&DatedEvent) -> bool,
     ) -> Result<(Self, Vec<DatedEvent>), Error> {
-        let mut log = Self(Feed::open(target, Report::Event, device));
+        let mut log = Self::open(target, device);
         let mut events = Vec::new();
         let trim = |events: &mut Vec<DatedEvent>| {
             events.sort_by_key(|event| event.time);

@@ -5,8 +5,10 @@ use super::census::{Census, Member};
 use super::outlook::{self, Phase};
 use super::view::Liveness;
 use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::plan::Entry;
+use crate::protocol::rollout::State;
 use crate::protocol::selector::Selector;
-use crate::protocol::workload::{PodState, WorkloadState};
+use crate::protocol::workload::WorkloadState;
 use crate::sys::text;
 use std::str::FromStr;
 use std::time::Duration;
@@ -113,8 +115,6 @@ impl FromStr for DeploymentGoal {
 impl DeviceGoal {
     fn obstacle(&self, member: &Member<'_>) -> Option<String> {
         let info = &member.device.info;
-        let is_up =
-            |state| matches!(state, PodState::Running | PodState::Starting | PodState::Unhealthy);
         let cause = match self {
             Self::Offline => (member.liveness == Liveness::Online).then(|| "is online".into()),
             _ if member.liveness != Liveness::Online => {
@@ -126,11 +126,10 @@ impl DeviceGoal {
             }
             Self::Drained if !info.cordon.drained => Some("is not drained".into()),
             Self::Drained => {
-                let mut busy = info.workloads.iter().filter(|one| {
-                    one.state != WorkloadState::Drained
-                        || one.reason.is_some()
-                        || one.pods.iter().any(|pod| is_up(pod.state))
-                });
+                let mut busy = info
+                    .workloads
+                    .iter()
+                    .filter(|one| one.state != WorkloadState::Drained || one.reason.is_some());
                 busy.next().map(|one| {
                     one.reason
                         .iter()
@@ -166,6 +165,11 @@ impl DeploymentGoal {
                 ),
                 false,
             )];
+        }
+        if self == Self::Ready
+            && entry.and_then(Entry::course).is_some_and(|course| course.state == State::Halted)
+        {
+            return vec![(format!("the first rollout of {name} was halted"), true)];
         }
         let concerned: Vec<_> =
             outlook::survey(census, name).filter(|(member, _)| member.can_run()).collect();
@@ -237,7 +241,12 @@ impl Goal {
             if obstacles.is_empty() {
                 return Ok(());
             } else if obstacles.iter().any(|(_, is_final)| *is_final) {
-                return Err(Missed::Failed(lines(true)));
+                // Devices may be on a version that we have not read yet.
+                let judged = census.plan.generation;
+                census.reload_plan().await?;
+                if census.plan.generation == judged {
+                    return Err(Missed::Failed(lines(true)));
+                }
             } else if started.elapsed() >= timeout {
                 return Err(Missed::Timeout(lines(false)));
             }

@@ -66,6 +66,18 @@ impl History {
         })
     }
 
+    /// Why the latest rollout was halted, if it was and `current` is no later.
+    pub fn last_halt(&self, current: &Entry) -> Option<&str> {
+        match self.revisions.last()? {
+            Revision { entry, outcome: Outcome::Halted(reason), .. }
+                if entry.since() >= current.since() =>
+            {
+                Some(reason)
+            }
+            _ => None,
+        }
+    }
+
     pub fn changed_only_secrets(&self, current: &Entry) -> bool {
         let own = self.find(current).unwrap_or(0);
         // A secret without waves makes no revision, so the entry is then ahead of its own.

@@ -7,7 +7,8 @@ use crate::protocol::plan::{Entry, Side, Slot};
 use crate::protocol::rollout::State;
 use crate::protocol::workload::{Pod, PodState, Verdict, WorkloadState, WorkloadStatus};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Phase {
     /// It will stay so until someone acts.
     Failed,

@@ -76,6 +76,10 @@ impl FleetView {
         Some(id)
     }
 
+    pub fn retain(&mut self, keep: impl Fn(&Device) -> bool) {
+        self.devices.retain(|_, device| keep(device));
+    }
+
     /// In order of id.
     pub fn devices(&self) -> impl Iterator<Item = &Device> {
         self.devices.values()

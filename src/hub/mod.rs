@@ -1,44 +1,44 @@
-//! What `fleetctl serve` runs: the tunnel's gateway, its local listeners, enrolment, and their health.
-//! Workloads never depend on it.
+//! What `fleetctl serve` runs: the `gate` for devices, the `web` for proxies and people, and their
+//! health. Workloads never depend on it.
 
 mod admission;
+mod catalogue;
 mod denied;
 mod desk;
+mod gate;
+mod inlets;
+mod lookout;
 mod register;
+mod web;
 
-use crate::config::Stamp;
-use crate::control::authority::{CA, GATEWAY, OPERATOR};
-use crate::control::identity::register::read_local;
-use crate::control::identity::{revocation, server};
-use crate::net::expiry::{self, Expiries};
+pub use gate::GateSettings;
+
+use crate::control::Target;
 use crate::net::http::{self, ListenAddr};
-use crate::protocol::condition::Code;
 use crate::protocol::names::{DeviceId, TargetName};
 use crate::sys::limits;
+use crate::sys::secret::Secret;
 use crate::sys::task::Task;
-use crate::tunnel::gateway::{self, Gateway};
+use crate::tunnel::gateway::Gateway;
 use anyhow::{Context, Result};
-use denied::Denied;
-use desk::Desk;
+use gate::Gate;
 use hyper::StatusCode;
-use prometheus_client::metrics::gauge::ConstGauge;
+use inlets::Inlets;
+use lookout::Lookout;
 use prometheus_client::registry::Registry;
-use register::Register;
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
+use web::{Guard, Web};
 
 pub const DENIED: &str = "denied";
 /// A little longer than a device's, so that an idle tunnel carries only the device's pings.
 pub const PING_INTERVAL: Duration = Duration::from_secs(45);
 const DRAIN: Duration = Duration::from_secs(5);
-/// A change must rest this long, since half of a file can be valid too.
-const SETTLE: Duration = Duration::from_millis(250);
 
 /// A local listener that leads to a device's target.
 #[derive(Debug, Clone)]
@@ -48,19 +48,23 @@ pub struct Forward {
     pub target: TargetName,
 }
 
+pub struct WebSettings {
+    pub listen: ListenAddr,
+    pub token: Option<Secret>,
+    /// The fleet to show, unless the gate's folder has a login for the hub.
+    pub target: Result<Target>,
+    /// Where the listeners for services that go through the tunnel are.
+    pub service_host: IpAddr,
+}
+
 pub struct Settings {
-    pub gateway: ListenAddr,
-    /// Holds the gateway's identity, the authority's certificate, and perhaps a list of the denied.
-    pub folder: PathBuf,
-    /// Where it keeps the revocations that it has seen.
-    pub state: PathBuf,
-    pub forwards: Vec<Forward>,
+    pub gate: Option<GateSettings>,
+    pub web: Option<WebSettings>,
     pub health: Option<ListenAddr>,
-    pub ping_interval: Duration,
 }
 
 pub struct Hub {
-    gateway: Arc<Gateway>,
+    gateway: Option<Arc<Gateway>>,
     _tasks: Vec<Task>,
 }
 
@@ -75,87 +79,64 @@ async fn listen(address: ListenAddr, what: impl Display) -> Result<TcpListener> 
 impl Hub {
     pub async fn start(settings: Settings) -> Result<Self> {
         limits::allow_many_files();
-        let path = |name| settings.folder.join(name);
-        let (tls, tls_reloads) = follow(vec![path(GATEWAY), path(CA)], |files| {
-            Ok(gateway::tls_config(files[0], files[1])?)
-        })?;
-        let mut denied = Denied::default();
-        let (denied, denied_reloads) = follow(vec![path(DENIED)], move |files| {
-            denied.reload(files[0]);
-            Ok(denied.clone())
-        })?;
-        let register = Arc::new(Register::open(&settings.folder, &settings.state)?);
-        let learner = register.clone();
-        let (_, revoked_reloads) = follow(vec![path(revocation::FILE)], move |files| {
-            read_local(files[0]).map(|revoked| learner.learn(&revoked))
-        })?;
-        let (policy, policy_updates) = admission::combine(denied, register.revoked.subscribe());
-        let desk = Arc::new(Desk {
-            folder: settings.folder.clone(),
-            register: register.clone(),
-            policy: policy.clone(),
-            meters: desk::Meters::default(),
-        });
-        let gateway = Gateway::new(policy, settings.ping_interval, desk.clone());
-        let mut tasks = vec![tls_reloads, denied_reloads, revoked_reloads, policy_updates];
-        tasks.push(Task::spawn(async move { register.follow().await }));
-        tasks.push(Task::spawn(warn_of_expiry(settings.folder.clone())));
-        for forward in settings.forwards {
-            let listener =
-                listen(forward.listen, format!("{}/{}", forward.device, forward.target)).await?;
-            tasks.push(Task::spawn(lead(listener, gateway.clone(), forward)));
+        let (mut tasks, mut health) = (Vec::new(), Health { gate: None, lookout: None });
+        let web = settings
+            .web
+            .map(|web| Guard::new(web.listen, web.token.as_ref()).map(|guard| (web, guard)))
+            .transpose()?;
+        // The gateway comes last, since its line in the log says that all listeners are there.
+        let health_listener = match settings.health {
+            Some(address) => Some(listen(address, "health endpoint").await?),
+            None => None,
+        };
+        let web = match web {
+            Some((web, guard)) => {
+                Some((listen(web.listen, "web page and discovery").await?, web, guard))
+            }
+            None => None,
+        };
+        if let Some(gate) = settings.gate {
+            health.gate = Some(Gate::start(gate, &mut tasks).await?);
         }
-        if let Some(address) = settings.health {
-            let (listener, gateway) = (listen(address, "health endpoint").await?, gateway.clone());
+        let gateway = health.gate.as_ref().map(|gate| gate.gateway.clone());
+        if let Some((listener, WebSettings { target, service_host, .. }, guard)) = web {
+            let target = health.gate.as_ref().and_then(Gate::target).cloned().map_or(target, Ok)?;
+            let inlets =
+                gateway.clone().map(|gateway| Inlets::new(gateway, service_host)).transpose();
+            let (lookout, following) = Lookout::start(
+                target,
+                inlets.with_context(|| format!("can't listen on {service_host}"))?,
+            );
+            health.lookout = Some(lookout.clone());
+            let health = health.clone();
+            let serving = Web { lookout, guard, health: Box::new(move |path| health.answer(path)) }
+                .serve(listener);
+            tasks.extend(
+                following.into_iter().chain([Task::spawn(async { match serving.await {} })]),
+            );
+        }
+        if let Some(listener) = health_listener {
             tasks.push(Task::spawn(async move {
-                match http::serve(listener, move |path| health(&gateway, &desk, path)).await {}
+                match http::serve(listener, move |path| health.answer(path)).await {}
             }));
         }
-        let listener = listen(settings.gateway, "gateway").await?;
-        let serving = gateway.clone().serve(listener, tls);
-        tasks.push(Task::spawn(async { match serving.await {} }));
         Ok(Self { gateway, _tasks: tasks })
     }
 
     /// Gives the visitors a moment to finish.
     pub async fn stop(self) {
-        let deadline = Instant::now() + DRAIN;
-        while self.gateway.open_streams() > 0 && Instant::now() < deadline {
+        let (Some(gateway), deadline) = (self.gateway.clone(), Instant::now() + DRAIN) else {
+            return;
+        };
+        while gateway.open_streams() > 0 && Instant::now() < deadline {
             sleep(Duration::from_millis(50)).await;
         }
-        let gateway = self.gateway.clone();
         drop(self);
         // Those that were cut off write their audit lines as their tasks end.
         while gateway.open_streams() > 0 && Instant::now() < deadline + DRAIN {
             sleep(Duration::from_millis(10)).await;
         }
     }
-}
-
-/// What `read` makes of some files, kept current. A bad edit is reported, and the old value stays.
-fn follow<T: Send + Sync + 'static>(
-    files: Vec<PathBuf>,
-    mut read: impl FnMut(&[&Path]) -> Result<T> + Send + 'static,
-) -> Result<(watch::Receiver<T>, Task)> {
-    let mut stamp = Stamp::of(&files);
-    let (sender, receiver) =
-        watch::channel(read(&files.iter().map(PathBuf::as_path).collect::<Vec<_>>())?);
-    let reloads = Task::spawn(async move {
-        let files: Vec<&Path> = files.iter().map(PathBuf::as_path).collect();
-        loop {
-            stamp.outdated(&files).await;
-            sleep(SETTLE).await;
-            stamp = Stamp::of(&files);
-            match read(&files) {
-                Ok(value) => {
-                    sender.send_replace(value);
-                    tracing::info!("applied {}", files[0].display());
-                }
-                Err(error) => tracing::warn!("keeping the old settings: {error}"),
-            }
-        }
-    });
-    Ok((receiver, reloads))
 }
 
 async fn lead(listener: TcpListener, gateway: Arc<Gateway>, forward: Forward) {
@@ -170,60 +151,38 @@ async fn lead(listener: TcpListener, gateway: Arc<Gateway>, forward: Forward) {
     }
 }
 
-fn expiries(folder: &Path) -> Expiries {
-    let mut ends = Expiries::default();
-    ends.set("ca", expiry::of_authorities(&folder.join(CA)));
-    for (name, file) in [
-        ("gateway", GATEWAY),
-        ("nats-server", server::IDENTITY),
-        ("nats-cluster", server::CLUSTER_IDENTITY),
-        ("operator", OPERATOR),
-    ] {
-        ends.set(name, expiry::of_chain(&folder.join(file)));
-    }
-    ends
+#[derive(Clone)]
+struct Health {
+    gate: Option<Gate>,
+    lookout: Option<Arc<Lookout>>,
 }
 
-fn expiry_warning(folder: &Path) -> Option<String> {
-    let warning = expiries(folder).warning(SystemTime::now())?;
-    Some(format!("{}: {warning}", Code::CertificateExpiring.as_str()))
-}
-
-async fn warn_of_expiry(folder: PathBuf) {
-    loop {
-        expiry_warning(&folder).iter().for_each(|warning| tracing::warn!("{warning}"));
-        sleep(Duration::from_hours(24)).await;
-    }
-}
-
-fn health(gateway: &Gateway, desk: &Desk, path: &str) -> http::Response {
-    let is_connected = desk.register.target.as_ref().map(|_| desk.register.bucket().is_some());
-    match path {
-        "/healthz" => http::text(StatusCode::OK, "ok\n"),
-        // Tunnels work without NATS, so that is only a warning.
-        "/readyz" => {
-            let cut_off = (is_connected == Some(false))
-                .then(|| format!("{}: no device can enrol", Code::NatsUnreachable.as_str()));
-            let warnings = cut_off.into_iter().chain(expiry_warning(&desk.folder));
-            http::text(
-                StatusCode::OK,
-                warnings.fold("ok\n".to_owned(), |page, line| format!("{page}warning {line}\n")),
-            )
-        }
-        "/metrics" => {
-            let mut registry = Registry::with_prefix("fleet_hub");
-            gateway.register_metrics(&mut registry);
-            desk.register_metrics(&mut registry);
-            expiries(&desk.folder).register(&mut registry);
-            if let Some(up) = is_connected {
-                registry.register(
-                    "nats_connected",
-                    "Whether the NATS connection is up",
-                    ConstGauge::new(i64::from(up)),
-                );
+impl Health {
+    fn answer(&self, path: &str) -> http::Response {
+        match path {
+            "/healthz" => http::text(StatusCode::OK, "ok\n"),
+            "/readyz" => {
+                let unread = self.lookout.as_ref().and_then(|lookout| lookout.read(|_| ()).err());
+                // A gateway is of use before that, and may be the way to NATS.
+                if let Some(cause) = unread.as_ref().filter(|_| self.gate.is_none()) {
+                    return http::text(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"));
+                }
+                let warnings = self.gate.iter().flat_map(Gate::warnings).chain(unread);
+                http::text(
+                    StatusCode::OK,
+                    warnings
+                        .fold("ok\n".to_owned(), |page, line| format!("{page}warning {line}\n")),
+                )
             }
-            http::metrics(&registry)
+            "/metrics" => {
+                let mut registry = Registry::with_prefix("fleet_hub");
+                self.gate.iter().for_each(|gate| gate.register_metrics(&mut registry));
+                self.lookout
+                    .iter()
+                    .for_each(|lookout| web::prometheus::register(lookout, &mut registry));
+                http::metrics(&registry)
+            }
+            _ => http::text(StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics\n"),
         }
-        _ => http::text(StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics\n"),
     }
 }

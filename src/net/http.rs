@@ -68,6 +68,10 @@ impl fmt::Display for ListenAddr {
 }
 
 impl ListenAddr {
+    pub fn is_loopback(self) -> bool {
+        self.host.is_some_and(|host| host.is_loopback())
+    }
+
     pub async fn bind(self) -> io::Result<TcpListener> {
         if let Some(host) = self.host {
             return TcpListener::bind((host, self.port)).await;
@@ -85,7 +89,11 @@ impl ListenAddr {
 /// A listener whose connections send small writes at once, and notice a peer that has vanished.
 #[cfg(feature = "operator")]
 pub async fn listen_for_visitors(address: ListenAddr) -> io::Result<TcpListener> {
-    let listener = address.bind().await?;
+    tune_for_visitors(address.bind().await?)
+}
+
+#[cfg(feature = "operator")]
+pub fn tune_for_visitors(listener: TcpListener) -> io::Result<TcpListener> {
     // Accepted sockets inherit these, which saves each some system calls.
     let options = socket2::SockRef::from(&listener);
     options.set_tcp_nodelay(true)?;

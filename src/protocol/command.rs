@@ -45,9 +45,11 @@ pub enum Request {
 pub struct Feed {
     /// Bytes of output so far.
     pub read: u64,
-    /// With its number, from 0.
+    /// Inputs before this feed, so that a lost one is noticed.
     #[serde(skip_serializing_if = "is_default")]
-    pub input: Option<(u64, Input)>,
+    pub given: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub input: Option<Input>,
     #[serde(skip_serializing_if = "is_default")]
     pub cancel: bool,
 }

@@ -2,7 +2,7 @@
 
 use super::condition::Condition;
 use super::labels::Labels;
-use super::names::DeviceId;
+use super::names::{DeviceId, HostName};
 use super::record::Cordon;
 use super::upgrade::UpgradeStatus;
 use super::workload::WorkloadStatus;
@@ -26,6 +26,8 @@ pub struct DeviceInfo {
     pub inventory: Inventory,
     #[serde(default)]
     pub usage: Usage,
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub advertise_address: Option<HostName>,
     #[serde(default)]
     pub allow: Vec<String>,
     /// The device runs no containers, whatever selects it.

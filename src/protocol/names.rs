@@ -60,6 +60,14 @@ checked_name!(
     TargetName,
     |given: &str| given.splitn(2, '.').try_for_each(|part| check("target name", part))
 );
+checked_name!(
+    /// A DNS name or an IP address, and nothing more that a URL could hold.
+    HostName,
+    |given: &str| match given.parse::<std::net::IpAddr>().is_ok() || is_host_name(given) {
+        true => Ok(()),
+        false => Err(format!("{} is not a host name or an IP address; give no scheme and no port", text::quote(given))),
+    }
+);
 checked_name!(SecretName, |given| check("secret name", given));
 checked_name!(VariableName, |given| check("variable name", given));
 checked_name!(DeviceId, |given| check("device id", given));
@@ -82,6 +90,10 @@ pub(super) fn is_word(given: &str, inner: &str) -> bool {
         && given.starts_with(plain)
         && given.ends_with(plain)
         && given.chars().all(|c| plain(c) || inner.contains(c))
+}
+
+pub(super) fn is_host_name(name: &str) -> bool {
+    name.len() <= 253 && name.split('.').all(|label| is_word(label, "-_"))
 }
 
 fn check(what: &str, given: &str) -> Result<(), String> {

@@ -141,6 +141,11 @@ impl DeviceRecord {
             .collect()
     }
 
+    pub fn cordoned_at(&self) -> u64 {
+        let generation = |setting: Setting| self.changed.get(&setting.key()).copied().unwrap_or(0);
+        generation(Setting::Drained(true)).max(generation(Setting::Paused(true)))
+    }
+
     /// The labels that selectors see on a device whose own are `labels`.
     pub fn relabel(&self, mut labels: Labels) -> Labels {
         for (key, value) in self.labels.iter().filter(|(key, _)| *key != DEVICE_ID) {

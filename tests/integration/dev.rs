@@ -23,6 +23,19 @@ fn the_demo_fleet_follows_its_own_suggestions_and_leaves_nothing_behind() {
         assert_has(&shown, expected);
     }
 
+    let page = printed
+        .split_once("See it at http://127.0.0.1:")
+        .unwrap()
+        .1
+        .split('/')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    wait_until("the page's data", || {
+        get_with(page, "/v1/service/web", &[]).is_some_and(|(_, all)| all.contains("demo-1"))
+    });
+
     let children =
         std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", dev.pid())).unwrap();
     assert_eq!(children.split_whitespace().count(), 6);

@@ -33,6 +33,11 @@ fn scaling_leaves_the_other_copies_running_and_a_clash_of_ports_is_refused_at_on
     .ok();
     rig.ctl(&["scale", "fixed", "--replicas", "2"]).fails(1, "replicas can't share the host port");
     rig.ctl(&["autoscale", "fixed", "--max", "2"]).fails(1, "replicas can't share the host port");
+    rig.ctl(&["patch", "shop/web", "-p", r#"{"command":["false"]}"#, "--wait"])
+        .fails(1, "rolled-back");
+    rig.ctl(&["scale", "shop/web", "--replicas", "2"])
+        .fails(1, "was rolled back on 2 of the devices");
+    rig.ctl(&["rollout", "undo", "shop", "--wait"]).ok();
     rig.ctl(&["rollout", "restart", "shop", "--waves", "1", "--timeout", "0s"])
         .fails(1, "waits in wave");
     rig.ctl(&["scale", "shop/web", "--replicas", "2"]).fails(1, "a rollout of shop is running");

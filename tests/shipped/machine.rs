@@ -89,10 +89,10 @@ impl Machine {
     pub fn finish_reboot(&mut self) {
         let (mut nspawn, first) = self.booted.take().unwrap();
         wait_until("the shutdown", || !Path::new(&format!("/proc/{first}")).exists());
-        nspawn.wait_log("is being rebooted");
-        // Outside a unit of its own, nspawn leaves the restart to whoever ran it.
-        if nspawn.is_running() {
-            nspawn.end(Signal::TERM);
+        // With --keep-unit, nspawn leaves the restart to whoever ran it.
+        match Path::new("/run/systemd/system").exists() {
+            true => drop(nspawn.end(Signal::TERM)),
+            false => assert_eq!(nspawn.wait().code, Some(133)),
         }
         self.boot();
     }

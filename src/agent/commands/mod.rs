@@ -185,6 +185,8 @@ impl<R: Runtime> Commands<R> {
                 {
                     open.feed(feed);
                 }
+                // Its turn to take that, before a burst fills its queue.
+                tokio::task::yield_now().await;
                 Ok(None)
             }
             _ => Err("is damaged, or needs a newer agent".into()),

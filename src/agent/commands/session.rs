@@ -159,14 +159,15 @@ impl Pump {
         self.frame.end = loop {
             tokio::select! {
                 feed = feeds.recv() => {
-                    let Feed { read, input, .. } = feed.filter(|feed| !feed.cancel)?;
+                    let Feed { read, given, input, .. } = feed.filter(|feed| !feed.cancel)?;
                     heard_at = Instant::now();
                     self.window.acknowledge(read, heard_at);
                     let due = self.frame.taken + waiting.len() as u64;
                     match input {
-                        Some((number, _)) if number < due => {}
-                        Some((number, input)) if number == due && (waiting.len() as u64) < MAX_UNTAKEN_INPUTS => waiting.push_back(input),
-                        Some(_) => break Some(End::Error("some of the input was lost on the way".into())),
+                        _ if given < due => {}
+                        _ if given > due => break Some(End::Error("some of the input was lost on the way".into())),
+                        Some(input) if (waiting.len() as u64) < MAX_UNTAKEN_INPUTS => waiting.push_back(input),
+                        Some(_) => break Some(End::Error("it was sent more input than it had asked for".into())),
                         None if heard_at - self.sent_at > ALIVE => self.send().await?,
                         None => {}
                     }

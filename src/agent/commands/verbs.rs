@@ -16,6 +16,9 @@ use tokio::time::Instant;
 /// Between the two readings that tell a pod's CPU use.
 const SAMPLE: Duration = Duration::from_secs(1);
 
+/// On top of its stop timeout.
+const DELETION: Duration = Duration::from_mins(2);
+
 pub struct Verbs<R> {
     pub config: LiveConfig,
     pub status: Status,
@@ -47,9 +50,13 @@ impl<R: Runtime> Verbs<R> {
             Command::Exec(pods, exec) => return self.exec(&pods, &exec, who, input, &sink).await,
             Command::Recreate(pods) => {
                 for one in self.find(&pods).await? {
-                    self.workloads()?
-                        .recreate(&one.id)
+                    let deleting = tokio::time::timeout(
+                        one.stop_timeout + DELETION,
+                        self.workloads()?.recreate(&one.id),
+                    );
+                    deleting
                         .await
+                        .unwrap_or(Err("podman has not removed it yet"))
                         .map_err(|cause| format!("{} stays: {cause}", pod(&one)))?;
                     self.status.workload_event(
                         &pods.deployment,

@@ -81,7 +81,7 @@ impl Shelf {
     pub fn share(&mut self, known: &Known, config: &Config) -> Share {
         let mut share = Share::default();
         let Some(record) = &known.record else { return share };
-        share.orders.cordon = Some(record.cordon);
+        share.orders.cordon = Some((record.cordoned_at(), record.cordon));
         if record.cordon.paused {
             return share;
         }

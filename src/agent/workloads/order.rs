@@ -13,8 +13,8 @@ use std::sync::Arc;
 pub struct Orders {
     /// A deployment without an order stays as it is. A paused device has none.
     pub each: BTreeMap<DeploymentName, Order>,
-    /// None until the device's record is known.
-    pub cordon: Option<Cordon>,
+    /// With its generation. None until the device's record is known.
+    pub cordon: Option<(u64, Cordon)>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

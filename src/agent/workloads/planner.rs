@@ -76,13 +76,11 @@ pub fn plan(
     due.into_iter().find(|actions| !actions.is_empty()).unwrap_or_default()
 }
 
-/// Stops all that is up, dependents first, and removes nothing.
+/// Stops all that runs, dependents first, and removes nothing. One that won't stop holds up no other.
 pub fn drain(found: &[Found], standing: &dyn Fn(&InstanceId) -> Standing) -> Vec<Action> {
-    let mut actions =
-        Scene { run: &[], stage: &[], found, obsolete: found.iter().collect(), standing }
-            .stop_obsolete();
-    actions.retain(|action| matches!(action, Action::Stop(_)) && !standing(action.id()).resting);
-    actions
+    let due = || found.iter().filter(|one| one.life == Life::Running && !standing(&one.id).resting);
+    let deepest = due().map(|one| one.depth).max();
+    due().filter(|one| Some(one.depth) == deepest).cloned().map(Action::Stop).collect()
 }
 
 struct Scene<'a> {

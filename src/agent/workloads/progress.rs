@@ -56,6 +56,8 @@ pub struct Progress {
     #[serde(skip_serializing_if = "is_default")]
     pub cordon: Cordon,
     #[serde(skip_serializing_if = "is_default")]
+    pub cordoned_at: u64,
+    #[serde(skip_serializing_if = "is_default")]
     pub scales: Scales,
     pub releases: Vec<Arc<Release>>,
 }

@@ -101,6 +101,14 @@ impl<R: Runtime> Worker<R> {
     pub async fn run(mut self, stir: Arc<Notify>) {
         loop {
             self.take_instructions();
+            for (id, tell) in self.deleting.extract_if(.., |(id, _)| !self.workload.is_deleting(id))
+            {
+                let _ = tell.send(if self.workload.has(&id) {
+                    Err("it could not be removed; see `fleetctl describe pod`")
+                } else {
+                    Ok(())
+                });
+            }
             let step = self.workload.step(Instant::now());
             self.report();
             self.keep_jobs();
@@ -135,7 +143,10 @@ impl<R: Runtime> Worker<R> {
         let config = self.config.borrow_and_update();
         self.workload.set_allow(&config.allow);
         let orders = self.orders.borrow_and_update();
-        orders.cordon.into_iter().for_each(|cordon| self.workload.set_cordon(cordon));
+        orders
+            .cordon
+            .into_iter()
+            .for_each(|(generation, cordon)| self.workload.set_cordon(generation, cordon));
         if let Some(order) =
             orders.each.get(&self.name).filter(|order| Some(*order) != self.order.as_ref())
         {
@@ -192,10 +203,6 @@ impl<R: Runtime> Worker<R> {
             self.workload.saved = if saved { Saved::Yes } else { Saved::Failed };
         }
         for (action, outcome) in actions.iter().zip(outcomes) {
-            if matches!(action, Action::Remove(_)) && outcome.is_ok() {
-                // Dropping the sender says so.
-                self.deleting.retain(|(id, _)| id != action.id());
-            }
             self.workload.acted(action, outcome, Instant::now());
         }
         if !actions.is_empty() && self.workload.is_cut_off() {

@@ -252,6 +252,9 @@ async fn change(target: &Target, name: &DeploymentName, edit: Edit, args: &Args)
         "that would remove {name} from {} devices, which needs `act --yes`",
         preview.lose.len()
     );
+    if let Some(hazard) = edit.hazard(&census, name).filter(|_| !args.yes) {
+        bail!("{hazard} It needs `act --yes`");
+    }
     deploy::apply(&mut census, std::slice::from_ref(&preview), &manner, &edit.cause()).await?;
     drive::quietly(&mut census, name, args.timeout).await?;
     Ok(

@@ -21,7 +21,7 @@ pub struct Args {
     /// The longest that one action waits, for a `wait`, a drain or a rollout
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = text::duration)]
     timeout: Duration,
-    /// Let a patch of a selector remove a deployment from devices
+    /// Go ahead with what the verbs would ask about first
     #[arg(short, long)]
     yes: bool,
 }

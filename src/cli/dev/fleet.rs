@@ -21,7 +21,7 @@ use tokio::time::sleep;
 
 const POLL: Duration = Duration::from_millis(20);
 
-fn free_address() -> Result<HostPort> {
+pub fn free_address() -> Result<HostPort> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
     Ok(HostPort { host: Ipv4Addr::LOCALHOST.to_string(), port })
 }
@@ -29,6 +29,7 @@ fn free_address() -> Result<HostPort> {
 pub async fn start_servers(
     fleet: &FleetName,
     keys: &Path,
+    page: &HostPort,
     processes: &mut Processes,
 ) -> Result<Saved> {
     let (hub, nats) = (free_address()?, free_address()?);
@@ -54,7 +55,15 @@ pub async fn start_servers(
     processes.start(
         "hub",
         "fleetctl",
-        &["serve", "--gateway", &hub.to_string(), "--dir", &keys.to_string_lossy()],
+        &[
+            "serve",
+            "--gateway",
+            &hub.to_string(),
+            "--http",
+            &page.to_string(),
+            "--dir",
+            &keys.to_string_lossy(),
+        ],
     )?;
     while hub.connect().await.is_err() {
         processes.check()?;
@@ -76,7 +85,7 @@ pub async fn start_agent(
     let (site, tier) = places[usize::from(number - 1) % places.len()];
     let wishes = Wishes {
         labels: [("site".into(), site.into()), ("tier".into(), tier.into())].into(),
-        allow: vec![Permission::TunnelServices],
+        allow: vec![Permission::TunnelServices, Permission::Exec],
         // Its own health endpoint is a target that every machine can offer.
         targets: [("health".parse().map_err(Error::msg)?, health.clone())].into(),
         ..Wishes::default()
@@ -85,6 +94,7 @@ pub async fn start_agent(
     more.section("agent");
     more.text("heartbeat_interval", "5s");
     more.text("state_dir", "state");
+    more.text("advertise_address", Ipv4Addr::LOCALHOST);
     more.boolean("runtime_enabled", socket.is_some());
     more.section("health");
     more.text("listen", health);

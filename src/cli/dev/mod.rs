@@ -10,6 +10,7 @@ use super::output::{self, Format};
 use crate::control::bucket::Bucket;
 use crate::control::context::{Contexts, HOME_VARIABLE};
 use crate::control::watch::FleetWatch;
+use crate::net::address::HostPort;
 use crate::protocol::names::FleetName;
 use crate::sys::random;
 use crate::sys::signals::Signals;
@@ -39,7 +40,13 @@ pub async fn run(args: Args) -> Result<()> {
     let mut processes = Processes::new(folder.path());
     let fleet: FleetName = format!("demo-{}", random::token::<2>()?).parse().map_err(Error::msg)?;
     let podman = Podman::new(folder.path(), fleet.as_str());
-    let demo = Demo { devices: args.devices, fleet, folder: folder.path(), podman: &podman };
+    let demo = Demo {
+        devices: args.devices,
+        fleet,
+        folder: folder.path(),
+        podman: &podman,
+        page: fleet::free_address()?,
+    };
     let outcome = tokio::select! {
         // Ctrl-C reaches the children too, and their ending then is no failure.
         biased;
@@ -57,6 +64,7 @@ struct Demo<'a> {
     fleet: FleetName,
     folder: &'a Path,
     podman: &'a Podman,
+    page: HostPort,
 }
 
 impl Demo<'_> {
@@ -67,14 +75,15 @@ impl Demo<'_> {
         watch.view.devices().for_each(|device| table.row(devices::row(device, watch.now())));
         drop(watch);
         table.print()?;
-        output::print(next_steps(self.folder, port)?)?;
+        output::print(next_steps(self.folder, &self.page, port)?)?;
         Err(processes.server_failure().await)
     }
 
     /// Gives the fleet, and the sample deployment's port if that runs.
     async fn start(&self, processes: &mut Processes) -> Result<(FleetWatch, Option<u16>)> {
         let context =
-            fleet::start_servers(&self.fleet, &self.folder.join("keys"), processes).await?;
+            fleet::start_servers(&self.fleet, &self.folder.join("keys"), &self.page, processes)
+                .await?;
         let (target, bucket) = (context.target.clone(), Bucket::open(&context.target).await?);
         Contexts::at(self.folder).save(&"dev".parse().map_err(Error::msg)?, &context)?;
         let socket = self.podman.start(processes).await.map(|()| self.podman.socket());
@@ -108,7 +117,7 @@ impl Demo<'_> {
     }
 }
 
-fn next_steps(folder: &Path, port: Option<u16>) -> Result<String> {
+fn next_steps(folder: &Path, page: &HostPort, port: Option<u16>) -> Result<String> {
     let quoted = |path: &Path| format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"));
     let program = std::env::current_exe()?;
     let programs = quoted(program.parent().unwrap_or(&program));
@@ -116,7 +125,7 @@ fn next_steps(folder: &Path, port: Option<u16>) -> Result<String> {
     let workloads = port.map(sample::next_steps).unwrap_or_default();
     Ok(format!(
         "
-The fleet is up. In another terminal:
+The fleet is up. See it at http://{page}/ and, in another terminal:
 
   export {HOME_VARIABLE}={home} PATH={programs}:\"$PATH\"
   fleetctl get devices -l site=paris -o wide

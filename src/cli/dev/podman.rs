@@ -80,7 +80,7 @@ impl Podman {
         fs::create_dir_all(&self.folder)?;
         let mut image = tar::Builder::new(File::create(self.folder.join("image.tar"))?);
         let busybox = find("busybox").context("busybox-static is not installed")?;
-        for name in ["bin/busybox", "bin/sh", "bin/httpd"] {
+        for name in ["bin/busybox", "bin/sh", "bin/httpd", "bin/cat"] {
             image.append_path_with_name(&busybox, name)?;
         }
         image.into_inner()?;

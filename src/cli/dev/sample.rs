@@ -24,6 +24,9 @@ health = {{ http = "/", port = 80 }}
 tunnel = {{ http = 80 }}
 stop_timeout = 0
 files."/www/index.html" = {{ text = "Hello from ${{device.id}} in ${{label.site}}\n", template = true }}
+
+[services.web]
+tags = ["traefik.http.routers.web.rule=Host(`web.localhost`)"]
 "#
     )
 }
@@ -56,6 +59,7 @@ pub fn next_steps(port: u16) -> String {
     format!(
         "  curl http://127.0.0.1:{port}
   fleetctl get pods
+  fleetctl exec demo-1 web -- cat /www/index.html
   fleetctl port-forward demo-1 8080:web.http
   fleetctl apply -f \"${HOME_VARIABLE}/broken.toml\" --wait || fleetctl describe deployment web
 "

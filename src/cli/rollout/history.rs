@@ -7,7 +7,6 @@ use crate::control::census::Census;
 use crate::control::history::{self, Outcome, Revision};
 use crate::control::rollout::Subject;
 use crate::control::{Target, deploy, manifest};
-use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::Entry;
 use crate::sys::clock;
 use anyhow::{Context, Result};
@@ -29,19 +28,6 @@ pub struct Args {
 /// A generation is the time of its writing, by that operator's clock.
 fn time(generation: u64) -> String {
     clock::rfc3339(UNIX_EPOCH + Duration::from_millis(generation))
-}
-
-/// Why the latest rollout was halted, if it was and nothing has been applied since.
-pub async fn last_halt(census: &Census, name: &DeploymentName) -> Result<Option<String>> {
-    let since = census.plan.entry(name).map_or(u64::MAX, Entry::since);
-    Ok(match history::read(&census.bucket, name).await?.revisions.pop() {
-        Some(Revision { entry, outcome: Outcome::Halted(reason), .. })
-            if entry.since() >= since =>
-        {
-            Some(reason)
-        }
-        _ => None,
-    })
 }
 
 /// One word, and any reason.

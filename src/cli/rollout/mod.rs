@@ -211,7 +211,7 @@ async fn go_back(
             "to go back further, see `fleetctl rollout history {name}` and pass --to-revision"
         );
         ensure!(
-            history::last_halt(census, name).await?.is_none(),
+            history.last_halt(current).is_none(),
             "the last rollout of {name} was halted, and so is undone already; {further}"
         );
         ensure!(
@@ -259,7 +259,10 @@ async fn status(
     format: Format,
 ) -> Result<()> {
     let halt = match &subject {
-        Subject::Deployment(name) => history::last_halt(census, name).await?,
+        Subject::Deployment(name) => {
+            let history = revisions::read(&census.bucket, name).await?;
+            census.plan.entry(name).and_then(|entry| history.last_halt(entry)).map(String::from)
+        }
         Subject::Agent => census.upgrades.orders.last().and_then(|order| order.halted.clone()),
     };
     if format == Format::Json {

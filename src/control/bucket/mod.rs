@@ -223,6 +223,26 @@ impl Bucket {
 
     /// The keys that match `wildcard`, in order.
     pub async fn keys(&self, wildcard: &str) -> Result<Vec<String>, Error> {
+        self.subjects(&keys::stream(&self.fleet), &keys::subject(&self.fleet, ""), wildcard).await
+    }
+
+    /// The ids that the server has heartbeats of, in order.
+    pub async fn reporters(&self) -> Result<Vec<String>, Error> {
+        self.subjects(
+            &Report::Info.stream(&self.fleet),
+            &Report::Info.subject(&self.fleet, ""),
+            "*",
+        )
+        .await
+    }
+
+    /// What follows `prefix` in each of a stream's subjects.
+    async fn subjects(
+        &self,
+        stream: &str,
+        prefix: &str,
+        wildcard: &str,
+    ) -> Result<Vec<String>, Error> {
         #[derive(Deserialize)]
         struct Page {
             #[serde(default)]
@@ -234,15 +254,17 @@ impl Bucket {
             #[serde(default)]
             subjects: BTreeMap<String, IgnoredAny>,
         }
-        let (prefix, mut found) = (keys::subject(&self.fleet, ""), Vec::new());
+        let mut found = Vec::new();
         loop {
             let wanted =
                 json!({ "subjects_filter": format!("{prefix}{wildcard}"), "offset": found.len() });
-            let Page { total, state } = match self.call("STREAM.INFO", wanted).await {
+            let (subject, request) =
+                jetstream::prepare(self.api, &format!("STREAM.INFO.{stream}"), &wanted);
+            let Page { total, state } = match self.send(subject, request).await {
                 Err(error) if error.is_api(STREAM_NOT_FOUND) => return Ok(found),
                 page => page?,
             };
-            found.extend(state.subjects.keys().map(|subject| subject.replacen(&prefix, "", 1)));
+            found.extend(state.subjects.keys().map(|subject| subject.replacen(prefix, "", 1)));
             if state.subjects.is_empty() || found.len() >= total {
                 return Ok(found);
             }

@@ -6,6 +6,7 @@ mod fields;
 mod json;
 mod native;
 mod render;
+mod services;
 #[cfg(test)]
 mod tests;
 

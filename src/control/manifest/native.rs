@@ -1,7 +1,7 @@
 //! Manifests in TOML.
 
 use super::fields::{self, RESTARTS, each, flag, named, named_or_listed, string};
-use super::{Draft, Manifest, Options};
+use super::{Draft, Manifest, Options, services};
 use crate::config::document::{Field, Node, Problems, Reader, Table};
 use crate::protocol::names::ContainerName;
 use crate::protocol::spec::{
@@ -9,10 +9,10 @@ use crate::protocol::spec::{
 };
 use std::path::Path;
 
-const KEYS: &[&str] = &["name", "selector", "probation", "containers", "networks", "rollout"];
+const KEYS: &[&str] =
+    &["name", "selector", "probation", "containers", "networks", "services", "rollout"];
 /// What Compose and Kubernetes call some keys.
-const OTHER_NAMES: [(&str, &str); 11] = [
-    ("services", "containers"),
+const OTHER_NAMES: [(&str, &str); 10] = [
     ("environment", "env"),
     ("healthcheck", "health"),
     ("args", "command"),
@@ -45,6 +45,7 @@ pub fn read(document: Node, folder: &Path, options: &Options) -> Result<Manifest
         draft.spec.containers =
             named(&field, |name, value| Some(container(&mut draft, name, value, &checked)));
     }
+    table.get("services").iter().for_each(|field| services::read(field, &mut draft.spec));
     let sound = reader.is_sound();
     draft.policy = table.get("rollout").map(|field| fields::policy(&field)).unwrap_or_default();
     draft.name = options

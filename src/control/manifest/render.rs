@@ -1,7 +1,7 @@
 //! A deployment as a manifest that reads back the same.
 
 use crate::control::deploy::Deployment;
-use crate::protocol::spec::Container;
+use crate::protocol::spec::{Container, Service};
 use serde_json::Value;
 use std::fmt::Write;
 use toml_writer::{ToTomlKey, ToTomlValue};
@@ -24,6 +24,10 @@ pub fn render(Deployment { name, selector, spec, policy }: &Deployment) -> Strin
     }
     for (name, network) in entries(&spec["networks"]) {
         section(&mut out, &format!("networks.{}", name.to_toml_key()), entries(network));
+    }
+    for (name, service) in entries(&spec["services"]) {
+        let known = Service::KEYS.iter().filter_map(|key| Some((*key, service.get(key)?)));
+        section(&mut out, &format!("services.{}", name.to_toml_key()), known.collect());
     }
     out
 }

@@ -8,7 +8,7 @@ use crate::control::census::Census;
 use crate::control::outlook::{Outlook, Phase};
 use crate::control::view::Liveness;
 use crate::control::{Error, deploy};
-use crate::net::backoff::REDIAL;
+use crate::net::backoff::RETURN_TIME;
 use crate::protocol::names::DeviceId;
 use crate::protocol::rollout::{Course, State, Wave};
 use crate::sys::text;
@@ -112,8 +112,19 @@ impl Follower {
             .policy
             .deadline
             .map_or(probation.unwrap_or_default() + DEFAULT_DEADLINE, |span| span.0);
+        let is_driven =
+            drives || (course.is_under_way() && lease::is_held(census, course.id).await?);
+        Ok(Some(Self { drives, ..Self::onlooker(census, subject, course, is_driven, deadline) }))
+    }
+
+    fn onlooker(
+        census: &Census,
+        subject: &Subject,
+        course: &Course,
+        is_driven: bool,
+        deadline: Duration,
+    ) -> Self {
         let (id, state, max_failures) = (course.id, course.state, course.policy.max_failures);
-        let is_driven = drives || (course.is_under_way() && lease::is_held(census, id).await?);
         let report = Report {
             subject: subject.clone(),
             id,
@@ -125,7 +136,7 @@ impl Follower {
             ending: None,
         };
         let mut follower = Self {
-            drives,
+            drives: false,
             judge: Judge::default(),
             reached: BTreeSet::new(),
             deadline,
@@ -133,7 +144,15 @@ impl Follower {
             report,
         };
         follower.look(census, SystemTime::UNIX_EPOCH);
-        Ok(Some(follower))
+        follower
+    }
+
+    /// How the subject's course stands in the census. Without a past, it holds no slowness against a device.
+    pub fn glance(census: &Census, subject: &Subject, is_driven: bool) -> Option<Report> {
+        Some(
+            Self::onlooker(census, subject, subject.course(census)?, is_driven, Duration::MAX)
+                .report,
+        )
     }
 
     /// Brings the report up to date, and gives the step that it calls for.
@@ -282,8 +301,7 @@ pub async fn follow<E: From<Error>>(
         if !show(followers, outage)? || followers.iter().all(|one| one.report.ending.is_some()) {
             return Ok(());
         } else if outage.is_some() {
-            // Devices take this long to try a server again.
-            heard_since = census.watch.now() + REDIAL.cap + REDIAL.cap / 2;
+            heard_since = census.watch.now() + RETURN_TIME;
         }
         census.watch.follow_for(LOOK_EVERY, |update| update.note_loss(&mut feed_lost)).await;
     }

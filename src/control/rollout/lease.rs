@@ -4,7 +4,7 @@ use crate::control::Error;
 use crate::control::bucket::Bucket;
 use crate::control::census::Census;
 use crate::protocol::keys::Key;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 pub(super) const RENEW_EVERY: Duration = Duration::from_secs(3);
 const LASTS: Duration = Duration::from_secs(10);
@@ -17,10 +17,11 @@ pub async fn end(bucket: &Bucket, id: u64) -> Result<(), Error> {
     bucket.remove(&Key::Driver(id)).await
 }
 
+/// By the server's clock.
+pub async fn ends(bucket: &Bucket, id: u64) -> Result<Option<SystemTime>, Error> {
+    Ok(bucket.read(Key::Driver(id)).await?.map(|lease| lease.time + LASTS))
+}
+
 pub async fn is_held(census: &Census, id: u64) -> Result<bool, Error> {
-    Ok(census
-        .bucket
-        .read(Key::Driver(id))
-        .await?
-        .is_some_and(|lease| lease.time + LASTS > census.watch.now()))
+    Ok(ends(&census.bucket, id).await? > Some(census.watch.now()))
 }

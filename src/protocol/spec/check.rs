@@ -5,7 +5,7 @@ use super::{
     Container, ContainerPath, DEFAULT_NETWORK, Dependency, Health, NetworkMode, Port, Restart,
     Spec, template,
 };
-use crate::protocol::names::{ContainerName, is_word};
+use crate::protocol::names::{ContainerName, is_host_name};
 use crate::sys::text::{self, quote};
 use std::fmt::{self, Display};
 use std::net::IpAddr;
@@ -98,10 +98,6 @@ struct Check<'a> {
     name: &'a ContainerName,
     container: &'a Container,
     flaws: Vec<Flaw>,
-}
-
-fn is_host_name(name: &str) -> bool {
-    name.len() <= 253 && name.split('.').all(|label| is_word(label, "-_"))
 }
 
 impl<'a> Check<'a> {

@@ -72,7 +72,31 @@ sparse!(Spec {
     probation: Option<Span>,
     containers: BTreeMap<ContainerName, Container>,
     networks: BTreeMap<NetworkName, Network>,
+    services: BTreeMap<PortName, Service>,
 });
+
+sparse!(
+    /// A port that the hub lists for proxies. Devices do nothing with it.
+    Service {
+        container: Option<ContainerName>,
+        port: u16,
+        via: Via,
+        tags: Vec<String>,
+        /// Marks the instances of a rollout's candidate.
+        canary: bool,
+        /// Theirs, in place of `tags`.
+        canary_tags: Vec<String>,
+    }
+);
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Via {
+    #[default]
+    Address,
+    /// The container's `tunnel` has the port under the service's name.
+    Tunnel,
+}
 
 impl Stored for Spec {
     /// Half of what a NATS server takes in one message by default.

@@ -39,6 +39,11 @@ impl Port {
             && if ours < theirs { theirs - ours < self.count } else { ours - theirs < other.count }
     }
 
+    /// Whether this publishes the container's TCP `port`, on any port of the device.
+    pub fn publishes(&self, port: u16) -> bool {
+        Self { host: Some(1), ..*self }.host_port_of(port).is_some()
+    }
+
     /// Where the container's TCP `port` is on the device, if this publishes it.
     pub fn host_port_of(&self, port: u16) -> Option<u16> {
         let offset = port.checked_sub(self.container).filter(|offset| *offset < self.count)?;

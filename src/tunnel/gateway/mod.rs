@@ -18,6 +18,7 @@ use crate::net::address::HostPort;
 use crate::net::nats::relay::PROTOCOL as RELAY;
 use crate::net::pem::Pem;
 use crate::net::{http, tls};
+use crate::protocol::names::DeviceId;
 use crate::sys::task::Task;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -132,6 +133,10 @@ impl Gateway {
             backlog,
             meters: Meters::default(),
         })
+    }
+
+    pub fn has_tunnel(&self, device: &DeviceId) -> bool {
+        self.sessions.has(device)
     }
 
     pub fn open_streams(&self) -> usize {

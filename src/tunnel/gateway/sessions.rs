@@ -80,6 +80,10 @@ impl Sessions {
         })
     }
 
+    pub fn has(&self, device: &DeviceId) -> bool {
+        lock(&self.0).contains_key(device)
+    }
+
     pub fn count(&self) -> usize {
         lock(&self.0).len()
     }

@@ -1,6 +1,7 @@
 //! Starts real processes in temporary folders, and polls for what they should do.
 
 mod agent;
+mod browser;
 mod hub;
 mod login;
 mod nats;
@@ -13,9 +14,11 @@ mod rig;
 mod site;
 mod sshd;
 mod terminal;
+mod web;
 mod wire;
 
 pub use agent::*;
+pub use browser::*;
 pub use hub::*;
 pub use login::*;
 pub use nats::*;
@@ -29,6 +32,7 @@ pub use rustix::process::Signal;
 pub use site::*;
 pub use sshd::*;
 pub use terminal::*;
+pub use web::*;
 pub use wire::*;
 
 use std::path::{Path, PathBuf};

@@ -15,18 +15,27 @@ pub const QUICK: &str =
 
 impl Site {
     pub fn start() -> Self {
-        Self::with(vec![free_port()], &[])
+        Self::serving(&[])
+    }
+
+    /// With more flags for the hub.
+    pub fn serving(hub_flags: &[&str]) -> Self {
+        Self::with(vec![free_port()], &[], hub_flags)
     }
 
     /// Three nodes, on ports that follow each other.
     pub fn cluster() -> Self {
-        Self::with(free_ports_for_cluster(), &["--cluster"])
+        Self::with(free_ports_for_cluster(), &["--cluster"], &[])
     }
 
-    fn with(ports: Vec<u16>, flags: &[&str]) -> Self {
+    fn with(ports: Vec<u16>, flags: &[&str], hub_flags: &[&str]) -> Self {
         let port = ports[0].to_string();
-        let hub =
-            Hub::initialised("127.0.0.1", &[], &[], &[&["--nats-port", &port], flags].concat());
+        let hub = Hub::initialised(
+            "127.0.0.1",
+            &[],
+            hub_flags,
+            &[&["--nats-port", &port], flags].concat(),
+        );
         let mut site = Self { hub, servers: ports.iter().map(|_| None).collect(), ports };
         (0..site.ports.len()).for_each(|node| site.start_nats(node));
         wait_until("JetStream", || site.ctl(&["token", "list"]).code == Some(0));

@@ -166,11 +166,7 @@ impl Creation<'_> {
             .reached_ports()
             .into_iter()
             .filter(|_| self.rootless && one.network == NetworkMode::Bridge);
-        let covers = |port: u16| {
-            one.ports
-                .iter()
-                .any(|given| Port { host: Some(1), ..*given }.host_port_of(port).is_some())
-        };
+        let covers = |port: u16| one.ports.iter().any(|given| given.publishes(port));
         let ours = reached.filter(|port| !covers(*port)).map(|container| Port {
             ip: Some(Ipv4Addr::LOCALHOST.into()),
             host: None,

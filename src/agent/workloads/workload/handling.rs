@@ -1,17 +1,20 @@
 //! What changes a workload other than a new version: a cordon, a deleted pod and the autoscaler.
 
 use super::{Job, Workload};
-use crate::agent::runtime::{Instance, InstanceId};
+use crate::agent::runtime::{Instance, InstanceId, Life};
 use crate::agent::workloads::autoscale::Scale;
 use crate::agent::workloads::progress::Wanted;
 use crate::protocol::event::Level;
 use crate::protocol::record::Cordon;
 
 impl Workload {
-    pub fn set_cordon(&mut self, cordon: Cordon) {
-        if std::mem::replace(&mut self.progress.cordon, cordon) == cordon {
+    /// One from an earlier `generation` comes of a record that was lost, and lifts nothing.
+    pub fn set_cordon(&mut self, generation: u64, cordon: Cordon) {
+        if generation < self.progress.cordoned_at || cordon == self.progress.cordon {
             return;
         }
+        self.is_resuming |= self.progress.cordon.drained;
+        (self.progress.cordon, self.progress.cordoned_at) = (cordon, generation);
         if cordon.drained {
             // A job that the drain stops has not finished, whatever its exit code.
             (self.progress.boot, self.same_boot, self.ready_since) = (String::new(), false, None);
@@ -23,6 +26,28 @@ impl Workload {
     /// A removal goes ahead regardless.
     pub(super) fn is_drained(&self) -> bool {
         self.progress.cordon.drained && self.progress.wanted != Wanted::Nothing
+    }
+
+    /// After a drain, a container that is about to be replaced stays down, unless that takes long.
+    pub(super) fn is_passed_over(&self, id: &InstanceId) -> bool {
+        let is_leaving = self.is_resuming
+            && self.incoming().is_some()
+            && self.running.iter().any(|old| old.id == *id)
+            && !self.staged.iter().any(|new| new.id == *id);
+        is_leaving
+            && self.life(id) != Some(Life::Running)
+            && self.fetches.is_empty()
+            && self.obstacle().is_none()
+            && !self.is_deferred()
+            && !self.progress.cordon.paused
+    }
+
+    pub fn is_deleting(&self, id: &InstanceId) -> bool {
+        self.tracks.get(id).is_some_and(|track| track.must_recreate) && !self.is_drained()
+    }
+
+    pub fn has(&self, id: &InstanceId) -> bool {
+        self.life(id).is_some()
     }
 
     /// Has the container removed, and then made anew. That is no crash, and a job runs again.

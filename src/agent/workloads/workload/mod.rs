@@ -130,6 +130,8 @@ pub struct Workload {
     ahead_hold: Option<Hold>,
     timing: Timing,
     window: Window,
+    /// A drain has ended, and nothing has started since.
+    is_resuming: bool,
 
     found: Vec<Found>,
     seen_at: Option<Instant>,
@@ -170,6 +172,7 @@ impl Workload {
             ahead_hold: None,
             timing: Timing::default(),
             window: Window::None,
+            is_resuming: false,
             found: Vec::new(),
             seen_at: None,
             acted: false,
@@ -217,6 +220,7 @@ impl Workload {
                     stamp: order.stamp,
                     wanted: Wanted::Nothing,
                     cordon: self.progress.cordon,
+                    cordoned_at: self.progress.cordoned_at,
                     ..Progress::default()
                 };
                 self.changed();
@@ -427,7 +431,10 @@ impl Workload {
             self.is_future(track.rests_until) && (!track.must_restart || track.is_obstructed());
         Standing {
             finished: self.finished(id),
-            resting: lacks_image || rests || (track.ending.is_some() && !obsolete),
+            resting: lacks_image
+                || self.is_passed_over(id)
+                || rests
+                || (track.ending.is_some() && !obsolete),
             healthy: matches!(track.checkup, Checkup::Healthy | Checkup::Failing),
             must_restart: track.must_restart,
             must_recreate: track.must_recreate,

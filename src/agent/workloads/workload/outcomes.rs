@@ -77,6 +77,7 @@ impl Workload {
             }
             Action::Start(instance) => {
                 track.started(now);
+                self.is_resuming = false;
                 if instance.shape.container.restart != Restart::Always
                     && self.progress.boot != self.boot
                 {

@@ -103,7 +103,7 @@ impl Workload {
         });
         let has_only_images = progress.wanted_id().is_none() && self.found.is_empty();
         match (&self.hold, &progress.wanted) {
-            _ if self.is_drained() => (Drained, self.outage.clone()),
+            _ if self.is_drained() => (Drained, self.undrained()),
             (Some(hold), _) => hold.report(),
             _ if has_only_images && let Some(Staging { state, reason }) = self.staging() => {
                 (state, reason)
@@ -141,8 +141,15 @@ impl Workload {
         }
     }
 
+    fn undrained(&self) -> Option<String> {
+        let up = self.found.iter().find(|one| matches!(one.life, Life::Running | Life::Changing));
+        self.outage.clone().or(up.map(|one| {
+            self.obstacle().unwrap_or_else(|| format!("{} is stopping", one.id.container))
+        }))
+    }
+
     /// What stands in the way that is not the release's fault.
-    fn obstacle(&self) -> Option<String> {
+    pub(super) fn obstacle(&self) -> Option<String> {
         let unsaved = self.saved == Saved::Failed
             && self.incoming().is_some()
             && self.progress.active.is_some();

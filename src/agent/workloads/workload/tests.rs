@@ -5,6 +5,7 @@ use crate::agent::runtime::Remains;
 use crate::agent::store;
 use crate::agent::workloads::order::Stamp;
 use crate::agent::workloads::release::tests::release;
+use crate::protocol::record::Cordon;
 use crate::protocol::workload::{Verdict, WorkloadState, WorkloadStatus};
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -237,6 +238,25 @@ fn a_halt_with_no_stable_version_calls_off_a_swap_that_was_waiting() {
         (world.run(600).state, world.starts, world.found.len()),
         (WorkloadState::Running, 1, 1)
     );
+}
+
+#[test]
+fn the_end_of_a_drain_starts_the_latest_version_alone_and_a_lost_record_ends_none() {
+    let (mut world, drained) = (World::new(), Cordon { drained: true, paused: false });
+    world.order(json!({ "image": "a", "replicas": 2 }), 1);
+    world.run(60);
+    world.found[0].life = Life::Paused;
+    world.workload.set_cordon(5, drained);
+    world.order(json!({ "image": "b" }), 2);
+    assert_eq!(
+        (world.run(60).state, world.found[1].life),
+        (WorkloadState::Drained, Life::Exited(143))
+    );
+    world.restart("next boot");
+    world.workload.set_cordon(0, Cordon::default());
+    assert_eq!((world.run(60).state, world.starts), (WorkloadState::Drained, 2));
+    world.workload.set_cordon(6, Cordon::default());
+    assert_eq!((world.run(60).verdict, world.starts, world.found.len()), (Verdict::Passed, 3, 1));
 }
 
 #[test]

@@ -107,6 +107,7 @@ impl Workload {
         }
         (self.progress.active, self.ready_since) = (Some(incoming), None);
         self.progress.forget_unused();
+        self.forget_other_scales();
         let old = std::mem::take(&mut self.running);
         self.changed();
         // A container that stays, but with another health check, has yet to pass that.
@@ -124,6 +125,19 @@ impl Workload {
         }
         self.forget_other_jobs();
         true
+    }
+
+    /// So that a number that was picked long ago doesn't come back with the same `replicas`.
+    fn forget_other_scales(&mut self) {
+        let spec = self
+            .progress
+            .release(self.progress.active.as_ref())
+            .map(|release| release.spec.clone());
+        self.progress.scales.retain(|name, scale| {
+            spec.as_ref()
+                .and_then(|spec| spec.containers.get(name))
+                .is_some_and(|one| one.scaler().is_some() && one.replicas() == scale.from)
+        });
     }
 
     fn forget_other_jobs(&mut self) {

@@ -20,6 +20,8 @@ const EXTENSION: &str = "x-fleet";
 /// The file as a whole, for its services to look things up in.
 struct Project<'a, 'p> {
     root: Table<'a>,
+    /// As given. It is checked later.
+    name: String,
     folder: &'p Path,
     variables: Variables,
     draft: Draft<'a>,
@@ -79,7 +81,16 @@ pub fn read(
     let reader = Reader::new(folder);
     let whole = reader.root(&document);
     let root = only(&whole, KEYS);
-    let mut project = Project { root: root.clone(), folder, variables, draft: Draft::default() };
+    let name = options
+        .name
+        .as_ref()
+        .map(|name| name.as_str())
+        .or(root.get("name").and_then(|field| field.scalar()))
+        .unwrap_or("x")
+        .trim()
+        .into();
+    let mut project =
+        Project { root: root.clone(), name, folder, variables, draft: Draft::default() };
     if let Some(field) = root.get("networks") {
         project.draft.spec.networks = named(&field, |_, value| Some(network(value)));
     }

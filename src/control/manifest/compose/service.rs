@@ -3,6 +3,7 @@
 use super::{EXTENSION, Project, only, only_values, storage};
 use crate::config::document::{Field, Table, Value};
 use crate::control::manifest::fields::{self, RESTARTS, each, flag, named_or_listed, string};
+use crate::control::manifest::services;
 use crate::protocol::names::ContainerName;
 use crate::protocol::spec::{
     Attachment, Container, Dependency, Health, NetworkMode, Port, Restart, Size, Span,
@@ -94,13 +95,28 @@ pub fn read<'a>(
     }
     table.get("deploy").iter().for_each(|field| deploy(&mut one, field));
     let ours = table.section(EXTENSION);
-    ours.refuse_unknown(&["registry_secret", "tunnel"], |_| None);
+    ours.refuse_unknown(
+        &[&["registry_secret", "tunnel"][..], &services::EXTENSION_KEYS].concat(),
+        |_| None,
+    );
     one.registry_secret = ours.get("registry_secret").and_then(|field| field.parse());
     one.tunnel = ours
         .get("tunnel")
         .map(|field| fields::named(&field, |_, port| port.number()))
         .unwrap_or_default();
     one.replicas.take_if(|count| *count == 1);
+    let default_name = format!("{name}-{}", project.name);
+    if let Some((service_name, service, note)) =
+        services::from_labels(whole, &ours, name, &default_name, &mut one)
+    {
+        note.into_iter().for_each(|note| project.note(whole, note));
+        if table.get("restart").is_none() && table.get("deploy").is_none() {
+            one.restart = Restart::Always;
+        }
+        if project.draft.spec.services.insert(service_name.clone(), service).is_some() {
+            whole.fail::<()>(format_args!("another service is named {service_name} too"));
+        }
+    }
     Some(one)
 }
 

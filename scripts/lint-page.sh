@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Checks the format, style and types of the hub's page. With --write, it mends the format.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+CONDA_PREFIX=$(scripts/conda-tool.sh web 'biome=2.4' typescript)
+export CONDA_PREFIX PATH=$CONDA_PREFIX/bin:$PATH
+cd src/hub/web
+biome check --error-on-warnings "$@" assets
+tsc --allowJs --checkJs --strict --noEmit --target es2022 --module es2022 --lib es2022,dom,dom.iterable assets/app.js

@@ -1,0 +1,222 @@
+//! Which services can be reached where. Devices say what is healthy, and the plan says all else. Pure.
+
+use super::lookout::{Outline, Planned};
+use crate::control::census::Member;
+use crate::protocol::names::{DeploymentName, DeviceId, PortName, TargetName};
+use crate::protocol::permission::Permission;
+use crate::protocol::plan::{Entry, Side};
+use crate::protocol::spec::{MAX_REPLICAS, Service, Via};
+use crate::protocol::workload::{Pod, PodState, Verdict};
+use crate::sys::digest;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+const CANARY: &str = "traefik.nomad.canary=true";
+
+pub type Tags = Arc<Vec<String>>;
+
+/// A service that is healthy on one device.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Place {
+    deployment: DeploymentName,
+    service: PortName,
+    replica: u32,
+    /// None for the tunnel, where the device picks among its copies.
+    address: Option<(String, u16)>,
+    is_candidate: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Instance {
+    pub id: String,
+    pub device: DeviceId,
+    pub deployment: DeploymentName,
+    pub address: String,
+    pub port: u16,
+    pub tags: Tags,
+    pub is_canary: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Catalogue {
+    /// Rises with each change.
+    pub index: u64,
+    /// Those with an instance. Deployments that use one name share the service.
+    pub services: BTreeMap<PortName, Vec<Instance>>,
+    /// Every service that is declared, with its tags and its number of instances.
+    pub declared: BTreeMap<DeploymentName, BTreeMap<PortName, (Tags, usize)>>,
+}
+
+fn address(member: &Member<'_>, pod: &Pod, port: u16, on_host: bool) -> Option<(String, u16)> {
+    let info = &member.device.info;
+    let own = info.advertise_address.as_ref().map(ToString::to_string).or(info
+        .inventory
+        .addresses
+        .first()
+        .map(IpAddr::to_string));
+    if on_host {
+        return Some((own?, port));
+    }
+    let is_local = own.as_ref().is_some_and(|host| {
+        host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    });
+    pod.ports.iter().find_map(|bound| {
+        let host = match bound.ip {
+            // It would lead to the proxy's own machine.
+            Some(ip) if ip.is_loopback() && !is_local => None,
+            Some(ip) if info.advertise_address.is_none() => Some(ip.to_string()),
+            _ => own.clone(),
+        };
+        host.zip(bound.host_port_of(port))
+    })
+}
+
+/// For a device that is online.
+pub fn places(member: &Member<'_>, planned: &Planned, has_tunnel: bool) -> Vec<Place> {
+    let (info, mut places) = (&member.device.info, Vec::new());
+    for workload in info.workloads.iter().filter(|_| !info.cordon.drained) {
+        let (name, runs) = (&workload.name, workload.running.as_ref().unwrap_or(&workload.spec));
+        let Some(entry) = planned.plan.entry(name).filter(|entry| entry.concerns(&info.labels))
+        else {
+            continue;
+        };
+        // An older version that is still there is taken to serve on the same port.
+        let version = entry
+            .versions()
+            .find(|version| version.spec.short() == runs)
+            .or(entry.stable())
+            .unwrap_or(entry);
+        let Some(outline) = planned.outline(version).filter(|outline| !outline.services.is_empty())
+        else {
+            continue;
+        };
+        let is_candidate = entry.rollout.is_some()
+            && entry.side(name, member.id(), &info.labels) == Side::Latest
+            && entry.spec.short() == runs
+            && (entry.stable().is_none_or(|stable| stable.spec != entry.spec)
+                || matches!(workload.verdict, Verdict::Probation | Verdict::Passed));
+        for (service, (Service { container, port, via, .. }, on_host)) in &outline.services {
+            let pods = workload.pods.iter().filter(|pod| {
+                Some(&pod.name) == container.as_ref() && pod.state == PodState::Running
+            });
+            let place = |replica, address| Place {
+                deployment: name.clone(),
+                service: service.clone(),
+                replica,
+                address,
+                is_candidate,
+            };
+            match via {
+                Via::Tunnel if has_tunnel && member.allows(Permission::TunnelServices) => {
+                    places.extend(pods.take(1).map(|_| place(0, None)))
+                }
+                Via::Tunnel => {}
+                Via::Address => places.extend(pods.take(MAX_REPLICAS as usize).filter_map(|pod| {
+                    Some(place(pod.replica, Some(address(member, pod, *port, *on_host)?)))
+                })),
+            }
+        }
+    }
+    // A device could list a workload or a pod any number of times.
+    places.sort_by(|a, b| {
+        (&a.deployment, &a.service, a.replica).cmp(&(&b.deployment, &b.service, b.replica))
+    });
+    places.dedup_by(|a, b| {
+        (&a.deployment, &a.service, a.replica) == (&b.deployment, &b.service, b.replica)
+    });
+    places.retain(|place| place.replica < MAX_REPLICAS);
+    places
+}
+
+/// A service's tags, and those of its canaries while it has any. All the other instances have the
+/// stable version's until the rollout is done, since Traefik drops a router that they disagree on.
+fn tags(planned: &Planned, entry: &Entry) -> BTreeMap<PortName, (Tags, Option<Tags>)> {
+    let services = |version| {
+        planned.outline(version).into_iter().flat_map(|outline: &Outline| &outline.services)
+    };
+    // The last wave takes every device, and would leave the usual route with none.
+    let is_early = entry.stable().is_some()
+        && entry.course().is_some_and(|course| {
+            course.gates.last().is_some_and(|gate| gate.wave + 1 < course.policy.waves.len())
+        });
+    let mut all = BTreeMap::new();
+    for (name, (service, _)) in services(entry) {
+        let own = if service.canary_tags.is_empty() { &service.tags } else { &service.canary_tags };
+        let canary = (service.canary && is_early).then(|| {
+            Arc::new(
+                own.iter().filter(|tag| *tag != CANARY).cloned().chain([CANARY.into()]).collect(),
+            )
+        });
+        all.insert(name.clone(), (Arc::new(service.tags.clone()), canary));
+    }
+    for (name, (service, _)) in entry.stable().into_iter().flat_map(services) {
+        all.entry(name.clone()).or_insert((Tags::default(), None)).0 =
+            Arc::new(service.tags.clone());
+    }
+    all
+}
+
+impl Catalogue {
+    /// `inlet` gives the hub's listener for a device's target.
+    pub fn assemble<'a>(
+        planned: &Planned,
+        places: impl Iterator<Item = (&'a DeviceId, &'a Place)> + Clone,
+        mut inlet: impl FnMut(&DeviceId, TargetName) -> Option<SocketAddr>,
+    ) -> Self {
+        let all: BTreeMap<_, _> = planned
+            .plan
+            .entries()
+            .map(|(name, entry)| (name, tags(planned, entry)))
+            .filter(|(_, tags)| !tags.is_empty())
+            .collect();
+        let usual = |tags: &BTreeMap<PortName, (Tags, Option<Tags>)>| {
+            tags.iter().map(|(name, (tags, _))| (name.clone(), (tags.clone(), 0))).collect()
+        };
+        let mut catalogue = Self {
+            declared: all.iter().map(|(name, tags)| ((*name).clone(), usual(tags))).collect(),
+            ..Self::default()
+        };
+        // Candidates that are all there is must take the usual traffic.
+        let has_stable: BTreeSet<_> = places
+            .clone()
+            .filter(|(_, place)| !place.is_candidate)
+            .map(|(_, place)| (&place.deployment, &place.service))
+            .collect();
+        for (device, Place { deployment, service, replica, address, is_candidate }) in places {
+            let Some((tags, canary)) = all.get(deployment).and_then(|tags| tags.get(service))
+            else {
+                continue;
+            };
+            let tunnelled = || {
+                inlet(device, format!("{deployment}.{service}").parse().ok()?)
+                    .map(|at| (at.ip().to_string(), at.port()))
+            };
+            let Some((address, port)) = address.clone().or_else(tunnelled) else { continue };
+            let canary = canary
+                .as_ref()
+                .filter(|_| *is_candidate && has_stable.contains(&(deployment, service)));
+            // Traefik turns all punctuation into hyphens, which would make some names the same.
+            let id =
+                digest::short(format!("{device}/{deployment}/{service}/{replica}").as_bytes(), 16);
+            let (tags, is_canary) = (canary.unwrap_or(tags).clone(), canary.is_some());
+            let instance = Instance {
+                id,
+                device: device.clone(),
+                deployment: deployment.clone(),
+                address,
+                port,
+                tags,
+                is_canary,
+            };
+            catalogue.services.entry(service.clone()).or_default().push(instance);
+            catalogue
+                .declared
+                .get_mut(deployment)
+                .and_then(|own| own.get_mut(service))
+                .into_iter()
+                .for_each(|(_, count)| *count += 1);
+        }
+        catalogue
+    }
+}

@@ -1,0 +1,126 @@
+// Picks the view that the address names, keeps it fresh, and says when that fails.
+
+import { deploymentsView } from "./deployments.js";
+import { deviceView } from "./device.js";
+import { h, span } from "./dom.js";
+import { eventsView } from "./events.js";
+import { fleet, Refusal, setToken, update } from "./hub.js";
+import { overview } from "./overview.js";
+
+const POLL_MS = 1500;
+
+const [main, banner, link, brand] = ["main", "#banner", "#link", "#fleet"].map(
+  (selector) => /** @type {HTMLElement} */ (document.querySelector(selector)),
+);
+
+/** @type {{ path: string, view: import("./hub.js").View } | null} */
+let current = null;
+let heardAt = 0;
+let [timer, isBusy, isDue] = [0, false, false];
+
+/** @returns {[string, URLSearchParams]} */
+function address() {
+  const [path, ...query] = location.hash.replace(/^#\/?/, "").split("?");
+  return [path, new URLSearchParams(query.join("?"))];
+}
+
+/**
+ * @param {string} path
+ * @returns {import("./hub.js").View}
+ */
+function viewOf(path) {
+  const [section, id] = path.split("/");
+  if (section === "device" && id) return deviceView(id);
+  if (section === "deployments") return deploymentsView();
+  return section === "events" ? eventsView() : overview();
+}
+
+/**
+ * @param {string} state
+ * @param {string} words
+ * @param {string} warning
+ */
+function tell(state, words, warning) {
+  link.className = `link ${state}`;
+  link.textContent = words;
+  banner.hidden = !warning;
+  if (banner.textContent !== warning) banner.textContent = warning;
+  main.classList.toggle("stale", state !== "live" && current !== null);
+}
+
+function askForToken() {
+  const input = h("input", { id: "token", type: "password", autocomplete: "current-password", required: true });
+  const form = h(
+    "form",
+    { class: "card login" },
+    h("h1", {}, "This hub needs its token"),
+    // Password managers file the token under this name.
+    h("input", { autocomplete: "username", value: "fleet hub", hidden: true }),
+    h("label", { for: "token" }, "It is in the file given to --http-token-file, and is kept until this tab closes."),
+    input,
+    h("button", {}, "Open the fleet"),
+  );
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    setToken(input.value);
+    poll();
+  });
+  const isRetry = main.querySelector("form") !== null;
+  current = null;
+  tell("lost", "Locked", isRetry ? "That is not the token." : "");
+  main.replaceChildren(form);
+  input.focus();
+}
+
+/** @returns {Promise<void>} */
+async function refresh() {
+  await update();
+  const [path, query] = address();
+  const view = current?.path === path ? current.view : viewOf(path);
+  await view.refresh(query);
+  if (current?.view !== view) {
+    main.replaceChildren(view.root);
+    if (current) main.focus({ preventScroll: true });
+    scrollTo(0, 0);
+    current = { path, view };
+  }
+  const section = ["deployments", "events"].includes(path) ? `#/${path}` : "#/";
+  for (const item of document.querySelectorAll("nav a")) {
+    item.ariaCurrent = item.getAttribute("href") === section ? "page" : null;
+  }
+  brand.textContent = fleet.name;
+  document.title = `${main.querySelector("h1")?.textContent} · ${fleet.name}`;
+  heardAt = Date.now();
+  if (fleet.isCutOff) tell("lost", "No NATS", "The hub has lost NATS, so this is the fleet as it last saw it.");
+  else tell("live", "Live", "");
+}
+
+/** @returns {Promise<void>} */
+async function poll() {
+  clearTimeout(timer);
+  isDue = isBusy;
+  if (isBusy) return;
+  isBusy = true;
+  try {
+    if (!document.hidden || !current) await refresh();
+  } catch (error) {
+    if (error instanceof Refusal && error.status === 401) return askForToken();
+    const age = heardAt ? ` This is the fleet as it was at ${new Date(heardAt).toLocaleTimeString()}.` : "";
+    const cause = error instanceof Refusal ? `The hub says: ${error.message}.` : "The hub does not answer.";
+    tell("lost", heardAt ? `Lost ${span(Date.now() - heardAt)} ago` : "Connecting", `${cause}${age} Trying again.`);
+  } finally {
+    isBusy = false;
+  }
+  timer = setTimeout(poll, isDue ? 0 : POLL_MS);
+}
+
+addEventListener("hashchange", poll);
+document.addEventListener("visibilitychange", poll);
+addEventListener("keydown", (event) => {
+  const search = main.querySelector("input");
+  if (event.key === "/" && search && document.activeElement !== search) {
+    event.preventDefault();
+    search.focus();
+  }
+});
+poll();

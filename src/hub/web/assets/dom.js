@@ -1,0 +1,144 @@
+// Makes elements and words. Text only ever becomes a text node, never markup.
+
+/** @typedef {Node | string | null | undefined | false} Child */
+/** @typedef {Record<string, string | number | boolean | null | undefined>} Attributes */
+
+/**
+ * @template {Element} E
+ * @param {E} element
+ * @param {Attributes} attributes
+ * @param {Child[]} children
+ * @returns {E}
+ */
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== false && value != null) element.setAttribute(name, value === true ? "" : String(value));
+  }
+  for (const child of children) if (child) element.append(child);
+  return element;
+}
+
+/**
+ * @template {keyof HTMLElementTagNameMap} K
+ * @param {K} tag
+ * @param {Attributes} attributes
+ * @param {...Child} children
+ * @returns {HTMLElementTagNameMap[K]}
+ */
+export function h(tag, attributes = {}, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+/**
+ * @param {string} tag
+ * @param {Attributes} attributes
+ * @param {...Child} children
+ * @returns {SVGElement}
+ */
+export function svg(tag, attributes = {}, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+/**
+ * Makes `old` like `next` in place, so that focus, selection and scrolling survive an update.
+ * @param {Node} old
+ * @param {Node[]} next
+ */
+function patchChildren(old, next) {
+  next.forEach((node, index) => {
+    const there = old.childNodes[index];
+    if (!there) {
+      old.appendChild(node);
+    } else if (there.nodeName !== node.nodeName) {
+      there.replaceWith(node);
+    } else if (there instanceof Element && node instanceof Element) {
+      for (const { name } of [...there.attributes]) if (!node.hasAttribute(name)) there.removeAttribute(name);
+      for (const { name, value } of node.attributes)
+        if (there.getAttribute(name) !== value) there.setAttribute(name, value);
+      patchChildren(there, [...node.childNodes]);
+    } else if (there.nodeValue !== node.nodeValue) {
+      there.nodeValue = node.nodeValue;
+    }
+  });
+  while (old.childNodes.length > next.length) old.lastChild?.remove();
+}
+
+/**
+ * @param {Element} parent
+ * @param {...Child} children
+ */
+export function show(parent, ...children) {
+  patchChildren(parent, [...h("div", {}, ...children).childNodes]);
+}
+
+/**
+ * @param {string} title
+ * @param {...Child} children
+ * @returns {HTMLElement}
+ */
+export function card(title, ...children) {
+  return h("section", { class: "card" }, h("h2", {}, title), ...children);
+}
+
+/**
+ * A column whose name starts with `-` is left out on a narrow screen.
+ * @param {string[]} columns
+ * @param {Child[][]} rows
+ * @param {string} empty
+ * @returns {HTMLElement}
+ */
+export function table(columns, rows, empty) {
+  if (rows.length === 0) return h("p", { class: "muted" }, empty);
+  const kinds = columns.map((name) => ({ class: name.startsWith("-") && "wide" }));
+  const head = columns.map((name, index) => h("th", { scope: "col", ...kinds[index] }, name.replace(/^-/, "")));
+  const body = rows.map((cells) => h("tr", {}, ...cells.map((cell, index) => h("td", kinds[index], cell))));
+  return h("table", {}, h("thead", {}, h("tr", {}, ...head)), h("tbody", {}, ...body));
+}
+
+/**
+ * @param {string} tone
+ * @param {string} words
+ * @returns {HTMLElement}
+ */
+export function badge(tone, words) {
+  return h("span", { class: "badge" }, h("i", { class: `mark ${tone}` }), words);
+}
+
+/**
+ * @param {string} id
+ * @returns {HTMLElement}
+ */
+export function deviceLink(id) {
+  return h("a", { class: "name", href: `#/device/${encodeURIComponent(id)}` }, id);
+}
+
+/**
+ * The address of the device list with these filters.
+ * @param {Record<string, string>} filters
+ * @returns {string}
+ */
+export function listAddress(filters) {
+  const query = new URLSearchParams(Object.entries(filters).filter(([, value]) => value)).toString();
+  return query ? `#/?${query}` : "#/";
+}
+
+/**
+ * @param {number} number
+ * @param {string} noun
+ * @returns {string}
+ */
+export function count(number, noun) {
+  return `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+/**
+ * In its one largest useful unit.
+ * @param {number} millis
+ * @returns {string}
+ */
+export function span(millis) {
+  const seconds = Math.max(0, Math.round(millis / 1000));
+  if (seconds < 120) return `${seconds} s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
+}
