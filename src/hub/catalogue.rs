@@ -25,6 +25,8 @@ pub struct Place {
     /// None for the tunnel, where the device picks among its copies.
     address: Option<(String, u16)>,
     is_candidate: bool,
+    /// A canary whose rollout was halted or undone.
+    is_rejected: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -81,22 +83,21 @@ pub fn places(member: &Member<'_>, planned: &Planned, has_tunnel: bool) -> Vec<P
         else {
             continue;
         };
-        // An older version that is still there is taken to serve on the same port.
-        let version = entry
-            .versions()
-            .find(|version| version.spec.short() == runs)
-            .or(entry.stable())
-            .unwrap_or(entry);
-        let Some(outline) = planned.outline(version).filter(|outline| !outline.services.is_empty())
-        else {
-            continue;
-        };
+        let current = entry.versions().find(|version| version.spec.short() == runs);
+        let earlier = planned
+            .earlier
+            .get(name)
+            .and_then(|all| all.iter().find(|one| one.spec.short() == runs));
+        // A version from before the hub started is taken to serve on the same port.
+        let guess = || planned.outline(current.or(entry.stable()).unwrap_or(entry));
+        let Some(outline) = earlier.map(|one| &*one.outline).or_else(guess) else { continue };
         let is_candidate = entry.rollout.is_some()
             && entry.side(name, member.id(), &info.labels) == Side::Latest
             && entry.spec.short() == runs
             && (entry.stable().is_none_or(|stable| stable.spec != entry.spec)
                 || matches!(workload.verdict, Verdict::Probation | Verdict::Passed));
-        for (service, (Service { container, port, via, .. }, on_host)) in &outline.services {
+        for (service, (Service { container, port, via, canary, .. }, on_host)) in &outline.services
+        {
             let pods = workload.pods.iter().filter(|pod| {
                 Some(&pod.name) == container.as_ref() && pod.state == PodState::Running
             });
@@ -106,6 +107,7 @@ pub fn places(member: &Member<'_>, planned: &Planned, has_tunnel: bool) -> Vec<P
                 replica,
                 address,
                 is_candidate,
+                is_rejected: *canary && earlier.is_some_and(|one| one.is_rejected),
             };
             match via {
                 Via::Tunnel if has_tunnel && member.allows(Permission::TunnelServices) => {
@@ -136,10 +138,7 @@ fn tags(planned: &Planned, entry: &Entry) -> BTreeMap<PortName, (Tags, Option<Ta
         planned.outline(version).into_iter().flat_map(|outline: &Outline| &outline.services)
     };
     // The last wave takes every device, and would leave the usual route with none.
-    let is_early = entry.stable().is_some()
-        && entry.course().is_some_and(|course| {
-            course.gates.last().is_some_and(|gate| gate.wave + 1 < course.policy.waves.len())
-        });
+    let is_early = entry.is_in_early_wave();
     let mut all = BTreeMap::new();
     for (name, (service, _)) in services(entry) {
         let own = if service.canary_tags.is_empty() { &service.tags } else { &service.canary_tags };
@@ -180,10 +179,16 @@ impl Catalogue {
         // Candidates that are all there is must take the usual traffic.
         let has_stable: BTreeSet<_> = places
             .clone()
-            .filter(|(_, place)| !place.is_candidate)
+            .filter(|(_, place)| !place.is_candidate && !place.is_rejected)
             .map(|(_, place)| (&place.deployment, &place.service))
             .collect();
-        for (device, Place { deployment, service, replica, address, is_candidate }) in places {
+        for (device, Place { deployment, service, replica, address, is_candidate, is_rejected }) in
+            places
+        {
+            let has_stable = has_stable.contains(&(deployment, service));
+            if *is_rejected && has_stable {
+                continue;
+            }
             let Some((tags, canary)) = all.get(deployment).and_then(|tags| tags.get(service))
             else {
                 continue;
@@ -193,9 +198,7 @@ impl Catalogue {
                     .map(|at| (at.ip().to_string(), at.port()))
             };
             let Some((address, port)) = address.clone().or_else(tunnelled) else { continue };
-            let canary = canary
-                .as_ref()
-                .filter(|_| *is_candidate && has_stable.contains(&(deployment, service)));
+            let canary = canary.as_ref().filter(|_| *is_candidate && has_stable);
             // Traefik turns all punctuation into hyphens, which would make some names the same.
             let id =
                 digest::short(format!("{device}/{deployment}/{service}/{replica}").as_bytes(), 16);

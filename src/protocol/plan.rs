@@ -150,6 +150,14 @@ impl Entry {
         self.rollout.as_ref()?.stable.as_ref()
     }
 
+    /// Whether a stable version has devices that no wave has taken yet.
+    pub fn is_in_early_wave(&self) -> bool {
+        let is_early = |course: &Course| {
+            course.gates.last().is_some_and(|gate| gate.wave + 1 < course.policy.waves.len())
+        };
+        self.stable().is_some() && self.course().is_some_and(is_early)
+    }
+
     /// This one, and any stable one.
     pub fn versions(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.stable())

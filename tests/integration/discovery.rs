@@ -82,6 +82,47 @@ fn the_catalogue_has_the_plans_tags_and_only_devices_that_the_plan_selects() {
 }
 
 #[test]
+fn an_older_version_is_listed_on_its_own_port_but_a_canary_that_was_undone_is_not() {
+    let ((nats, old), dir) = (fleet(), Dir::new());
+    let (hub, mut wire) = (WebHub::start(&nats, &[]), Wire::connect(&nats));
+    let apply = |more: &str, flags: &[&str]| {
+        let file = dir.write("shop.toml", manifest("shop", &(script("web", "true") + more)));
+        nats.ctl(&[&["apply", "-l", "site", "-f", &file], flags].concat())
+    };
+    let tags = |instance: &Value| instance["Tags"].to_string();
+    wire.beat("paused", old.clone());
+    hub.wait_json(SHOP, |all| devices(all) == ["paused"]);
+    apply("ports = ['81']\n[services.shop]\ntags = ['moved']", &[]).ok();
+    assert_eq!(hub.wait_json(SHOP, |all| tags(&all[0]).contains("moved"))[0]["Port"], 4000);
+
+    let mut canary = with(&old, json!({ "labels": { "ring": "lab" } }));
+    wire.beat("lab", canary.clone());
+    hub.wait_json(SHOP, |all| devices(all).len() == 2);
+    let waves = ["--waves", "ring=lab", "--timeout", "0s"];
+    apply("ports = ['80']\n[services.shop]\ncanary = true", &waves).fails(1, "waits in wave");
+    let listed = nats.ctl(&["get", "deployments", "-o", "json"]).json();
+    canary["workloads"][0]["spec"] = listed[0]["spec_hash"].as_str().unwrap()[..8].into();
+    wire.beat("lab", canary);
+    hub.wait_json(SHOP, |all| tags(&all[0]).contains("canary=true"));
+    nats.ctl(&["rollout", "undo", "shop"]).ok();
+    hub.wait_json(SHOP, |all| devices(all) == ["paused"]);
+}
+
+#[test]
+fn a_hub_that_starts_while_most_devices_are_on_their_way_back_lists_them() {
+    let (nats, running) = fleet();
+    let mut wire = Wire::connect(&nats);
+    nats.devices();
+    ["a", "b"].into_iter().for_each(|id| wire.beat(id, with(&running, json!({ "interval_s": 1 }))));
+    wait_until("both to be offline", || {
+        nats.ctl(&["get", "devices"]).ok().matches("offline").count() == 2
+    });
+    wire.beat("early", running);
+    wait_until("one to be back", || nats.ctl(&["get", "devices"]).ok().contains("early"));
+    assert_eq!(devices(&WebHub::start(&nats, &[]).wait_json(SHOP, |_| true)), ["a", "b", "early"]);
+}
+
+#[test]
 fn the_stream_has_a_line_only_for_a_real_change_and_one_for_a_burst() {
     let (nats, running) = fleet();
     let (hub, mut wire) = (WebHub::start(&nats, &[]), Wire::connect(&nats));

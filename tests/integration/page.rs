@@ -104,7 +104,7 @@ fn what_a_device_sends_stays_text_and_the_policy_would_stop_it_if_it_did_not() {
 
 #[test]
 fn ten_thousand_devices_are_searched_by_keyboard_behind_a_token_and_the_address_can_be_shared() {
-    let (nats, dir, token) = (Nats::start(), Dir::new(), "0123456789abcdef");
+    let (nats, dir, token) = (Nats::start(), Dir::new(), "0123456789/bcdef");
     nats.devices();
     let mut wire = Wire::connect(&nats);
     for number in 0..10_000 {
@@ -117,7 +117,10 @@ fn ten_thousand_devices_are_searched_by_keyboard_behind_a_token_and_the_address_
     browser.wait_text("This hub needs its token");
     browser.press(&format!("wrong{ENTER}"));
     browser.wait_text("That is not the token");
-    browser.press(&format!("{token}{ENTER}"));
+    browser.press(token);
+    // As after a visit to another tab.
+    browser.eval("document.dispatchEvent(new Event('visibilitychange'))");
+    browser.press(ENTER);
     browser.wait_text("10 of 10,000 devices need attention");
     assert_has(&browser.text(), "all at site=s3");
     assert_eq!(

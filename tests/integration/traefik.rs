@@ -238,6 +238,8 @@ fn a_compose_file_written_for_traefik_under_docker_works_unchanged() {
       - traefik.http.routers.blog.service=mine
       - traefik.http.services.mine.loadbalancer.server.port=80\n"
     );
+    let personal = compose.replace("blog.example", "${device.id}.example");
+    fleet.apply("compose.yaml", &personal, &[]).fails(1, "can't hold a placeholder");
     let outcome = fleet.apply("compose.yaml", &compose, &[]);
     assert_has(&outcome.err, "port 80 of web is published on a port that each device picks");
     outcome.ok();

@@ -13,21 +13,32 @@ const PREFIX: &str = "traefik.";
 /// In Docker that is the container's port. Traefik would take it for the port to dial on the device.
 const PORT_SUFFIX: &str = ".loadbalancer.server.port";
 
-fn tags(table: &Table<'_>, key: &str) -> Vec<String> {
-    let Some(field) = table.get(key) else { return Vec::new() };
-    let tags: Vec<String> = each(&field, |item| match item.text()?.trim() {
-        tag if tag.is_empty() || tag.len() > MAX_TAG_BYTES => {
-            item.fail(format_args!("a tag has 1 to {MAX_TAG_BYTES} bytes"))
-        }
-        tag if ["${device.", "${label.", "${var."].iter().any(|start| tag.contains(start)) => {
-            item.fail("a tag is the same on every device, so it can't hold a placeholder")
-        }
-        tag => Some(tag.into()),
-    });
+fn check_tag(tag: &str) -> Result<String, String> {
+    if tag.is_empty() || tag.len() > MAX_TAG_BYTES {
+        Err(format!("a tag has 1 to {MAX_TAG_BYTES} bytes"))
+    } else if ["${device.", "${label.", "${var."].iter().any(|start| tag.contains(start)) {
+        Err("a tag is the same on every device, so it can't hold a placeholder".into())
+    } else {
+        Ok(tag.into())
+    }
+}
+
+fn limit_tags(field: &Field<'_>, tags: Vec<String>) -> Vec<String> {
     if tags.len() > MAX_TAGS {
         field.fail::<()>(format_args!("a service has at most {MAX_TAGS} tags"));
     }
     tags
+}
+
+pub fn limit_services(field: &Field<'_>, spec: &Spec) {
+    if spec.services.len() > MAX_SERVICES {
+        field.fail::<()>(format_args!("a deployment has at most {MAX_SERVICES} services"));
+    }
+}
+
+fn tags(table: &Table<'_>, key: &str) -> Vec<String> {
+    let Some(field) = table.get(key) else { return Vec::new() };
+    limit_tags(&field, each(&field, |item| item.check(check_tag(item.text()?.trim()))))
 }
 
 /// All but `container` and `port`.
@@ -115,9 +126,7 @@ pub fn read(field: &Field<'_>, spec: &mut Spec) {
         let service = Service { container: Some(chosen), port, ..settings(&table) };
         whole.check(connect(name, &service, container)).map(|()| service)
     });
-    if spec.services.len() > MAX_SERVICES {
-        field.fail::<()>(format_args!("a deployment has at most {MAX_SERVICES} services"));
-    }
+    limit_services(field, spec);
 }
 
 /// The keys of a Compose service's `x-fleet` that go with its labels.
@@ -163,11 +172,12 @@ pub fn from_labels(
     };
     let mut service = Service { container: Some(name.clone()), port, ..settings(ours) };
     // A router may name that Traefik service, so it must still be defined. An empty port is the instance's own.
-    service.tags = others
+    let tags = others
         .iter()
         .map(|(key, value)| format!("{key}={value}"))
-        .chain(ports.iter().map(|(key, _)| format!("{key}=")))
-        .collect();
+        .chain(ports.iter().map(|(key, _)| format!("{key}=")));
+    service.tags =
+        limit_tags(&at, tags.filter_map(|tag| at.check(check_tag(tag.trim()))).collect());
     let must_publish = service.via == Via::Address && !is_open(container, port);
     container.ports.extend(must_publish.then_some(Port {
         ip: None,

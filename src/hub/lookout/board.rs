@@ -19,6 +19,9 @@ const EVENTS: usize = 500;
 const EVENT_BYTES: usize = 1000;
 /// The bucket is read each second. After this long the server may have hung, which heartbeats can't tell.
 const DOUBT_AFTER: Duration = Duration::from_millis(2500);
+/// A loss after this long is a new one. Otherwise a flapping link would keep dead devices listed for ever.
+const STEADY_AFTER: Duration = Duration::from_secs(10);
+const RECENT: Duration = Duration::from_mins(10);
 
 pub struct Board {
     pub census: Census,
@@ -38,11 +41,14 @@ pub struct Board {
 
 impl Board {
     pub fn new(census: Census, reading: Reading, inlets: Option<Inlets>) -> Self {
-        // If the last heartbeat of all is old, the server may itself have just come back.
-        let (now, newest) =
-            (census.watch.now(), census.watch.view.devices().map(|device| device.last_seen).max());
-        let is_silent = census.members().all(|member| member.liveness != Liveness::Online);
-        let hold = newest.filter(|_| is_silent).map(|newest| (newest, now + RETURN_TIME));
+        // If most devices fell silent a short while ago, the server may itself have just come back.
+        let now = census.watch.now();
+        let with = |liveness| census.members().filter(move |member| member.liveness == liveness);
+        let lost = with(Liveness::Offline).map(|member| member.device.last_seen).max();
+        let is_silent = with(Liveness::Offline).count() > with(Liveness::Online).count();
+        let hold = lost
+            .filter(|lost| is_silent && *lost + RECENT > now)
+            .map(|lost| (lost, now + RETURN_TIME));
         let (rows, version, events) = Default::default();
         let mut board = Self {
             census,
@@ -125,7 +131,8 @@ impl Board {
         let has_broken = reading.breaks != self.reading.breaks;
         self.hold = match self.hold {
             hold if self.is_cut_off || has_broken => {
-                Some((hold.map_or(now - silence, |(lost, _)| lost), now + RETURN_TIME))
+                let same = hold.filter(|(_, until)| now + RETURN_TIME < *until + STEADY_AFTER);
+                Some((same.map_or(now - silence, |(lost, _)| lost), now + RETURN_TIME))
             }
             hold => hold.filter(|(_, until)| now < *until),
         };

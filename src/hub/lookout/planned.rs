@@ -23,6 +23,8 @@ use tokio::time::{Instant, sleep};
 const POLL: Duration = Duration::from_secs(1);
 /// All is read again this often, in case a change of `head` was missed.
 const REREAD: Duration = Duration::from_secs(30);
+/// Of each deployment.
+const EARLIER_VERSIONS: usize = 4;
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(2) };
 
 /// What the hub needs of a spec, which may be half a megabyte.
@@ -51,10 +53,21 @@ impl From<Spec> for Outline {
     }
 }
 
+/// A version that has left the plan. Devices that are pulling, paused or rolled back still run it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Earlier {
+    pub spec: SpecHash,
+    pub outline: Arc<Outline>,
+    /// Whether it left as the candidate of an early wave.
+    pub is_rejected: bool,
+}
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Planned {
     pub plan: Plan,
     pub outlines: BTreeMap<SpecHash, Arc<Outline>>,
+    /// The latest first.
+    pub earlier: BTreeMap<DeploymentName, Vec<Earlier>>,
     pub upgrades: Upgrades,
     /// Why a deployment's last rollout was halted.
     pub halts: BTreeMap<DeploymentName, String>,
@@ -103,6 +116,7 @@ impl Planned {
             if slot.live().is_none_or(|entry| self.outline(entry).is_some())
                 || self.plan.entry(&name).is_none()
             {
+                self.remember(&name, slot.live());
                 self.plan.deployments.insert(name, slot);
             }
         }
@@ -113,6 +127,24 @@ impl Planned {
             .map(|version| version.spec.clone())
             .collect();
         self.outlines.retain(|hash, _| used.contains(hash));
+    }
+
+    fn remember(&mut self, name: &DeploymentName, new: Option<&Entry>) {
+        let (Some(old), Some(new)) = (self.plan.entry(name), new) else {
+            self.earlier.remove(name);
+            return;
+        };
+        let has_left = |spec: &SpecHash| new.versions().all(|version| version.spec != *spec);
+        let left = old.versions().filter_map(|version| {
+            Some(Earlier {
+                spec: version.spec.clone(),
+                outline: self.outlines.get(&version.spec)?.clone(),
+                is_rejected: version.spec == old.spec && old.is_in_early_wave(),
+            })
+        });
+        let all = left.chain(self.earlier.remove(name).unwrap_or_default());
+        let kept = all.filter(|one| has_left(&one.spec)).take(EARLIER_VERSIONS).collect();
+        self.earlier.insert(name.clone(), kept);
     }
 
     /// Those that a rollout has touched since they were applied.
@@ -193,6 +225,7 @@ async fn hold(
     loop {
         let (at, head) =
             (Instant::now(), Some(bucket.read(Key::Head).await?.map(|head| head.bytes)));
+        readings.send_modify(|last| last.iter_mut().for_each(|last| last.at = Instant::now()));
         let last = readings.borrow().as_ref().map(|reading| reading.planned.clone());
         // `head` changes just before a write, so one reading may come too early.
         let is_news = heads.iter().any(|earlier| *earlier != head) || reread_at <= at;

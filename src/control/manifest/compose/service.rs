@@ -116,6 +116,7 @@ pub fn read<'a>(
         if project.draft.spec.services.insert(service_name.clone(), service).is_some() {
             whole.fail::<()>(format_args!("another service is named {service_name} too"));
         }
+        services::limit_services(whole, &project.draft.spec);
     }
     Some(one)
 }

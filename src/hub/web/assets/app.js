@@ -49,6 +49,9 @@ function tell(state, words, warning) {
 }
 
 function askForToken() {
+  // Coming back from another tab asks the hub again, and must not wipe what has been typed.
+  const shown = main.querySelector("form");
+  if (shown && !shown.dataset.sent) return;
   const input = h("input", { id: "token", type: "password", autocomplete: "current-password", required: true });
   const form = h(
     "form",
@@ -62,12 +65,13 @@ function askForToken() {
   );
   form.addEventListener("submit", (event) => {
     event.preventDefault();
+    form.dataset.sent = "yes";
     setToken(input.value);
     poll();
   });
-  const isRetry = main.querySelector("form") !== null;
+
   current = null;
-  tell("lost", "Locked", isRetry ? "That is not the token." : "");
+  tell("lost", "Locked", shown ? "That is not the token." : "");
   main.replaceChildren(form);
   input.focus();
 }
@@ -117,7 +121,7 @@ async function poll() {
 addEventListener("hashchange", poll);
 document.addEventListener("visibilitychange", poll);
 addEventListener("keydown", (event) => {
-  const search = main.querySelector("input");
+  const search = /** @type {HTMLElement | null} */ (main.querySelector("input[type=search]"));
   if (event.key === "/" && search && document.activeElement !== search) {
     event.preventDefault();
     search.focus();

@@ -142,7 +142,7 @@ class Search {
    */
   async narrow(all, text) {
     const word = text.trim().toLowerCase();
-    if (!/[=!<>(),*]/.test(text)) {
+    if (!/[=!<>(),*]/.test(text) && !all.some((line) => Object.hasOwn(line.labels, text.trim()))) {
       this.error = this.#asked = "";
       /** @type {(line: Line) => string[]} */
       const words = (line) => [line.id, ...line.problems, ...ownLabels(line.labels)];
