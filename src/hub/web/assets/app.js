@@ -108,7 +108,12 @@ async function poll() {
   try {
     if (!document.hidden || !current) await refresh();
   } catch (error) {
-    if (error instanceof Refusal && error.status === 401) return askForToken();
+    if (error instanceof Refusal && error.status === 401) {
+      // A token that was given while this request was under way has not been tried yet.
+      if (isDue) timer = setTimeout(poll);
+      else askForToken();
+      return;
+    }
     const age = heardAt ? ` This is the fleet as it was at ${new Date(heardAt).toLocaleTimeString()}.` : "";
     const cause = error instanceof Refusal ? `The hub says: ${error.message}.` : "The hub does not answer.";
     tell("lost", heardAt ? `Lost ${span(Date.now() - heardAt)} ago` : "Connecting", `${cause}${age} Trying again.`);
