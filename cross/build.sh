@@ -48,6 +48,8 @@ build() (
         export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$std
         RUSTFLAGS+=" -C link-self-contained=no --remap-path-prefix=$std=std"
         flags+=("-Zbuild-std=std,panic_abort" -Zbuild-std-features=)
+    else
+        RUSTFLAGS+=" -C link-arg=-Wl,-T,$PWD/cross/no-unwind.ld"
     fi
     for arch; do flags+=(--target "${triples[$arch]}"); done
     for program in ${PROGRAMS:-fleet-agent fleetctl}; do
