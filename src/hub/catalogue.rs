@@ -141,7 +141,7 @@ fn tags(planned: &Planned, entry: &Entry) -> BTreeMap<PortName, (Tags, Option<Ta
     let is_early = entry.is_in_early_wave();
     let mut all = BTreeMap::new();
     for (name, (service, _)) in services(entry) {
-        let own = if service.canary_tags.is_empty() { &service.tags } else { &service.canary_tags };
+        let own = service.tags_of_canaries();
         let canary = (service.canary && is_early).then(|| {
             Arc::new(
                 own.iter().filter(|tag| *tag != CANARY).cloned().chain([CANARY.into()]).collect(),

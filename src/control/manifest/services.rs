@@ -63,10 +63,7 @@ fn routers(tags: &[String]) -> impl Iterator<Item = &str> {
 
 /// Opens the way to the service's port where that is the tunnel, and otherwise checks that there is one.
 fn connect(name: &PortName, service: &Service, container: &mut Container) -> Result<(), String> {
-    let (port, own) = (
-        service.port,
-        if service.canary_tags.is_empty() { &service.tags } else { &service.canary_tags },
-    );
+    let (port, own) = (service.port, service.tags_of_canaries());
     if port == 0 {
         return Err("ports start at 1".into());
     } else if let Some(router) = routers(own)

@@ -89,6 +89,12 @@ sparse!(
     }
 );
 
+impl Service {
+    pub fn tags_of_canaries(&self) -> &[String] {
+        if self.canary_tags.is_empty() { &self.tags } else { &self.canary_tags }
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Via {
