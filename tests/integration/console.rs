@@ -1,7 +1,7 @@
 //! `logs`, `exec`, `top` and `delete pod`: commands to a device that is online.
 
 use crate::harness::*;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 fn quiet(name: &str, commands: &str) -> String {
@@ -87,6 +87,27 @@ fn a_million_lines_reach_a_slow_reader_whole_and_in_order_and_one_that_vanishes_
     }
     assert!(lines.next().is_none() && slow.wait().unwrap().success());
     wait_until("its sockets to close", || device.descriptors() <= descriptors);
+}
+
+#[test]
+fn a_tail_outwaits_a_line_that_is_half_written() {
+    let rig = Rig::start();
+    let device = rig.device("a", "");
+    rig.deploy(&manifest("shop", &quiet("web", "true")));
+    let id = &rig.podman.running("web")[0].0;
+    let path = rig.podman.run(&["inspect", "--format", "{{.HostConfig.LogConfig.Path}}", id]);
+    let mut log = std::fs::File::options().append(true).open(path.trim()).unwrap();
+    log.write_all(b"2026-01-01T00:00:00.000000000+00:00 stdo").unwrap();
+    let tail = || rig.nats.ctl_command(&["logs", &device.id, "shop", "--tail", "1"]);
+    let mut waiting = Process::spawn(&mut tail());
+    rig.wait_beats(&device, 2);
+    log.write_all(b"ut F whole\n").unwrap();
+    assert_eq!(waiting.wait().ok(), "whole\n");
+
+    // As a power cut leaves it.
+    log.write_all(b"2026-01-01T00:").unwrap();
+    run(&mut tail()).fails(1, "try without --tail");
+    assert_eq!(rig.ctl(&["logs", &device.id, "shop"]).ok(), "whole\n");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use super::api::{self, Api, Error, SLOW, encode};
 use crate::agent::runtime::Sink;
+use crate::net::http_client::Reply;
 use crate::protocol::command::{Exec, Input, LogQuery, Screen};
 use crate::sys::clock;
 use bytes::Bytes;
@@ -12,8 +13,9 @@ use std::time::{Duration, SystemTime};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 
-/// podman records an exit code a moment after the output ends.
+/// How often to ask, and how far apart, for what is being written: an exit code, or a line of a log.
 const SETTLING: (u32, Duration) = (100, Duration::from_millis(50));
+const TORN_LINE: &str = "is not a valid container log line";
 
 /// Takes apart output in which each piece follows eight bytes: its stream, three zeros and its length.
 #[derive(Default)]
@@ -59,12 +61,28 @@ pub async fn logs(api: &Api, path: &str, query: &LogQuery, sink: &Sink) -> Resul
             format!("&since={}", encode(clock::rfc3339_millis(since(seconds.into()))))
         }),
     );
-    let (mut reply, mut unframer) =
-        (api.open(api::request(Method::GET, &path), Bytes::new()).await?, Unframer::default());
+    let (mut reply, mut unframer) = (open_log(api, &path).await?, Unframer::default());
     while let Some(chunk) = reply.chunk().await? {
         unframer.pass(&chunk, sink).await;
     }
     Ok(())
+}
+
+/// podman refuses a tail while the last line is half written, as that of a busy container often is.
+async fn open_log(api: &Api, path: &str) -> Result<Reply, Error> {
+    let mut tries = SETTLING.0;
+    loop {
+        match api.open(api::request(Method::GET, path), Bytes::new()).await {
+            Err(Error::Refused(status, words)) if words.contains(TORN_LINE) => {
+                tries -= 1;
+                if tries == 0 {
+                    return Err(Error::Refused(status, format!("{words}; try without --tail")));
+                }
+                tokio::time::sleep(SETTLING.1).await;
+            }
+            outcome => return outcome,
+        }
+    }
 }
 
 pub async fn exec(
