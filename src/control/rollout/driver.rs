@@ -4,7 +4,7 @@ use super::gates::{self, Queue};
 use super::judge::{self, Judge, Terms};
 use super::lease;
 use super::subject::{Step, Subject};
-use crate::control::census::Census;
+use crate::control::census::{Census, Member};
 use crate::control::outlook::{Outlook, Phase};
 use crate::control::view::Liveness;
 use crate::control::{Error, deploy};
@@ -205,15 +205,15 @@ impl Follower {
             phases.push((gate.wave, outlook.phase));
             wave.devices.push((member.id().clone(), outlook));
         }
+        let is_back = |member: &Member<'_>| {
+            member.liveness == Liveness::Online
+                && member.device.last_seen + RETURN_TIME >= heard_since
+        };
         match judge::next_step(course, &phases, || Queue::of(subject.salt(), course, &members))? {
             _ if !course.is_under_way() => None,
             Step::Halt(_) => Some(Step::Halt(report.first_failure())),
-            // Those that have not reconnected yet would be taken for offline, and so be in no wave.
-            _ if terms.now < heard_since
-                && members.iter().any(|member| member.liveness != Liveness::Online) =>
-            {
-                None
-            }
+            // Until each has been heard since an outage, it is not known who can be in a wave.
+            _ if terms.now < heard_since && !members.iter().all(is_back) => None,
             step => Some(step),
         }
     }
