@@ -8,11 +8,13 @@ use std::os::unix::fs::PermissionsExt;
 fn issue(hub: &Hub, file: &str, subject: &str, key: &str, when: &str) -> String {
     let script = format!(
         "openssl {key} > {file}.key 2>/dev/null
-        faketime '{when}' openssl req -new -x509 -key {file}.key -subj {subject} -days 2 -CA keys/ca.pem -CAkey keys/ca.key \\
+        openssl req -new -x509 -key {file}.key -subj {subject} -days 2 -CA keys/ca.pem -CAkey keys/ca.key \\
             -addext basicConstraints=CA:false -addext extendedKeyUsage=clientAuth -out {file}.crt
         cat {file}.key keys/ca.pem {file}.crt > {file}.new; mv {file}.new {file}"
     );
-    run(command("sh", &["-ec", &script]).current_dir(hub.dir.path())).ok();
+    let mut shell = command("sh", &["-ec", &script]);
+    fake_clock(shell.current_dir(hub.dir.path()), &hub.dir.write("clock", when));
+    run(&mut shell).ok();
     hub.dir.join(file)
 }
 
@@ -52,15 +54,15 @@ fn wrong_expired_and_wrong_role_certificates_are_refused_and_a_replaced_one_is_u
 
     // The hub renews no RSA key.
     let agent =
-        tunnel_alone(&hub.url(), &issue(&hub, "b.pem", "/CN=b", "genrsa", "-9 days"), |launch| {
+        tunnel_alone(&hub.url(), &issue(&hub, "b.pem", "/CN=b", "genrsa", "-9d"), |launch| {
             _ = launch.arg(format!("--target=echo={}", echo_service()))
         });
     agent.wait_condition("CertificateExpired");
-    issue(&hub, "b.pem", "/O=shops/CN=b", SEC1, "-1 day");
+    issue(&hub, "b.pem", "/O=shops/CN=b", SEC1, "-1d");
     hub.wait_connected("b");
     let _pkcs1 = tunnel_alone(
         &hub.url(),
-        &issue(&hub, "c.pem", "/CN=c", "genrsa -traditional", "-1 day"),
+        &issue(&hub, "c.pem", "/CN=c", "genrsa -traditional", "-1d"),
         |_| {},
     );
     hub.wait_connected("c");

@@ -22,7 +22,8 @@ pub fn examine(verb: &str, config: &str) -> Outcome {
     run(&mut command(AGENT, &[verb, "--config", &dir.write("config.toml", config)]))
 }
 
-/// Runs the agent under libfaketime, with the time that `clock_file` gives.
+/// Runs a command under libfaketime, with the time that `clock_file` gives. The `faketime` program
+/// won't do: it fails when a killed process with the same id has left its semaphore behind.
 pub fn fake_clock(command: &mut Command, clock_file: &str) {
     let folders = std::fs::read_dir("/usr/lib").unwrap().flatten();
     let mut libraries = folders.map(|folder| folder.path().join("faketime/libfaketimeMT.so.1"));
