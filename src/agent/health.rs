@@ -39,7 +39,7 @@ fn answer(status: &Status, path: &str) -> Response {
         }
         "/healthz" => http::text(StatusCode::OK, "ok\n"),
         "/readyz" => readiness(status),
-        "/metrics" => http::metrics(&metrics(status)),
+        "/metrics" => http::metrics(metrics(status)),
         _ => http::text(StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics\n"),
     }
 }

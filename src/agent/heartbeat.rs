@@ -5,6 +5,7 @@ use super::link::Connection;
 use super::{LiveConfig, Status};
 use crate::config::Config;
 use crate::net::backoff::jitter;
+use crate::net::budget::Budget;
 use crate::protocol::FORMAT;
 use crate::protocol::device_info::{DeviceInfo, RunState};
 use crate::protocol::event::Level;
@@ -67,7 +68,7 @@ impl<H: Host> Heartbeat<H> {
     async fn beat_for_ever(&mut self) {
         let mut changes = self.status.changes();
         let mut roll_calls: Option<Subscriber> = None;
-        let mut throttle = Throttle::new(Instant::now());
+        let mut extras = Budget::new(EXTRA_EVERY * (EXTRA_BURST - 1), Instant::now());
         let mut due = Instant::now();
         let mut changed: Option<Instant> = None;
         let note = |changed: Option<Instant>| changed.or(Some(Instant::now()));
@@ -94,10 +95,10 @@ impl<H: Host> Heartbeat<H> {
                         self.publish(RunState::Running).await;
                     }
                 }
-                () = task::until(changed.map(|at| throttle.ready_at().max(at + GATHER))) => {
+                () = task::until(changed.map(|at| extras.ready_at().max(at + GATHER))) => {
                     changed = None;
                     if self.publish(RunState::Running).await {
-                        throttle.spend(Instant::now());
+                        extras.spend(EXTRA_EVERY, Instant::now());
                         due = self.next_due();
                     }
                 }
@@ -196,40 +197,4 @@ async fn send(
 ) -> Result<(), async_nats::Error> {
     let subject = report.subject(&config.fleet, &config.device_id);
     Ok(client.publish(subject, serde_json::to_vec(body)?.into()).await?)
-}
-
-/// A token bucket, kept as the time at which it is full again.
-struct Throttle {
-    full_at: Instant,
-}
-
-impl Throttle {
-    fn new(now: Instant) -> Self {
-        Self { full_at: now }
-    }
-
-    fn ready_at(&self) -> Instant {
-        self.full_at.checked_sub(EXTRA_EVERY * (EXTRA_BURST - 1)).unwrap_or(self.full_at)
-    }
-
-    fn spend(&mut self, now: Instant) {
-        self.full_at = self.full_at.max(now) + EXTRA_EVERY;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_throttle_allows_three_at_once_and_then_one_a_second() {
-        let start = Instant::now();
-        let (mut throttle, mut now) = (Throttle::new(start), start);
-        let seconds = [(); 6].map(|()| {
-            now = now.max(throttle.ready_at());
-            throttle.spend(now);
-            (now - start).as_secs()
-        });
-        assert_eq!(seconds, [0, 0, 0, 1, 2, 3]);
-    }
 }

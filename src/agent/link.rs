@@ -2,9 +2,9 @@
 
 use super::{LiveConfig, Status};
 use crate::config::{Config, Stamp};
-use crate::net::backoff::{REDIAL, REDIAL_REJECTED};
 use crate::net::expiry;
 use crate::net::nats::{ConnectError, Dial, Fault, Notice, Session};
+use crate::net::redial::{Outcome, Redial};
 use crate::protocol::condition::Code;
 use crate::protocol::subjects::{self, Report};
 use async_nats::Client;
@@ -13,22 +13,22 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-/// A connection that ends sooner counts as a failure, so a flapping link backs off too.
-const STABLE_AFTER: Duration = Duration::from_secs(10);
+/// The longest between pings, which also keep a NAT's mapping alive.
+const PING_EVERY: Duration = Duration::from_mins(1);
+/// A server pings every two minutes by default, and whatever it sends puts off the device's own.
+const METERED_PING_EVERY: Duration = Duration::from_mins(4);
 
 /// The client, while there is a connection. Each connection has a new one, so nothing that was
 /// queued for an old connection is ever sent.
 pub type Connection = watch::Receiver<Option<Client>>;
 
 pub fn dial(config: &Config) -> Dial {
+    let longest = if config.metered { METERED_PING_EVERY } else { PING_EVERY };
     Dial {
         name: format!("fleet-agent {}", config.device_id),
         inbox_prefix: subjects::inbox(&config.device_id),
         timeout: Duration::from_secs(15),
-        // At most a minute, which also keeps a NAT's mapping alive.
-        ping_interval: config
-            .heartbeat_interval
-            .clamp(Duration::from_secs(1), Duration::from_mins(1)),
+        ping_interval: config.heartbeat_interval.clamp(Duration::from_secs(1), longest),
         backlog: 64,
     }
 }
@@ -50,7 +50,8 @@ pub async fn keep_up(
 
 async fn other_settings(live: &mut LiveConfig, old: &Config) {
     let differs = |new: &std::sync::Arc<Config>| {
-        new.nats != old.nats || new.heartbeat_interval != old.heartbeat_interval
+        new.nats != old.nats
+            || (new.heartbeat_interval, new.metered) != (old.heartbeat_interval, old.metered)
     };
     if live.wait_for(differs).await.is_err() {
         std::future::pending().await
@@ -65,7 +66,7 @@ struct Link<'a> {
 
 impl Link<'_> {
     async fn reconnect_for_ever(&self) -> Infallible {
-        let (mut failures, mut rejections) = (0, 0);
+        let mut redial = Redial::new(self.config.metered);
         let files: Vec<_> = self.config.nats.files().collect();
         loop {
             let (stamp, tls) = (Stamp::of(&files), &self.config.nats.tls);
@@ -73,30 +74,27 @@ impl Link<'_> {
                 ("nats-ca", tls.ca.as_deref().and_then(expiry::of_authorities)),
                 ("nats-client", tls.cert.as_deref().and_then(expiry::of_chain)),
             ]);
-            let (policy, count) = match self.config.nats.connect(&dial(self.config)).await {
+            let outcome = match self.config.nats.connect(&dial(self.config)).await {
                 Ok(session) => {
                     let started = Instant::now();
                     self.hold(session).await;
-                    if started.elapsed() > STABLE_AFTER {
-                        (failures, rejections) = (0, 0);
-                    }
-                    (REDIAL, &mut failures)
+                    Outcome::Lasted(started.elapsed())
                 }
                 Err(error) => {
                     self.status.counters().connect_failures.inc();
                     self.report(Some(&error));
                     match error.fault {
-                        Fault::AuthRejected => (REDIAL_REJECTED, &mut rejections),
-                        _ => (REDIAL, &mut failures),
+                        Fault::Files | Fault::Unreachable => Outcome::Unanswered,
+                        Fault::Tls => Outcome::Failed,
+                        Fault::AuthRejected => Outcome::Rejected,
                     }
                 }
             };
-            let delay = policy.delay(*count);
-            *count = count.saturating_add(1);
+            let delay = redial.delay(outcome);
             tracing::debug!("next NATS attempt in {delay:.1?}");
             tokio::select! {
                 () = sleep(delay) => {}
-                () = stamp.outdated(&files) => (failures, rejections) = (0, 0),
+                () = stamp.outdated(&files) => redial = Redial::new(self.config.metered),
             }
         }
     }
@@ -170,14 +168,4 @@ impl Link<'_> {
 
 fn denial(words: &str) -> String {
     format!("{words}; allow that subject for this user on the server")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_rejected_device_ends_up_waiting_minutes() {
-        assert!(REDIAL_REJECTED.delay(8) >= Duration::from_secs(150));
-    }
 }

@@ -84,13 +84,14 @@ pub async fn run(
         }
     };
     status.set_tunnel(Some(false));
-    Client { access, ping_interval: tunnel.ping_interval, targets, meters }.run(tell, stop).await;
+    let Tunnel { ping_interval, metered, .. } = *tunnel;
+    Client { access, ping_interval, metered, targets, meters }.run(tell, stop).await;
 }
 
 /// Follows the config: a change of targets keeps the connection, and any other makes a new one.
 pub async fn keep_up(mut live: LiveConfig, status: Status, mut stop: watch::Receiver<bool>) {
     let link = |tunnel: &Option<Tunnel>| {
-        tunnel.as_ref().map(|tunnel| (tunnel.access.clone(), tunnel.ping_interval))
+        tunnel.as_ref().map(|tunnel| (tunnel.access.clone(), tunnel.ping_interval, tunnel.metered))
     };
     loop {
         let config = live.borrow_and_update().clone();

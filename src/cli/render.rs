@@ -238,7 +238,11 @@ fn tunnel_alone(args: TunnelArgs) -> Result<Vec<Value>> {
             }
         },
     };
-    let settings =
-        Tunnel { access, ping_interval: PING_INTERVAL, targets: args.target.into_iter().collect() };
+    let settings = Tunnel {
+        access,
+        ping_interval: PING_INTERVAL,
+        metered: false,
+        targets: args.target.into_iter().collect(),
+    };
     Ok(kubernetes::tunnel(&id, &settings, args.existing_secret.as_deref(), &args.pod.into())?)
 }

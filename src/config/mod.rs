@@ -37,6 +37,8 @@ pub struct Config {
     pub fleet: FleetName,
     pub runtime_enabled: bool,
     pub heartbeat_interval: Duration,
+    /// Bytes cost money, so dials and pulls are rationed.
+    pub metered: bool,
     /// Where proxies reach this device, unless that is its first address.
     pub advertise_address: Option<HostName>,
     pub state_dir: PathBuf,
@@ -66,6 +68,7 @@ impl Config {
             fleet: FleetName::default(),
             runtime_enabled: true,
             heartbeat_interval: Duration::from_secs(30),
+            metered: false,
             advertise_address: None,
             state_dir: DEFAULT_STATE_DIR.into(),
             allow: BTreeSet::new(),

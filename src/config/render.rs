@@ -19,6 +19,9 @@ impl Config {
         out.text("fleet", &self.fleet);
         out.boolean("runtime_enabled", self.runtime_enabled);
         out.text("heartbeat_interval", humantime::format_duration(self.heartbeat_interval));
+        if self.metered {
+            out.boolean("metered", true);
+        }
         out.path("state_dir", &self.state_dir);
         self.advertise_address.iter().for_each(|address| out.text("advertise_address", address));
         out.list("allow", &self.allow);

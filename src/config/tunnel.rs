@@ -19,6 +19,8 @@ pub const ACCESS_KEYS: &[&str] = &["url", "identity", "ca"];
 pub const KEYS: &[&str] = &["url", "identity", "ca", "ping_interval", "targets"];
 /// Shorter than most NATs keep an idle mapping.
 pub const PING_INTERVAL: Duration = Duration::from_secs(30);
+/// Mobile carriers mostly keep one for five minutes or more.
+const METERED_PING_INTERVAL: Duration = Duration::from_mins(4);
 pub const PING_INTERVALS: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_hours(1);
 const MAX_TARGETS: usize = 64;
@@ -36,6 +38,8 @@ pub struct Access {
 pub struct Tunnel {
     pub access: Access,
     pub ping_interval: Duration,
+    /// As `agent.metered` is.
+    pub metered: bool,
     pub targets: BTreeMap<PortName, HostPort>,
 }
 
@@ -106,7 +110,7 @@ impl Access {
 
 impl Tunnel {
     /// With `open_files`, an identity that can't be used is a mistake too.
-    pub(super) fn read(table: &Table<'_>, open_files: bool) -> Option<Self> {
+    pub(super) fn read(table: &Table<'_>, metered: bool, open_files: bool) -> Option<Self> {
         let targets = table.section("targets");
         if targets.entries().count() > MAX_TARGETS {
             return targets.fail(format_args!("more than {MAX_TARGETS} tunnel targets"));
@@ -121,7 +125,8 @@ impl Tunnel {
         if open_files && let Err(error) = access.load() {
             return table.fail(format_args!("tunnel: {error}"));
         }
-        Some(Self { access, ping_interval: ping_interval.unwrap_or(PING_INTERVAL), targets })
+        let usual = if metered { METERED_PING_INTERVAL } else { PING_INTERVAL };
+        Some(Self { access, ping_interval: ping_interval.unwrap_or(usual), metered, targets })
     }
 
     pub(super) fn write(&self, out: &mut TomlWriter) {

@@ -15,6 +15,8 @@ use std::time::Duration;
 const SECTIONS: &[&str] =
     &["agent", "credentials", "nats", "labels", "health", "runtime", "tunnel", "trust", "enroll"];
 
+const METERED_HEARTBEAT: Duration = Duration::from_mins(10);
+
 /// Moves the default state folder, for the user unit.
 const STATE_VARIABLE: &str = "FLEET_AGENT_STATE_DIR";
 
@@ -27,6 +29,7 @@ const KEYS: &[(&str, &[&str])] = &[
             "fleet",
             "runtime_enabled",
             "heartbeat_interval",
+            "metered",
             "state_dir",
             "allow",
             "advertise_address",
@@ -49,6 +52,7 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     let runtime_enabled = agent.get("runtime_enabled").and_then(|field| field.boolean());
     let intervals = Duration::from_millis(100)..=Duration::from_hours(24);
     let interval = agent.get("heartbeat_interval").and_then(|field| field.duration(intervals));
+    let metered = agent.get("metered").and_then(|field| field.boolean()).unwrap_or_default();
     let state_dir = state_dir(&agent);
     let advertise_address = agent.get("advertise_address").and_then(|field| field.parse());
     let allow = agent.get("allow").map(|field| field.list()).unwrap_or_default();
@@ -60,7 +64,8 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
         runtime.get("update_window").map(|field| windows(&field)).unwrap_or_default();
     let trust_clock =
         runtime.get("trust_clock").and_then(|field| field.boolean()).unwrap_or_default();
-    let tunnel = root.get("tunnel").and_then(|field| Tunnel::read(&field.map(), open_files));
+    let tunnel =
+        root.get("tunnel").and_then(|field| Tunnel::read(&field.map(), metered, open_files));
     let root_keys =
         root.section("trust").get("root_keys").map(|field| root_keys(&field)).unwrap_or_default();
 
@@ -68,7 +73,10 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     Some(Config {
         fleet: fleet.unwrap_or(defaults.fleet),
         runtime_enabled: runtime_enabled.unwrap_or(defaults.runtime_enabled),
-        heartbeat_interval: interval.unwrap_or(defaults.heartbeat_interval),
+        heartbeat_interval: interval
+            .or(metered.then_some(METERED_HEARTBEAT))
+            .unwrap_or(defaults.heartbeat_interval),
+        metered,
         state_dir,
         advertise_address,
         allow,

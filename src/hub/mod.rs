@@ -180,7 +180,7 @@ impl Health {
                 self.lookout
                     .iter()
                     .for_each(|lookout| web::prometheus::register(lookout, &mut registry));
-                http::metrics(&registry)
+                http::metrics(registry)
             }
             _ => http::text(StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics\n"),
         }

@@ -9,15 +9,6 @@ pub struct Backoff {
     pub cap: Duration,
 }
 
-/// For a device's connections: to NATS, to the gateway, and to enrol.
-pub const REDIAL: Backoff =
-    Backoff { first: Duration::from_millis(500), cap: Duration::from_secs(30) };
-/// How long devices may take to be back once their server is: the longest wait of [`REDIAL`], and a dial.
-pub const RETURN_TIME: Duration = Duration::from_secs(REDIAL.cap.as_secs() + 15);
-/// A server that said no will say no again, so a revoked fleet must not hammer it.
-pub const REDIAL_REJECTED: Backoff =
-    Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(5) };
-
 impl Backoff {
     /// The longest wait after `failures` earlier failures in a row.
     pub fn ceiling(self, failures: u32) -> Duration {

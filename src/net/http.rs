@@ -8,6 +8,8 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::fmt;
@@ -122,10 +124,12 @@ pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
     response
 }
 
-/// A response in Prometheus' text format.
-pub fn metrics(registry: &prometheus_client::registry::Registry) -> Response {
+/// A response in Prometheus' text format, with a gauge that would show a leak.
+pub fn metrics(mut registry: Registry) -> Response {
+    let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    registry.register("tasks", "Tasks alive in the process", ConstGauge::new(tasks as i64));
     let mut body = String::new();
-    if prometheus_client::encoding::prometheus_text::encode(&mut body, registry).is_err() {
+    if prometheus_client::encoding::prometheus_text::encode(&mut body, &registry).is_err() {
         return text(StatusCode::INTERNAL_SERVER_ERROR, "can't encode the metrics\n");
     }
     let mut response = text(StatusCode::OK, body);

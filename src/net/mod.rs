@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod backoff;
+pub mod budget;
 pub mod certificate;
 pub mod expiry;
 pub mod http;
@@ -9,4 +10,5 @@ pub mod http_client;
 pub mod nats;
 pub mod pem;
 pub mod proxy;
+pub mod redial;
 pub mod tls;

@@ -4,6 +4,7 @@ use super::socket::{Socket, TLS_BUFFER};
 use super::wire;
 use crate::config::tunnel::{Access, Keys};
 use crate::net::address::HttpsUrl;
+use crate::net::redial::Outcome;
 use crate::net::tls::TlsFault;
 use crate::net::{http_client, proxy};
 use crate::protocol::enroll;
@@ -48,6 +49,14 @@ pub struct DialError {
 }
 
 impl DialError {
+    pub fn outcome(&self) -> Outcome {
+        match self.fault {
+            Fault::Files | Fault::Unreachable => Outcome::Unanswered,
+            Fault::Tls | Fault::Expired => Outcome::Failed,
+            Fault::Rejected => Outcome::Rejected,
+        }
+    }
+
     pub(super) fn unreachable(url: &HttpsUrl, cause: impl std::fmt::Display) -> Self {
         Self { fault: Fault::Unreachable, cause: format!("{url}: {cause}"), fix: CHECK_GATEWAY }
     }

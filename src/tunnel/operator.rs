@@ -89,7 +89,7 @@ impl Operator {
             let (pings, _closing) = (connection.ping_pong(), closing);
             tokio::select! {
                 _ = connection => {}
-                () = hearing.silenced(pings, PING_INTERVAL) => {}
+                () = hearing.silenced(pings, || PING_INTERVAL) => {}
             }
         });
         Ok(current.insert(Connection { requests, driver, closed }).requests.clone())

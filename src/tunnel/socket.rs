@@ -128,17 +128,17 @@ impl Hearing {
 
     /// Pings after `interval` of silence, and resolves after as long again. Any byte counts as an
     /// answer, since on a busy link the real one can be far behind.
-    pub async fn silenced(&self, pings: Option<PingPong>, interval: Duration) {
+    pub async fn silenced(&self, pings: Option<PingPong>, interval: impl Fn() -> Duration) {
         let Some(mut pings) = pings else { return std::future::pending().await };
         loop {
             let last = self.last();
-            sleep_until(last + interval).await;
+            sleep_until(last + interval()).await;
             if self.last() != last {
                 continue;
             }
             let (mut pong, mut last) = (pin!(pings.ping(Ping::opaque())), last);
             loop {
-                match timeout(interval, &mut pong).await {
+                match timeout(interval(), &mut pong).await {
                     Ok(Ok(_)) => break,
                     // The connection has ended, and its owner is about to learn why.
                     Ok(Err(_)) => return std::future::pending().await,

@@ -1,5 +1,6 @@
 //! What the two ends of a connection agree on.
 
+use crate::config::tunnel::PING_INTERVALS;
 use crate::sys::text;
 use hyper::http::{HeaderValue, Response, StatusCode};
 use serde::{Deserialize, Serialize};
@@ -59,6 +60,17 @@ pub(super) use tuned;
 pub struct About {
     pub version: String,
     pub targets: Vec<String>,
+    /// From a device on a metered link: the silence after which it pings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quiet_s: Option<u32>,
+}
+
+impl About {
+    /// The gateway's interval for this device. It is the longer one, so that only the device pings.
+    pub fn ping_interval(&self, usual: Duration) -> Duration {
+        let quiet = Duration::from_secs(self.quiet_s.unwrap_or(0).into());
+        usual.max(quiet.min(*PING_INTERVALS.end()) * 3 / 2)
+    }
 }
 
 /// Why a stream was not opened.

@@ -25,6 +25,7 @@ mod identity;
 mod images;
 mod layering;
 mod link;
+mod metered;
 mod outages;
 mod page;
 mod plan;

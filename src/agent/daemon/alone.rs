@@ -45,6 +45,7 @@ impl Args {
         Some(Tunnel {
             access: Access { url: self.url.clone()?, identity, ca: self.ca_crt.clone() },
             ping_interval: self.ping_interval.unwrap_or(settings::PING_INTERVAL),
+            metered: false,
             targets: self.target.iter().cloned().gather(),
         })
     }

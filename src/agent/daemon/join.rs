@@ -5,13 +5,12 @@ use crate::agent::{Status, enroll::enroll};
 use crate::config::enroll::{self, Enroll};
 use crate::config::{Config, Source, TomlWriter};
 use crate::net::address::HttpsUrl;
-use crate::net::backoff::{REDIAL, REDIAL_REJECTED};
+use crate::net::redial::{RETURN_TIME, Redial};
 use crate::protocol::condition::Code;
 use crate::protocol::enroll::Token;
 use crate::protocol::event::Level;
 use crate::sys::secret::{Secret, Secrets};
 use crate::sys::{atomic, text};
-use crate::tunnel::dial::Fault;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -20,12 +19,12 @@ use tokio::time::{Instant, sleep};
 
 /// Tries until it works.
 pub async fn keep_trying(config: &Config, settings: &Enroll, status: &Status) {
-    for failures in 0u32.. {
-        status.pulse(Instant::now() + REDIAL.cap);
+    let mut redial = Redial::new(config.metered);
+    loop {
+        status.pulse(Instant::now() + RETURN_TIME);
         let Err(error) = enroll(config, settings).await else { break };
         status.set(Code::EnrollFailed, Some(error.to_string()));
-        let delay =
-            if error.fault == Fault::Rejected { REDIAL_REJECTED } else { REDIAL }.delay(failures);
+        let delay = redial.delay(error.outcome());
         status.pulse(Instant::now() + delay);
         sleep(delay).await;
     }

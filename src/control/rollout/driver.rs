@@ -8,7 +8,7 @@ use crate::control::census::{Census, Member};
 use crate::control::outlook::{Outlook, Phase};
 use crate::control::view::Liveness;
 use crate::control::{Error, deploy};
-use crate::net::backoff::RETURN_TIME;
+use crate::net::redial::RETURN_TIME;
 use crate::protocol::names::DeviceId;
 use crate::protocol::rollout::{Course, State, Wave};
 use crate::sys::text;

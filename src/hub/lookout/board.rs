@@ -7,7 +7,7 @@ use crate::control::events::DatedEvent;
 use crate::control::view::Liveness;
 use crate::hub::catalogue::{self, Catalogue};
 use crate::hub::inlets::Inlets;
-use crate::net::backoff::RETURN_TIME;
+use crate::net::redial::RETURN_TIME;
 use crate::protocol::names::DeviceId;
 use crate::sys::text;
 use std::collections::{BTreeMap, VecDeque};

@@ -10,8 +10,9 @@ use super::dial::{self, DialError, Fault};
 use super::{Traffic, wire};
 use crate::config::Stamp;
 use crate::config::tunnel::{Access, Keys};
-use crate::net::backoff::{REDIAL, REDIAL_REJECTED, jitter};
+use crate::net::backoff::jitter;
 use crate::net::certificate;
+use crate::net::redial::{Outcome, Redial};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use renewal::Identity;
@@ -22,8 +23,6 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-/// A connection that ends sooner counts as a failure, so a flapping link backs off too.
-const STABLE_AFTER: Duration = Duration::from_secs(10);
 const RENEWAL_CHECK: Duration = Duration::from_hours(24);
 
 #[derive(Debug, Default)]
@@ -48,6 +47,7 @@ pub enum News<'a> {
 pub struct Client {
     pub access: Access,
     pub ping_interval: Duration,
+    pub metered: bool,
     pub targets: watch::Receiver<Targets>,
     pub meters: Arc<Meters>,
 }
@@ -106,7 +106,7 @@ impl Client {
     /// Runs until `stop` is true and the visitors have finished.
     pub async fn run(&self, tell: impl Fn(News<'_>), mut stop: watch::Receiver<bool>) {
         let (url, files) = (&self.access.url, self.access.files().collect::<Vec<_>>());
-        let (mut failures, mut identity) = (0u32, Identity::new(&self.access));
+        let (mut redial, mut identity) = (Redial::new(self.metered), Identity::new(&self.access));
         loop {
             let stamp = Stamp::of(&files);
             let entering = self.enter(&mut identity, &tell);
@@ -114,40 +114,31 @@ impl Client {
                 entered = Box::pin(entering) => entered,
                 () = stopped(&mut stop) => return,
             };
-            let error = match entered {
+            let (outcome, error) = match entered {
                 Ok((link, keys)) => {
                     self.meters.connects.inc();
-                    let (since, targets, meters) =
-                        (Instant::now(), self.targets.clone(), self.meters.clone());
-                    let serving = Box::pin(session::serve(
-                        link,
-                        self.ping_interval,
-                        targets,
-                        meters,
-                        stop.clone(),
-                    ));
+                    let (since, serving) =
+                        (Instant::now(), Box::pin(session::serve(link, self, stop.clone())));
                     let cause = tokio::select! {
                         cause = serving => cause,
                         never = Box::pin(keep_fresh(&mut identity, keys, &tell)) => match never {},
                     };
-                    failures *= u32::from(since.elapsed() < STABLE_AFTER);
-                    DialError { fix: "reconnecting", ..DialError::unreachable(url, cause) }
+                    let error =
+                        DialError { fix: "reconnecting", ..DialError::unreachable(url, cause) };
+                    (Outcome::Lasted(since.elapsed()), error)
                 }
                 Err(error) => {
                     self.meters.connect_failures.inc();
-                    error
+                    (error.outcome(), error)
                 }
             };
             if *stop.borrow() {
                 return;
             }
             tell(News::Down(&error));
-            let delay = if error.fault == Fault::Rejected { REDIAL_REJECTED } else { REDIAL }
-                .delay(failures);
-            failures = failures.saturating_add(1);
             tokio::select! {
-                () = sleep(delay) => {}
-                () = stamp.outdated(&files) => failures = 0,
+                () = sleep(redial.delay(outcome)) => {}
+                () = stamp.outdated(&files) => redial = Redial::new(self.metered),
                 () = stopped(&mut stop) => return,
             }
         }

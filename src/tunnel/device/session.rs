@@ -1,6 +1,6 @@
 //! One connection to the gateway, on which the device serves visitors.
 
-use super::{Meters, Targets};
+use super::{Client, Meters, Targets};
 use crate::tunnel::backlog::Backlog;
 use crate::tunnel::carry::{self, Break, Lane, Local, Traffic};
 use crate::tunnel::chunk::Chunk;
@@ -28,24 +28,25 @@ struct Session {
     stop: watch::Receiver<bool>,
     meters: Arc<Meters>,
     lane: Lane,
+    quiet_s: Option<u32>,
 }
 
 /// Serves until the connection ends, and gives the reason. After `stop`, it drains first.
-pub async fn serve(
-    link: Link,
-    ping_interval: Duration,
-    targets: watch::Receiver<Targets>,
-    meters: Arc<Meters>,
-    mut stop: watch::Receiver<bool>,
-) -> &'static str {
+pub async fn serve(link: Link, client: &Client, mut stop: watch::Receiver<bool>) -> &'static str {
     const LOST: &str = "the connection was lost";
     const SILENT: &str = "the gateway stopped answering";
     let hearing = link.get_ref().0.hearing();
     let handshake = tuned!(h2::server::Builder::new()).handshake::<_, Chunk>(link);
     let Ok(Ok(mut connection)) = timeout(wire::OPEN_DEADLINE, handshake).await else { return LOST };
-    let silenced = hearing.silenced(connection.ping_pong(), ping_interval);
+    let silenced = hearing.silenced(connection.ping_pong(), || client.ping_interval);
     let lane = Lane::new(Arc::new(Backlog::new(BACKLOG_BYTES)));
-    let session = Arc::new(Session { targets, stop: stop.clone(), meters, lane });
+    let session = Arc::new(Session {
+        targets: client.targets.clone(),
+        stop: stop.clone(),
+        meters: client.meters.clone(),
+        lane,
+        quiet_s: client.metered.then_some(client.ping_interval.as_secs() as u32),
+    });
     let (mut streams, mut drained) = (JoinSet::new(), pin!(drain_ends(stop.clone())));
     let (mut silenced, mut stopping, mut draining) =
         (pin!(silenced), pin!(stopped(&mut stop)), false);
@@ -190,6 +191,7 @@ impl Session {
             let about = About {
                 version: crate::sys::version().into(),
                 targets: targets.borrow_and_update().names(),
+                quiet_s: self.quiet_s,
             };
             if told.as_ref() != Some(&about) {
                 poll_fn(|cx| carry::poll_room(&mut send, cx)).await?;

@@ -91,7 +91,7 @@ impl Sessions {
     pub fn list(&self) -> Vec<Listing> {
         let listing = |own: &Vec<Arc<Session>>| {
             let newest = own.last()?;
-            let About { version, targets } = lock(&newest.about).clone();
+            let About { version, targets, .. } = lock(&newest.about).clone();
             Some(Listing {
                 device_id: newest.device.clone(),
                 address: newest.address,
@@ -222,7 +222,9 @@ pub(super) async fn host(gateway: &Gateway, link: Link, peer: Peer, address: Soc
         crowded_out: Notify::new(),
     });
     tracing::info!(device = peer.name.as_str(), %address, "tunnel up");
-    let silenced = hearing.silenced(connection.ping_pong(), gateway.ping_interval);
+    let silenced = hearing.silenced(connection.ping_pong(), || {
+        lock(&session.about).ping_interval(gateway.ping_interval)
+    });
     let watching = async {
         tokio::select! {
             Err(reason) = session.follow(&gateway.sessions) => reason,

@@ -157,7 +157,7 @@ pub(super) async fn host(gateway: &Arc<Gateway>, link: Link, peer: Peer, address
     let hearing = link.get_ref().0.hearing();
     let handshake = tuned!(h2::server::Builder::new()).handshake::<_, Chunk>(link);
     let Ok(Ok(mut connection)) = timeout(wire::OPEN_DEADLINE, handshake).await else { return };
-    let silenced = hearing.silenced(connection.ping_pong(), gateway.ping_interval);
+    let silenced = hearing.silenced(connection.ping_pong(), || gateway.ping_interval);
     let (who, mut streams): (Arc<str>, _) =
         (format!("{}@{address}", peer.name).into(), tokio::task::JoinSet::new());
     let serving = async {

@@ -120,6 +120,7 @@ pub struct Workload {
     name: DeploymentName,
     pub progress: Progress,
     pub saved: Saved,
+    pub is_metered: bool,
     allow: BTreeSet<Permission>,
     hold: Option<Hold>,
     /// Of the active release, and of the one that is to replace it.
@@ -164,6 +165,7 @@ impl Workload {
             name,
             progress,
             saved: Saved::Yes,
+            is_metered: false,
             allow,
             hold: None,
             running: Vec::new(),

@@ -5,15 +5,21 @@ use crate::agent::runtime::{Fault, InstanceId, Remains};
 use crate::agent::workloads::planner::Action;
 use crate::agent::workloads::progress::Wanted;
 use crate::agent::workloads::track::{Checkup, Ending, RETRY, Trouble};
+use crate::net::backoff::Backoff;
 use crate::protocol::event::Level;
 use crate::protocol::spec::{ImageRef, Restart};
 use crate::sys::text;
 use std::net::SocketAddr;
+use std::time::Duration;
 use tokio::time::Instant;
 
 /// A reason is repeated in each heartbeat, so each of its two parts is kept short.
 const MAX_CAUSE_BYTES: usize = 400;
 const MAX_OUTPUT_BYTES: usize = 400;
+
+/// A layer that breaks off is downloaded again from its start.
+const METERED_PULLS: Backoff =
+    Backoff { first: Duration::from_mins(2), cap: Duration::from_hours(24) };
 
 /// `web`, or `web/1` for a further replica.
 fn pod(id: &InstanceId) -> String {
@@ -90,6 +96,8 @@ impl Workload {
 
     /// `outcome` tells whether the image had to be pulled.
     pub fn fetched(&mut self, image: &ImageRef, outcome: Result<bool, Fault>, now: Instant) {
+        let costs = self.is_metered && !image.is_local() && !matches!(outcome, Err(Fault::Down(_)));
+        let retry = if costs { METERED_PULLS } else { RETRY };
         let outcome = outcome
             .map_err(|fault| format!("can't pull {}: {}", image.brief(), self.cause(&fault)));
         let Some(fetch) = self.fetches.get_mut(image) else { return };
@@ -101,7 +109,7 @@ impl Workload {
             }
             Err(problem) => {
                 (fetch.rests_until, fetch.problem) =
-                    (Some(now + RETRY.delay(fetch.failures)), Some(problem));
+                    (Some(now + retry.delay(fetch.failures)), Some(problem));
                 fetch.failures = fetch.failures.saturating_add(1);
             }
         }

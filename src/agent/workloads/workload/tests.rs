@@ -121,6 +121,33 @@ impl World {
 }
 
 #[test]
+fn a_metered_device_tries_a_failing_pull_a_dozen_times_and_then_twice_a_day() {
+    let mut world = World::new();
+    world.workload.is_metered = true;
+    let container = json!({ "image": "registry.example/app:1" });
+    world.order(container.clone(), 1);
+    world.workload.observe(Ok(Vec::new()), world.now);
+    let Step::Act(actions) = world.workload.step(world.now) else { panic!("nothing is made") };
+    world.workload.acted(&actions[0], Err(Fault::NoImage), world.now);
+    let mut pulls_in_a_day = || {
+        let tries = (0..24 * 60).filter(|_| {
+            world.run(60);
+            let image = world.workload.jobs().iter().find_map(Job::image);
+            let failure = || Err(Fault::Passing("connection reset".into()));
+            image.map(|image| world.workload.fetched(&image, failure(), world.now)).is_some()
+        });
+        tries.count()
+    };
+    assert!((9..=12).contains(&pulls_in_a_day()));
+    assert!((0..30).all(|_| pulls_in_a_day() <= 2));
+    world.order(container, 2);
+    assert!(
+        world.workload.jobs().iter().any(|job| job.image().is_some()),
+        "an apply tries at once"
+    );
+}
+
+#[test]
 fn probation_lasts_a_minute_and_starts_again_after_a_restart_or_an_outage() {
     let mut world = World::new();
     world.order(json!({ "image": "a" }), 1);

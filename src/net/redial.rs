@@ -1,0 +1,108 @@
+//! When a device dials again: its NATS server, its gateway, or the hub that enrols it.
+
+use super::backoff::{Backoff, jitter};
+use super::budget::Budget;
+use std::time::Duration;
+use tokio::time::Instant;
+
+const USUAL: Backoff = Backoff { first: Duration::from_millis(500), cap: Duration::from_secs(30) };
+/// A server that said no will say no again, so a revoked fleet must not hammer it.
+const REJECTED: Backoff = Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(5) };
+/// How long devices may take to be back once their server is: the longest usual wait, and a dial.
+pub const RETURN_TIME: Duration = Duration::from_secs(USUAL.cap.as_secs() + 15);
+/// A connection that ends sooner counts as a failure, so a flapping link backs off too.
+const STABLE_AFTER: Duration = Duration::from_secs(10);
+
+/// On a metered link, how far apart handshakes are in the long run, and how many may come at once.
+const HANDSHAKE_EVERY: Duration = Duration::from_mins(30);
+const HANDSHAKE_BURST: u32 = 5;
+/// The same for a dial that finds no server, which costs a few packets.
+const UNANSWERED_EVERY: Duration = Duration::from_mins(2);
+
+/// How a dial ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    /// With a connection that was up for this long.
+    Lasted(Duration),
+    Unanswered,
+    /// In the handshake.
+    Failed,
+    Rejected,
+}
+
+pub struct Redial {
+    failures: u32,
+    rejections: u32,
+    budget: Option<Budget>,
+}
+
+impl Redial {
+    pub fn new(metered: bool) -> Self {
+        let budget = Budget::new(HANDSHAKE_EVERY * (HANDSHAKE_BURST - 1), Instant::now());
+        Self { failures: 0, rejections: 0, budget: metered.then_some(budget) }
+    }
+
+    /// How long to wait before the next dial.
+    pub fn delay(&mut self, outcome: Outcome) -> Duration {
+        let lasted = if let Outcome::Lasted(span) = outcome { span } else { Duration::ZERO };
+        if lasted > STABLE_AFTER {
+            (self.failures, self.rejections) = (0, 0);
+        }
+        let (policy, count) = match outcome {
+            Outcome::Rejected => (REJECTED, &mut self.rejections),
+            _ => (USUAL, &mut self.failures),
+        };
+        let (usual, now) = (policy.delay(*count), Instant::now());
+        *count = count.saturating_add(1);
+        let Some(budget) = &mut self.budget else { return usual };
+        let cost = if outcome == Outcome::Unanswered { UNANSWERED_EVERY } else { HANDSHAKE_EVERY };
+        budget.spend(jitter(cost), now - lasted);
+        let saving = budget.ready_at().saturating_duration_since(now);
+        if saving > UNANSWERED_EVERY * 2 {
+            tracing::info!(
+                "the link is metered, so the next dial is in {} min",
+                saving.as_secs() / 60
+            );
+        }
+        usual.max(saving)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The waits of a day in which every dial ends so.
+    async fn day(metered: bool, outcome: Outcome) -> Vec<Duration> {
+        let (mut redial, end) = (Redial::new(metered), Instant::now() + Duration::from_hours(24));
+        let mut waits = Vec::new();
+        while Instant::now() < end {
+            if let Outcome::Lasted(span) = outcome {
+                tokio::time::advance(span).await;
+            }
+            tokio::time::advance(*waits.push_mut(redial.delay(outcome))).await;
+        }
+        waits
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_rejected_device_ends_up_waiting_minutes() {
+        assert!(day(false, Outcome::Rejected).await[8] >= Duration::from_secs(150));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_metered_link_bounds_a_days_dials_however_they_end() {
+        let flapping = Outcome::Lasted(Duration::from_secs(15));
+        assert!(day(false, flapping).await.len() > 5000);
+        for outcome in [flapping, Outcome::Failed, Outcome::Rejected] {
+            assert!((45..=60).contains(&day(true, outcome).await.len()), "{outcome:?}");
+        }
+        assert!((700..=850).contains(&day(true, Outcome::Unanswered).await.len()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_metered_link_that_drops_now_and_then_is_redialled_at_once() {
+        let waits = day(true, Outcome::Lasted(Duration::from_mins(40))).await;
+        assert!(waits.iter().all(|wait| *wait <= USUAL.first));
+    }
+}
