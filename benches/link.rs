@@ -2,8 +2,6 @@
 //! through this process, between two TUN devices.
 
 use crate::harness::*;
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -16,16 +14,14 @@ const ONE_WAY: Duration = Duration::from_millis(50);
 const QUEUE: Duration = Duration::from_millis(200);
 
 pub struct Link {
-    names: [String; 2],
+    sides: [Namespace; 2],
 }
 
 impl Link {
     pub fn new(megabits: Option<f64>) -> Self {
-        let link = Self { names: [0, 1].map(|_| format!("fleet-bench-{:x}", fastrand::u32(..))) };
+        let link = Self { sides: [Namespace::new(), Namespace::new()] };
         let [near, far] = [0, 1].map(|side| {
-            run(&mut command("ip", &["netns", "add", &link.names[side]])).ok();
             link.at(side, || {
-                run(&mut command("ip", &["link", "set", "lo", "up"])).ok();
                 let device = DeviceBuilder::new()
                     .name("slow")
                     .ipv4(ADDRESSES[side], 24, None)
@@ -41,17 +37,8 @@ impl Link {
         link
     }
 
-    /// Does `work` on one side. The processes, threads and sockets that it makes stay there.
     pub fn at<T: Send>(&self, side: usize, work: impl FnOnce() -> T + Send) -> T {
-        let namespace = std::fs::File::open(format!("/run/netns/{}", self.names[side])).unwrap();
-        thread::scope(|scope| {
-            let moved = scope.spawn(|| {
-                move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
-                    .unwrap();
-                work()
-            });
-            moved.join().unwrap()
-        })
+        self.sides[side].enter(work)
     }
 }
 
@@ -74,10 +61,4 @@ fn carry(from: Arc<SyncDevice>, to: Arc<SyncDevice>, megabits: Option<f64>) {
             let _ = to.send(&packet);
         }
     });
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.names.iter().for_each(|name| drop(command("ip", &["netns", "delete", name]).output()));
-    }
 }

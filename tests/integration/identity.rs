@@ -161,7 +161,7 @@ fn a_colleague_works_with_their_own_keys_until_revoked() {
 
 #[test]
 fn a_cluster_spreads_a_revocation_and_outlives_a_node() {
-    let mut site = Site::cluster();
+    let mut site = Site::cluster(&[]);
     let [_kept, stolen] = ["kept", "stolen"].map(|id| site.add(id, QUICK, &[]));
     let info = site.admin().ask_json("$JS.API.STREAM.INFO.KV_fleet_default", "");
     assert_eq!(info["config"]["num_replicas"], 3);

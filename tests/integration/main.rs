@@ -6,6 +6,7 @@ mod harness;
 mod apply;
 mod automation;
 mod backup;
+mod chaos;
 mod config;
 mod confinement;
 mod console;

@@ -96,6 +96,14 @@ impl Login {
         serde_json::from_slice(&self.ask(subject, body).payload).unwrap()
     }
 
+    /// None unless the answer comes within a second.
+    pub fn try_ask(&self, subject: &str) -> Option<serde_json::Value> {
+        let asking = self.session.client.request(subject.to_owned(), "".into());
+        let answer =
+            self.runtime.block_on(async { tokio::time::timeout(seconds(1.0), asking).await });
+        serde_json::from_slice(&answer.ok()?.ok()?.payload).ok()
+    }
+
     pub fn subscribe(&self, subject: &str) -> Subscriber {
         let subscriber =
             Self::within(&self.runtime, self.session.client.subscribe(subject.to_owned())).unwrap();

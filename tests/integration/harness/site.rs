@@ -1,6 +1,7 @@
 use super::*;
 use serde_json::Value;
 use std::ops::{Deref, DerefMut};
+use std::os::unix::process::CommandExt;
 
 /// A fleet as `fleetctl init` sets it up: its own NATS, and the hub. It derefs to the hub.
 pub struct Site {
@@ -24,8 +25,8 @@ impl Site {
     }
 
     /// Three nodes, on ports that follow each other.
-    pub fn cluster() -> Self {
-        Self::with(free_ports_for_cluster(), &["--cluster"], &[])
+    pub fn cluster(hub_flags: &[&str]) -> Self {
+        Self::with(free_ports_for_cluster(), &["--cluster"], hub_flags)
     }
 
     fn with(ports: Vec<u16>, flags: &[&str], hub_flags: &[&str]) -> Self {
@@ -53,10 +54,24 @@ impl Site {
         let program = std::env::var("NATS_SERVER").unwrap_or("nats-server".into());
         let server = Process::spawn(
             command(&program, &["-c", &self.key(&format!("nats-server{name}.conf"))])
-                .current_dir("/"),
+                .current_dir("/")
+                .gid(Self::group(node)),
         );
         server.wait_log("Server is ready");
         self.servers[node] = Some(server);
+    }
+
+    /// Each node runs in a group of its own, by which a firewall can tell its packets.
+    pub fn group(node: usize) -> u32 {
+        61_000 + node as u32
+    }
+
+    pub fn server(&self, node: usize) -> &Process {
+        self.servers[node].as_ref().unwrap()
+    }
+
+    pub fn kill_nats(&mut self, node: usize) {
+        self.servers[node] = None;
     }
 
     pub fn stop_nats(&mut self, node: usize) {

@@ -1,0 +1,157 @@
+//! The faults, how each is mended, and the order in which they come.
+
+use super::world::{DEVICES, World};
+use crate::harness::*;
+use std::time::{Duration, Instant};
+
+/// Each has the number of its device or node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    KillAgent(usize),
+    FreezeAgent(usize),
+    KillPodman(usize),
+    FreezePodman(usize),
+    CutOffDevice(usize),
+    FillDisk(usize),
+    /// By so many days.
+    StepClock(usize, i32),
+    KillHub,
+    FreezeHub,
+    KillNode(usize),
+    FreezeNode(usize),
+    /// From the other nodes. Its clients stay, and it may serve them stale values.
+    CutOffNode(usize),
+}
+
+use Fault::*;
+
+impl Fault {
+    fn pick(random: &mut fastrand::Rng) -> Self {
+        let (device, node) = (random.usize(..DEVICES), random.usize(..3));
+        let days = random.choice([-20_000, -400, -1, 1, 400, 4000]).unwrap();
+        let all = [
+            KillAgent(device),
+            FreezeAgent(device),
+            KillPodman(device),
+            FreezePodman(device),
+            CutOffDevice(device),
+            FillDisk(device),
+            StepClock(device, days),
+            KillHub,
+            FreezeHub,
+            KillNode(node),
+            FreezeNode(node),
+            CutOffNode(node),
+        ];
+        random.choice(all).unwrap()
+    }
+
+    pub fn kind(self) -> String {
+        format!("{self:?}").split('(').next().unwrap().into()
+    }
+
+    /// No part has two faults at once. The cluster is one part, since it can spare only one node.
+    fn part(self) -> (&'static str, usize) {
+        match self {
+            KillAgent(device) | FreezeAgent(device) => ("agent", device),
+            KillPodman(device) | FreezePodman(device) => ("podman", device),
+            CutOffDevice(device) => ("link", device),
+            FillDisk(device) => ("disk", device),
+            StepClock(device, _) => ("clock", device),
+            KillHub | FreezeHub => ("hub", 0),
+            KillNode(_) | FreezeNode(_) | CutOffNode(_) => ("cluster", 0),
+        }
+    }
+}
+
+impl World {
+    pub fn inflict(&mut self, fault: Fault) {
+        match fault {
+            KillAgent(device) => drop(self.devices[device].agent.end(Signal::KILL)),
+            FreezeAgent(device) => self.devices[device].agent.signal(Signal::STOP),
+            KillPodman(device) => self.devices[device].podman.kill_service(),
+            FreezePodman(device) => self.devices[device].podman.signal_service(Signal::STOP),
+            CutOffDevice(_) | CutOffNode(_) => self.firewall("--append", fault),
+            FillDisk(device) => {
+                let filler = self.devices[device].on_disk("filler");
+                assert!(std::fs::write(filler, vec![0; 32 << 20]).is_err());
+            }
+            StepClock(device, days) => {
+                self.devices[device].agent.dir.write("clock", format!("{days:+}d"));
+            }
+            KillHub => drop(self.site.stop(Signal::KILL)),
+            FreezeHub => self.site.process().signal(Signal::STOP),
+            KillNode(node) => self.site.kill_nats(node),
+            FreezeNode(node) => self.site.server(node).signal(Signal::STOP),
+        }
+    }
+
+    pub fn mend(&mut self, fault: Fault) {
+        match fault {
+            KillAgent(device) => self.devices[device].agent.restart(),
+            FreezeAgent(device) => self.devices[device].agent.signal(Signal::CONT),
+            KillPodman(device) => self.devices[device].podman.serve(),
+            FreezePodman(device) => self.devices[device].podman.signal_service(Signal::CONT),
+            CutOffDevice(_) | CutOffNode(_) => self.firewall("--delete", fault),
+            FillDisk(device) => {
+                std::fs::remove_file(self.devices[device].on_disk("filler")).unwrap()
+            }
+            StepClock(device, _) => drop(self.devices[device].agent.dir.write("clock", "+0")),
+            KillHub => self.site.resume(),
+            FreezeHub => self.site.process().signal(Signal::CONT),
+            KillNode(node) => self.site.start_nats(node),
+            FreezeNode(node) => self.site.server(node).signal(Signal::CONT),
+        }
+    }
+
+    /// Drops what one process sends, which stalls its connections in both directions.
+    fn firewall(&self, verb: &str, fault: Fault) {
+        let routes = self.site.ports[0] + 2000;
+        let rules = match fault {
+            CutOffDevice(device) => vec![(self.devices[device].group, String::new())],
+            CutOffNode(node) => ["--sport", "--dport"]
+                .map(|end| (Site::group(node), format!("{end} {routes}:{}", routes + 2)))
+                .into(),
+            _ => unreachable!(),
+        };
+        for (group, ports) in rules {
+            let rule =
+                format!("-w {verb} OUTPUT -p tcp {ports} -m owner --gid-owner {group} -j DROP");
+            run(command("iptables", &[]).args(rule.split_whitespace())).ok();
+        }
+    }
+}
+
+pub struct Schedule(fastrand::Rng);
+
+impl Schedule {
+    pub fn new(seed: u64) -> Self {
+        Self(fastrand::Rng::with_seed(seed))
+    }
+
+    /// Faults overlap. Most are brief, and some outlast the deadlines by which a silence is noticed.
+    pub fn inflict(&mut self, world: &mut World, count: usize) -> Vec<Fault> {
+        let (mut all, mut active) = (Vec::new(), Vec::<(Duration, Fault)>::new());
+        let (mut now, mut cluster_rests_until) = (Duration::ZERO, Duration::ZERO);
+        while all.len() < count || !active.is_empty() {
+            let (started, gap) = (Instant::now(), seconds(self.0.f64()));
+            active.extract_if(.., |(end, _)| *end <= now).for_each(|(_, fault)| world.mend(fault));
+            let (fault, span) = (Fault::pick(&mut self.0), seconds(self.0.f64().powi(5) * 20.0));
+            let is_cluster = fault.part().0 == "cluster";
+            let is_taken = active.iter().any(|(_, other)| other.part() == fault.part());
+            if all.len() < count && !is_taken && !(is_cluster && now < cluster_rests_until) {
+                if is_cluster {
+                    // A node that has not caught up is as good as down.
+                    world.wait_for_replicas();
+                    cluster_rests_until = now + span + seconds(2.0);
+                }
+                world.inflict(fault);
+                all.push(fault);
+                active.push((now + span, fault));
+            }
+            std::thread::sleep(gap.saturating_sub(started.elapsed()));
+            now += gap;
+        }
+        all
+    }
+}

@@ -1,0 +1,113 @@
+//! What must hold whatever happened.
+
+use super::operator::{DEPLOYMENTS, Operator, Version};
+use super::world::{Board, World};
+use crate::harness::*;
+use serde_json::Value;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+fn require(holds: bool, violation: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(violation()) }
+}
+
+impl World {
+    /// Waits for everything to converge, and gives the first violation.
+    pub fn settle(&self, operator: &mut Operator, patience: Duration) -> Result<(), String> {
+        let started = Instant::now();
+        loop {
+            let converged = self.check_converged(operator);
+            operator.check_nothing_lost()?;
+            if converged.is_ok() || started.elapsed() > patience {
+                self.devices.iter().try_for_each(Board::check_nothing_lost)?;
+                return converged.map_err(|cause| format!("the fleet did not converge: {cause}"));
+            }
+            std::thread::sleep(seconds(1.0));
+        }
+    }
+
+    fn check_converged(&self, operator: &mut Operator) -> Result<(), String> {
+        let planned = DEPLOYMENTS.map(|name| Some((name, operator.planned(name)?)));
+        let planned: Vec<_> =
+            planned.into_iter().collect::<Option<_>>().ok_or("no plan can be read")?;
+        let listed = self.site.ctl(&["get", "devices", "-o", "json"]);
+        let listed: Vec<Value> = serde_json::from_str(&listed.out).map_err(|_| listed.err)?;
+        let tunnels = self.site.ctl(&["get", "tunnels"]).out;
+        let metrics = get_with(self.page, "/metrics", &[]).unwrap_or_default().1;
+        self.devices.iter().try_for_each(|device| {
+            let id = &device.id;
+            let info = listed
+                .iter()
+                .find(|info| info["device_id"] == **id)
+                .ok_or("a device is unlisted")?;
+            let mut workloads = info["workloads"].as_array().into_iter().flatten();
+            let is_well = info["status"] == "online"
+                && codes(info).is_empty()
+                && workloads.all(|workload| workload["state"] == "running");
+            require(is_well, || format!("{id} reports {info}"))?;
+            device.check_runs(&planned)?;
+            require(tunnels.contains(id), || format!("{id} has no tunnel"))?;
+            let is_up = |line: &str| {
+                line.contains("device_up") && line.contains(id) && line.ends_with(" 1")
+            };
+            require(metrics.lines().any(is_up), || format!("the hub does not see {id}"))
+        })
+    }
+
+    pub fn wait_for_replicas(&self) {
+        wait_until("each node to have the whole bucket", || {
+            let login = self.site.login(&self.site.key("operator.creds"));
+            let info =
+                login.and_then(|login| login.try_ask("$JS.API.STREAM.INFO.KV_fleet_default"));
+            let replicas = info.as_ref().and_then(|info| info["cluster"]["replicas"].as_array());
+            replicas.is_some_and(|all| all.iter().filter(|one| one["current"] == true).count() == 2)
+        });
+    }
+}
+
+impl Board {
+    /// By podman's own word: those versions run, and no other container is left.
+    fn check_runs(&self, planned: &[(&str, Version)]) -> Result<(), String> {
+        let words = |one: &Value| {
+            let (labels, state) = (&one["Labels"], &one["State"]);
+            format!("{} {} {state}", labels["fleet-agent.deployment"], labels["version"])
+                .replace('"', "")
+        };
+        let mut found: Vec<String> = self.podman.containers("").iter().map(words).collect();
+        let wanted = planned
+            .iter()
+            .filter_map(|(name, version)| Some(format!("{name} {} running", (*version)?)));
+        let mut wanted: Vec<String> = wanted.collect();
+        found.sort();
+        wanted.sort();
+        require(found == wanted, || format!("{} has {found:?}, not {wanted:?}", self.id))
+    }
+
+    pub fn check_nothing_lost(&self) -> Result<(), String> {
+        let id = &self.id;
+        for name in DEPLOYMENTS {
+            let marker = std::fs::read_to_string(self.marker(name)).unwrap_or_default();
+            require(marker == name, || format!("{id} lost the volume of {name}"))?;
+        }
+        let is_untouched = self.podman.running(".anchor.") == self.anchor;
+        require(is_untouched, || format!("{id} stopped or removed anchor without an instruction"))?;
+        // An update makes the new container before it removes the old one.
+        let events =
+            self.podman.run(&["events", "--stream=false", "--format", "{{.Status}} {{.Name}}"]);
+        for name in ["steady", "networked"] {
+            let mut existing = BTreeSet::new();
+            let own = events.lines().filter(|line| line.contains(&format!(".{name}.app.")));
+            for (status, container) in own.filter_map(|line| line.split_once(' ')) {
+                match status {
+                    "create" => drop(existing.insert(container)),
+                    "remove" => drop(existing.remove(container)),
+                    _ => {}
+                }
+                require(!existing.is_empty(), || {
+                    format!("{id} removed all of {name} without an instruction")
+                })?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! Real agents, podmans, a hub and a three-node cluster under a seeded run of faults, while an
+//! operator keeps applying. The seed fixes the faults and their order, but not the timing.
+
+mod faults;
+mod invariants;
+mod operator;
+mod world;
+
+use crate::harness::*;
+use faults::{Fault, Schedule};
+use operator::Operator;
+use std::collections::BTreeMap;
+use std::time::Instant;
+use world::World;
+
+/// After so many, everything is mended and the invariants are checked.
+const ROUND: usize = 50;
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect(name))
+}
+
+/// `make chaos` sets `FAULTS` and `SEED`.
+#[test]
+fn a_seeded_run_of_faults_breaks_no_invariant() {
+    let (count, seed) = (setting("FAULTS", 40) as usize, setting("SEED", 1));
+    println!("{count} faults with SEED={seed}");
+    Namespace::new().enter(|| {
+        let (mut world, mut operator) = World::start();
+        let (mut schedule, mut kinds) = (Schedule::new(seed), BTreeMap::new());
+        for done in (0..count).step_by(ROUND) {
+            let faults = ROUND.min(count - done);
+            let inflicted = operator.while_applying(|| schedule.inflict(&mut world, faults));
+            inflicted.iter().for_each(|fault| *kinds.entry(fault.kind()).or_insert(0) += 1);
+            let mended = Instant::now();
+            if let Err(violation) = world.settle(&mut operator, DEADLINE * 2) {
+                panic!("{violation}\nwith SEED={seed}, after {inflicted:?}");
+            }
+            let Operator { acknowledged, refused, .. } = operator;
+            println!(
+                "{} faults, {acknowledged} changes acknowledged and {refused} not; converged in {:.0?}",
+                done + faults,
+                mended.elapsed()
+            );
+        }
+        println!("{kinds:#?}");
+        assert!(operator.acknowledged > count / 20, "too few changes got through to show anything");
+    });
+}
+
+#[test]
+fn each_invariant_fails_when_it_is_broken_on_purpose() {
+    Namespace::new().enter(|| {
+        let (mut world, mut operator) = World::start();
+        let backup = world.site.dir.join("backup");
+        world.site.ctl(&["backup", &backup]).ok();
+
+        world.inflict(Fault::FreezeAgent(0));
+        operator.change("steady");
+        assert_has(&world.settle(&mut operator, seconds(5.0)).unwrap_err(), "did not converge");
+        world.mend(Fault::FreezeAgent(0));
+        world.settle(&mut operator, DEADLINE).unwrap();
+
+        world.site.ctl(&["restore", &backup, "--yes"]).ok();
+        assert_has(&world.settle(&mut operator, DEADLINE).unwrap_err(), "apply was lost");
+
+        let device = &world.devices[0];
+        std::fs::remove_file(device.marker("visitor")).unwrap();
+        assert_has(&device.check_nothing_lost().unwrap_err(), "lost the volume of visitor");
+
+        let device = &world.devices[1];
+        let (container, _) = &device.podman.running(".anchor.")[0];
+        device.podman.run(&["rm", "--force", "--time", "0", container]);
+        assert_has(&device.check_nothing_lost().unwrap_err(), "without an instruction");
+    });
+}

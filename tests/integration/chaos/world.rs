@@ -1,0 +1,71 @@
+//! The fleet that the faults strike.
+
+use super::operator::{DEPLOYMENTS, Operator};
+use crate::harness::*;
+use std::os::unix::process::CommandExt;
+
+pub const DEVICES: usize = 3;
+
+pub struct World {
+    pub devices: Vec<Board>,
+    pub site: Site,
+    /// The port of the hub's page.
+    pub page: u16,
+}
+
+/// An agent and its own podman, which share one small disk.
+pub struct Board {
+    pub id: String,
+    pub agent: Agent,
+    pub podman: Podman,
+    /// By which the firewall tells its packets.
+    pub group: u32,
+    /// The container and process of the deployment that never changes.
+    pub anchor: Vec<(String, u64)>,
+}
+
+impl World {
+    pub fn start() -> (Self, Operator) {
+        let page = free_port();
+        let site = Site::cluster(&[&format!("--http={page}"), "--ping-interval=3s"]);
+        let mut devices: Vec<Board> =
+            (0..DEVICES).map(|index| Board::start(&site, index)).collect();
+        let operator = Operator::start(&site);
+        for device in &mut devices {
+            device.anchor = device.podman.running(".anchor.");
+            assert_eq!(device.anchor.len(), 1);
+            DEPLOYMENTS.iter().for_each(|name| std::fs::write(device.marker(name), name).unwrap());
+        }
+        (Self { devices, site, page }, operator)
+    }
+}
+
+impl Board {
+    fn start(site: &Site, index: usize) -> Self {
+        let (mut podman, group) = (Podman::new(), 62_000 + index as u32);
+        let (disk, id) = (podman.dir.join("root"), format!("d{index}-{}", podman.mark));
+        run(&mut command("sh", &["-ec", "mkdir $0; mount -t tmpfs -o size=32m none $0", &disk]))
+            .ok();
+        podman.import(IMAGE, "base", &[]);
+        podman.serve();
+        let settings = format!(
+            "[agent]\nheartbeat_interval = 1\nstate_dir = '{disk}/state'\n\
+             [runtime]\nsocket = {:?}\n[tunnel]\nping_interval = 2",
+            podman.socket()
+        );
+        let agent = site.add_with(&id, &settings, &[], |dir, launch| {
+            fake_clock(launch.gid(group), &dir.write("clock", "+0"));
+        });
+        agent.wait_ready();
+        Self { id, agent, podman, group, anchor: Vec::new() }
+    }
+
+    pub fn on_disk(&self, path: &str) -> String {
+        self.podman.dir.join(&format!("root/{path}"))
+    }
+
+    /// A file in a deployment's volume, which is written once.
+    pub fn marker(&self, deployment: &str) -> String {
+        self.on_disk(&format!("volumes/default.{}.{deployment}.data/_data/marker", self.id))
+    }
+}
