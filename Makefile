@@ -1,4 +1,4 @@
-.PHONY: demo test test-all test-versions test-kubernetes test-shipped test-workflows lint bench release dist
+.PHONY: demo test chaos test-all test-versions test-kubernetes test-shipped test-workflows lint bench release dist
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -12,8 +12,15 @@ test:
 	@scripts/conda-tool.sh traefik 'traefik>=3.7' >/dev/null
 	scripts/as-root.sh test --locked -- --test-threads=6 $(FILTER)
 
+# The test of that name again, at length. The same SEED gives the same faults.
+FAULTS ?= 1000
+SEED ?= $(shell date +%s)
+chaos:
+	@scripts/deps.sh test
+	FAULTS=$(FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::a_seeded_run
+
 # With the slow suites.
-test-all: test test-versions test-kubernetes test-shipped test-workflows
+test-all: test chaos test-versions test-kubernetes test-shipped test-workflows
 
 test-versions:
 	@scripts/deps.sh test
@@ -70,4 +77,6 @@ else
 	cross/build.sh $(NATIVE)
 	install -D -t target/bench target/cross/bin/$(NATIVE)/*
 endif
+	cargo build --locked --profile load --example load
+	install -t target/bench target/load/examples/load
 	scripts/as-root.sh bench --locked --profile dev --bench bench -- $(FILTER)

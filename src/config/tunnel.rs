@@ -148,3 +148,17 @@ pub fn parse_ping_interval(given: &str) -> Result<Duration, String> {
     let interval = crate::sys::text::duration(given)?;
     if PING_INTERVALS.contains(&interval) { Ok(interval) } else { Err("use 100ms to 1h".into()) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+
+    #[test]
+    fn damaged_text_is_read_or_plainly_refused() {
+        mangle::check_word(&["ssh=127.0.0.1:22", "web=80"], parse_target, |(name, place)| {
+            parse_target(&format!("{name}={place}")) == Ok((name, place))
+        });
+        mangle::check_word(&["30s"], parse_ping_interval, |span| PING_INTERVALS.contains(&span));
+    }
+}

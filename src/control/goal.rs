@@ -265,3 +265,19 @@ impl Goal {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+
+    #[test]
+    fn damaged_text_is_read_or_plainly_refused() {
+        mangle::check_word(&["online", "Drained"], str::parse::<DeviceGoal>, |goal| {
+            matches!(goal, DeviceGoal::Online | DeviceGoal::Drained)
+        });
+        mangle::check_word(&["condition=Available"], str::parse::<DeploymentGoal>, |goal| {
+            goal == DeploymentGoal::Available
+        });
+    }
+}

@@ -84,3 +84,19 @@ pub fn impact<'a>(
         turned.map(|(name, _)| name).collect()
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+
+    #[test]
+    fn damaged_text_is_read_or_plainly_refused() {
+        mangle::check_word(&["example.com/site=paris", "site-"], parse_label, |(key, _)| {
+            key != DEVICE_ID && !key.contains(['=', ' '])
+        });
+        mangle::check_word(&["PORT=80"], parse_variable, |(_, value)| {
+            value.len() <= MAX_VARIABLE_BYTES
+        });
+    }
+}

@@ -151,6 +151,7 @@ impl Device {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::mangle;
     use std::time::UNIX_EPOCH;
 
     const SUBJECT: &str = "fleet.f.up.info.d";
@@ -204,5 +205,19 @@ mod tests {
         let mut view = FleetView::default();
         assert_eq!(view.apply("fleet.f.up.info.other", &beat('a'), at(0)), None);
         assert_eq!((view.devices().count(), view.ignored()), (0, 1));
+    }
+
+    #[test]
+    fn a_damaged_heartbeat_counts_for_its_own_device_or_for_none() {
+        let parse = |given: &str| {
+            let mut view = FleetView::default();
+            view.apply(SUBJECT, given.as_bytes(), at(0)).map(|_| view).ok_or("ignored")
+        };
+        mangle::check(&[&String::from_utf8(beat('a')).unwrap()], parse, |_, view| {
+            view.iter().flat_map(FleetView::devices).all(|device| {
+                device.info.device_id.as_str() == "d"
+                    && device.liveness(at(300_000)) != Liveness::Online
+            })
+        });
     }
 }

@@ -61,3 +61,18 @@ impl Policy for Denied {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+
+    #[test]
+    fn damaged_text_is_read_or_plainly_refused() {
+        mangle::check_word(&["device till-07", " operator\tana"], parse, |entry| {
+            entry.is_none_or(|(role, name)| {
+                parse(&format!("{role} {name}")) == Ok(Some((role, name)))
+            })
+        });
+    }
+}

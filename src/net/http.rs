@@ -183,6 +183,7 @@ where
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::mangle;
 
     #[test]
     fn addresses_as_people_write_them() {
@@ -194,5 +195,10 @@ mod tests {
         for bad in ["", ":", ":70000", "127.0.0.1", "::1", "example.com:80"] {
             assert!(shown(bad).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn whatever_parses_reads_back_the_same() {
+        mangle::check_round_trip::<ListenAddr>(&[":7777", "localhost:80", "[::1]:80"]);
     }
 }

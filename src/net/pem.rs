@@ -81,3 +81,21 @@ impl Pem {
         PemError { path: self.path.clone(), cause: cause.to_string() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+
+    #[test]
+    fn a_damaged_file_is_never_quoted() {
+        let file = block("CERTIFICATE", b"certificate") + &block("PRIVATE KEY", b"hunter2hunter2");
+        let parse = |given: &str| {
+            let pem = Pem::parse(Path::new("a.pem"), given);
+            pem.certificates().and_then(|all| Ok((all, pem.key()?)))
+        };
+        mangle::check(&[&file], parse, |_, read| {
+            read.map_or_else(|error| !error.cause.contains("aHVud"), |(all, _)| !all.is_empty())
+        });
+    }
+}

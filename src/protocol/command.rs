@@ -207,3 +207,14 @@ pub enum End {
     Exit(i32),
     Error(String),
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+
+    #[test]
+    fn whatever_parses_reads_back_the_same() {
+        mangle::check_round_trip::<Pods>(&["shop", "shop/web/2"]);
+    }
+}

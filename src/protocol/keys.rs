@@ -99,6 +99,7 @@ impl fmt::Display for Key {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::mangle;
 
     #[test]
     fn keys_read_back_as_written() {
@@ -119,5 +120,13 @@ mod tests {
             assert_eq!(Key::parse(key).unwrap().to_string(), key);
         }
         assert_eq!(Key::parse("device.a.b"), None);
+    }
+
+    #[test]
+    fn whatever_parses_reads_back_the_same() {
+        let parse = |given: &str| Key::parse(given).ok_or("no key");
+        mangle::check_word(&["driver.7", "secret.device.a.db.7"], parse, |key| {
+            parse(&key.to_string()) == Ok(key)
+        });
     }
 }

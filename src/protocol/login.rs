@@ -53,6 +53,7 @@ fn host(address: &str) -> &str {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::mangle;
 
     #[test]
     fn both_forms_give_the_same_login() {
@@ -60,5 +61,24 @@ mod tests {
         assert_eq!(Login::parse(config, "docker.io"), Login::parse(b"me:p:q\r\n", "any"));
         assert_eq!(Login::parse(config, "docker.io").unwrap().password.expose(), "p:q");
         assert_eq!(Login::parse(config, "quay.io").unwrap_err(), "has no login for quay.io");
+    }
+
+    #[test]
+    fn no_refusal_quotes_the_secret() {
+        let samples = [
+            "me:hunter2",
+            r#"{"auths":{"r":{"username":"me","password":"hunter2"}}}"#,
+            r#"{"auths":{"https://r/":{"auth":"bWU6cDpx"}}}"#,
+        ];
+        mangle::check(
+            &samples,
+            |given| Login::parse(given.as_bytes(), "r"),
+            |_, login| {
+                login.map_or_else(
+                    |cause| !cause.contains("hunter"),
+                    |login| !login.user.contains(':'),
+                )
+            },
+        );
     }
 }

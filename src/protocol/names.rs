@@ -113,6 +113,7 @@ fn check_within(what: &str, given: &str, most: usize) -> Result<(), String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::mangle;
 
     #[test]
     fn nothing_that_means_something_in_a_subject_or_path_is_a_name() {
@@ -121,5 +122,14 @@ mod tests {
             assert!(serde_json::from_value::<DeviceId>(bad.into()).is_err(), "{bad:?}");
         }
         assert_eq!("Till_07-a".parse::<DeviceId>().unwrap().as_str(), "Till_07-a");
+    }
+
+    #[test]
+    fn whatever_parses_reads_back_the_same() {
+        mangle::check_round_trip::<DeviceId>(&["till-07"]);
+        mangle::check_round_trip::<DeploymentName>(&["shop"]);
+        mangle::check_round_trip::<TargetName>(&["shop.web"]);
+        mangle::check_round_trip::<HostName>(&["a.example", "::1"]);
+        mangle::check_round_trip::<SecretName>(&["db_key"]);
     }
 }

@@ -61,3 +61,14 @@ impl fmt::Display for Permission {
         f.write_str(self.word())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+
+    #[test]
+    fn whatever_parses_reads_back_the_same() {
+        mangle::check_round_trip::<Permission>(&["exec", "host-paths"]);
+    }
+}

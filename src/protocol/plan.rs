@@ -251,6 +251,7 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::mangle;
     use serde_json::json;
 
     #[test]
@@ -267,5 +268,20 @@ mod tests {
         use Slot::*;
         assert!(matches!(slots[..], [Live(_), Deleted(_), Foreign(_), Foreign(_), Foreign(_)]));
         assert_eq!(serde_json::to_value(&plan).unwrap(), written);
+    }
+
+    #[test]
+    fn a_damaged_plan_is_refused_or_passed_on_whole() {
+        let plan = json!({ "v": 1, "generation": 9, "deployments": {
+        "a": { "generation": 1, "selector": "site in (a,b)", "spec": "0".repeat(32), "attempt": 1 },
+        "b": { "generation": 2, "deleted": true },
+        }});
+        mangle::check(
+            &[&plan.to_string()],
+            |given| Plan::decode(given.as_bytes()),
+            |_, read| {
+                read.ok().is_none_or(|plan| Plan::decode(&plan.encode().unwrap()) == Ok(plan))
+            },
+        );
     }
 }

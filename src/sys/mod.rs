@@ -8,6 +8,8 @@ pub mod kernel;
 pub mod limits;
 pub mod local_time;
 pub mod logging;
+#[cfg(test)]
+pub mod mangle;
 pub mod random;
 pub mod recent_log;
 pub mod secret;

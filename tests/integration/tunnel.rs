@@ -46,6 +46,19 @@ fn it_starts_before_its_gateway_and_identity_and_outlives_a_restart_without_lyin
 }
 
 #[test]
+fn it_starts_before_dns_and_connects_unaided() {
+    let mut hub = Hub::stopped("localhost", &[], &[]);
+    hub.resume();
+    let only_hosts = "echo 'hosts: files' > nsswitch; : > hosts
+        mount --bind nsswitch /etc/nsswitch.conf; mount --bind hosts /etc/hosts";
+    let tunnel = format!("[tunnel]\nurl = {:?}\nidentity = {:?}", hub.url(), hub.identity("a"));
+    let agent = Agent::start_in_namespace(&config("a", "nats://127.0.0.1:1", &tunnel), only_hosts);
+    assert_has(&agent.wait_condition("tunnel-unreachable: https").1, "lookup");
+    agent.in_namespace("echo '127.0.0.1 localhost' >> hosts");
+    hub.wait_connected("a");
+}
+
+#[test]
 fn a_silent_link_is_noticed_at_both_ends_when_idle_and_in_a_transfer() {
     let (port, echo) = (free_port(), echo_service());
     let mut hub = Hub::stopped("127.0.0.1", &[(port, "a/echo")], &["--ping-interval=2"]);

@@ -33,3 +33,20 @@ pub fn open(jwt: &str, subject: &str, key: &KeyPair) -> Result<Value> {
     ensure!(claims["sub"] == subject, "it is about another account");
     Ok(claims)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+
+    #[test]
+    fn no_altered_token_opens() {
+        let key = KeyPair::new_operator();
+        let jwt = sign(claims("name", "A", "account", json!({})), &key).unwrap();
+        mangle::check(
+            &[&jwt],
+            |given| open(given, "A", &key),
+            |given, opened| opened.is_ok() == (given.trim() == jwt),
+        );
+    }
+}

@@ -170,3 +170,17 @@ pub fn write_local(path: &Path, value: &impl Stored) -> Result<()> {
         .and_then(|()| atomic::write(path, &bytes, atomic::PRIVATE));
     written.with_context(|| path.display().to_string())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+
+    #[test]
+    fn whatever_parses_reads_back_the_same() {
+        let parse = |given: &str| Member::parse(given).ok_or("no member");
+        mangle::check_word(&["device.a", "operator.b"], parse, |one| {
+            parse(&one.to_string()) == Ok(one)
+        });
+    }
+}

@@ -1,5 +1,6 @@
 use super::*;
 use crate::protocol::spec::Container;
+use crate::sys::mangle;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -220,4 +221,28 @@ fn pasted_yaml_is_told_what_came_with_it() {
     );
     let spaced = SERVICE.replace("image: ", "image:\u{a0}") + "    user: a\n";
     assert!(read("a.yaml", &spaced, &[]).unwrap_err().contains("a no-break space"));
+}
+
+#[test]
+fn a_damaged_file_is_refused_or_gives_a_deployment_that_renders_back() {
+    let native = format!(
+        "{HEAD}ports = ['8080:80']\nvolumes = ['data:/data:ro']\nenv = {{ A = '${{var.a:-b}}' }}\nmemory = '64m'\nhealth = {{ http = '/', port = 80 }}\n[services.web]\ncontainer = 'web'\nport = 80\n[rollout]\nwaves = ['1', '10%']\n"
+    );
+    let compose = format!(
+        "{SERVICE}    ports: ['8080:80', {{ target: 1, published: 2 }}]\n    command: sh -c 'a ${{B:-c}}'\n    volumes: [data:/data]\n    environment: &env [A=1]\n    healthcheck: {{ test: [CMD, a], interval: 1m }}\n  db: {{ image: b, environment: *env, depends_on: [web] }}\nvolumes: {{ data: }}\n"
+    );
+    for (file, sample) in [("a.toml", &native), ("compose.yaml", &compose)] {
+        mangle::check(
+            &[sample],
+            |given| read(file, given, &[]),
+            |_, parsed| match parsed {
+                Err(problems) => problems.contains(file),
+                Ok(Manifest { deployment, .. }) => {
+                    let patched = json::from_json(&json::to_json(&deployment), "patch").unwrap();
+                    read("a.toml", &render(&deployment), &[]).unwrap().deployment == deployment
+                        && patched.deployment == deployment
+                }
+            },
+        );
+    }
 }

@@ -126,6 +126,7 @@ pub fn changes(lookout: &Lookout) -> Body {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::mangle;
 
     #[test]
     fn only_the_filter_that_traefik_sends_is_understood() {
@@ -137,5 +138,13 @@ mod tests {
         ] {
             assert!(wanted_tag(other).is_err(), "{other}");
         }
+    }
+
+    #[test]
+    fn damaged_text_is_read_or_plainly_refused() {
+        let parse = |given: &str| wanted_tag(given).map_err(|(_, words)| words);
+        mangle::check_word(&[r#"Tags contains "a.enable=true""#], parse, |tag| {
+            parse(&format!("Tags contains {}", json!(tag))) == Ok(tag)
+        });
     }
 }

@@ -107,6 +107,9 @@ impl fmt::Display for Mount {
     }
 }
 
+/// The kernel's limit for a path.
+const MAX_DEVICE_BYTES: usize = 4096;
+
 /// `/dev/HOST[:/dev/CONTAINER][:rwm]`. May hold placeholders, since serial ports vary by device.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DeviceNode(pub String);
@@ -126,7 +129,7 @@ impl FromStr for DeviceNode {
             [host, inside, letters] => node(host) && inside.starts_with('/') && access(letters),
             _ => false,
         };
-        valid.then(|| Self(given.into())).ok_or_else(|| {
+        (valid && given.len() <= MAX_DEVICE_BYTES).then(|| Self(given.into())).ok_or_else(|| {
             format!(
                 "{} is not a device; write \"/dev/ttyUSB0\" or \"/dev/ttyUSB0:/dev/modem\"",
                 quote(given)
@@ -144,6 +147,7 @@ impl fmt::Display for DeviceNode {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::mangle;
     use proptest::prelude::*;
 
     #[test]
@@ -166,5 +170,10 @@ mod tests {
                 prop_assert_eq!(mount.to_string().parse(), Ok(mount));
             }
         }
+    }
+
+    #[test]
+    fn a_device_reads_back_the_same() {
+        mangle::check_round_trip::<DeviceNode>(&["/dev/ttyUSB0", "/dev/a:/dev/b:rw"]);
     }
 }

@@ -231,6 +231,7 @@ impl ContainerPath {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::mangle;
 
     fn canonical<T: FromStr + ToString>(given: &str) -> Option<String> {
         given.parse::<T>().ok().map(|value| value.to_string())
@@ -261,5 +262,16 @@ mod tests {
         assert_eq!(canonical::<Limit>("9:1"), None);
         assert_eq!(canonical::<Subnet>("10.0.0.0/7"), None);
         assert!("NET_ADMN".parse::<Capability>().unwrap_err().contains("mean \"NET_ADMIN\""));
+    }
+
+    #[test]
+    fn whatever_parses_reads_back_the_same() {
+        mangle::check_round_trip::<Span>(&["90s", "1h 5m", "2.5"]);
+        mangle::check_round_trip::<Size>(&["512m", "1.5 GiB"]);
+        mangle::check_round_trip::<Cpus>(&["250m", "1.5"]);
+        mangle::check_round_trip::<Limit>(&["1024:4096", "-1"]);
+        mangle::check_round_trip::<Subnet>(&["172.20.0.0/24", "fd00::/64"]);
+        mangle::check_round_trip::<Capability>(&["cap_net_raw"]);
+        mangle::check_round_trip::<ContainerPath>(&["/etc/app"]);
     }
 }
