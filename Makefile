@@ -52,10 +52,10 @@ lint:
 	scripts/lint-page.sh
 	shellcheck .ci/run */*.sh packaging/deb/*/p* packaging/terraform/*.sh src/control/*.sh src/control/*/*.sh
 
-# The agent as devices get it, without the operator's side, and fleetctl: both in target/release.
+# The agent as devices get it, without the operator's side, and fleetctl: in target/release and target/speed.
 release:
 	cargo build --locked --release --no-default-features --bin fleet-agent
-	cargo build --locked --release --bin fleetctl
+	cargo build --locked --profile speed --bin fleetctl
 
 # Static binaries, packages, tarballs, the image and their checksums, in target/dist.
 dist:
@@ -71,12 +71,12 @@ bench:
 	@scripts/deps.sh bench
 ifeq ($(LIBC),glibc)
 	$(MAKE) release
-	install -D -t target/bench target/release/fleet-agent target/release/fleetctl
+	install -D -t target/bench target/release/fleet-agent target/speed/fleetctl
 else
 	@scripts/deps.sh dist
 	cross/build.sh $(NATIVE)
 	install -D -t target/bench target/cross/bin/$(NATIVE)/*
 endif
-	cargo build --locked --profile load --example load
-	install -t target/bench target/load/examples/load
+	cargo build --locked --profile speed --example load
+	install -t target/bench target/speed/examples/load
 	scripts/as-root.sh bench --locked --profile dev --bench bench -- $(FILTER)

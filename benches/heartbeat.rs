@@ -2,10 +2,11 @@
 
 use crate::harness::*;
 use crate::measure::*;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 const HARMONY: &str = include_str!("../tests/fixtures/harmony.toml");
-const INFO: &str = "fleet.default.up.info.*";
+pub const INFO: &str = "fleet.default.up.info.*";
 
 /// Heartbeats in the idle window, at the default 30 s.
 const BEATS: u32 = 4;
@@ -26,7 +27,7 @@ pub fn start() {
         "ms",
         Goal::AtMost(50.0),
     );
-    report("binary", std::fs::metadata(AGENT).unwrap().len() as f64 / 1e6, "MB", Goal::None);
+    report("binary", std::fs::metadata(AGENT).unwrap().len() as f64 / 1e6, "MB", Goal::AtMost(5.0));
 }
 
 pub fn idle() {
@@ -68,15 +69,19 @@ fn watch_idle(server: &str, client: &str) -> Idle {
         format!("{HARMONY}{client}").replace(":4222", &format!(":{}", nats.port)),
     );
     let mut wire = Wire::subscribe(&nats, INFO);
-    let agent = Process::spawn(&mut command(&own_copy(&dir), &["--config", &path]));
-    Idle::measure(agent.pid(), &nats, &mut wire)
+    let mut launch = command(AGENT, &["--config", &path]);
+    own_copy(&dir, &mut launch);
+    let agent = Process::spawn(&mut launch);
+    Idle::measure(agent.pid(), nats.port, || drop(wire.next()))
 }
 
 /// Agents that ran one file would share its pages, and each show only a part of them.
-pub fn own_copy(dir: &Dir) -> String {
+pub fn own_copy(dir: &Dir, launch: &mut Command) {
     let copy = dir.join("fleet-agent");
     run(&mut command("cp", &[AGENT, &copy])).ok();
-    copy
+    let mut own = command(&copy, &[]);
+    own.args(launch.get_args());
+    *launch = own;
 }
 
 pub struct Idle {
@@ -88,11 +93,11 @@ pub struct Idle {
 
 impl Idle {
     /// From just after the next heartbeat to just after the fourth from then.
-    pub fn measure(pid: u32, nats: &Nats, heartbeats: &mut Wire) -> Self {
+    pub fn measure(pid: u32, port: u16, mut next_heartbeat: impl FnMut()) -> Self {
         let mut after = |beats: u32| {
-            (0..beats).for_each(|_| drop(heartbeats.next()));
+            (0..beats).for_each(|_| next_heartbeat());
             std::thread::sleep(Duration::from_secs(3));
-            (Instant::now(), cpu_time(pid), bytes_written(pid), wire_bytes(pid, nats.port))
+            (Instant::now(), cpu_time(pid), bytes_written(pid), wire_bytes(pid, port))
         };
         let (before, after) = (after(1), after(BEATS));
         Self {

@@ -8,6 +8,9 @@ mod harness;
 mod heartbeat;
 mod link;
 mod measure;
+mod month;
+mod scale;
+mod soak;
 mod tunnel;
 mod tunnels;
 mod workload;
@@ -22,15 +25,22 @@ const SUITES: &[(&str, fn())] = &[
     ("workload-idle", workload::idle),
     ("tunnel-loopback", tunnel::loopback),
     ("tunnel-far", tunnel::far),
+    ("scale", scale::scale),
+    ("soak", soak::soak),
 ];
 
 fn main() {
     let filters: Vec<String> =
         std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
-    for (name, suite) in SUITES {
-        if filters.is_empty() || filters.iter().any(|filter| name.contains(filter)) {
-            println!("\n{name}");
-            suite();
-        }
+    let is_wanted =
+        |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
+    let month = is_wanted("month").then(month::begin);
+    for (name, suite) in SUITES.iter().filter(|(name, _)| is_wanted(name)) {
+        println!("\n{name}");
+        suite();
+    }
+    if let Some(counting) = month {
+        println!("\nmonth");
+        month::finish(counting);
     }
 }

@@ -38,9 +38,14 @@ fn field(path: &str, name: &str) -> f64 {
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-/// `Pss` or `Rss`.
+/// `Pss`, `Rss` or `Anonymous`.
 pub fn memory_mib(pid: u32, kind: &str) -> f64 {
     field(&format!("/proc/{pid}/smaps_rollup"), &format!("{kind}:")) / 1024.0
+}
+
+/// The most that was ever resident.
+pub fn peak_mb(pid: u32) -> f64 {
+    field(&format!("/proc/{pid}/status"), "VmHWM:") * 1024.0 / 1e6
 }
 
 pub fn bytes_written(pid: u32) -> f64 {
@@ -55,6 +60,11 @@ pub fn cpu_time(pid: u32) -> Duration {
     Duration::from_nanos(
         stats.map(|stat| stat.split(' ').next().unwrap().parse::<u64>().unwrap()).sum(),
     )
+}
+
+/// In this thread's network namespace, with headers.
+pub fn loopback_bytes() -> usize {
+    field("/proc/thread-self/net/dev", "    lo:") as usize
 }
 
 /// Both directions of a process's TCP connections to `port`, with IPv4 and TCP headers.

@@ -1,13 +1,14 @@
 //! An agent that runs a container.
 
 use crate::harness::*;
-use crate::heartbeat::{Idle, own_copy};
+use crate::heartbeat::{INFO, Idle, own_copy};
 use crate::measure::*;
 use serde_json::{Value, json};
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+const CHECK: &str = "health = { http = \"/\", port = 80 }";
 const ROUNDS: usize = 21;
 
 fn app(name: &str, port: u16, more: &str) -> String {
@@ -112,8 +113,8 @@ pub fn apply() {
 
 pub fn idle() {
     std::thread::scope(|scope| {
-        let everything = scope.spawn(|| watch_idle(true).0);
-        let (idle, [podman_pss, podman_cpu]) = watch_idle(false);
+        let everything = scope.spawn(watch_everything);
+        let (idle, [podman_pss, podman_cpu]) = watch_idle();
         report("memory (PSS)", idle.pss, "MiB", Goal::AtMost(4.5));
         report("CPU, with an HTTP check every 10 s", idle.cpu_percent, "%", Goal::AtMost(0.1));
         report("written to disk", idle.written, "bytes", Goal::AtMost(0.0));
@@ -125,36 +126,47 @@ pub fn idle() {
             Goal::None,
         );
         report("podman's service: CPU", podman_cpu, "%", Goal::None);
+        let all = everything.join().unwrap();
         report(
-            "with the tunnel too: memory (PSS)",
-            everything.join().unwrap().pss,
+            "with TLS, signatures and the tunnel too: memory (PSS)",
+            all.pss,
             "MiB",
             Goal::AtMost(5.0),
         );
+        report("the same: CPU", all.cpu_percent, "%", Goal::AtMost(0.1));
+        report("the same: written to disk", all.written, "bytes", Goal::AtMost(0.0));
     });
 }
 
 /// The agent's figures, and podman's memory and CPU.
-fn watch_idle(with_tunnel: bool) -> (Idle, [f64; 2]) {
-    let (rig, dir, hub) = (Rig::start(), Dir::new(), Hub::start(&[]));
-    let (id, mut config) = rig.config("a", "");
-    if with_tunnel {
-        config += &format!("[tunnel]\nurl = {:?}\nidentity = {:?}", hub.url(), hub.identity(&id));
-    }
-    let config = dir.write("config.toml", config.replace("interval = 1", "interval = 30"));
-    let agent = Process::spawn(&mut command(&own_copy(&dir), &["--config", &config]));
+fn watch_idle() -> (Idle, [f64; 2]) {
+    let rig = Rig::start();
+    let config = rig.config("a", "").1.replace("interval = 1", "interval = 30");
+    let agent = Agent::start_with(&config, own_copy);
     wait_until("the device", || !rig.nats.devices().is_empty());
-    rig.deploy(&app("web", free_port(), "health = { http = \"/\", port = 80 }"));
-    if with_tunnel {
-        hub.wait_connected(&id);
-    }
+    rig.deploy(&app("web", free_port(), CHECK));
     let (podman, started) = (rig.podman.service_pid(), Instant::now());
-    let before = cpu_time(podman);
-    let idle = Idle::measure(
-        agent.pid(),
-        &rig.nats,
-        &mut Wire::subscribe(&rig.nats, "fleet.default.up.info.*"),
-    );
+    let (before, mut wire) = (cpu_time(podman), Wire::subscribe(&rig.nats, INFO));
+    let idle = Idle::measure(agent.pid(), rig.nats.port, || drop(wire.next()));
     let share = (cpu_time(podman) - before).div_duration_f64(started.elapsed());
     (idle, [memory_mib(podman, "Pss"), share * 100.0])
+}
+
+/// With a login, TLS, signatures and the tunnel too.
+fn watch_everything() -> Idle {
+    let (site, podman) = (Site::start(), Podman::serving());
+    let settings =
+        format!("[agent]\nstate_dir = 'state'\n[runtime]\nsocket = {:?}", podman.socket());
+    let agent = site.add_with(&format!("a-{}", podman.mark), &settings, &[], own_copy);
+    agent.wait_ready();
+    site.ctl(&[
+        "apply",
+        "--wait",
+        "-f",
+        &site.dir.write("app.toml", app("web", free_port(), CHECK)),
+    ])
+    .ok();
+    let admin = site.admin();
+    let mut heartbeats = admin.subscribe(INFO);
+    Idle::measure(agent.pid(), site.ports[0], || drop(admin.next(&mut heartbeats)))
 }

@@ -40,7 +40,7 @@ build() (
     local kind=$1 program arch
     shift
     (($#)) || return 0
-    local flags=(--locked --release --target-dir "$out/$kind")
+    local flags=(--locked --target-dir "$out/$kind")
     # Panics abort, so nothing reads unwind tables. Paths in panic messages don't name the builder.
     export RUSTFLAGS="-C force-unwind-tables=no --remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo"
     if [[ $kind == own ]]; then
@@ -53,11 +53,11 @@ build() (
     fi
     for arch; do flags+=(--target "${triples[$arch]}"); done
     for program in ${PROGRAMS:-fleet-agent fleetctl}; do
-        local features=()
-        [[ $program == fleet-agent ]] && features=(--no-default-features)
-        cargo-zigbuild zigbuild "${flags[@]}" "${features[@]}" --bin "$program"
+        local profile=speed features=()
+        [[ $program == fleet-agent ]] && profile=release features=(--no-default-features)
+        cargo-zigbuild zigbuild "${flags[@]}" "${features[@]}" --profile "$profile" --bin "$program"
         for arch; do
-            install -D "$out/$kind/${triples[$arch]}/release/$program" "$out/bin/$arch/$program"
+            install -D "$out/$kind/${triples[$arch]}/$profile/$program" "$out/bin/$arch/$program"
         done
     done
 )

@@ -27,4 +27,4 @@ while read -r name version licence; do
         if [[ -f $file ]]; then show "$name's ${file##*/}" "$file"; fi
     done
 done < <(cargo tree --locked "${features[@]}" --target x86_64-unknown-linux-musl --edges normal,no-proc-macro \
-    --prefix none --no-dedupe --format '{p} {l}' | tail -n +2 | sort -u)
+    --prefix none --no-dedupe --format '{p} {l}' | grep -v ' (/' | sort -u)

@@ -22,7 +22,7 @@ shipped) needs+=(qemu-arm:qemu-user debootstrap:debootstrap systemd-nspawn:syste
     readelf:binutils ip:iproute2 pgrep:procps) ;;
 lint) needs+=(shellcheck:shellcheck) ;;
 bench) needs+=("${podman[@]}" prometheus-node-exporter:prometheus-node-exporter ss:iproute2
-    "${ssh[@]}" iperf3:iperf3 wrk:wrk nginx:nginx openssl:openssl) ;;
+    "${ssh[@]}" iperf3:iperf3 wrk:wrk nginx:nginx openssl:openssl /usr/bin/time:time) ;;
 *)
     echo "usage: $0 demo|test|lint|bench|dist|shipped" >&2
     exit 2

@@ -69,7 +69,7 @@ pub fn local_login(registry: &str) -> Option<Login> {
 }
 
 fn agent(image: &ImageRef, insecure: bool) -> Agent {
-    let system = if insecure { Vec::new() } else { rustls_native_certs::load_native_certs().certs };
+    let system = if insecure { Vec::new() } else { crate::net::system_roots::load() };
     let roots: Vec<_> = system.iter().map(|root| Certificate::from_der(root).to_owned()).collect();
     let tls = TlsConfig::builder()
         .unversioned_rustls_crypto_provider(tls::provider())

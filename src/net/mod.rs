@@ -11,4 +11,5 @@ pub mod nats;
 pub mod pem;
 pub mod proxy;
 pub mod redial;
+pub mod system_roots;
 pub mod tls;

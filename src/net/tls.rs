@@ -154,7 +154,7 @@ impl ServerCertVerifier for FlooredVerifier {
         let roots = match &self.anchors {
             Anchors::These(roots) => roots,
             Anchors::System => {
-                found.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+                found.add_parsable_certificates(super::system_roots::load());
                 &found
             }
             Anchors::Pinned(pin) => {

@@ -51,6 +51,19 @@ fn the_systems_authorities_apply_when_a_plain_url_meets_a_tls_server() {
 }
 
 #[test]
+fn a_damaged_file_among_the_systems_authorities_locks_no_device_out() {
+    let pki = Pki::new();
+    let nats = Nats::with(&pki.server_block(ALWAYS, false));
+    pki.dir.write("a-damaged.pem", "-----BEGIN CERTIFICATE-----\n!");
+    let (own, system) = (trusting(&pki), String::new());
+    for settings in [own, system] {
+        let config = config("d", &nats.url(), &settings);
+        Agent::start_with(&config, |_, command| _ = command.env("SSL_CERT_DIR", pki.dir.path()))
+            .wait_ready();
+    }
+}
+
+#[test]
 fn a_server_that_cant_prove_itself_is_refused() {
     let pki = Pki::new();
     let (good, plain) = (Nats::with(&pki.server_block(ALWAYS, false)), Nats::with(""));
