@@ -166,8 +166,9 @@ impl<R: Runtime> Supervisor<R> {
                 false
             });
             names.iter().filter_map(|name| self.stirs.get(name)).for_each(|stir| stir.notify_one());
-            let ordered = orders.borrow_and_update().each.clone().into_iter();
-            names.extend(ordered.filter(|(_, order)| order.brings_work()).map(|(name, _)| name));
+            for (name, order) in &orders.borrow_and_update().each {
+                names.extend(order.brings_work().then(|| name.clone()));
+            }
             for name in names {
                 if !self.stirs.contains_key(&name) {
                     self.hire(name, Progress::default());

@@ -62,6 +62,8 @@ pub struct Track {
     pub must_restart: bool,
     pub must_recreate: bool,
     pub is_being_recreated: bool,
+    /// This agent made the container, and has not lost the runtime since.
+    pub is_pristine: bool,
     failures: u32,
     stuck_at: Option<Instant>,
 }

@@ -13,11 +13,11 @@ fn require(holds: bool, violation: impl FnOnce() -> String) -> Result<(), String
 
 impl World {
     /// Waits for everything to converge, and gives the first violation.
-    pub fn settle(&self, operator: &mut Operator, patience: Duration) -> Result<(), String> {
+    pub fn settle(&self, operators: &mut [Operator], patience: Duration) -> Result<(), String> {
         let started = Instant::now();
         loop {
-            let converged = self.check_converged(operator);
-            operator.check_nothing_lost()?;
+            let converged = self.check_converged(operators);
+            operators.iter().find_map(|one| one.violation.clone()).map_or(Ok(()), Err)?;
             if converged.is_ok() || started.elapsed() > patience {
                 self.devices.iter().try_for_each(Board::check_nothing_lost)?;
                 return converged.map_err(|cause| format!("the fleet did not converge: {cause}"));
@@ -26,10 +26,9 @@ impl World {
         }
     }
 
-    fn check_converged(&self, operator: &mut Operator) -> Result<(), String> {
-        let planned = DEPLOYMENTS.map(|name| Some((name, operator.planned(name)?)));
-        let planned: Vec<_> =
-            planned.into_iter().collect::<Option<_>>().ok_or("no plan can be read")?;
+    fn check_converged(&self, operators: &mut [Operator]) -> Result<(), String> {
+        let planned = operators.iter_mut().map(|one| Some((one.deployment, one.planned()?)));
+        let planned: Vec<_> = planned.collect::<Option<_>>().ok_or("no plan can be read")?;
         let listed = self.site.ctl(&["get", "devices", "-o", "json"]);
         let listed: Vec<Value> = serde_json::from_str(&listed.out).map_err(|_| listed.err)?;
         let tunnels = self.site.ctl(&["get", "tunnels"]).out;

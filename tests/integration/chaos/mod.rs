@@ -8,7 +8,7 @@ mod world;
 
 use crate::harness::*;
 use faults::{Fault, Schedule};
-use operator::Operator;
+use operator::while_changing;
 use std::collections::BTreeMap;
 use std::time::Instant;
 use world::World;
@@ -26,43 +26,49 @@ fn a_seeded_run_of_faults_breaks_no_invariant() {
     let (count, seed) = (setting("FAULTS", 40) as usize, setting("SEED", 1));
     println!("{count} faults with SEED={seed}");
     Namespace::new().enter(|| {
-        let (mut world, mut operator) = World::start();
+        let (mut world, mut operators) = World::start();
         let (mut schedule, mut kinds) = (Schedule::new(seed), BTreeMap::new());
         for done in (0..count).step_by(ROUND) {
             let faults = ROUND.min(count - done);
-            let inflicted = operator.while_applying(|| schedule.inflict(&mut world, faults));
+            let inflicted =
+                while_changing(&mut operators[1..], || schedule.inflict(&mut world, faults));
             inflicted.iter().for_each(|fault| *kinds.entry(fault.kind()).or_insert(0) += 1);
             let mended = Instant::now();
-            if let Err(violation) = world.settle(&mut operator, DEADLINE * 2) {
+            if let Err(violation) = world.settle(&mut operators, DEADLINE * 2) {
                 panic!("{violation}\nwith SEED={seed}, after {inflicted:?}");
             }
-            let Operator { acknowledged, refused, .. } = operator;
+            let (acknowledged, tried) = operators
+                .iter()
+                .fold((0, 0), |sum, one| (sum.0 + one.acknowledged, sum.1 + one.tried));
             println!(
-                "{} faults, {acknowledged} changes acknowledged and {refused} not; converged in {:.0?}",
+                "{} faults, {acknowledged} of {tried} changes acknowledged; converged in {:.0?}",
                 done + faults,
                 mended.elapsed()
             );
         }
         println!("{kinds:#?}");
-        assert!(operator.acknowledged > count / 20, "too few changes got through to show anything");
+        assert!(
+            operators[1..].iter().all(|one| one.acknowledged as usize > count / 50),
+            "too few changes got through to show anything"
+        );
     });
 }
 
 #[test]
 fn each_invariant_fails_when_it_is_broken_on_purpose() {
     Namespace::new().enter(|| {
-        let (mut world, mut operator) = World::start();
+        let (mut world, mut operators) = World::start();
         let backup = world.site.dir.join("backup");
         world.site.ctl(&["backup", &backup]).ok();
 
         world.inflict(Fault::FreezeAgent(0));
-        operator.change("steady");
-        assert_has(&world.settle(&mut operator, seconds(5.0)).unwrap_err(), "did not converge");
+        operators[1].change();
+        assert_has(&world.settle(&mut operators, seconds(5.0)).unwrap_err(), "did not converge");
         world.mend(Fault::FreezeAgent(0));
-        world.settle(&mut operator, DEADLINE).unwrap();
+        world.settle(&mut operators, DEADLINE).unwrap();
 
         world.site.ctl(&["restore", &backup, "--yes"]).ok();
-        assert_has(&world.settle(&mut operator, DEADLINE).unwrap_err(), "apply was lost");
+        assert_has(&world.settle(&mut operators, DEADLINE).unwrap_err(), "apply was lost");
 
         let device = &world.devices[0];
         std::fs::remove_file(device.marker("visitor")).unwrap();

@@ -1,7 +1,6 @@
-//! Changes the plan again and again, and remembers what the fleet has promised.
+//! Changes one deployment again and again, and remembers what the fleet has promised.
 
 use crate::harness::*;
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 /// The first never changes, and the last is also deleted now and then.
@@ -11,26 +10,22 @@ pub const DEPLOYMENTS: [&str; 4] = ["anchor", "steady", "networked", "visitor"];
 pub type Version = Option<u32>;
 
 pub struct Operator {
+    pub deployment: &'static str,
     home: String,
     dir: Dir,
     /// The last acknowledged change, and those tried since, any of which may have taken effect.
-    possible: BTreeMap<&'static str, Vec<Version>>,
-    latest: u32,
-    lost: Option<String>,
-    pub acknowledged: usize,
-    pub refused: usize,
+    possible: Vec<Version>,
+    pub tried: u32,
+    pub acknowledged: u32,
+    pub violation: Option<String>,
 }
 
 impl Operator {
-    pub fn start(site: &Site) -> Self {
-        let (possible, latest, lost, acknowledged, refused) = Default::default();
-        let (home, dir) = (site.dir.join(""), Dir::new());
-        let mut operator = Self { home, dir, possible, latest, lost, acknowledged, refused };
-        for name in DEPLOYMENTS {
-            operator.manifest(name);
-            operator.possible.insert(name, vec![Some(0)]);
-        }
-        operator.ctl(&["apply", "--wait", "-f", &operator.dir.join("")]).ok();
+    pub fn start(site: &Site, deployment: &'static str) -> Self {
+        let (home, dir, possible) = (site.dir.join(""), Dir::new(), vec![Some(0)]);
+        let operator =
+            Self { deployment, home, dir, possible, tried: 0, acknowledged: 0, violation: None };
+        operator.ctl(&["apply", "--wait", "-f", &operator.manifest()]).ok();
         operator
     }
 
@@ -38,15 +33,16 @@ impl Operator {
         run(command(FLEETCTL, args).env("FLEETCTL_HOME", &self.home))
     }
 
-    fn manifest(&self, name: &str) -> String {
-        let network = if name == "networked" { "" } else { "network = 'none'" };
+    fn manifest(&self) -> String {
+        let network = if self.deployment == "networked" { "" } else { "network = 'none'" };
         let app = script("app", "exec sleep 99999");
-        let more = format!("volumes = ['data:/data']\nlabels = {{ version = '{}' }}", self.latest);
-        self.dir.write(&format!("{name}.toml"), manifest(name, &format!("{app}{more}\n{network}")))
+        let more = format!("volumes = ['data:/data']\nlabels = {{ version = '{}' }}", self.tried);
+        self.dir.write("app.toml", manifest(self.deployment, &format!("{app}{more}\n{network}")))
     }
 
     /// What the plan has, unless it can't be read now.
-    pub fn planned(&mut self, name: &'static str) -> Option<Version> {
+    pub fn planned(&mut self) -> Option<Version> {
+        let name = self.deployment;
         let Outcome { code, out, err } = self.ctl(&["get", "deployment", name, "-o", "toml"]);
         let version = match code {
             Some(0) => {
@@ -56,54 +52,48 @@ impl Operator {
             _ if err.contains("no deployment") => None,
             _ => return None,
         };
-        let possible = &self.possible[name];
-        if !possible.contains(&version) {
-            let lost =
-                format!("an acknowledged apply was lost: {name} is {version:?}, not {possible:?}");
-            self.lost.get_or_insert(lost);
+        if !self.possible.contains(&version) {
+            let lost = format!("{name} is {version:?}, not one of {:?}", self.possible);
+            self.violation.get_or_insert(format!("an acknowledged apply was lost: {lost}"));
         }
         Some(version)
     }
 
-    pub fn check_nothing_lost(&self) -> Result<(), String> {
-        self.lost.clone().map_or(Ok(()), Err)
-    }
-
-    pub fn change(&mut self, name: &'static str) {
+    pub fn change(&mut self) {
         // The new version would hide the loss of the one before.
-        let deletes = self.planned(name).flatten().is_some() && name == "visitor";
-        self.latest += 1;
+        let deletes = self.planned().flatten().is_some() && self.deployment == "visitor";
+        self.tried += 1;
         let outcome = match deletes {
-            true => self.ctl(&["delete", "deployment", name, "--yes"]),
-            false => self.ctl(&["apply", "-f", &self.manifest(name)]),
+            true => self.ctl(&["delete", "deployment", self.deployment, "--yes"]),
+            false => self.ctl(&["apply", "-f", &self.manifest()]),
         };
-        let possible = self.possible.get_mut(name).unwrap();
         if outcome.code == Some(0) {
-            possible.clear();
+            self.possible.clear();
             self.acknowledged += 1;
-        } else {
-            self.refused += 1;
         }
-        possible.push((!deletes).then_some(self.latest));
+        self.possible.push((!deletes).then_some(self.tried));
     }
+}
 
-    pub fn while_applying<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        struct Stop<'a>(&'a AtomicBool);
-        impl Drop for Stop<'_> {
-            fn drop(&mut self) {
-                self.0.store(true, SeqCst);
-            }
+/// The operators race each other for as long as `work` takes.
+pub fn while_changing<T>(operators: &mut [Operator], work: impl FnOnce() -> T) -> T {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, SeqCst);
         }
-        let stopped = AtomicBool::new(false);
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                for name in DEPLOYMENTS[1..].iter().cycle().take_while(|_| !stopped.load(SeqCst)) {
-                    self.change(name);
-                    std::thread::sleep(seconds(1.0));
+    }
+    let stopped = &AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        for operator in operators {
+            scope.spawn(move || {
+                while !stopped.load(SeqCst) {
+                    operator.change();
+                    std::thread::sleep(seconds(fastrand::f64() * 5.0));
                 }
             });
-            let _stop = Stop(&stopped);
-            work()
-        })
-    }
+        }
+        let _stop = Stop(stopped);
+        work()
+    })
 }

@@ -25,18 +25,18 @@ pub struct Board {
 }
 
 impl World {
-    pub fn start() -> (Self, Operator) {
+    pub fn start() -> (Self, [Operator; 4]) {
         let page = free_port();
         let site = Site::cluster(&[&format!("--http={page}"), "--ping-interval=3s"]);
         let mut devices: Vec<Board> =
             (0..DEVICES).map(|index| Board::start(&site, index)).collect();
-        let operator = Operator::start(&site);
+        let operators = DEPLOYMENTS.map(|name| Operator::start(&site, name));
         for device in &mut devices {
             device.anchor = device.podman.running(".anchor.");
             assert_eq!(device.anchor.len(), 1);
             DEPLOYMENTS.iter().for_each(|name| std::fs::write(device.marker(name), name).unwrap());
         }
-        (Self { devices, site, page }, operator)
+        (Self { devices, site, page }, operators)
     }
 }
 

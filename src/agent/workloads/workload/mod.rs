@@ -281,6 +281,7 @@ impl Workload {
 
     fn lose_runtime(&mut self, fault: &Fault) {
         (self.outage, self.ready_since) = (Some(fault.to_string()), None);
+        self.tracks.values_mut().for_each(|track| track.is_pristine = false);
     }
 
     pub fn is_cut_off(&self) -> bool {

@@ -50,6 +50,12 @@ impl Workload {
             (Fault::NoImage, Action::Create(instance)) => {
                 self.fetches.entry(instance.image()).or_default();
             }
+            // A podman that died midway can leave a container without its files.
+            (Fault::Release(_), Action::Start(_))
+                if self.suspect(id).is_some() && !self.track_mut(id).is_pristine =>
+            {
+                self.track_mut(id).must_recreate = true;
+            }
             (Fault::Release(_), _) => {
                 self.track_mut(id).failed(Trouble::Crash(reason.clone()), now);
                 self.condemn(id, &reason);
@@ -64,6 +70,7 @@ impl Workload {
     fn succeeded(&mut self, action: &Action, now: Instant) {
         action.apply(&mut self.found);
         let track = self.track_mut(action.id());
+        track.is_pristine |= matches!(action, Action::Create(_));
         match action {
             // The obstacle that led to a new container is over only once that has started.
             Action::Create(_) if track.is_being_recreated => track.is_being_recreated = false,

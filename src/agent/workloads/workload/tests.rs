@@ -19,6 +19,8 @@ struct World {
     now: Instant,
     generation: u64,
     starts: usize,
+    /// For the next starts, the last first.
+    start_faults: Vec<Fault>,
     has_window: bool,
     is_open: bool,
 }
@@ -38,6 +40,7 @@ impl World {
             now: Instant::now(),
             generation: 0,
             starts: 0,
+            start_faults: Vec::new(),
             has_window: false,
             is_open: false,
         }
@@ -106,6 +109,9 @@ impl World {
     }
 
     fn perform(&mut self, action: &Action) {
+        if let Some(fault) = self.start_faults.pop_if(|_| matches!(action, Action::Start(_))) {
+            return self.workload.acted(action, Err(fault), self.now);
+        }
         action.apply(&mut self.found);
         if let Action::Start(instance) = action {
             self.starts += 1;
@@ -145,6 +151,20 @@ fn a_metered_device_tries_a_failing_pull_a_dozen_times_and_then_twice_a_day() {
         world.workload.jobs().iter().any(|job| job.image().is_some()),
         "an apply tries at once"
     );
+}
+
+#[test]
+fn a_container_that_podman_died_on_is_made_anew_before_its_release_is_blamed() {
+    for (failures, verdict) in [(1, Verdict::Passed), (2, Verdict::Failed)] {
+        let mut world = World::new();
+        world.order(json!({ "image": "old" }), 1);
+        world.run(100);
+        world.order(json!({ "image": "new" }), 1);
+        world.start_faults = vec![Fault::Release("sh: executable file not found".into()); failures];
+        world.start_faults.push(Fault::Down("podman broke off".into()));
+        world.run(1);
+        assert_eq!(world.run(100).verdict, verdict);
+    }
 }
 
 #[test]

@@ -194,17 +194,17 @@ impl Workload {
         }
     }
 
-    /// Holds a container's failure against its release, unless that has passed probation. Tells
-    /// whether that was news.
-    pub(super) fn condemn(&mut self, id: &InstanceId, reason: &str) -> bool {
-        let progress = &self.progress;
+    /// The release that a container is of, unless that has passed probation.
+    pub(super) fn suspect(&self, id: &InstanceId) -> Option<&String> {
         let is_active = self.running.iter().any(|one| one.id == *id);
-        let release = if is_active { progress.active.as_ref() } else { self.incoming() };
-        let Some(release) = release.filter(|id| Some(*id) != progress.good.as_ref()).cloned()
-        else {
-            return false;
-        };
-        if is_active {
+        let release = if is_active { self.progress.active.as_ref() } else { self.incoming() };
+        release.filter(|id| Some(*id) != self.progress.good.as_ref())
+    }
+
+    /// Holds a container's failure against its release. Tells whether that was news.
+    pub(super) fn condemn(&mut self, id: &InstanceId, reason: &str) -> bool {
+        let Some(release) = self.suspect(id).cloned() else { return false };
+        if self.progress.active.as_ref() == Some(&release) {
             self.ready_since = None;
         }
         if self.progress.failure.as_ref().is_some_and(|failure| failure.release == release) {
