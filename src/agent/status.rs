@@ -31,7 +31,7 @@ pub struct Status(Arc<Shared>);
 
 struct Shared {
     state: watch::Sender<State>,
-    next_pulse: watch::Sender<Instant>,
+    next_pulse: watch::Sender<Option<Instant>>,
     counters: Counters,
     services: watch::Sender<BTreeMap<DeploymentName, Services>>,
 }
@@ -104,7 +104,7 @@ impl Default for Status {
     fn default() -> Self {
         Self(Arc::new(Shared {
             state: watch::Sender::default(),
-            next_pulse: watch::Sender::new(Instant::now()),
+            next_pulse: watch::Sender::new(Some(Instant::now())),
             counters: Counters::default(),
             services: watch::Sender::default(),
         }))
@@ -252,11 +252,16 @@ impl Status {
 
     /// The main loop's promise to come round again by `due`.
     pub fn pulse(&self, due: Instant) {
-        self.0.next_pulse.send_replace(due);
+        self.0.next_pulse.send_replace(Some(due));
+    }
+
+    /// No loop runs, so none can be wedged, until the next pulse.
+    pub fn rest(&self) {
+        self.0.next_pulse.send_replace(None);
     }
 
     pub fn is_wedged(&self) -> bool {
-        self.0.next_pulse.borrow().elapsed() > OVERDUE
+        self.0.next_pulse.borrow().is_some_and(|due| due.elapsed() > OVERDUE)
     }
 }
 

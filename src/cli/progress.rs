@@ -67,6 +67,7 @@ impl Args {
         let mut signals = Signals::catch()?;
         let mut followed: Vec<Followed> = names.iter().map(Followed::new).collect();
         loop {
+            let began = Instant::now();
             // While we are cut off, silence says nothing about the devices.
             if !outage.is_on() {
                 followed.iter_mut().try_for_each(|one| one.look(census))?;
@@ -74,8 +75,10 @@ impl Args {
             if followed.iter().all(Followed::is_settled) || Instant::now() >= deadline {
                 return conclude(&followed, census);
             }
+            // A look at a large fleet takes long, and must leave most of the time for listening.
+            let pause = LOOK_EVERY.max(began.elapsed() * 5);
             tokio::select! {
-                () = census.watch.follow_for(LOOK_EVERY, |update| drop(outage.filter(update))) => {}
+                () = census.watch.follow_for(pause, |update| drop(outage.filter(update))) => {}
                 _ = signals.next() => bail!("stopped waiting; devices carry on"),
             }
         }

@@ -3,8 +3,7 @@
 use super::connection::Flags;
 use super::tunnels::parse_local;
 use crate::config::tunnel::parse_ping_interval;
-use crate::control::context::Context as Saved;
-use crate::control::identity::init::HUB_CONTEXT;
+use crate::control::identity::init::hub_target;
 use crate::hub::{self, Forward, GateSettings, Hub, Settings, WebSettings};
 use crate::net::http::ListenAddr;
 use crate::sys::signals::{Signal, Signals};
@@ -84,12 +83,8 @@ impl Args {
             Some(path) => Some(text::read(path).with_context(|| path.display().to_string())?),
             None => std::env::var("FLEETCTL_HTTP_TOKEN").ok(),
         };
-        let own =
-            self.dir.as_ref().map(|folder| folder.join(HUB_CONTEXT)).filter(|path| path.exists());
-        let target = own.map_or_else(
-            || flags.target(),
-            |path| Ok(Saved::read(&std::path::absolute(path)?)?.target),
-        );
+        let own = self.dir.as_deref().map(hub_target).transpose()?.flatten();
+        let target = own.map_or_else(|| flags.target(), Ok);
         Ok(WebSettings {
             listen,
             token: token.map(|token| token.trim().to_owned().into()),

@@ -51,6 +51,13 @@ struct Instance {
     live_until: SystemTime,
 }
 
+impl Instance {
+    fn new(info: &DeviceInfo, first_seen: SystemTime, last_seen: SystemTime) -> Self {
+        let live_until = last_seen + silence_limit(info);
+        Self { id: info.instance.clone(), first_seen, last_seen, live_until }
+    }
+}
+
 /// Three missed heartbeats, and a little for the way.
 fn silence_limit(info: &DeviceInfo) -> Duration {
     Duration::from_secs(u64::from(info.interval_s.clamp(1, 86_400)) * 3 + 2)
@@ -97,9 +104,8 @@ impl FleetView {
 
 impl Device {
     fn new(info: DeviceInfo, time: SystemTime) -> Self {
-        let mut device = Self { info: info.clone(), last_seen: time, instances: Vec::new() };
-        device.hear(info, time);
-        device
+        let running = (info.state == RunState::Running).then(|| Instance::new(&info, time, time));
+        Self { info, last_seen: time, instances: Vec::from_iter(running) }
     }
 
     fn hear(&mut self, info: DeviceInfo, time: SystemTime) {
@@ -109,13 +115,7 @@ impl Device {
             if self.instances.len() == MAX_INSTANCES {
                 self.instances.remove(0);
             }
-            let live_until = time + silence_limit(&info);
-            self.instances.push(Instance {
-                id: info.instance.clone(),
-                first_seen,
-                last_seen: time,
-                live_until,
-            });
+            self.instances.push(Instance::new(&info, first_seen, time));
         } else if self
             .instances
             .iter()

@@ -114,20 +114,18 @@ pub fn places(member: &Member<'_>, planned: &Planned, has_tunnel: bool) -> Vec<P
                     places.extend(pods.take(1).map(|_| place(0, None)))
                 }
                 Via::Tunnel => {}
-                Via::Address => places.extend(pods.take(MAX_REPLICAS as usize).filter_map(|pod| {
-                    Some(place(pod.replica, Some(address(member, pod, *port, *on_host)?)))
-                })),
+                Via::Address => {
+                    places.extend(pods.filter(|pod| pod.replica < MAX_REPLICAS).filter_map(|pod| {
+                        Some(place(pod.replica, Some(address(member, pod, *port, *on_host)?)))
+                    }))
+                }
             }
         }
     }
     // A device could list a workload or a pod any number of times.
-    places.sort_by(|a, b| {
-        (&a.deployment, &a.service, a.replica).cmp(&(&b.deployment, &b.service, b.replica))
-    });
-    places.dedup_by(|a, b| {
-        (&a.deployment, &a.service, a.replica) == (&b.deployment, &b.service, b.replica)
-    });
-    places.retain(|place| place.replica < MAX_REPLICAS);
+    let key = |place: &Place| (place.deployment.clone(), place.service.clone(), place.replica);
+    places.sort_by_cached_key(key);
+    places.dedup_by_key(|place| key(place));
     places
 }
 

@@ -2,8 +2,7 @@
 //! hub that restarts while NATS is down still shuts out whom it did before.
 
 use crate::control::bucket::Bucket;
-use crate::control::context::Context;
-use crate::control::identity::init::HUB_CONTEXT;
+use crate::control::identity::init::hub_target;
 use crate::control::identity::keyring::Keyring;
 use crate::control::identity::register::{read_local, write_local};
 use crate::control::identity::revocation::{self, Revoked};
@@ -37,9 +36,7 @@ pub struct Register {
 
 impl Register {
     pub fn open(folder: &Path, state: &Path) -> Result<Self> {
-        let path = std::path::absolute(folder.join(HUB_CONTEXT))?;
-        let target =
-            path.exists().then(|| Context::read(&path)).transpose()?.map(|context| context.target);
+        let target = hub_target(folder)?;
         let keyring = target
             .as_ref()
             .map(|target| Keyring::behind(folder, &target.nats.credentials))

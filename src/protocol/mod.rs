@@ -5,6 +5,7 @@ pub mod condition;
 pub mod device_info;
 pub mod enroll;
 pub mod event;
+mod highest;
 pub mod keys;
 pub mod labels;
 pub mod login;

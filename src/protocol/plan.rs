@@ -10,6 +10,7 @@ use super::stored::Stored;
 use super::{FORMAT, is_default};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 
 /// Secrets by name, each with the version that is meant.
@@ -38,7 +39,7 @@ impl Stored for Plan {
 
 /// What the plan says of one name. One that can't be read spoils none of the others.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(untagged, from = "Value")]
+#[serde(untagged, try_from = "Box<RawValue>")]
 pub enum Slot {
     Live(Entry),
     Deleted(Tombstone),
@@ -104,13 +105,21 @@ pub struct Tombstone {
     deleted: bool,
 }
 
-impl From<Value> for Slot {
-    fn from(value: Value) -> Self {
-        let read = match value.get("deleted") {
-            Some(Value::Bool(true)) => Tombstone::deserialize(&value).map(Self::Deleted),
-            _ => Entry::deserialize(&value).map(Self::Live),
+impl TryFrom<Box<RawValue>> for Slot {
+    type Error = serde_json::Error;
+
+    fn try_from(raw: Box<RawValue>) -> serde_json::Result<Self> {
+        let text = raw.get();
+        let known = || match serde_json::from_str(text) {
+            Ok(entry) => Some(Self::Live(entry)),
+            Err(_) => serde_json::from_str(text)
+                .ok()
+                .filter(|one: &Tombstone| one.deleted)
+                .map(Self::Deleted),
         };
-        read.unwrap_or(Self::Foreign(value))
+        // A list of the right values would pass for a struct.
+        let known = text.starts_with('{').then(known).flatten();
+        known.map_or_else(|| serde_json::from_str(text).map(Self::Foreign), Ok)
     }
 }
 
@@ -262,11 +271,15 @@ mod tests {
             "c": { "generation": 3, "deleted": false },
             "d": { "generation": 4, "deleted": true, "after": "noon" },
             "e": null,
+            "f": [6, true],
         }});
         let plan = Plan::decode(written.to_string().as_bytes()).unwrap();
         let slots: Vec<&Slot> = plan.deployments.values().collect();
         use Slot::*;
-        assert!(matches!(slots[..], [Live(_), Deleted(_), Foreign(_), Foreign(_), Foreign(_)]));
+        assert!(matches!(
+            slots[..],
+            [Live(_), Deleted(_), Foreign(_), Foreign(_), Foreign(_), Foreign(_)]
+        ));
         assert_eq!(serde_json::to_value(&plan).unwrap(), written);
     }
 

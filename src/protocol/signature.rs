@@ -1,12 +1,12 @@
 //! Signatures, and the record that says whose count. A signature travels in a header, and covers the
 //! fleet, the key or subject, and the body.
 
+use super::highest::Highest;
 use super::names::{DeviceId, FleetName};
 use super::stored::Stored;
 use data_encoding::BASE64;
 use ring::signature::{ED25519, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use std::collections::BTreeMap;
 
 pub const HEADER: &str = "Fleet-Signature";
@@ -36,14 +36,8 @@ impl Trust {
     pub fn check_generations(&self, body: &[u8]) -> Result<(), Forged> {
         const CENTURY: u64 = 100 * 365 * 86_400_000;
         // The only large numbers in a signed value are generations.
-        fn highest(value: &Value) -> u64 {
-            match value {
-                Value::Object(fields) => fields.values().map(highest).max().unwrap_or(0),
-                other => other.as_u64().unwrap_or(0),
-            }
-        }
-        let is_near = highest(&serde_json::from_slice(body).unwrap_or_default())
-            <= self.generation.saturating_add(CENTURY);
+        let Highest(highest) = serde_json::from_slice(body).unwrap_or_default();
+        let is_near = highest <= self.generation.saturating_add(CENTURY);
         is_near.then_some(()).ok_or(Forged::Ahead)
     }
 }

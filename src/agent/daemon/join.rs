@@ -14,7 +14,6 @@ use crate::sys::{atomic, text};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 /// Tries until it works.
@@ -28,8 +27,8 @@ pub async fn keep_trying(config: &Config, settings: &Enroll, status: &Status) {
         status.pulse(Instant::now() + delay);
         sleep(delay).await;
     }
-    // Nothing runs that could be wedged until the agent proper starts, which a bad edit may put off.
-    status.pulse(Instant::now() + Duration::from_hours(24 * 365));
+    // A bad edit may put off the start of the agent proper.
+    status.rest();
     status.set(Code::EnrollFailed, None);
     status.event(
         Level::Info,

@@ -28,6 +28,12 @@ pub const HUB_CONTEXT: &str = "hub.toml";
 pub const SYSTEM_CREDS: &str = "system.creds";
 pub const OPERATOR_CREDS: &str = "operator.creds";
 const HUB_CREDS: &str = "hub.creds";
+
+/// The fleet that a folder gives the hub a login to, if any.
+pub fn hub_target(folder: &Path) -> Result<Option<Target>> {
+    let path = std::path::absolute(folder.join(HUB_CONTEXT))?;
+    Ok(path.exists().then(|| Context::read(&path)).transpose()?.map(|context| context.target))
+}
 /// The root's public key, for `[trust] root_keys`.
 const ROOT: &str = "root.pub";
 const NATS_ROOT: &str = "offline/nats-root.nk";
@@ -71,10 +77,10 @@ impl Layout {
 
     /// Goes by the servers that the folder has configs for already. If `is_told`, they must be these.
     pub fn keep_nodes(&mut self, folder: &Path, is_told: bool) -> Result<()> {
-        let path = folder.join(HUB_CONTEXT);
-        if path.exists() && folder.join(ACCOUNTS).exists() {
-            let known: Vec<HostPort> =
-                Context::read(&path)?.target.nats.urls.iter().map(|url| url.place()).collect();
+        if folder.join(ACCOUNTS).exists()
+            && let Some(target) = hub_target(folder)?
+        {
+            let known: Vec<HostPort> = target.nats.urls.iter().map(|url| url.place()).collect();
             ensure!(
                 !is_told || known == self.nodes,
                 "the folder is set up for NATS at {}; to change that, move {HUB_CONTEXT} and nats-server*.conf away",

@@ -126,7 +126,7 @@ pub fn read(
     let blanks: Vec<_> = draft
         .notes
         .iter()
-        .filter(|note| note.message.ends_with("so it is blank"))
+        .filter(|note| note.message.ends_with(variables::BLANK))
         .cloned()
         .collect();
     reader.finish(draft.finish(&whole, sound)).map_err(|Problems(problems)| {

@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 const MAX_NESTING: usize = 16;
+/// Ends the note on a variable that has no value.
+pub const BLANK: &str = "is not set, so it is blank";
 
 pub struct Variables {
     /// The shell's, over those of `.env`.
@@ -134,7 +136,7 @@ impl Variables {
             ))),
             (None, value) if rest.is_empty() && !strict && !name.is_empty() => Ok(value
                 .unwrap_or_else(|| {
-                    self.notes.push(place.problem(format!("{name} is not set, so it is blank")));
+                    self.notes.push(place.problem(format!("{name} {BLANK}")));
                     String::new()
                 })),
             _ => Err(place.problem(
