@@ -47,15 +47,15 @@ fn it_starts_before_its_gateway_and_identity_and_outlives_a_restart_without_lyin
 
 #[test]
 fn it_starts_before_dns_and_connects_unaided() {
-    let mut hub = Hub::stopped("localhost", &[], &[]);
+    let mut hub = Hub::stopped("hub.test", &[], &[]);
     hub.resume();
     let only_hosts = "echo 'hosts: files' > nsswitch; : > hosts
         mount --bind nsswitch /etc/nsswitch.conf; mount --bind hosts /etc/hosts";
     let tunnel = format!("[tunnel]\nurl = {:?}\nidentity = {:?}", hub.url(), hub.identity("a"));
     let agent = Agent::start_in_namespace(&config("a", "nats://127.0.0.1:1", &tunnel), only_hosts);
     assert_has(&agent.wait_condition("tunnel-unreachable: https").1, "lookup");
-    agent.in_namespace("echo '127.0.0.1 localhost' >> hosts");
-    hub.wait_connected("a");
+    agent.in_namespace("echo '127.0.0.1 hub.test' >> hosts");
+    hub.process().wait_log("tunnel up device=a");
 }
 
 #[test]

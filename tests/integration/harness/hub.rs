@@ -32,9 +32,10 @@ impl Hub {
         init_flags: &[&str],
     ) -> Self {
         let (port, health) = (free_port(), free_port());
+        let bound = if host.ends_with(".test") { "127.0.0.1" } else { host };
         let mut args = vec![
             "serve".into(),
-            format!("--gateway={host}:{port}"),
+            format!("--gateway={bound}:{port}"),
             format!("--debug-addr=127.0.0.1:{health}"),
         ];
         args.extend(forwards.iter().map(|(port, target)| format!("--forward={port}={target}")));
