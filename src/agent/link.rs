@@ -83,11 +83,7 @@ impl Link<'_> {
                 Err(error) => {
                     self.status.counters().connect_failures.inc();
                     self.report(Some(&error));
-                    match error.fault {
-                        Fault::Files | Fault::Unreachable => Outcome::Unanswered,
-                        Fault::Tls => Outcome::Failed,
-                        Fault::AuthRejected => Outcome::Rejected,
-                    }
+                    error.outcome()
                 }
             };
             let delay = redial.delay(outcome);
@@ -151,7 +147,7 @@ impl Link<'_> {
     fn report(&self, error: Option<&ConnectError>) {
         let current = error.map(|error| match error.fault {
             Fault::Files => Code::CredentialsUnreadable,
-            Fault::Unreachable => Code::NatsUnreachable,
+            Fault::Unreachable | Fault::Dropped => Code::NatsUnreachable,
             Fault::Tls => Code::NatsTlsFailed,
             Fault::AuthRejected => Code::NatsAuthRejected,
         });

@@ -22,7 +22,7 @@ const CODES: [Code; 4] = [
 fn code_of(fault: Fault) -> Code {
     match fault {
         Fault::Files => Code::TunnelIdentityUnreadable,
-        Fault::Unreachable => Code::TunnelUnreachable,
+        Fault::Unreachable | Fault::Dropped => Code::TunnelUnreachable,
         Fault::Tls | Fault::Expired => Code::TunnelTlsFailed,
         Fault::Rejected => Code::TunnelRejected,
     }

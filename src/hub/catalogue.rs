@@ -60,9 +60,7 @@ fn address(member: &Member<'_>, pod: &Pod, port: u16, on_host: bool) -> Option<(
     if on_host {
         return Some((own?, port));
     }
-    let is_local = own.as_ref().is_some_and(|host| {
-        host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    });
+    let is_local = own.as_deref().is_some_and(crate::protocol::names::is_loopback);
     pod.ports.iter().find_map(|bound| {
         let host = match bound.ip {
             // It would lead to the proxy's own machine.

@@ -9,6 +9,7 @@ const USUAL: Backoff = Backoff { first: Duration::from_millis(500), cap: Duratio
 /// A server that said no will say no again, so a revoked fleet must not hammer it.
 const REJECTED: Backoff = Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(5) };
 /// How long devices may take to be back once their server is: the longest usual wait, and a dial.
+/// A metered one can take longer.
 pub const RETURN_TIME: Duration = Duration::from_secs(USUAL.cap.as_secs() + 15);
 /// A connection that ends sooner counts as a failure, so a flapping link backs off too.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
@@ -18,6 +19,7 @@ const HANDSHAKE_EVERY: Duration = Duration::from_mins(30);
 const HANDSHAKE_BURST: u32 = 5;
 /// The same for a dial that finds no server, which costs a few packets.
 const UNANSWERED_EVERY: Duration = Duration::from_mins(2);
+const UNANSWERED_BURST: u32 = 60;
 
 /// How a dial ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,7 +27,7 @@ pub enum Outcome {
     /// With a connection that was up for this long.
     Lasted(Duration),
     Unanswered,
-    /// In the handshake.
+    /// In the handshake, or just after it.
     Failed,
     Rejected,
 }
@@ -33,13 +35,17 @@ pub enum Outcome {
 pub struct Redial {
     failures: u32,
     rejections: u32,
-    budget: Option<Budget>,
+    /// For handshakes and for unanswered dials, so that a long outage leaves some of the first.
+    budgets: Option<[Budget; 2]>,
 }
 
 impl Redial {
     pub fn new(metered: bool) -> Self {
-        let budget = Budget::new(HANDSHAKE_EVERY * (HANDSHAKE_BURST - 1), Instant::now());
-        Self { failures: 0, rejections: 0, budget: metered.then_some(budget) }
+        // Half of one less, so that jitter can't change how many fit.
+        let handshakes = HANDSHAKE_EVERY * HANDSHAKE_BURST - HANDSHAKE_EVERY / 2;
+        let credits = [handshakes, UNANSWERED_EVERY * UNANSWERED_BURST];
+        let budgets = metered.then(|| credits.map(|credit| Budget::new(credit, Instant::now())));
+        Self { failures: 0, rejections: 0, budgets }
     }
 
     /// How long to wait before the next dial.
@@ -54,14 +60,17 @@ impl Redial {
         };
         let (usual, now) = (policy.delay(*count), Instant::now());
         *count = count.saturating_add(1);
-        let Some(budget) = &mut self.budget else { return usual };
-        let cost = if outcome == Outcome::Unanswered { UNANSWERED_EVERY } else { HANDSHAKE_EVERY };
+        let Some([handshakes, unanswered]) = &mut self.budgets else { return usual };
+        let (budget, cost) = match outcome {
+            Outcome::Unanswered => (unanswered, UNANSWERED_EVERY),
+            _ => (handshakes, HANDSHAKE_EVERY),
+        };
         budget.spend(jitter(cost), now - lasted);
         let saving = budget.ready_at().saturating_duration_since(now);
-        if saving > UNANSWERED_EVERY * 2 {
+        if saving > usual && outcome != Outcome::Unanswered {
             tracing::info!(
                 "the link is metered, so the next dial is in {} min",
-                saving.as_secs() / 60
+                saving.as_secs().div_ceil(60)
             );
         }
         usual.max(saving)
@@ -98,6 +107,15 @@ mod tests {
             assert!((45..=60).contains(&day(true, outcome).await.len()), "{outcome:?}");
         }
         assert!((700..=850).contains(&day(true, Outcome::Unanswered).await.len()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_long_outage_leaves_a_metered_link_its_handshakes() {
+        let mut redial = Redial::new(true);
+        for _ in 0..200 {
+            tokio::time::advance(redial.delay(Outcome::Unanswered)).await;
+        }
+        assert!(redial.delay(Outcome::Lasted(Duration::from_secs(20))) <= USUAL.first);
     }
 
     #[tokio::test(start_paused = true)]

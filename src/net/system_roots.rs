@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-/// As in OpenSSL, the two variables take the place of the usual file and folders.
+/// Either variable takes the place of both the usual file and the usual folders.
 fn files() -> Vec<PathBuf> {
     let given = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let (file, folders) = match (given("SSL_CERT_FILE"), given("SSL_CERT_DIR")) {

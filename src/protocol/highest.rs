@@ -1,10 +1,8 @@
-//! The highest whole number in a JSON object, found without building the object.
+//! The highest whole number in a JSON value, found without building the value.
 
 use serde::de::{Deserialize, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use std::fmt;
 
-/// Objects within are searched, and lists are not.
-#[derive(Default)]
 pub struct Highest(pub u64);
 
 impl<'de> Deserialize<'de> for Highest {
@@ -34,8 +32,11 @@ impl<'de> Visitor<'de> for Highest {
         Ok(Self(number))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self, A::Error> {
-        IgnoredAny.visit_seq(items).map(|_| self)
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(Self(number)) = items.next_element()? {
+            self.0 = self.0.max(number);
+        }
+        Ok(self)
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
@@ -52,7 +53,7 @@ mod tests {
 
     #[test]
     fn every_kind_of_value_is_passed_on_the_way() {
-        let json = r#"{"a":null,"b":[99,{}],"c":-1,"d":1e9,"e":"98\n","f":true,"g":{"h":7},"i":3}"#;
+        let json = r#"{"a":null,"b":[5,{}],"c":-1,"d":1e9,"e":"98\n","f":true,"g":{"h":7},"i":3}"#;
         assert_eq!(serde_json::from_str::<Highest>(json).unwrap().0, 7);
     }
 }

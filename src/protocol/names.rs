@@ -6,6 +6,12 @@ const MAX_NAME: usize = 63;
 /// For the parts of a container's name on a device, which must fit a DNS name together.
 const MAX_PART: usize = 40;
 
+/// Whether a host name, or an address with or without brackets, means this machine.
+pub fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|ip| ip.is_loopback())
+}
+
 /// Defines a string that only `$check` lets in, from a user or from the wire.
 macro_rules! checked_name {
     ($(#[$doc:meta])* $name:ident, $check:expr) => {

@@ -6,6 +6,7 @@ use super::names::{DeviceId, FleetName};
 use super::stored::Stored;
 use data_encoding::BASE64;
 use ring::signature::{ED25519, UnparsedPublicKey};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -36,8 +37,11 @@ impl Trust {
     pub fn check_generations(&self, body: &[u8]) -> Result<(), Forged> {
         const CENTURY: u64 = 100 * 365 * 86_400_000;
         // The only large numbers in a signed value are generations.
-        let Highest(highest) = serde_json::from_slice(body).unwrap_or_default();
-        let is_near = highest <= self.generation.saturating_add(CENTURY);
+        let is_near = match serde_json::from_slice(body) {
+            Ok(Highest(highest)) => highest <= self.generation.saturating_add(CENTURY),
+            // What is no JSON has no generation. But a reader may skip a part that stopped the search.
+            Err(_) => serde_json::from_slice::<IgnoredAny>(body).is_err(),
+        };
         is_near.then_some(()).ok_or(Forged::Ahead)
     }
 }
@@ -113,6 +117,18 @@ mod tests {
     fn the_signed_bytes_are_as_documented() {
         let statement = Statement { fleet: &"f".parse().unwrap(), place: "plan", body: b"{}" };
         assert_eq!(statement.bytes(), b"fleet-signature-1\nf\nplan\n{}");
+    }
+
+    #[test]
+    fn a_generation_that_nothing_could_outrank_has_nowhere_to_hide() {
+        let check = |body: String| Trust::default().check_generations(body.as_bytes());
+        let deep = format!("{}1{}", r#"{"a":"#.repeat(127), "}".repeat(127));
+        for beside in ["1", "1e999", &deep] {
+            let body = format!(r#"{{"a":{beside},"generation":{}}}"#, u64::MAX);
+            assert_eq!(check(body), Err(Forged::Ahead), "{beside}");
+        }
+        assert_eq!(check(format!(r#"{{"gates":[[{}]]}}"#, u64::MAX)), Err(Forged::Ahead));
+        assert_eq!(check(r#"{"generation":1798100000000}"#.into()), Ok(()));
     }
 
     #[test]

@@ -34,6 +34,8 @@ pub(super) type Link = tokio_rustls::client::TlsStream<Socket>;
 pub enum Fault {
     Files,
     Unreachable,
+    /// It answered, and then hung up or could not serve.
+    Dropped,
     Tls,
     /// By the gateway's clock, this side's certificate has ended.
     Expired,
@@ -52,7 +54,7 @@ impl DialError {
     pub fn outcome(&self) -> Outcome {
         match self.fault {
             Fault::Files | Fault::Unreachable => Outcome::Unanswered,
-            Fault::Tls | Fault::Expired => Outcome::Failed,
+            Fault::Dropped | Fault::Tls | Fault::Expired => Outcome::Failed,
             Fault::Rejected => Outcome::Rejected,
         }
     }
@@ -90,7 +92,7 @@ impl DialError {
                 }
             }
             None if error.kind() == io::ErrorKind::UnexpectedEof => {
-                Self::unreachable(url, "it closed the connection")
+                Self { fault: Fault::Dropped, ..Self::unreachable(url, "it closed the connection") }
             }
             None => Self::unreachable(url, text::chain(error)),
         }
@@ -175,7 +177,8 @@ pub async fn post(
     match status {
         StatusCode::OK => Ok(answer),
         _ if status.is_server_error() => {
-            Err(DialError { fix: "see the hub's log", ..DialError::unreachable(url, reason) })
+            let cause = format!("{url}: {reason}");
+            Err(DialError { fault: Fault::Dropped, cause, fix: "see the hub's log" })
         }
         _ => Err(DialError {
             fault: Fault::Rejected,

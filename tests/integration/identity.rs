@@ -191,6 +191,31 @@ fn a_cluster_spreads_a_revocation_and_outlives_a_node() {
 }
 
 #[test]
+fn a_cluster_loses_none_of_the_writes_that_race() {
+    const WRITERS: usize = 8;
+    let site = Site::cluster(&[]);
+    let start = std::sync::Barrier::new(WRITERS);
+    for round in 0..6 {
+        let files = (0..WRITERS).map(|writer| {
+            let name = format!("app-{round}-{writer}");
+            site.dir.write(&format!("{name}.toml"), manifest(&name, &script("app", "true")))
+        });
+        let applies: Vec<_> = files.map(|file| site.ctl_command(&["apply", "-f", &file])).collect();
+        std::thread::scope(|scope| {
+            for mut apply in applies {
+                let start = &start;
+                scope.spawn(move || {
+                    start.wait();
+                    run(&mut apply).ok()
+                });
+            }
+        });
+    }
+    let planned = site.ctl(&["get", "deployments", "-o", "json"]).json();
+    assert_eq!(planned.as_array().unwrap().len(), 6 * WRITERS);
+}
+
+#[test]
 fn a_device_does_everything_through_one_port_and_a_proxy() {
     let (site, proxy, echo) = (Site::start(), free_port(), echo_service());
     // The proxy leads to the hub's port alone.

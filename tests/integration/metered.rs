@@ -48,3 +48,20 @@ fn the_gateway_leaves_the_pinging_to_a_metered_device() {
     hub.process().wait_log("it stopped answering");
     assert_has(&hub.ctl(&["get", "tunnels", "-o", "json"]).ok(), "\"a\"");
 }
+
+#[test]
+fn a_hub_that_answers_while_nats_is_down_counts_as_a_handshake() {
+    let mut site = Site::start();
+    let agent = site.add("a", &metered(QUICK), &["--via-hub"]);
+    site.stop_nats(0);
+    agent.wait_log("the link is metered, so the next dial is in");
+}
+
+/// The agent tells a pull that cost nothing by these words.
+#[test]
+fn podman_says_when_it_reached_no_registry() {
+    let image = format!("127.0.0.1:{}/app:1", free_port());
+    let said = run(&mut Podman::new().command(&["pull", &image])).err;
+    assert_has(&said, "pinging container registry");
+    assert_has(&said, "dial tcp");
+}

@@ -119,7 +119,7 @@ async fn examine_gateway(config: &Config, access: &Gateway) -> Result<(), Findin
 
 async fn examine_runtime(config: &Config) -> Result<(), Finding> {
     let podman = Podman::new(config).describe().await.map_err(|fault| {
-        let fix = "`systemctl enable --now podman.socket`, with --user for rootless podman";
+        let fix = "under the package, install podman and restart fleet-agent; otherwise `systemctl enable --now podman.socket`, with --user for rootless podman";
         finding("podman", crate::sys::text::escape(&fault.to_string()), fix)
     })?;
     say("ok", "podman", podman);
@@ -146,10 +146,10 @@ async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
         match error.fault {
             Fault::Files => return Err(finding("config", &error.cause, error.fix)),
             Fault::Tls => return Err(finding("tls", &error.cause, error.fix)),
-            Fault::Unreachable if url.hub().is_some() => {
+            Fault::Unreachable | Fault::Dropped if url.hub().is_some() => {
                 return Err(finding("hub", &error.cause, error.fix));
             }
-            Fault::Unreachable => {
+            Fault::Unreachable | Fault::Dropped => {
                 let fix =
                     "check that this is NATS' client port, and that the URL's scheme suits it";
                 return Err(finding("nats", &error.cause, fix));

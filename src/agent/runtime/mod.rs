@@ -104,6 +104,9 @@ pub enum Fault {
     Down(String),
     #[error("the image is not on the device")]
     NoImage,
+    /// A pull that got no connection, and so downloaded nothing.
+    #[error("{0}")]
+    NoRegistry(String),
     /// The device's or the network's, so a retry may help.
     #[error("{0}")]
     Passing(String),

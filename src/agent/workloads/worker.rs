@@ -142,7 +142,7 @@ impl<R: Runtime> Worker<R> {
     fn take_instructions(&mut self) {
         let config = self.config.borrow_and_update();
         self.workload.set_allow(&config.allow);
-        self.workload.is_metered = config.metered;
+        self.workload.set_metered(config.metered);
         let orders = self.orders.borrow_and_update();
         orders
             .cordon

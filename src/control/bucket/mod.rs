@@ -13,7 +13,7 @@ use crate::protocol::names::{DeviceId, FleetName};
 use crate::protocol::stored::{Stored, Unreadable};
 use crate::protocol::subjects::Report;
 use crate::sys::{clock, task::Task};
-use async_nats::header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE;
+use async_nats::header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_ID};
 use async_nats::{Client, HeaderMap, Request};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
@@ -50,6 +50,12 @@ pub struct Revision {
     pub time: SystemTime,
     pub headers: Vec<(String, String)>,
     pub bytes: Vec<u8>,
+}
+
+#[derive(Deserialize)]
+struct Receipt {
+    #[serde(default)]
+    duplicate: bool,
 }
 
 /// The operator's clock, for generations.
@@ -199,7 +205,8 @@ impl Bucket {
         let block = String::from_utf8_lossy(&message.hdrs.unwrap_or_default().0).into_owned();
         let headers = block.lines().skip(1).filter_map(|line| line.split_once(':'));
         // These were conditions on the write, and are no part of the value.
-        let headers = headers.filter(|(name, _)| !name.starts_with("Nats-Expected-"));
+        let headers = headers
+            .filter(|(name, _)| !name.starts_with("Nats-Expected-") && *name != "Nats-Msg-Id");
         let mut headers: Vec<_> =
             headers.map(|(name, value)| (name.to_owned(), value.trim().to_owned())).collect();
         headers.sort_by(|a, b| a.0.cmp(&b.0));
@@ -278,14 +285,23 @@ impl Bucket {
         bytes: &[u8],
         headers: HeaderMap,
     ) -> Result<(), Error> {
+        self.store(key, bytes, headers).await.map(drop)
+    }
+
+    async fn store(
+        &self,
+        key: impl Display,
+        bytes: &[u8],
+        headers: HeaderMap,
+    ) -> Result<Receipt, Error> {
         self.require_writer()?;
         let request = || Request::new().headers(headers.clone()).payload(bytes.to_vec().into());
         let subject = keys::subject(&self.fleet, key);
-        match self.send::<IgnoredAny>(subject.clone(), request()).await {
+        match self.send(subject.clone(), request()).await {
             Err(Error::NoJetStream) => self.create().await?,
-            written => return written.map(drop),
+            written => return written,
         }
-        self.send::<IgnoredAny>(subject, request()).await.map(drop)
+        self.send(subject, request()).await
     }
 
     pub async fn put(&self, key: &Key, bytes: &[u8]) -> Result<(), Error> {
@@ -311,9 +327,14 @@ impl Bucket {
         sequence: u64,
     ) -> Result<bool, Error> {
         headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, sequence.to_string());
-        match self.write(key, bytes, headers).await {
+        // Before 2.9.21, a cluster accepts every write that arrives until the first is stored
+        // (nats-server issue 4320). With one id for all that follow a revision, it drops the rest.
+        if sequence > 0 && !self.client.is_server_compatible(2, 9, 21) {
+            headers.insert(NATS_MESSAGE_ID, sequence.to_string());
+        }
+        match self.store(key, bytes, headers).await {
             Err(error) if CHANGED.iter().any(|code| error.is_api(*code)) => Ok(false),
-            written => written.map(|()| true),
+            stored => stored.map(|receipt| !receipt.duplicate),
         }
     }
 

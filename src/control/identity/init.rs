@@ -24,7 +24,7 @@ use std::path::{Path, PathBuf};
 /// For keys that day-to-day work doesn't need.
 pub const OFFLINE: &str = "offline";
 /// How the hub reaches NATS, in the format of a context.
-pub const HUB_CONTEXT: &str = "hub.toml";
+const HUB_CONTEXT: &str = "hub.toml";
 pub const SYSTEM_CREDS: &str = "system.creds";
 pub const OPERATOR_CREDS: &str = "operator.creds";
 const HUB_CREDS: &str = "hub.creds";

@@ -51,7 +51,9 @@ impl Judge {
         terms: &Terms,
     ) -> Outlook {
         let (id, liveness) = (&device.info.device_id, device.liveness(terms.now));
+        // A report from before an outage may be stale, so both times start afresh after one.
         let is_busy = liveness == Liveness::Online
+            && terms.now >= terms.heard_since
             && matches!(reported.phase, Phase::Working | Phase::Struggling);
         let busy = time(&mut self.busy_since, id, is_busy, terms.now);
         let struggling = time(
@@ -188,6 +190,15 @@ mod tests {
                 expected,
                 "{last:?} {reported:?}"
             );
+        }
+    }
+
+    #[test]
+    fn an_outage_does_not_count_as_time_spent_retrying() {
+        for (heard_since, expected) in [(0, Failed), (1245, Struggling)] {
+            let judge = &mut Judge::default();
+            weigh(judge, ("running", 1010), Struggling, 0, 1010);
+            assert_eq!(weigh(judge, ("running", 1190), Struggling, heard_since, 1200), expected);
         }
     }
 

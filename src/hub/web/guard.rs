@@ -8,7 +8,6 @@ use anyhow::{Result, ensure};
 use hyper::header::{AUTHORIZATION, HOST};
 use hyper::http::uri::Authority;
 use hyper::{HeaderMap, StatusCode};
-use std::net::IpAddr;
 
 const MIN_TOKEN_BYTES: usize = 16;
 
@@ -43,14 +42,9 @@ impl Guard {
         let Some(expected) = &self.token else {
             // A site can point its own name at 127.0.0.1, but can't make the browser send another.
             let authority = header(HOST.as_str()).and_then(|host| host.parse::<Authority>().ok());
-            let is_local = |host: &str| {
-                host.eq_ignore_ascii_case("localhost")
-                    || host
-                        .trim_matches(['[', ']'])
-                        .parse()
-                        .is_ok_and(|ip: IpAddr| ip.is_loopback())
-            };
-            return match authority.is_some_and(|authority| is_local(authority.host())) {
+            return match authority
+                .is_some_and(|authority| crate::protocol::names::is_loopback(authority.host()))
+            {
                 true => Ok(()),
                 false => Err((
                     StatusCode::FORBIDDEN,

@@ -1,6 +1,7 @@
 //! Why a connection failed, as a kind to act on and words to show.
 
 use super::NatsUrl;
+use crate::net::redial::Outcome;
 use crate::net::tls::TlsFault;
 use crate::sys::text;
 use async_nats::ConnectErrorKind as Kind;
@@ -12,6 +13,8 @@ pub enum Fault {
     /// A credentials or TLS file can't be used.
     Files,
     Unreachable,
+    /// After a TLS handshake, with the server or with the hub in front of it.
+    Dropped,
     Tls,
     AuthRejected,
 }
@@ -27,6 +30,18 @@ pub struct ConnectError {
 const CHECK_SERVER: &str = "check the URL, that nats-server is running, and any firewall between";
 
 impl ConnectError {
+    pub fn outcome(&self) -> Outcome {
+        match self.fault {
+            Fault::Files | Fault::Unreachable => Outcome::Unanswered,
+            Fault::Dropped | Fault::Tls => Outcome::Failed,
+            Fault::AuthRejected => Outcome::Rejected,
+        }
+    }
+
+    pub(super) fn after_handshake(self) -> Self {
+        Self { fault: self.fault.max(Fault::Dropped), ..self }
+    }
+
     pub(super) fn files(cause: impl ToString) -> Self {
         let fix = "put a valid file there, readable by this user";
         Self { fault: Fault::Files, cause: cause.to_string(), fix }

@@ -97,8 +97,12 @@ impl Session {
         // The client's own timeout leaves out the DNS lookup.
         let client = tokio::time::timeout(dial.timeout * 3, options.connect(address))
             .await
-            .map_err(|_| ConnectError::timed_out(url))?
-            .map_err(|error| ConnectError::classify(url, &error))?;
+            .map_err(|_| ConnectError::timed_out(url))
+            .and_then(|opened| opened.map_err(|error| ConnectError::classify(url, &error)))
+            .map_err(|error| match url.hub().is_some() || watch.expires.get().is_some() {
+                true => error.after_handshake(),
+                false => error,
+            })?;
         // The client insists on one attempt to reconnect. Port 0 makes that fail on the spot.
         let dead_end = client.set_server_pool("nats://127.0.0.1:0");
         match tokio::time::timeout(dial.timeout, dead_end).await {

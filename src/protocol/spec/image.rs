@@ -3,7 +3,6 @@
 use super::values::{is_hex, travels_as_text};
 use crate::sys::text::quote;
 use std::fmt;
-use std::net::IpAddr;
 use std::str::FromStr;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,8 +39,7 @@ impl ImageRef {
 
     /// Such a registry may speak plain HTTP.
     pub fn is_on_loopback(&self) -> bool {
-        let host = split_port(&self.registry).0.trim_matches(['[', ']']);
-        host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+        crate::protocol::names::is_loopback(split_port(&self.registry).0)
     }
 
     pub fn pinned_to(&self, digest: &str) -> Result<Self, String> {

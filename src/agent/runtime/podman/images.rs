@@ -55,7 +55,11 @@ pub async fn pull(
     {
         let line: Value = serde_json::from_slice(&line).unwrap_or_default();
         if let Some(error) = line["error"].as_str() {
-            return Err(Fault::Passing(error.into()));
+            let is_unreached =
+                error.contains("pinging container registry") && error.contains("dial tcp");
+            return Err(if is_unreached { Fault::NoRegistry } else { Fault::Passing }(
+                error.into(),
+            ));
         } else if line["id"].is_string() {
             return Ok(());
         } else if line["stream"].as_str().is_some_and(|step| step.starts_with("Copying")) {

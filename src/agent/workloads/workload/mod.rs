@@ -105,6 +105,8 @@ impl Job {
 #[derive(Debug, Default)]
 struct Fetch {
     failures: u32,
+    /// Those that spent bytes on a metered link.
+    costly_failures: u32,
     rests_until: Option<Instant>,
     problem: Option<String>,
 }
@@ -120,7 +122,7 @@ pub struct Workload {
     name: DeploymentName,
     pub progress: Progress,
     pub saved: Saved,
-    pub is_metered: bool,
+    is_metered: bool,
     allow: BTreeSet<Permission>,
     hold: Option<Hold>,
     /// Of the active release, and of the one that is to replace it.
@@ -236,6 +238,12 @@ impl Workload {
         self.ahead_hold = hold.cloned();
         if self.progress.look_ahead(release) {
             self.changed();
+        }
+    }
+
+    pub fn set_metered(&mut self, is_metered: bool) {
+        if std::mem::replace(&mut self.is_metered, is_metered) && !is_metered {
+            self.fetches.values_mut().for_each(|fetch| *fetch = Fetch::default());
         }
     }
 

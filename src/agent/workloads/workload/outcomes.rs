@@ -20,6 +20,8 @@ const MAX_OUTPUT_BYTES: usize = 400;
 /// A layer that breaks off is downloaded again from its start.
 const METERED_PULLS: Backoff =
     Backoff { first: Duration::from_mins(2), cap: Duration::from_hours(24) };
+/// Before that applies. A rollout gives up on a device that waits for minutes.
+const QUICK_RETRIES: u32 = 2;
 
 /// `web`, or `web/1` for a further replica.
 fn pod(id: &InstanceId) -> String {
@@ -103,8 +105,9 @@ impl Workload {
 
     /// `outcome` tells whether the image had to be pulled.
     pub fn fetched(&mut self, image: &ImageRef, outcome: Result<bool, Fault>, now: Instant) {
-        let costs = self.is_metered && !image.is_local() && !matches!(outcome, Err(Fault::Down(_)));
-        let retry = if costs { METERED_PULLS } else { RETRY };
+        let is_free =
+            image.is_local() || matches!(outcome, Err(Fault::Down(_) | Fault::NoRegistry(_)));
+        let costs = self.is_metered && !is_free;
         let outcome = outcome
             .map_err(|fault| format!("can't pull {}: {}", image.brief(), self.cause(&fault)));
         let Some(fetch) = self.fetches.get_mut(image) else { return };
@@ -115,9 +118,13 @@ impl Workload {
                     .extend(pulled.then(|| (Level::Info, "image-pulled", image.to_string())));
             }
             Err(problem) => {
-                (fetch.rests_until, fetch.problem) =
-                    (Some(now + retry.delay(fetch.failures)), Some(problem));
+                let delay = match fetch.costly_failures.checked_sub(QUICK_RETRIES) {
+                    Some(failures) if costs => METERED_PULLS.delay(failures),
+                    _ => RETRY.delay(fetch.failures),
+                };
+                (fetch.rests_until, fetch.problem) = (Some(now + delay), Some(problem));
                 fetch.failures = fetch.failures.saturating_add(1);
+                fetch.costly_failures = fetch.costly_failures.saturating_add(costs.into());
             }
         }
     }

@@ -127,30 +127,31 @@ impl World {
 }
 
 #[test]
-fn a_metered_device_tries_a_failing_pull_a_dozen_times_and_then_twice_a_day() {
+fn a_metered_device_rations_the_failing_pulls_that_reach_a_registry() {
     let mut world = World::new();
-    world.workload.is_metered = true;
+    world.workload.set_metered(true);
     let container = json!({ "image": "registry.example/app:1" });
     world.order(container.clone(), 1);
     world.workload.observe(Ok(Vec::new()), world.now);
     let Step::Act(actions) = world.workload.step(world.now) else { panic!("nothing is made") };
     world.workload.acted(&actions[0], Err(Fault::NoImage), world.now);
-    let mut pulls_in_a_day = || {
-        let tries = (0..24 * 60).filter(|_| {
+    let pulls = |world: &mut World, minutes, fault: fn(String) -> Fault| {
+        let tries = (0..minutes).filter(|_| {
             world.run(60);
             let image = world.workload.jobs().iter().find_map(Job::image);
-            let failure = || Err(Fault::Passing("connection reset".into()));
-            image.map(|image| world.workload.fetched(&image, failure(), world.now)).is_some()
+            let failure = Err(fault("no luck".into()));
+            image.map(|image| world.workload.fetched(&image, failure, world.now)).is_some()
         });
         tries.count()
     };
-    assert!((9..=12).contains(&pulls_in_a_day()));
-    assert!((0..30).all(|_| pulls_in_a_day() <= 2));
+    assert!(pulls(&mut world, 24 * 60, Fault::NoRegistry) > 200);
+    assert!((11..=14).contains(&pulls(&mut world, 24 * 60, Fault::Passing)));
+    assert!((0..30).all(|_| pulls(&mut world, 24 * 60, Fault::Passing) <= 2));
     world.order(container, 2);
-    assert!(
-        world.workload.jobs().iter().any(|job| job.image().is_some()),
-        "an apply tries at once"
-    );
+    assert_eq!(pulls(&mut world, 3, Fault::Passing), 3, "an apply starts afresh");
+    pulls(&mut world, 24 * 60, Fault::Passing);
+    world.workload.set_metered(false);
+    assert_eq!(pulls(&mut world, 3, Fault::Passing), 3, "and so does the end of metering");
 }
 
 #[test]
