@@ -21,8 +21,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-/// Messages asked for at once. Even at their largest they fit a server's buffer for one client.
-const BATCH: u32 = 512;
+/// Messages asked for at once. Even at their largest, two such fit a server's buffer for one client.
+const BATCH: u64 = 256;
 const PULL_EXPIRES: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(15);
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(5) };
@@ -76,7 +76,7 @@ pub(super) struct Feed {
 impl Feed {
     /// Every device's reports, or one's.
     pub fn open(target: &Target, report: Report, device: Option<&DeviceId>) -> Self {
-        let (sender, updates) = mpsc::channel(BATCH as usize);
+        let (sender, updates) = mpsc::channel(2 * BATCH as usize);
         let fleet = &target.fleet;
         let filter = device.map_or_else(|| report.wildcard(fleet), |id| report.subject(fleet, id));
         let stream = report.stream(fleet);
@@ -198,16 +198,17 @@ impl Reader {
         let batch =
             json!({ "batch": BATCH, "expires": PULL_EXPIRES.as_nanos() as u64 }).to_string();
         let (mut at_end, mut announced) = (consumer.num_pending == 0, false);
-        let (mut outstanding, mut delivered) = (0, 0);
+        let (mut outstanding, mut delivered, mut pending) = (0, 0, 0);
         loop {
             if at_end && !std::mem::replace(&mut announced, true) {
                 self.send(Update::CaughtUp).await;
             }
-            if outstanding == 0 {
+            // With a backlog, the server reads the next batch while this side parses the last.
+            if outstanding == 0 || (outstanding <= BATCH && pending > outstanding) {
                 let asked =
                     client.publish_with_reply(pull.clone(), inbox.clone(), batch.clone().into());
                 asked.await.map_err(|_| Error::Disconnected)?;
-                outstanding = BATCH;
+                outstanding += BATCH;
             }
             let message = tokio::select! {
                 // What arrived before a drop comes first, so that `next` stops at the culprit.
@@ -218,12 +219,15 @@ impl Reader {
             };
             match Delivery::of(&message) {
                 Some(delivery) if delivery.count == delivered + 1 => {
-                    (outstanding, delivered) = (outstanding - 1, delivery.count);
+                    (outstanding, delivered, pending) =
+                        (outstanding - 1, delivery.count, delivery.pending);
                     at_end = delivery.pending == 0 || delivery.sequence >= last;
                     self.next = delivery.sequence + 1;
                     self.send(Update::Item(Entry::Message(stored(message, delivery.time)))).await;
                 }
-                None if announced && message.status == Some(StatusCode::TIMEOUT) => outstanding = 0,
+                None if announced && message.status == Some(StatusCode::TIMEOUT) => {
+                    (outstanding, pending) = (0, 0)
+                }
                 // A gap, a consumer that is gone, or pending messages that were purged meanwhile.
                 _ => {
                     sleep(RETRY.first).await;
