@@ -90,23 +90,33 @@ impl Board {
         }
         let is_untouched = self.podman.running(".anchor.") == self.anchor;
         require(is_untouched, || format!("{id} stopped or removed anchor without an instruction"))?;
-        // An update makes the new container before it removes the old one.
         let events =
             self.podman.run(&["events", "--stream=false", "--format", "{{.Status}} {{.Name}}"]);
-        for name in ["steady", "networked"] {
-            let mut existing = BTreeSet::new();
+        ["steady", "networked"].iter().try_for_each(|name| {
             let own = events.lines().filter(|line| line.contains(&format!(".{name}.app.")));
-            for (status, container) in own.filter_map(|line| line.split_once(' ')) {
-                match status {
-                    "create" => drop(existing.insert(container)),
-                    "remove" => drop(existing.remove(container)),
-                    _ => {}
-                }
-                require(!existing.is_empty(), || {
-                    format!("{id} removed all of {name} without an instruction")
-                })?;
-            }
-        }
-        Ok(())
+            let own: Vec<_> = own.filter_map(|line| line.split_once(' ')).collect();
+            let Some(at) = removal_of_all(&own) else { return Ok(()) };
+            let around = &own[at.saturating_sub(12)..own.len().min(at + 4)];
+            Err(format!("{id} removed all of {name} without an instruction: {around:#?}"))
+        })
     }
+}
+
+/// An update makes the new container before it removes the old one. Only one that never started
+/// may go with no other in its place, since a podman that was killed can leave it half made.
+fn removal_of_all(events: &[(&str, &str)]) -> Option<usize> {
+    let (mut existing, mut started) = (BTreeSet::new(), BTreeSet::new());
+    (0..events.len()).find(|&at| match events[at] {
+        ("remove", container) => {
+            existing.remove(container);
+            // Such a podman may also have made one without noting it, which then shows up next.
+            let is_last = events.get(at + 1).is_none_or(|(status, _)| *status == "create");
+            started.remove(container) && existing.is_empty() && is_last
+        }
+        (status, container) => {
+            existing.extend(["create", "start"].contains(&status).then_some(container));
+            started.extend((status == "start").then_some(container));
+            false
+        }
+    })
 }

@@ -74,9 +74,11 @@ fn each_invariant_fails_when_it_is_broken_on_purpose() {
         std::fs::remove_file(device.marker("visitor")).unwrap();
         assert_has(&device.check_nothing_lost().unwrap_err(), "lost the volume of visitor");
 
-        let device = &world.devices[1];
-        let (container, _) = &device.podman.running(".anchor.")[0];
-        device.podman.run(&["rm", "--force", "--time", "0", container]);
-        assert_has(&device.check_nothing_lost().unwrap_err(), "without an instruction");
+        for (device, name) in world.devices[1..].iter().zip(["anchor", "steady"]) {
+            let (container, _) = &device.podman.running(&format!(".{name}."))[0];
+            device.podman.run(&["rm", "--force", "--time", "0", container]);
+            let violation = device.check_nothing_lost().unwrap_err();
+            assert_has(&violation, &format!("{name} without an instruction"));
+        }
     });
 }
