@@ -11,7 +11,7 @@ podman=(podman:podman runc:runc catatonit:catatonit iptables:iptables
     /usr/share/doc/busybox-static/copyright:busybox-static)
 ssh=(ssh:openssh-client sshd:openssh-server)
 case ${1:-} in
-demo) needs+=("${podman[@]}") ;;
+demo) needs+=("${podman[@]}" newuidmap:uidmap slirp4netns:slirp4netns) ;;
 test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-linux
     curl:curl "${ssh[@]}" tinyproxy:tinyproxy-bin openssl:openssl
     docker-registry:docker-registry htpasswd:apache2-utils jq:jq ss:iproute2
