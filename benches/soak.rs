@@ -30,10 +30,13 @@ pub fn soak() {
     let (started, mut samples) = (Instant::now(), Vec::new());
     while started.elapsed() < LENGTH {
         let round = samples.len();
-        let (name, web) = (format!("app{round}"), script("web", "echo up; exec httpd -f -h /www"));
+        // Each name that was ever deleted keeps a tombstone, so a few take turns.
+        let (name, web) =
+            (format!("app{}", round % 8), script("web", "echo up; exec httpd -f -h /www"));
         for version in [1, 2] {
-            let checked =
-                format!("{web}env = {{ V = '{version}' }}\nhealth = {{ http = '/', port = 80 }}");
+            let checked = format!(
+                "{web}env = {{ V = '{round}.{version}' }}\nhealth = {{ http = '/', port = 80 }}"
+            );
             site.ctl(&[
                 "apply",
                 "--wait",
@@ -62,6 +65,10 @@ pub fn soak() {
         drop(_forward);
         sleep(seconds(3.0));
         samples.push([costs(&agent, agent.health), costs(site.process(), site.health)]);
+        if round % 12 == 0 {
+            let [agent, hub] = samples[round].map(|costs| costs[0]);
+            println!("  after {:.0?}: the agent has {agent} KiB, the hub {hub}", started.elapsed());
+        }
     }
     report(
         "rounds of changes, commands, visitors and crashes",

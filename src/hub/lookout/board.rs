@@ -12,7 +12,7 @@ use crate::protocol::names::DeviceId;
 use crate::sys::text;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 const EVENTS: usize = 500;
 /// A longer message is cut, since each device's last few are kept.
@@ -22,6 +22,8 @@ const DOUBT_AFTER: Duration = Duration::from_millis(2500);
 /// A loss after this long is a new one. Otherwise a flapping link would keep dead devices listed for ever.
 const STEADY_AFTER: Duration = Duration::from_secs(10);
 const RECENT: Duration = Duration::from_mins(10);
+/// For each device, between two looks at them all, so that those cost the same in any fleet.
+const SWEEP_PAUSE: Duration = Duration::from_micros(100);
 
 pub struct Board {
     pub census: Census,
@@ -37,6 +39,7 @@ pub struct Board {
     hold: Option<(SystemTime, SystemTime)>,
     inlets: Option<Inlets>,
     has_moved: bool,
+    swept: Instant,
 }
 
 impl Board {
@@ -61,6 +64,7 @@ impl Board {
             hold,
             inlets,
             has_moved: true,
+            swept: Instant::now(),
         };
         board.adopt_plan();
         board
@@ -147,6 +151,14 @@ impl Board {
                     || reporters.contains(device.info.device_id.as_str())
             });
         }
+        if self.swept.elapsed() >= SWEEP_PAUSE * self.rows.len() as u32 {
+            self.sweep(now);
+        }
+    }
+
+    /// Catches up with the devices that changed without a heartbeat.
+    fn sweep(&mut self, now: SystemTime) {
+        self.swept = Instant::now();
         let stale = self
             .rows
             .iter()
