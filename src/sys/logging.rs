@@ -89,7 +89,7 @@ impl<S: Subscriber> Layer<S> for Lines {
         let mut fields = Fields::default();
         event.record(&mut fields);
         let level = *event.metadata().level();
-        recent_log::add(Self { format: Format::Text, colour: false }.render(level, "", &fields));
+        recent_log::add(&Self { format: Format::Text, colour: false }.render(level, "", &fields));
         let mut line = self.render(level, event.metadata().target(), &fields);
         line.push('\n');
         // A closed or full log is no reason to stop.

@@ -11,13 +11,15 @@ static RECENT: LazyLock<watch::Sender<Recent>> = LazyLock::new(watch::Sender::de
 
 #[derive(Default)]
 pub struct Recent {
-    lines: VecDeque<(Instant, String)>,
-    bytes: usize,
+    /// In one block: lines kept singly would lie all over the heap, and make it grow around them.
+    text: VecDeque<u8>,
+    /// When each came, and its length in `text`.
+    lines: VecDeque<(Instant, usize)>,
     /// The number of the first line that is still here.
     first: usize,
 }
 
-pub(super) fn add(line: String) {
+pub(super) fn add(line: &str) {
     RECENT.send_modify(|recent| recent.add(line));
 }
 
@@ -26,14 +28,17 @@ pub fn subscribe() -> watch::Receiver<Recent> {
 }
 
 impl Recent {
-    fn add(&mut self, line: String) {
-        self.bytes += line.len();
-        self.lines.push_back((Instant::now(), line));
-        while self.bytes > MAX_BYTES
+    fn add(&mut self, line: &str) {
+        let line = &line[..line.floor_char_boundary(MAX_BYTES - 1)];
+        while self.text.len() + line.len() >= MAX_BYTES
             && let Some((_, oldest)) = self.lines.pop_front()
         {
-            (self.bytes, self.first) = (self.bytes - oldest.len(), self.first.wrapping_add(1));
+            self.text.drain(..oldest);
+            self.first = self.first.wrapping_add(1);
         }
+        self.text.reserve_exact(MAX_BYTES - self.text.len());
+        self.text.extend(line.bytes().chain([b'\n']));
+        self.lines.push_back((Instant::now(), line.len() + 1));
     }
 
     /// The number of the first line that is among the last `tail`, and no older than `age`.
@@ -51,10 +56,10 @@ impl Recent {
     /// The lines from `next` on, which then moves past them.
     pub fn read(&self, next: &mut usize) -> String {
         let from = std::mem::replace(next, self.first.wrapping_add(self.lines.len()));
-        let gap = (from < self.first).then_some("(lines were lost here)");
-        let lines =
-            self.lines.iter().skip(from.saturating_sub(self.first)).map(|(_, line)| line.as_str());
-        gap.into_iter().chain(lines).flat_map(|line| [line, "\n"]).collect()
+        let gap = if from < self.first { "(lines were lost here)\n" } else { "" };
+        let passed = self.lines.iter().take(from.saturating_sub(self.first));
+        let unread = self.text.range(passed.map(|(_, length)| length).sum::<usize>()..);
+        String::from_utf8(gap.bytes().chain(unread.copied()).collect()).unwrap_or_default()
     }
 }
 
@@ -65,9 +70,20 @@ mod tests {
     #[test]
     fn it_keeps_the_newest_lines_and_tells_a_reader_that_fell_behind() {
         let (mut recent, mut next) = (Recent::default(), 0);
-        (0..10_000).for_each(|number| recent.add(format!("{number:08}")));
-        assert_eq!(recent.read(&mut recent.start(Some(2), None)), "00009998\n00009999\n");
-        assert!(recent.read(&mut next).starts_with("(lines were lost here)\n00005904\n"));
+        (0..10_000).for_each(|number| recent.add(&format!("{number:07}")));
+        assert_eq!(recent.read(&mut recent.start(Some(2), None)), "0009998\n0009999\n");
+        assert!(recent.read(&mut next).starts_with("(lines were lost here)\n0005904\n"));
         assert_eq!(recent.read(&mut next), "");
+    }
+
+    #[test]
+    fn a_line_longer_than_all_its_room_is_cut_between_characters() {
+        let (mut recent, mut next) = (Recent::default(), 1);
+        recent.add("before");
+        recent.add(&"é".repeat(MAX_BYTES));
+        assert_eq!(recent.read(&mut next), "é".repeat(MAX_BYTES / 2 - 1) + "\n");
+        recent.add("after");
+        assert_eq!(recent.read(&mut next), "after\n");
+        assert_eq!(recent.text.capacity(), MAX_BYTES);
     }
 }
