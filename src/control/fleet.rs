@@ -1,14 +1,13 @@
 //! An operator's connection to one fleet, and the streams that hold the fleet's reports.
 
 use super::identity::accounts::READ_ONLY_TAG;
-use super::jetstream::{self, API, NAME_IN_USE, STREAM_NOT_FOUND, StreamInfo, VIEW_API};
+use super::jetstream::{self, API, STREAM_NOT_FOUND, StreamInfo, VIEW_API};
 use super::{Error, bucket};
 use crate::net::nats::{Dial, Endpoint, Session};
 use crate::protocol::MAX_REPORT_BYTES;
 use crate::protocol::names::{DeviceId, FleetName};
 use crate::protocol::subjects::{self, Report};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -71,6 +70,17 @@ impl Fleet {
         &self.session.client
     }
 
+    /// Gives up on `work` as soon as the server refuses something, or goes.
+    pub(super) async fn unless_broken<T>(
+        &mut self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Error> {
+        tokio::select! {
+            done = work => Ok(done),
+            notice = self.session.notice() => Err(notice.into()),
+        }
+    }
+
     /// The stream of `report`. On first use it makes all the streams, and gives the devices that
     /// were already running a moment to appear in them.
     pub(super) async fn stream(&mut self, report: Report) -> Result<StreamInfo, Error> {
@@ -109,11 +119,8 @@ impl Fleet {
             reports(Report::Event, 200, Duration::from_hours(7 * 24)),
             reports(Report::Info, 4, Duration::ZERO),
         ] {
-            let create = format!("STREAM.CREATE.{}", config["name"].as_str().unwrap_or_default());
-            match jetstream::call::<IgnoredAny>(self, &create, config).await {
-                Err(error) if !error.is_api(NAME_IN_USE) => return Err(error),
-                _ => {}
-            }
+            let client = self.client().clone();
+            self.unless_broken(jetstream::create_stream(&client, self.api, &config)).await??;
         }
         Ok(())
     }

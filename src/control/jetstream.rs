@@ -8,13 +8,14 @@ use crate::net::nats::Notice;
 use crate::protocol::stored::Blob;
 use async_nats::{Client, Message, Request, RequestErrorKind};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use std::time::SystemTime;
 
 pub const STREAM_NOT_FOUND: u64 = 10059;
 pub const NO_MESSAGE: u64 = 10037;
-pub const NAME_IN_USE: u64 = 10058;
+const NAME_IN_USE: u64 = 10058;
+const SUBJECTS_OVERLAP: u64 = 10065;
 const NOT_ENABLED: [u64; 2] = [10039, 10076];
 
 #[derive(Deserialize)]
@@ -66,14 +67,30 @@ pub const VIEW_API: &str = "view.JS.API";
 
 /// Calls `{api}.{operation}`, and fails as soon as the server refuses that or the connection ends.
 pub async fn call<T: DeserializeOwned>(
-    Fleet { session, api, .. }: &mut Fleet,
+    fleet: &mut Fleet,
     operation: &str,
     body: Value,
 ) -> Result<T, Error> {
-    let (client, (subject, request)) = (session.client.clone(), prepare(api, operation, &body));
-    tokio::select! {
-        answer = send(&client, subject, request) => answer,
-        notice = session.notice() => Err(notice.into()),
+    let (client, (subject, request)) =
+        (fleet.client().clone(), prepare(fleet.api, operation, &body));
+    fleet.unless_broken(send(&client, subject, request)).await?
+}
+
+/// Makes a stream. One that exists keeps its settings.
+pub async fn create_stream(client: &Client, api: &str, config: &Value) -> Result<(), Error> {
+    let operation = format!("STREAM.CREATE.{}", config["name"].as_str().unwrap_or_default());
+    let create = || {
+        let (subject, request) = prepare(api, &operation, config);
+        send::<IgnoredAny>(client, subject, request)
+    };
+    let answer = match create().await {
+        // A 2.9 server says this of the same stream too, if another client made it just then.
+        Err(error) if error.is_api(SUBJECTS_OVERLAP) => create().await,
+        answer => answer,
+    };
+    match answer {
+        Err(error) if !error.is_api(NAME_IN_USE) => Err(error),
+        _ => Ok(()),
     }
 }
 

@@ -2,11 +2,18 @@
 
 use crate::harness::*;
 use fleet_agent::control::bucket::Bucket;
-use fleet_agent::control::{Target, sweep};
+use fleet_agent::control::{Fleet, Target, sweep};
 use fleet_agent::net::nats::Endpoint;
+use futures_util::future::try_join_all;
 use serde_json::json;
 use std::io::{Read, Write};
 use std::time::Duration;
+
+fn target(nats: &Nats, fleet: &str) -> Target {
+    let urls = vec![nats.url().parse().unwrap()];
+    let endpoint = Endpoint { urls, credentials: Default::default(), tls: Default::default() };
+    Target::new(endpoint, fleet.parse().unwrap())
+}
 
 fn app(name: &str, selector: &str, more: &str) -> String {
     format!(
@@ -136,14 +143,9 @@ fn a_sweep_takes_only_what_nothing_points_at_and_only_after_its_grace() {
         ])
         .ok();
     }
-    let endpoint = Endpoint {
-        urls: vec![nats.url().parse().unwrap()],
-        credentials: Default::default(),
-        tls: Default::default(),
-    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let bucket = runtime.block_on(async {
-        let bucket = Bucket::open(&Target::new(endpoint, Default::default())).await.unwrap();
+        let bucket = Bucket::open(&target(&nats, "default")).await.unwrap();
         assert_eq!(sweep::sweep(&bucket, sweep::GRACE).await.unwrap(), 0);
         let stale = bucket.read("head").await.unwrap().unwrap();
         bucket.announce().await.unwrap();
@@ -226,4 +228,27 @@ fn variables_are_free_text_and_labels_are_not() {
     let mistake = nats.ctl(&["secret", "set", "key=hunter2"]);
     mistake.fails(1, "give the name alone");
     assert!(!mistake.err.contains("hunter2"));
+}
+
+#[test]
+fn many_can_be_the_first_to_use_a_fleet_but_a_strangers_stream_is_in_the_way() {
+    let nats = Nats::start();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        let mut fleets = Vec::new();
+        for _ in 0..8 {
+            fleets.push(Fleet::connect(&target(&nats, "default")).await.unwrap());
+        }
+        let client = fleets[0].client().clone();
+        for _ in 0..100 {
+            try_join_all(fleets.iter_mut().map(Fleet::create_streams)).await.unwrap();
+            for stream in ["KV_fleet_default", "FLEET_EVENTS_default", "FLEET_INFO_default"] {
+                let deleted = client.request(format!("$JS.API.STREAM.DELETE.{stream}"), "".into());
+                assert_has(&String::from_utf8_lossy(&deleted.await.unwrap().payload), "success");
+            }
+        }
+        let stranger = json!({ "name": "stranger", "subjects": ["fleet.>"] }).to_string();
+        client.request("$JS.API.STREAM.CREATE.stranger", stranger.into()).await.unwrap();
+        assert_has(&fleets[0].create_streams().await.unwrap_err().to_string(), "overlap");
+    });
 }

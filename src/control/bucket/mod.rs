@@ -6,7 +6,7 @@ mod signing;
 
 use super::fleet::MAX_STREAM_BYTES;
 use super::identity::signer::Signer;
-use super::jetstream::{self, Got, NAME_IN_USE, NO_MESSAGE, STREAM_NOT_FOUND};
+use super::jetstream::{self, Got, NO_MESSAGE, STREAM_NOT_FOUND};
 use super::{Error, Fleet, Target};
 use crate::protocol::keys::{self, Key};
 use crate::protocol::names::{DeviceId, FleetName};
@@ -182,13 +182,8 @@ impl Bucket {
     }
 
     async fn create(&self) -> Result<(), Error> {
-        match self
-            .call::<IgnoredAny>("STREAM.CREATE", stream_config(&self.fleet, self.target.replicas))
-            .await
-        {
-            Err(error) if !error.is_api(NAME_IN_USE) => Err(error),
-            _ => Ok(()),
-        }
+        let config = stream_config(&self.fleet, self.target.replicas);
+        self.unless_broken(jetstream::create_stream(&self.client, self.api, &config)).await?
     }
 
     pub async fn read(&self, key: impl Display) -> Result<Option<Revision>, Error> {
