@@ -26,6 +26,7 @@ pub struct Board {
 
 impl World {
     pub fn start() -> (Self, [Operator; 4]) {
+        Podman::leave_host();
         let page = free_port();
         let site = Site::cluster(&[&format!("--http={page}"), "--ping-interval=3s"]);
         let mut devices: Vec<Board> =

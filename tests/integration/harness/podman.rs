@@ -5,6 +5,9 @@ use std::process::Command;
 /// busybox, with a `/www` to serve.
 pub const IMAGE: &str = "localhost/busybox:1";
 
+/// One folder for all, so that one lock covers the host's bridges and their DNS server.
+const NETWORKS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/networks");
+
 /// A podman with storage of its own, emptied when dropped. `PODMAN` names another build than the
 /// one on `PATH`.
 pub struct Podman {
@@ -17,8 +20,6 @@ pub struct Podman {
 impl Podman {
     pub fn new() -> Self {
         let dir = Dir::new();
-        // One folder for all, so that one lock covers the host's bridges and their DNS server.
-        let networks = format!("{}/networks", env!("CARGO_TARGET_TMPDIR"));
         let settings = include_str!("../../../scripts/containers.conf");
         let helpers = std::env::var("PODMAN_HELPERS")
             .map(|folder| format!("helper_binaries_dir = [{folder:?}]"));
@@ -29,9 +30,19 @@ impl Podman {
         let pools = "default_subnet_pools = [{ base = \"10.199.0.0/16\", size = 27 }]";
         dir.write(
             "containers.conf",
-            format!("{settings}network_config_dir = {networks:?}\n{pools}\n"),
+            format!("{settings}network_config_dir = {NETWORKS:?}\n{pools}\n"),
         );
         Self { dir, mark: format!("{:06x}", fastrand::u32(..1 << 24)), service: None }
+    }
+
+    /// Makes those that this thread starts in a [`Namespace`] another host's. All podmans that see
+    /// one `/run/containers` use one DNS server, which can't answer across namespaces.
+    pub fn leave_host() {
+        #[expect(deprecated, reason = "it is unsound only for descriptors, which stay shared")]
+        rustix::thread::unshare(rustix::thread::UnshareFlags::NEWNS).unwrap();
+        let script = r#"mount --make-rslave /
+            for folder in /run/containers "$0"; do mkdir -p "$folder"; mount -t tmpfs none "$folder"; done"#;
+        run(&mut command("sh", &["-ec", script, NETWORKS])).ok();
     }
 
     /// With its API up, and [`IMAGE`].
