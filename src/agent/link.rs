@@ -4,7 +4,7 @@ use super::{LiveConfig, Status};
 use crate::config::{Config, Stamp};
 use crate::net::expiry;
 use crate::net::nats::{ConnectError, Dial, Fault, Notice, Session};
-use crate::net::redial::{Outcome, Redial};
+use crate::net::redial::{Outcome, PATIENCE, Redial};
 use crate::protocol::condition::Code;
 use crate::protocol::subjects::{self, Report};
 use async_nats::Client;
@@ -27,7 +27,7 @@ pub fn dial(config: &Config) -> Dial {
     Dial {
         name: format!("fleet-agent {}", config.device_id),
         inbox_prefix: subjects::inbox(&config.device_id),
-        timeout: Duration::from_secs(15),
+        timeout: PATIENCE,
         ping_interval: config.heartbeat_interval.clamp(Duration::from_secs(1), longest),
         backlog: 64,
     }
@@ -74,7 +74,9 @@ impl Link<'_> {
                 ("nats-ca", tls.ca.as_deref().and_then(expiry::of_authorities)),
                 ("nats-client", tls.cert.as_deref().and_then(expiry::of_chain)),
             ]);
-            let outcome = match self.config.nats.connect(&dial(self.config)).await {
+            let (dial, dialled) =
+                (Dial { timeout: redial.patience(), ..dial(self.config) }, Instant::now());
+            let outcome = match self.config.nats.connect(&dial).await {
                 Ok(session) => {
                     let started = Instant::now();
                     self.hold(session).await;
@@ -83,7 +85,7 @@ impl Link<'_> {
                 Err(error) => {
                     self.status.counters().connect_failures.inc();
                     self.report(Some(&error));
-                    error.outcome()
+                    error.outcome(dialled.elapsed())
                 }
             };
             let delay = redial.delay(outcome);

@@ -16,6 +16,27 @@ fn an_agent_that_starts_before_dns_and_the_server_connects_unaided() {
 }
 
 #[test]
+fn a_server_that_is_slow_after_its_restart_is_waited_for() {
+    let mut nats = Nats::stopped("");
+    let agent = Agent::start(&config("d", &nats.url(), ""));
+    agent.wait_condition("refused");
+    agent.signal(Signal::STOP);
+    nats.resume();
+    // Its connections queue up, as they do behind a whole fleet's.
+    nats.signal(Signal::STOP);
+    agent.signal(Signal::CONT);
+    let port = format!(":{}", nats.port);
+    wait_until("a dial", || {
+        !run(&mut command("ss", &["-tnH", "dport", "=", &port])).ok().is_empty()
+    });
+    let failures = agent.metric("nats_connect_failures_total");
+    std::thread::sleep(fleet_agent::net::redial::PATIENCE.mul_f32(1.2));
+    nats.signal(Signal::CONT);
+    agent.wait_ready();
+    assert_eq!(agent.metric("nats_connect_failures_total"), failures);
+}
+
+#[test]
 fn it_fails_over_between_urls() {
     let mut servers = [Nats::with(""), Nats::with("")];
     let urls =

@@ -1,11 +1,12 @@
 //! Why a connection failed, as a kind to act on and words to show.
 
 use super::NatsUrl;
-use crate::net::redial::Outcome;
+use crate::net::redial::{Outcome, PATIENCE};
 use crate::net::tls::TlsFault;
 use crate::sys::text;
 use async_nats::ConnectErrorKind as Kind;
 use std::error::Error;
+use std::time::Duration;
 
 /// Ordered by how far the attempt got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,8 +31,11 @@ pub struct ConnectError {
 const CHECK_SERVER: &str = "check the URL, that nats-server is running, and any firewall between";
 
 impl ConnectError {
-    pub fn outcome(&self) -> Outcome {
+    /// Of a dial that failed so after `span`.
+    pub fn outcome(&self, span: Duration) -> Outcome {
         match self.fault {
+            Fault::Unreachable if span >= PATIENCE => Outcome::Silent,
+            Fault::Dropped if span >= PATIENCE => Outcome::Swamped,
             Fault::Files | Fault::Unreachable => Outcome::Unanswered,
             Fault::Dropped | Fault::Tls => Outcome::Failed,
             Fault::AuthRejected => Outcome::Rejected,

@@ -52,6 +52,10 @@ impl Nats {
         self.process.take().unwrap().end(Signal::INT);
     }
 
+    pub fn signal(&self, signal: Signal) {
+        self.process.as_ref().unwrap().signal(signal);
+    }
+
     /// Restarts with nothing stored.
     pub fn wipe(&mut self) {
         self.stop();
