@@ -2,7 +2,7 @@
 
 use super::Status;
 use crate::net::http::{self, ListenAddr, Response};
-use crate::protocol::condition::Code;
+use crate::protocol::condition::{Code, HostCode};
 use crate::tunnel::device::Meters;
 use hyper::StatusCode;
 use prometheus_client::metrics::family::Family;
@@ -67,6 +67,10 @@ fn metrics(status: &Status) -> Registry {
     for code in Code::ALL {
         let raised = state.conditions.contains_key(code);
         conditions.get_or_create(&[("code", code.as_str())]).set(raised.into());
+    }
+    for code in HostCode::ALL.iter().map(|code| code.as_str()) {
+        let raised = state.host_conditions().any(|one| one.code == code);
+        conditions.get_or_create(&[("code", code)]).set(raised.into());
     }
     registry.register("condition", "Whether the condition is raised", conditions);
     for (name, help, on) in [

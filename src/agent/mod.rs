@@ -6,6 +6,7 @@ pub mod daemon;
 mod enroll;
 mod health;
 mod heartbeat;
+mod helper;
 pub mod host;
 mod link;
 mod plan;

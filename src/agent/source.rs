@@ -4,7 +4,7 @@
 use crate::agent::trust::Guard;
 use crate::protocol::keys::{self, Key};
 use crate::protocol::names::FleetName;
-use async_nats::{Client, Message, Request, StatusCode, Subscriber};
+use async_nats::{Client, Message, Request, RequestErrorKind, StatusCode, Subscriber};
 use std::time::Duration;
 
 /// Enough for the largest spec on a 2G link.
@@ -12,14 +12,18 @@ const DEADLINE: Duration = Duration::from_mins(2);
 /// For values of a few bytes.
 const SHORT_DEADLINE: Duration = Duration::from_secs(20);
 
+pub const UNSERVED: &str = "the plan can't be read: this server has no JetStream with the fleet's bucket, as on a leaf node that denies $JS.API.>";
+
 pub enum Answer {
     Value(Vec<u8>),
     Absent,
     /// Its signature doesn't hold.
     Forged(String),
-    /// There is no JetStream, or no bucket, or no permission. A server with JetStream says
-    /// nothing at all about a bucket that it doesn't have, so these can't be told apart.
+    /// There is no bucket, or no permission. A server with JetStream says nothing at all about a
+    /// bucket that it doesn't have, so these can't be told apart.
     Silence,
+    /// No JetStream can be reached from this server, or only that of a leaf node's own domain.
+    Unserved,
 }
 
 #[derive(Clone)]
@@ -60,14 +64,23 @@ impl Source {
         } else {
             DEADLINE
         };
-        let request = Request::new().timeout(Some(deadline));
-        match self.client.send_request(keys::direct_get(&self.fleet, key), request).await {
-            Ok(message) if message.status.is_none_or(|status| status == StatusCode::OK) => {
-                Ok(message)
-            }
-            Ok(message) if message.status == Some(StatusCode::NOT_FOUND) => Err(Answer::Absent),
-            _ => Err(Answer::Silence),
-        }
+        request(&self.client, &self.fleet, key, deadline).await
+    }
+}
+
+pub async fn request(
+    client: &Client,
+    fleet: &FleetName,
+    key: &Key,
+    deadline: Duration,
+) -> Result<Message, Answer> {
+    let request = Request::new().timeout(Some(deadline));
+    match client.send_request(keys::direct_get(fleet, key), request).await {
+        Ok(message) if message.status.is_none_or(|status| status == StatusCode::OK) => Ok(message),
+        Ok(message) if message.status == Some(StatusCode::NOT_FOUND) => Err(Answer::Absent),
+        Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(Answer::Unserved),
+        _ if client.server_info().domain.is_some() => Err(Answer::Unserved),
+        _ => Err(Answer::Silence),
     }
 }
 
@@ -78,7 +91,9 @@ impl Answer {
             Self::Value(bytes) => Ok(bytes),
             Self::Forged(cause) => Err(cause),
             Self::Absent => Err("is not on the server; apply or set it again".into()),
-            Self::Silence => Err("can't be read: the server does not answer for it".into()),
+            Self::Silence | Self::Unserved => {
+                Err("can't be read: the server does not answer for it".into())
+            }
         }
     }
 }

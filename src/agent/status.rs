@@ -2,7 +2,7 @@
 
 use crate::net::expiry::Expiries;
 use crate::protocol::FORMAT;
-use crate::protocol::condition::{Code, Condition};
+use crate::protocol::condition::{Code, Condition, HostCode};
 use crate::protocol::event::{Event, Level};
 use crate::protocol::names::{DeploymentName, PortName};
 use crate::protocol::record::DeviceRecord;
@@ -63,6 +63,8 @@ pub struct State {
     pub workloads: BTreeMap<DeploymentName, WorkloadStatus>,
     pub upgrade: Option<UpgradeStatus>,
     events: VecDeque<(Instant, Event)>,
+    /// By the deployment or image that each is about.
+    host_conditions: BTreeMap<(HostCode, String), String>,
 }
 
 impl State {
@@ -81,7 +83,18 @@ impl State {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        self.lines(false)
+        let line = |one: Condition| format!("{}: {}", one.code, text::escape(&one.message));
+        self.lines(false).into_iter().chain(self.host_conditions().map(line)).collect()
+    }
+
+    /// One for each code, however many deployments raise it.
+    pub(crate) fn host_conditions(&self) -> impl Iterator<Item = Condition> {
+        HostCode::ALL.iter().filter_map(|code| {
+            let own = self.host_conditions.iter().filter(|((other, _), _)| other == code);
+            let all = own.map(|(_, message)| message.as_str()).collect::<Vec<_>>().join(" | ");
+            let message = text::shorten(&all, MAX_CONDITION_BYTES).into_owned();
+            (!message.is_empty()).then(|| Condition { code: code.as_str().into(), message })
+        })
     }
 
     fn lines(&self, failing: bool) -> Vec<String> {
@@ -96,7 +109,7 @@ impl State {
             code: code.as_str().into(),
             message: message.clone(),
         };
-        self.conditions.iter().map(wire).collect()
+        self.conditions.iter().map(wire).chain(self.host_conditions()).collect()
     }
 }
 
@@ -139,6 +152,26 @@ impl Status {
         };
         self.0.state.send_modify(|state| drop(state.conditions.insert(code, message.clone())));
         self.event(Level::Warning, code.as_str(), message);
+    }
+
+    /// The same for one that several deployments or images can raise. Only its coming and going are events.
+    pub(crate) fn set_host(&self, code: HostCode, about: &str, problem: Option<String>) {
+        let key = (code, about.to_owned());
+        let before = self.state().host_conditions.get(&key).cloned();
+        if before == problem {
+            return;
+        }
+        self.0.state.send_modify(|state| {
+            match problem.clone() {
+                Some(message) => state.host_conditions.insert(key, message),
+                None => state.host_conditions.remove(&key),
+            };
+        });
+        match (before, problem) {
+            (None, Some(message)) => self.event(Level::Warning, code.as_str(), message),
+            (_, None) => self.event(Level::Info, code.as_str(), format!("cleared for {about}")),
+            _ => {}
+        }
     }
 
     pub fn set_server(&self, server: Option<String>) {
@@ -203,7 +236,10 @@ impl Status {
 
     /// Drops what an earlier agent in this process said about its workloads.
     pub fn forget_workloads(&self) {
-        self.0.state.send_modify(|state| state.workloads.clear());
+        self.0.state.send_modify(|state| {
+            state.workloads.clear();
+            state.host_conditions.clear();
+        });
         self.0.services.send_replace(BTreeMap::new());
         for code in [Code::RuntimeUnavailable, Code::StateUnreadable, Code::StateUnwritable] {
             self.set(code, None);

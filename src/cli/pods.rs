@@ -9,7 +9,7 @@ use crate::control::{Target, command};
 use crate::protocol::command::{Command, Pods};
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::selector::Selector;
-use crate::protocol::workload::{Pod, WorkloadStatus};
+use crate::protocol::workload::{Pod, PodState, WorkloadState, WorkloadStatus};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
@@ -128,6 +128,9 @@ impl Listed<'_> {
                 format!("{}/{}", pod.name, pod.replica)
             },
             match liveness {
+                Liveness::Online if workload.state == WorkloadState::Unknown => {
+                    format!("was {} (podman does not answer)", pod.state)
+                }
                 Liveness::Online => pod.state.to_string(),
                 away => format!("was {} (device {})", pod.state, away.as_str()),
             },
@@ -148,7 +151,7 @@ impl Listed<'_> {
             "deployment": workload.name,
             "container": pod.name,
             "replica": pod.replica,
-            "state": pod.state,
+            "state": if workload.state == WorkloadState::Unknown { PodState::Unknown } else { pod.state },
             "restarts": pod.restarts,
             "ports": pod.ports,
             "spec": self.spec(),

@@ -54,11 +54,10 @@ impl<'a> Item<'a> {
         name: &ContainerName,
         container: &'a Container,
     ) -> Self {
-        let online = census
-            .watch
-            .view
-            .devices()
-            .filter(|device| device.liveness(census.watch.now()) == Liveness::Online);
+        let online = census.watch.view.devices().filter(|device| {
+            device.liveness(census.watch.now()) == Liveness::Online
+                && !device.info.has_lost_runtime()
+        });
         let workloads =
             online.flat_map(|device| &device.info.workloads).filter(|one| one.name == *deployment);
         let copies = workloads

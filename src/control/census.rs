@@ -200,6 +200,14 @@ impl<'a> Member<'a> {
             labels: &self.labels,
             record: self.record.unwrap_or(&none),
         };
+        let version = &self.device.info.agent_version;
+        let is_old =
+            semver::Version::parse(version).is_ok_and(|one| (one.major, one.minor) < (0, 2));
+        if is_old && spec.networks.values().any(|network| network.isolated) {
+            return Some(format!(
+                "its agent, {version}, is too old for `isolated`; upgrade it to 0.2.0"
+            ));
+        }
         let allowed = spec.check_allowed(|needed| self.allows(needed));
         allowed
             .and_then(|()| spec.values(&device))

@@ -92,8 +92,10 @@ pub fn outlook(member: &Member<'_>, name: &DeploymentName, slot: Option<&Slot>) 
         },
     };
     let is_up = |pod: &Pod| matches!(pod.state, PodState::Running | PodState::Done);
-    let serving = workload.is_some_and(|one| {
-        one.state == WorkloadState::Running || (!one.pods.is_empty() && one.pods.iter().all(is_up))
+    let serving = workload.filter(|_| !member.device.info.has_lost_runtime()).is_some_and(|one| {
+        let is_in_doubt = matches!(one.state, WorkloadState::Unknown | WorkloadState::Degraded);
+        one.state == WorkloadState::Running
+            || (!is_in_doubt && !one.pods.is_empty() && one.pods.iter().all(is_up))
     });
     Some(Outlook { serving, ..outlook })
 }

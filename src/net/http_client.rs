@@ -38,6 +38,10 @@ where
 }
 
 impl Reply {
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+        self.response.headers().get(name)?.to_str().ok()
+    }
+
     /// The socket, after a `101 Switching Protocols`.
     pub async fn upgrade(mut self) -> io::Result<impl AsyncRead + AsyncWrite> {
         hyper::upgrade::on(&mut self.response).await.map(TokioIo::new).map_err(io::Error::other)

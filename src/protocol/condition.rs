@@ -61,6 +61,43 @@ codes! {
     Undervoltage = "undervoltage", false;
 }
 
+macro_rules! host_codes {
+    ($($name:ident = $text:literal, $remedy:literal;)*) => {
+        /// What a workload lacks of its host, and the agent can't mend. All are warnings.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        pub(crate) enum HostCode { $($name),* }
+
+        impl HostCode {
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$name => $text),* }
+            }
+
+            pub fn remedy(self) -> &'static str {
+                match self { $(Self::$name => $remedy),* }
+            }
+        }
+    };
+}
+
+host_codes! {
+    ImageDamaged = "image-damaged", "let the device reach the registry. If a running container has the same layer, `fleetctl drain` the device until this clears";
+    StorageFull = "storage-full", "free some space, use a smaller image, or fit a larger card";
+    PortTaken = "port-taken", "free the port, or publish another";
+    AddressClash = "address-clash", "give the network another `subnet`, or none";
+    DeviceMissing = "device-missing", "plug the device in, or mend its path under `devices`";
+    CgroupMissing = "cgroup-missing", "on a Raspberry Pi, add `cgroup_enable=memory` to the one line of /boot/firmware/cmdline.txt, and reboot. Elsewhere, take `cgroup_disable` off the kernel's command line. Rootless podman needs cgroup v2, with the controller delegated";
+    RepairFailed = "repair-failed", "find what keeps changing the firewall, or what the message names; `fleetctl delete pod` makes the container anew";
+    HelperUnavailable = "helper-unavailable", "`systemctl start fleet-agent-helper.socket`, or run the agent as root";
+}
+
+impl HostCode {
+    /// Short enough for a heartbeat.
+    pub const MEMORY_REMEDY: &str =
+        "on a Raspberry Pi, add cgroup_enable=memory to cmdline.txt, and reboot";
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -72,6 +109,12 @@ mod tests {
             let readiness = if code.fails_readiness() { "503" } else { "200" };
             let row = format!("| `{}` | {readiness} |", code.as_str());
             assert!(page.contains(&row), "missing: {row}");
+        }
+        for code in HostCode::ALL {
+            let row =
+                page.lines().find(|row| row.starts_with(&format!("| `{}` | 200 |", code.as_str())));
+            let remedy = code.remedy().to_lowercase();
+            assert!(row.is_some_and(|row| row.to_lowercase().contains(&remedy)), "{code:?}");
         }
     }
 }

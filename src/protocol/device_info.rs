@@ -109,6 +109,14 @@ impl DeviceInfo {
         }
     }
 
+    /// Its pods are then only as they were last seen.
+    #[cfg(feature = "operator")]
+    pub(crate) fn has_lost_runtime(&self) -> bool {
+        self.conditions
+            .iter()
+            .any(|one| one.code == super::condition::Code::RuntimeUnavailable.as_str())
+    }
+
     /// Whether the two differ in more than usage.
     pub fn differs_from(&self, other: &Self) -> bool {
         *self != Self { usage: self.usage.clone(), ..other.clone() }

@@ -98,7 +98,7 @@ pub(super) fn is_word(given: &str, inner: &str) -> bool {
         && given.chars().all(|c| plain(c) || inner.contains(c))
 }
 
-pub(super) fn is_host_name(name: &str) -> bool {
+pub(crate) fn is_host_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(|label| is_word(label, "-_"))
 }
 

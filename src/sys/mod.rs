@@ -1,5 +1,6 @@
 //! What both binaries need from the operating system. Imports nothing else of this crate.
 
+pub(crate) mod alarm;
 pub mod atomic;
 pub mod clock;
 pub mod digest;
@@ -10,6 +11,7 @@ pub mod local_time;
 pub mod logging;
 #[cfg(test)]
 pub mod mangle;
+pub(crate) mod netlink;
 pub mod random;
 pub mod recent_log;
 pub mod secret;

@@ -146,10 +146,13 @@ impl<R: Runtime> Verbs<R> {
                 found[0].id.container
             ));
         }
-        let one = found
+        let one = found.iter().find(|one| one.life == Life::Running).ok_or_else(|| match found
             .iter()
-            .find(|one| one.life == Life::Running)
-            .ok_or_else(|| format!("{pods} is not running"))?;
+            .any(|one| one.life == Life::Changing)
+        {
+            true => format!("{pods} is stopping, and podman runs no command in it meanwhile"),
+            false => format!("{pods} is not running"),
+        })?;
         // Events are open to read-only operators, and arguments may hold a password.
         let program = text::quote(exec.argv.first().ok_or("there is no command")?);
         self.status.workload_event(

@@ -3,10 +3,13 @@
 
 use super::{EXIT_CONFIG, Failure};
 use crate::agent::link;
-use crate::agent::runtime::Podman;
+use crate::agent::runtime::facts::Needs;
+use crate::agent::runtime::{Podman, Runtime};
+use crate::agent::source::{self, Answer};
 use crate::config::tunnel::Access as Gateway;
 use crate::config::{Config, Source};
 use crate::net::nats::{Fault, NatsUrl, Notice, Session};
+use crate::protocol::condition::HostCode;
 use crate::protocol::keys::{self, Key};
 use crate::protocol::subjects::{self, Report};
 use crate::sys::clock;
@@ -79,6 +82,15 @@ pub async fn examine(source: &Source) -> Result<ExitCode, Failure> {
     }
     if config.runtime_enabled {
         judge(examine_runtime(&config).await);
+        for condition in super::findings::read(&config) {
+            let code = HostCode::ALL.iter().find(|code| code.as_str() == condition.code);
+            let cause = format!("{}: {}", condition.code, condition.message);
+            judge(Err(finding(
+                "workloads",
+                crate::sys::text::escape(&cause),
+                code.map_or("", |code| code.remedy()),
+            )));
+        }
     }
     Ok(exit)
 }
@@ -118,11 +130,22 @@ async fn examine_gateway(config: &Config, access: &Gateway) -> Result<(), Findin
 }
 
 async fn examine_runtime(config: &Config) -> Result<(), Finding> {
-    let podman = Podman::new(config).describe().await.map_err(|fault| {
-        let fix = "under the package, install podman and restart fleet-agent; otherwise `systemctl enable --now podman.socket`, with --user for rootless podman";
+    let podman = Podman::new(config);
+    let described = podman.describe().await.map_err(|fault| {
+        let fix = "under the package, install podman 4.3 or later and restart fleet-agent; otherwise `systemctl enable --now podman.socket`, with --user for rootless podman";
         finding("podman", crate::sys::text::escape(&fault.to_string()), fix)
     })?;
-    say("ok", "podman", podman);
+    say("ok", "podman", described);
+    let lacking = podman.look(&Needs { controllers: true, ..Needs::default() }).await.lacking;
+    if !lacking.is_empty() {
+        let names = Vec::from_iter(lacking).join(" and ");
+        say(
+            "-",
+            "cgroups",
+            format_args!("{names} limits can't be kept, so containers run without them"),
+        );
+        say("", "fix", HostCode::CgroupMissing.remedy());
+    }
     // The agent makes the folder when it first has something to save.
     let folder = config.own_state_dir();
     let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(&folder);
@@ -166,9 +189,36 @@ async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
         _ => say("-", "tls", "not required by this config"),
     }
     check_clock()?;
-    let session = opened.map_err(|error| finding("auth", error.cause, error.fix))?;
+    let mut session = opened.map_err(|error| finding("auth", error.cause, error.fix))?;
     say("ok", "auth", format_args!("{url} let this device in"));
-    check_permissions(config, session, handshake).await
+    check_permissions(config, &mut session, handshake).await?;
+    if config.runtime_enabled {
+        check_plan(config, &session, handshake).await?;
+    }
+    Ok(())
+}
+
+async fn check_plan(
+    config: &Config,
+    session: &Session,
+    handshake: Duration,
+) -> Result<(), Finding> {
+    let patience = handshake * 4 + Duration::from_secs(1);
+    match source::request(&session.client, &config.fleet, &Key::Head, patience).await {
+        Ok(_) | Err(Answer::Absent) => {
+            say("ok", "plan", "the server answers for this fleet's bucket")
+        }
+        Err(Answer::Unserved) => {
+            let fix = "turn JetStream on, or set the leaf node up as \"Leaf nodes\" in configuration.md says";
+            return Err(finding("plan", source::UNSERVED, fix));
+        }
+        Err(_) => say(
+            "-",
+            "plan",
+            "no answer: nothing has been applied yet, or a leaf node keeps the request to itself",
+        ),
+    }
+    Ok(())
 }
 
 /// DNS, then TCP.
@@ -215,7 +265,7 @@ fn check_clock() -> Result<(), Finding> {
 
 async fn check_permissions(
     config: &Config,
-    mut session: Session,
+    session: &mut Session,
     handshake: Duration,
 ) -> Result<(), Finding> {
     let lost =

@@ -2,7 +2,9 @@
 
 mod alone;
 mod doctor;
+mod findings;
 mod join;
+mod keeper;
 mod notify;
 mod reload;
 mod run;
@@ -65,6 +67,9 @@ enum Command {
     /// What fleet-agent-reboot.service runs, as root
     #[command(hide = true)]
     ObeyReboot,
+    /// What fleet-agent-helper.service runs, as root
+    #[command(hide = true)]
+    Helper,
     /// What fleet-agent-upgrade.service runs, as root
     #[command(hide = true)]
     InstallUpgrade {
@@ -90,6 +95,9 @@ pub fn main() -> ExitCode {
         Some(Command::Doctor) => block_on(doctor::examine(&source)),
         Some(Command::Enroll(args)) => block_on(join::once(&source, args)),
         Some(Command::Statuscheck(args)) => block_on(statuscheck::run(args)),
+        Some(Command::Helper) => {
+            super::helper::serve().map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
+        }
         Some(Command::ObeyReboot) => {
             super::reboot::obey(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
         }

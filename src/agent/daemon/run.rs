@@ -1,10 +1,10 @@
 //! Runs an agent until a signal stops it, applying reloads on the way.
 
+use super::keeper::{self, Keeper};
 use super::reload::Reloader;
-use super::{Failure, join, notify};
+use super::{Failure, findings, join, notify};
 use crate::agent::host::LinuxHost;
 use crate::agent::runtime::Podman;
-use crate::agent::store::Folder;
 use crate::agent::{Agent, Platform, Status, health};
 use crate::config::{Config, Source};
 use crate::net::http::ListenAddr;
@@ -21,6 +21,9 @@ pub async fn until_stopped(
 ) -> Result<ExitCode, Failure> {
     let signals = Signals::catch()?;
     let status = Status::default();
+    if let Err(error) = keeper::unstash() {
+        tracing::warn!("can't put the state back: {error}");
+    }
     let (reloader, config) = Reloader::start(source, status.clone())?;
     let _systemd = notify::start(status.clone());
     let health = Health { flag: debug_addr, status: status.clone(), serving: None };
@@ -41,9 +44,12 @@ pub async fn until_stopped(
         }
         tracing::info!("device {} of fleet {}", config.device_id, config.fleet);
         let host = LinuxHost::new(&config);
-        let platform = config.runtime_enabled.then(|| Platform {
-            runtime: Podman::new(&config),
-            store: Arc::new(Folder(config.own_state_dir())),
+        let mut beside = Vec::new();
+        let platform = config.runtime_enabled.then(|| {
+            let keeper = Keeper::new(&config);
+            beside.push(Task::spawn(findings::publish(&config, status.clone())));
+            beside.push(Task::spawn(keeper.clone().run(status.clone())));
+            Platform { runtime: Podman::new(&config), store: keeper.state }
         });
         let (live, config) = watch::channel(Arc::new(config));
         let agent = Agent { config, host, platform, status: status.clone() };

@@ -5,7 +5,7 @@ mod known;
 mod share;
 
 use super::link::Connection;
-use super::source::{Answer, Source};
+use super::source::{Answer, Source, UNSERVED};
 use super::store::Documents;
 use super::trust::{Guard, Held};
 use super::workloads::{Orders, Release};
@@ -40,8 +40,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const RETRY_SAVE: Duration = Duration::from_secs(30);
 const FETCHES_AT_ONCE: usize = 8;
 
-const SILENCE: &str =
-    "the server has lost this fleet's bucket, or may not serve it to this device; what runs stays";
+const SILENCE: &str = "the plan can't be read: the server has lost this fleet's bucket, or may not serve it to this device; what runs stays";
 
 /// Sent whenever the bucket, or the device's labels, may have changed: the labels, or none
 /// while the device is paused or its record unread.
@@ -66,6 +65,8 @@ pub struct Follower {
     record_problems: Problems,
     trust_problem: Option<(Code, String)>,
     incomplete: bool,
+    /// One has been pushed, so there is a bucket.
+    has_heard_of_plan: bool,
     /// The head as last read, and whether everything has been read again since it first was so.
     head: (Option<Vec<u8>>, bool),
 }
@@ -100,6 +101,7 @@ impl Follower {
             plan_problems,
             record_problems,
             incomplete,
+            has_heard_of_plan: false,
             head,
         };
         follower.issue();
@@ -187,7 +189,7 @@ impl Follower {
                     retries = 0;
                 }
                 Some(plan) = next(source, &Key::Plan, &mut plans) => {
-                    (pushed, retries) = (Some(plan), 0);
+                    (pushed, retries, self.has_heard_of_plan) = (Some(plan), 0, true);
                     caught_up &= self.known.record.is_some();
                     if !caught_up {
                         due = Instant::now();
@@ -238,13 +240,13 @@ impl Follower {
         let trust = if self.guard.is_on() { source.get(&Key::Trust).await } else { Answer::Absent };
         self.take_trust(trust);
         let record = source.get(&self.record_key()).await;
-        let answered = !matches!(record, Answer::Silence);
+        let answered = !matches!(record, Answer::Silence | Answer::Unserved);
         self.take_record(record);
         if !answered || !self.has_runtime() {
             return false;
         }
         let plan = source.get(&Key::Plan).await;
-        let answered = !matches!(plan, Answer::Silence);
+        let answered = !matches!(plan, Answer::Silence | Answer::Unserved);
         self.take_plan(plan);
         answered
     }
@@ -269,9 +271,16 @@ impl Follower {
     fn take_record(&mut self, answer: Answer) {
         let record = match answer {
             // A fleet that only reports need never have a bucket.
-            Answer::Silence if self.known == Known::default() => {
+            Answer::Silence | Answer::Unserved
+                if !self.has_runtime() && self.known == Known::default() =>
+            {
                 return self.record_problems.clear();
             }
+            // Nor has any fleet before its first `apply`.
+            Answer::Silence if self.known == Known::default() && !self.has_heard_of_plan => {
+                return self.record_problems.clear();
+            }
+            Answer::Unserved => Err((Code::PlanUnreadable, UNSERVED.into())),
             Answer::Silence => Err((Code::PlanUnreadable, SILENCE.into())),
             Answer::Forged(cause) => Err(forged("this device's record", &cause)),
             Answer::Absent => Ok(DeviceRecord::default()),
@@ -304,6 +313,7 @@ impl Follower {
         let plan = match answer {
             Answer::Absent => Ok(Plan::default()),
             Answer::Forged(cause) => Err(forged("the plan", &cause)),
+            Answer::Unserved => Err((Code::PlanUnreadable, UNSERVED.into())),
             Answer::Silence => Err((Code::PlanUnreadable, SILENCE.into())),
             Answer::Value(bytes) => Plan::decode(&bytes).map_err(|cause| {
                 (Code::PlanInvalid, format!("the plan {cause}; keeping the last good one"))

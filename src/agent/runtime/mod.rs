@@ -1,5 +1,6 @@
 //! What the agent needs of a container runtime. It sees only this device's own containers.
 
+pub(crate) mod facts;
 mod podman;
 
 pub use podman::Podman;
@@ -9,6 +10,7 @@ use crate::protocol::login::Login;
 use crate::protocol::names::{ContainerName, DeploymentName, NetworkName};
 use crate::protocol::spec::{Container, ImageRef, Network, Port};
 use crate::protocol::stored::Blob;
+use facts::{HostFacts, Mend, Needs, Observed, Setup, StoredImage};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
@@ -114,6 +116,14 @@ pub enum Fault {
     Release(String),
 }
 
+impl Fault {
+    /// The runtime passes on the kernel's words for it.
+    pub(crate) fn is_lack_of_room(&self) -> bool {
+        let words = self.to_string().to_lowercase();
+        words.contains("no space left") || words.contains("disk quota exceeded")
+    }
+}
+
 /// Where the agent can connect to a container's port.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Reach {
@@ -202,4 +212,71 @@ pub trait Runtime: Send + Sync + 'static {
     fn volumes(&self, deployment: &DeploymentName) -> impl Answer<Vec<String>>;
     /// Fails while a container has it.
     fn remove_volume(&self, name: &str) -> impl Answer<()>;
+
+    // The rest is for healing. By default a runtime knows nothing of its host, and finds no fault.
+
+    /// [`Runtime::list`], with what each container has of the host.
+    fn observe(&self, deployment: &DeploymentName) -> impl Answer<Vec<Observed>> {
+        async {
+            let all = self.list(Some(deployment)).await?;
+            Ok(all.into_iter().map(|found| Observed { found, details: None }).collect())
+        }
+    }
+
+    fn look(&self, _needs: &Needs) -> impl Future<Output = HostFacts> + Send {
+        async { HostFacts::default() }
+    }
+
+    /// Resolves once what the last [`Runtime::look`] gave may have changed.
+    fn host_changed(&self) -> impl Future<Output = ()> + Send {
+        std::future::pending()
+    }
+
+    /// One of `ports` that a process of the host listens on.
+    fn first_taken(&self, _ports: &[Port]) -> Option<Port> {
+        None
+    }
+
+    fn create_with(&self, instance: &Instance, _: &Setup, _: &HostFacts) -> impl Answer<()> {
+        self.create(instance)
+    }
+
+    /// Tells whether it found anything to mend.
+    fn mend(&self, _instance: &Instance, _mend: &Mend) -> impl Answer<bool> {
+        async { Ok(false) }
+    }
+
+    /// [`Runtime::pull`], which tells when the registry begins to keep it waiting, and when that ends.
+    fn pull_telling(
+        &self,
+        image: &ImageRef,
+        login: Option<&Login>,
+        limit: Duration,
+        _is_waiting: &(dyn Fn(bool) + Sync),
+    ) -> impl Answer<()> {
+        self.pull(image, login, limit)
+    }
+
+    /// Returns once all that the runtime has stored would survive a power cut.
+    fn flush(&self) -> impl Answer<()> {
+        async { Ok(()) }
+    }
+
+    /// Where images are stored.
+    fn free_bytes(&self) -> impl Future<Output = Option<u64>> + Send {
+        async { None }
+    }
+
+    fn stored_image(&self, _image: &ImageRef) -> impl Answer<StoredImage> {
+        async { Ok(StoredImage::default()) }
+    }
+
+    /// Reads all of an image against its checksums, and says what is wrong with it.
+    fn damage(&self, _image: &ImageRef) -> impl Answer<Option<String>> {
+        async { Ok(None) }
+    }
+
+    fn containers_of(&self, _image: &ImageRef) -> impl Answer<Vec<Found>> {
+        async { Ok(Vec::new()) }
+    }
 }

@@ -1,7 +1,7 @@
 //! Notices that containers have changed, and whether the runtime is there at all.
 //!
-//! podman's events have no keepalive and can be lost, so they are only wake-ups, and a slow
-//! listing backs them up.
+//! What the runtime tells of is only a wake-up. A rare listing backs that up, for what ends no
+//! process, such as a pause.
 
 use super::Shared;
 use crate::agent::runtime::{Found, Runtime};
@@ -36,11 +36,11 @@ impl<R: Runtime> Lookout<'_, R> {
         self.stirred.send_modify(|stirred| stirred.extend(names));
     }
 
-    /// With nothing to look after, each listing would wake a socket-activated podman for nothing.
+    /// Each listing wakes a socket-activated podman, which costs as much as minutes of the agent.
     fn period(&self) -> Duration {
         let heartbeat = self.shared.config.borrow().heartbeat_interval;
-        let (beats, most) = if self.working.borrow().is_empty() { (10, 600) } else { (2, 60) };
-        jitter((heartbeat * beats).clamp(Duration::from_secs(5), Duration::from_secs(most)))
+        let beats = if self.working.borrow().is_empty() { 20 } else { 40 };
+        jitter((heartbeat * beats).clamp(Duration::from_secs(5), Duration::from_hours(1)))
     }
 
     async fn list_for_ever(&self) -> Infallible {
@@ -73,7 +73,7 @@ impl<R: Runtime> Lookout<'_, R> {
         }
     }
 
-    /// An open stream keeps podman's service in memory, so there is one only while it is of use.
+    /// That may keep podman's service in memory, so it is done only while it is of use.
     async fn follow_events(&self) -> Infallible {
         let (mut working, mut failures) = (self.working.clone(), 0u32);
         loop {

@@ -2,13 +2,17 @@
 //! offline.
 
 mod autoscale;
+mod drift;
 mod images;
 mod lookout;
 mod order;
 mod planner;
+mod ports;
 mod probe;
 mod progress;
 mod release;
+mod surroundings;
+mod tasks;
 mod track;
 mod window;
 mod worker;
@@ -30,11 +34,15 @@ use progress::Progress;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
-use tokio::sync::{Notify, oneshot, watch};
+use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio::task::JoinSet;
 use worker::Worker;
 
 const DOCUMENT_PREFIX: &str = "workload.";
+/// Of all deployments together. Each request can cost podman a few processes, which a small board feels.
+const SWAPS_AT_ONCE: usize = 2;
+const CREATIONS_AT_ONCE: usize = 2;
+const ACTIONS_AT_ONCE: usize = 4;
 
 fn document(name: &DeploymentName) -> String {
     format!("{DOCUMENT_PREFIX}{name}")
@@ -49,6 +57,11 @@ struct Shared<R> {
     config: LiveConfig,
     orders: watch::Receiver<Orders>,
     boot: String,
+    surroundings: surroundings::Surroundings,
+    claims: watch::Sender<Arc<ports::Claims>>,
+    swaps: Arc<Semaphore>,
+    creations: Semaphore,
+    actions: Semaphore,
     /// Asks for the runtime to be listed now.
     doubt: Notify,
     /// For their workers to take.
@@ -110,7 +123,7 @@ impl<R: Runtime> Supervisor<R> {
             .filter_map(|name| documents.load(&document(&name)).map(|saved| (name, saved)))
             .collect();
         let releases = saved.iter().flat_map(|(_, progress)| progress.releases.clone()).collect();
-        let (images, doubt) = (Images::load(documents.clone()), Notify::new());
+        let (images, doubt) = (Images::load(&documents), Notify::new());
         let boot = kernel::read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let shared = Arc::new(Shared {
             runtime,
@@ -120,6 +133,11 @@ impl<R: Runtime> Supervisor<R> {
             config,
             orders,
             boot,
+            surroundings: Default::default(),
+            claims: Default::default(),
+            swaps: Arc::new(Semaphore::new(SWAPS_AT_ONCE)),
+            creations: Semaphore::new(CREATIONS_AT_ONCE),
+            actions: Semaphore::new(ACTIONS_AT_ONCE),
             doubt,
             deletions: watch::Sender::default(),
         });
@@ -149,6 +167,7 @@ impl<R: Runtime> Supervisor<R> {
         let lookout = Lookout { shared: &shared, working: working.subscribe(), stirred: &stirred };
         tokio::select! {
             never = lookout.run() => never,
+            never = shared.follow_host() => never,
             never = self.dispatch(&stirred, &working) => never,
         }
     }

@@ -1,5 +1,7 @@
 //! From what should exist and what does, to what to do next. Pure, and without a memory.
 
+use super::drift::Remedy;
+use crate::agent::runtime::facts::Mend;
 use crate::agent::runtime::{Found, Instance, InstanceId, Life};
 use crate::protocol::names::ContainerName;
 use crate::protocol::spec::Dependency;
@@ -13,7 +15,7 @@ pub struct Goal<'a> {
 }
 
 /// What the past says of one instance.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Standing {
     /// The exit code of a job that is over.
     pub finished: Option<i32>,
@@ -22,6 +24,8 @@ pub struct Standing {
     pub healthy: bool,
     pub must_restart: bool,
     pub must_recreate: bool,
+    /// For the first way in which it and the host disagree.
+    pub remedy: Option<Remedy>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -30,6 +34,7 @@ pub enum Action {
     Start(Instance),
     Stop(Found),
     Remove(Found),
+    Mend(Instance, Mend),
 }
 
 impl Action {
@@ -37,6 +42,7 @@ impl Action {
         match self {
             Self::Create(Instance { id, .. })
             | Self::Start(Instance { id, .. })
+            | Self::Mend(Instance { id, .. }, _)
             | Self::Stop(Found { id, .. })
             | Self::Remove(Found { id, .. }) => id,
         }
@@ -47,6 +53,7 @@ impl Action {
         let life = match self {
             Self::Create(instance) => return found.push(Found::created(instance)),
             Self::Remove(gone) => return found.retain(|one| one.id != gone.id),
+            Self::Mend(..) => return,
             Self::Start(_) => Life::Running,
             Self::Stop(_) => Life::Exited(143),
         };
@@ -67,7 +74,8 @@ pub fn plan(
     let scene = Scene { run, stage: goal.stage, found, obsolete, standing };
     // Old containers go before the new start: podman takes down a crashed one's port forwarding
     // in the background, and that would take the new one's with it.
-    let phases = [Scene::stop_obsolete, Scene::remove_obsolete, Scene::mend, Scene::create];
+    let phases =
+        [Scene::stop_obsolete, Scene::remove_obsolete, Scene::clear, Scene::mend, Scene::create];
     let due = phases.iter().map(|phase| {
         let mut actions = phase(&scene);
         actions.retain(|action| !standing(action.id()).resting);
@@ -113,6 +121,16 @@ impl Scene<'_> {
         up().filter(|one| Some(one.depth) == deepest).map(end).collect()
     }
 
+    /// What must go, or stop, for the host's sake.
+    fn clear(&self) -> Vec<Action> {
+        let clear = |found: &Found| match (self.standing)(&found.id).remedy? {
+            Remedy::Recreate | Remedy::Vacate => Some(Action::Remove(found.clone())),
+            Remedy::KeepDown if is_up(found) => Some(Action::Stop(found.clone())),
+            _ => None,
+        };
+        self.found.iter().filter_map(clear).collect()
+    }
+
     fn mend(&self) -> Vec<Action> {
         // Two versions must never have a volume at once.
         let way_is_clear = !self.obsolete.iter().any(|one| is_up(one));
@@ -122,6 +140,10 @@ impl Scene<'_> {
                 _ if standing.finished.is_some() => None,
                 _ if standing.must_recreate => Some(Action::Remove(found.clone())),
                 Life::Running if standing.must_restart => Some(Action::Stop(found.clone())),
+                _ if let Some(Remedy::Mend(mend)) = standing.remedy => {
+                    Some(Action::Mend(instance.clone(), mend))
+                }
+                _ if standing.remedy.is_some() => None,
                 Life::Created | Life::Exited(_) if way_is_clear && self.may_start(instance) => {
                     Some(Action::Start(instance.clone()))
                 }
@@ -165,7 +187,8 @@ impl Scene<'_> {
     fn create(&self) -> Vec<Action> {
         let staged = self.stage.iter().filter(|new| !self.run.iter().any(|old| old.id == new.id));
         let is_missing = |instance: &&Instance| {
-            self.find(&instance.id).is_none() && (self.standing)(&instance.id).finished.is_none()
+            let Standing { finished, remedy, .. } = (self.standing)(&instance.id);
+            self.find(&instance.id).is_none() && finished.is_none() && remedy.is_none()
         };
         self.run.iter().chain(staged).filter(is_missing).cloned().map(Action::Create).collect()
     }
@@ -237,6 +260,7 @@ mod tests {
                     match &action {
                         Action::Stop(one) | Action::Remove(one) => prop_assert!(!has(&run, &one.id)),
                         Action::Create(one) => prop_assert!(before.iter().all(|other| other.id != one.id)),
+                        Action::Mend(..) => prop_assert!(false, "nothing is amiss"),
                         Action::Start(one) => {
                             prop_assert!(before.iter().all(|other| has(&run, &other.id) || !is_up(other)));
                             for needed in run.iter().filter(|other| one.shape.container.depends_on.contains_key(&other.id.container)) {

@@ -3,6 +3,7 @@
 
 use super::Release;
 use super::autoscale::Scales;
+use super::images::Kept;
 use super::order::Stamp;
 use crate::protocol::is_default;
 use crate::protocol::record::Cordon;
@@ -59,6 +60,15 @@ pub struct Progress {
     pub cordoned_at: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub scales: Scales,
+    /// The image that is to be checked before the failure is held against its release.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unconfirmed: Option<ImageRef>,
+    /// A digest of the DNS settings that the running containers have.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resolver: String,
+    /// Each container's place in a subnet, by `CONTAINER.REPLICA.NETWORK`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub slots: BTreeMap<String, u32>,
     pub releases: Vec<Arc<Release>>,
 }
 
@@ -152,18 +162,25 @@ impl Progress {
     }
 
     pub fn forget_unused(&mut self) {
+        self.unconfirmed.take_if(|_| self.failure.is_none());
         let used =
             [self.wanted_id().cloned(), self.active.clone(), self.good.clone(), self.ahead.clone()];
         self.releases.retain(|release| used.iter().flatten().any(|id| *id == release.id));
     }
 
-    /// Those that must not be pruned.
-    pub fn images(&self) -> BTreeSet<ImageRef> {
-        self.releases
-            .iter()
-            .flat_map(|release| images(release))
-            .chain(self.spare_images.clone())
-            .gather()
+    /// What must not be pruned.
+    pub fn images(&self) -> Kept {
+        let mut kept = Kept { spare: self.spare_images.clone(), ..Kept::default() };
+        for release in &self.releases {
+            let id = Some(&release.id);
+            let has_failed = self.failure.as_ref().map(|failure| &failure.release) == id
+                && self.unconfirmed.is_none();
+            match has_failed && id != self.active.as_ref() {
+                true => kept.spare.extend(images(release)),
+                false => kept.needed.extend(release.logins()),
+            }
+        }
+        kept
     }
 
     pub fn redact(&self, text: String) -> String {

@@ -6,7 +6,7 @@ use crate::agent::runtime::{Instance, InstanceId, Shape};
 use crate::protocol::is_default;
 use crate::protocol::login::Login;
 use crate::protocol::names::{DeploymentName, NetworkName, SecretName};
-use crate::protocol::spec::{Container, Health, Network, Restart, Spec, SpecHash};
+use crate::protocol::spec::{Container, Health, ImageRef, Network, Restart, Spec, SpecHash};
 use crate::protocol::stored::Blob;
 use crate::sys::digest;
 use crate::sys::gather::Gather;
@@ -96,6 +96,12 @@ impl Release {
             }));
         }
         Ok(instances)
+    }
+
+    /// Its images, each with what it is pulled with.
+    pub fn logins(&self) -> impl Iterator<Item = (ImageRef, Option<Login>)> {
+        let containers = self.spec.containers.values();
+        containers.map(|one| (one.image.exact(), self.login_of(one).ok().flatten()))
     }
 
     fn secret(&self, name: &SecretName) -> Result<&Blob, String> {

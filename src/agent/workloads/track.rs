@@ -1,7 +1,9 @@
 //! The recent past of one instance, kept in memory: its run, its health and its backoff.
 
+use super::drift::{Kind, Known};
 use crate::agent::runtime::Life;
 use crate::net::backoff::Backoff;
+use crate::protocol::condition::HostCode;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -16,6 +18,43 @@ const GRACE: Duration = Duration::from_secs(1);
 const STUCK: Duration = Duration::from_secs(30);
 /// Failures in a row after which the container itself is suspect: an automatic port may be taken.
 const RECREATE_EVERY: u32 = 3;
+/// For a repair after which the same fault is there again.
+const REPAIRS: Backoff = Backoff { first: Duration::from_secs(1), cap: Duration::from_hours(1) };
+/// A fault that stays away this long past its backoff was mended.
+const MENDED: Duration = Duration::from_secs(30);
+/// Repairs in a row after which that is a condition.
+const FUTILE: u32 = 3;
+
+/// Words for what stands in the way, with the condition that it raises, if any.
+pub type Problem = (Option<HostCode>, String);
+
+/// The attempts at one kind of repair.
+#[derive(Debug)]
+pub struct Repair {
+    tries: u32,
+    pub rests_until: Instant,
+    error: Option<String>,
+}
+
+impl Repair {
+    pub fn new(now: Instant) -> Self {
+        Self { tries: 0, rests_until: now, error: None }
+    }
+
+    pub fn note(&mut self, error: Option<String>, now: Instant) {
+        let earlier = if now > self.rests_until + MENDED { 0 } else { self.tries };
+        // The first may be followed at once by another.
+        let rest = REPAIRS.delay(earlier) * u32::from(earlier > 0 || error.is_some());
+        *self = Self { tries: earlier.saturating_add(1), rests_until: now + rest, error };
+    }
+
+    /// Why the fault is still there, unless it is too early to say.
+    pub fn setback(&self, now: Instant) -> Option<String> {
+        let failed = self.error.as_ref().map(|error| format!("can't be mended: {error}"));
+        let futile = (self.tries >= FUTILE).then(|| "mending that doesn't last".into());
+        failed.or(futile).filter(|_| now <= self.rests_until + MENDED)
+    }
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Checkup {
@@ -40,7 +79,7 @@ pub enum Trouble {
     /// The release's own.
     Crash(String),
     /// The device's.
-    Obstacle(String),
+    Obstacle(Problem),
 }
 
 #[derive(Debug, Default)]
@@ -64,7 +103,14 @@ pub struct Track {
     pub is_being_recreated: bool,
     /// This agent made the container, and has not lost the runtime since.
     pub is_pristine: bool,
-    failures: u32,
+    pub failures: u32,
+    pub ended_at: Option<Instant>,
+    /// This run never passed its check, however long it was given.
+    pub never_worked: bool,
+    /// When podman last wrote its rules in the firewall.
+    pub connected_at: Option<Instant>,
+    pub known: Known,
+    pub repairs: BTreeMap<Kind, Repair>,
     stuck_at: Option<Instant>,
 }
 
@@ -81,7 +127,8 @@ impl Track {
                 let expected = self.must_restart;
                 if self.stopped(now) && !expected && (watched || code == 0) {
                     let grace = if matches!(code, 0 | 137 | 143) { GRACE } else { Duration::ZERO };
-                    self.ending = Some((Ending::Exited(code), now + grace));
+                    (self.ending, self.ended_at) =
+                        (Some((Ending::Exited(code), now + grace)), Some(now));
                 }
             }
             Some(Life::Created) | None => {
@@ -105,6 +152,9 @@ impl Track {
         self.run += 1;
         (self.addresses, self.started_at) = Default::default();
         (self.up_since, self.checkup, self.ending) = (Some(now), Checkup::Starting, None);
+        (self.connected_at, self.never_worked) = (Some(now), false);
+        self.known.has_checked_flows = false;
+        self.known.setup.nodes.clear();
         self.succeeded();
     }
 
@@ -112,7 +162,7 @@ impl Track {
     pub fn stopped(&mut self, now: Instant) -> bool {
         self.must_restart = false;
         let Some(since) = self.up_since.take() else { return false };
-        if now - since >= STEADY {
+        if now - since >= STEADY && !self.never_worked {
             self.crashes = 0;
         }
         true
@@ -125,7 +175,7 @@ impl Track {
 
     /// The first restart is immediate.
     pub fn crashed(&mut self, reason: String, now: Instant) {
-        if self.up_since.is_some_and(|since| now - since >= STEADY) {
+        if self.up_since.is_some_and(|since| now - since >= STEADY) && !self.never_worked {
             self.crashes = 0;
         }
         self.rests_until = self.crashes.checked_sub(1).map(|earlier| now + RETRY.delay(earlier));
@@ -140,8 +190,11 @@ impl Track {
         self.trouble = Some(trouble);
     }
 
-    pub fn is_obstructed(&self) -> bool {
-        matches!(self.trouble, Some(Trouble::Obstacle(_)))
+    pub fn obstacle(&self) -> Option<&Problem> {
+        match &self.trouble {
+            Some(Trouble::Obstacle(problem)) => Some(problem),
+            _ => None,
+        }
     }
 
     /// A new order gets a fresh chance at once.

@@ -2,37 +2,45 @@
 //! has its own, so none waits for another.
 
 use super::planner::Action;
-use super::probe::Probe;
+use super::ports::{Claim, Claims};
 use super::progress::Progress;
-use super::track::Checkup;
+use super::surroundings::Sight;
+use super::tasks::{News, work};
 use super::workload::{Job, Saved, Step, Workload};
-use super::{Deletion, Order, Orders, Shared, autoscale, document, window};
+use super::{Deletion, Order, Orders, Shared, document};
 use crate::agent::LiveConfig;
-use crate::agent::runtime::{Fault, Instance, InstanceId, Runtime};
+use crate::agent::runtime::{Fault, Runtime};
 use crate::net::backoff::Backoff;
+use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
 use crate::protocol::names::DeploymentName;
-use crate::protocol::spec::ImageRef;
 use crate::protocol::workload::{WorkloadState, WorkloadStatus};
 use crate::sys::task::{self, Task};
 use futures_util::future::join_all;
-use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::{Notify, Semaphore, mpsc, watch};
-use tokio::time::Instant;
+use tokio::sync::{Notify, OwnedSemaphorePermit, mpsc, watch};
+use tokio::time::{Instant, timeout};
 
 /// For a runtime that is down, and for a disk that is full.
-const RETRY: Backoff = Backoff { first: Duration::from_secs(1), cap: Duration::from_secs(30) };
-/// Each request can cost podman a few processes, which a small board feels.
-const ACTIONS_AT_ONCE: usize = 4;
+pub const RETRY: Backoff = Backoff { first: Duration::from_secs(1), cap: Duration::from_secs(30) };
+/// How long one step may hold up other deployments. A stop mostly waits for the container, not for podman.
+const STOP_TURN: Duration = Duration::from_secs(3);
+const TURN: Duration = Duration::from_secs(30);
 
-enum News {
-    Fetched(ImageRef, Result<bool, Fault>),
-    Checked(InstanceId, u32, Checkup),
-    Located(InstanceId, u32, u16, SocketAddr),
-    Window(Option<String>),
-    Scale(Vec<Instance>, u32, u32),
+/// Does `work`, and lets go of `held` if that takes longer than `limit`.
+async fn holding<T, H>(held: &mut Option<H>, limit: Duration, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    if let Ok(done) = timeout(limit, &mut work).await {
+        return done;
+    }
+    *held = None;
+    work.await
+}
+
+fn turn_limit(action: &Action) -> Duration {
+    if matches!(action, Action::Stop(_)) { STOP_TURN } else { TURN }
 }
 
 /// Attempts at one thing that keeps failing.
@@ -65,6 +73,10 @@ pub struct Worker<R> {
     jobs: Vec<(Job, Task)>,
     news: (mpsc::Sender<News>, mpsc::Receiver<News>),
     reported: Option<WorkloadStatus>,
+    sight: watch::Receiver<Option<Arc<Sight>>>,
+    claims: watch::Receiver<Arc<Claims>>,
+    /// Held from a swap until there is nothing more to do at once.
+    turn: Option<OwnedSemaphorePermit>,
     listing: Retry,
     saving: Retry,
 }
@@ -82,6 +94,9 @@ impl<R: Runtime> Worker<R> {
             name,
             deletions: shared.deletions.subscribe(),
             deleting: Vec::new(),
+            sight: shared.surroundings.sight.subscribe(),
+            claims: shared.claims.subscribe(),
+            turn: None,
             shared,
             workload,
             config,
@@ -116,7 +131,11 @@ impl<R: Runtime> Worker<R> {
             match step {
                 Step::End => break,
                 Step::Wait(_) if must_save => self.perform(Vec::new(), true).await,
-                Step::Wait(timer) => self.wait(timer, &stir).await,
+                Step::Wait(timer) => {
+                    self.turn = None;
+                    self.wait(timer, &stir).await
+                }
+                Step::Look => self.shared.look().await,
                 Step::Act(actions) => self.perform(actions, must_save).await,
                 Step::List => self.list().await,
                 Step::Examine(id) => {
@@ -125,18 +144,21 @@ impl<R: Runtime> Worker<R> {
                 }
                 // Pruning must follow the save, or a restart could want an image that is gone.
                 Step::Tidy(keep) => {
+                    self.turn = None;
                     self.perform(Vec::new(), must_save).await;
                     if let Err(fault) = self.shared.runtime.tidy(&self.name, &keep).await {
                         tracing::debug!("{}: can't tidy up: {fault}", self.name);
                     }
                     if self.workload.saved == Saved::Yes {
-                        self.shared.images.prune(&self.shared.runtime).await;
+                        self.shared.prune().await;
                     }
                 }
             }
         }
         self.shared.documents.remove(&document(&self.name)).await;
         self.shared.status.set_workload(&self.name, None);
+        self.shared.images.keep(&self.name, None);
+        self.shared.surroundings.need(&self.name, None);
     }
 
     fn take_instructions(&mut self) {
@@ -155,6 +177,9 @@ impl<R: Runtime> Worker<R> {
             self.order = Some(order.clone());
         }
         self.workload.set_has_window(!config.update_window.is_empty());
+        self.sight.borrow_and_update().iter().for_each(|sight| self.workload.see_host(sight));
+        self.workload.set_claims(self.claims.borrow_and_update().clone());
+        self.workload.has_turn = self.turn.is_some();
     }
 
     fn take_deletions(&mut self) {
@@ -175,7 +200,7 @@ impl<R: Runtime> Worker<R> {
 
     async fn list(&mut self) {
         let asked_at = Instant::now();
-        let listing = self.shared.runtime.list(Some(&self.name)).await;
+        let listing = self.shared.runtime.observe(&self.name).await;
         self.listing.note(listing.is_ok());
         if listing.is_err() {
             self.shared.doubt.notify_one();
@@ -183,18 +208,42 @@ impl<R: Runtime> Worker<R> {
         self.workload.observe(listing, asked_at);
     }
 
+    /// Tells whether there was anything to do.
+    async fn act(shared: &Shared<R>, workload: &Workload, action: &Action) -> Result<bool, Fault> {
+        let runtime = &shared.runtime;
+        let work = async {
+            match action {
+                Action::Create(instance) | Action::Start(instance)
+                    if shared.images.is_unsynced(&instance.image()) =>
+                {
+                    return Err(Fault::NoImage);
+                }
+                Action::Create(instance) => {
+                    runtime
+                        .create_with(instance, &workload.setup(instance), workload.host())
+                        .await?
+                }
+                Action::Start(instance) => runtime.start(instance).await?,
+                Action::Stop(found) => runtime.stop(found).await?,
+                Action::Remove(found) => runtime.remove(found).await?,
+                Action::Mend(instance, mend) => return runtime.mend(instance, mend).await,
+            }
+            Ok(true)
+        };
+        let queue =
+            if matches!(action, Action::Create(_)) { &shared.creations } else { &shared.actions };
+        let outcome = holding(&mut queue.acquire().await.ok(), turn_limit(action), work).await;
+        if outcome.as_ref().is_err_and(Fault::is_lack_of_room) {
+            shared.make_room(&action.id().deployment).await;
+        }
+        outcome
+    }
+
     /// The save runs beside the actions, since none that the workload asks for depends on it.
     async fn perform(&mut self, actions: Vec<Action>, save: bool) {
-        let (runtime, turns) = (&self.shared.runtime, &Semaphore::new(ACTIONS_AT_ONCE));
-        let acting = join_all(actions.iter().map(|action| async move {
-            let _turn = turns.acquire().await;
-            match action {
-                Action::Create(instance) => runtime.create(instance).await,
-                Action::Start(instance) => runtime.start(instance).await,
-                Action::Stop(found) => runtime.stop(found).await,
-                Action::Remove(found) => runtime.remove(found).await,
-            }
-        }));
+        let acting =
+            join_all(actions.iter().map(|action| Self::act(&self.shared, &self.workload, action)));
+        let acting = holding(&mut self.turn, actions.first().map_or(TURN, turn_limit), acting);
         let name = document(&self.name);
         let saving =
             async { save && self.shared.documents.save(&name, &self.workload.progress).await };
@@ -220,6 +269,8 @@ impl<R: Runtime> Worker<R> {
             () = task::until(self.saving.due) => false,
             Ok(()) = self.orders.changed() => false,
             Ok(()) = self.config.changed() => false,
+            Ok(()) = self.sight.changed() => false,
+            Ok(()) = self.claims.changed(), if self.workload.awaits_port() => false,
             Ok(()) = self.deletions.changed() => {
                 self.take_deletions();
                 false
@@ -229,6 +280,16 @@ impl<R: Runtime> Worker<R> {
                     News::Checked(id, run, checkup) => self.workload.checked(&id, run, checkup, Instant::now()),
                     News::Located(id, run, port, address) => self.workload.located(&id, run, port, address),
                     News::Scale(copies, to, percent) => self.workload.scale(&copies, to, percent),
+                    News::AwaitsRegistry(image, is_waiting) => self.workload.awaits_registry(&image, is_waiting),
+                    News::Listeners(ports, taken) => self.workload.saw_listeners(ports, taken),
+                    News::Turn(turn) => {
+                        self.jobs.retain(|(job, _)| *job != Job::AwaitTurn);
+                        self.turn = Some(turn);
+                    }
+                    News::Healed(image, outcome) => {
+                        self.jobs.retain(|(job, _)| !matches!(job, Job::Heal { .. }));
+                        self.workload.healed(&image, outcome, Instant::now());
+                    }
                     News::Window(closed) => self.workload.saw_window(closed),
                     News::Fetched(image, outcome) => {
                         self.jobs.retain(|(job, _)| job.image().as_ref() != Some(&image));
@@ -255,7 +316,24 @@ impl<R: Runtime> Worker<R> {
     }
 
     fn report(&mut self) {
-        self.shared.images.need(&self.name, self.workload.progress.images());
+        self.shared.images.keep(&self.name, Some(self.workload.progress.images()));
+        self.shared.surroundings.need(&self.name, Some(self.workload.needs()));
+        let claim = Some(self.workload.claim())
+            .filter(|claim: &Claim| !claim.held.is_empty() || !claim.wanted.is_empty());
+        if self.shared.claims.borrow().get(&self.name) != claim.as_ref() {
+            self.shared.claims.send_modify(|all| {
+                match claim {
+                    Some(claim) => Arc::make_mut(all).insert(self.name.clone(), claim),
+                    None => Arc::make_mut(all).remove(&self.name),
+                };
+            });
+        }
+        let conditions = self.workload.conditions();
+        for code in HostCode::ALL {
+            let first = conditions.iter().find(|(other, _)| other == code);
+            let problem = first.map(|(_, words)| format!("{}: {words}", self.name));
+            self.shared.status.set_host(*code, self.name.as_str(), problem);
+        }
         for (level, reason, message) in self.workload.take_events() {
             self.event(level, reason, &message);
         }
@@ -282,42 +360,5 @@ impl<R: Runtime> Worker<R> {
 
     fn event(&self, level: Level, reason: &str, message: &str) {
         self.shared.status.workload_event(&self.name, level, reason, message);
-    }
-}
-
-async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mpsc::Sender<News>) {
-    // The worker outlives its jobs, so sending can't fail.
-    let tell = |item| async { drop(news.send(item).await) };
-    match job {
-        Job::Fetch { instance, limit } => {
-            let outcome = shared.images.fetch(&shared.runtime, &instance, limit).await;
-            tell(News::Fetched(instance.image(), outcome)).await;
-        }
-        Job::Locate { instance, run } => {
-            for port in instance.shape.container.tunnel.values().copied() {
-                for failures in 0.. {
-                    match shared.runtime.reach(&instance, port).await {
-                        Ok(reach) => {
-                            tell(News::Located(instance.id.clone(), run, port, reach.address))
-                                .await;
-                            break;
-                        }
-                        Err(_) => tokio::time::sleep(RETRY.delay(failures)).await,
-                    }
-                }
-            }
-        }
-        Job::Scale(copies) => {
-            while let Some((to, percent)) = autoscale::decide(&shared.runtime, &copies).await {
-                tell(News::Scale(copies.clone(), to, percent)).await;
-            }
-        }
-        Job::WatchWindow => {
-            window::watch(shared.config.clone(), |closed| tell(News::Window(closed))).await
-        }
-        Job::Probe { instance, run, allowance } => {
-            let probe = Probe { runtime: &shared.runtime, instance: &instance, allowance };
-            probe.run(|checkup| tell(News::Checked(instance.id.clone(), run, checkup))).await;
-        }
     }
 }

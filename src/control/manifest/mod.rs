@@ -19,8 +19,9 @@ use crate::protocol::FORMAT;
 use crate::protocol::names::{ContainerName, DeploymentName};
 use crate::protocol::rollout::Policy;
 use crate::protocol::selector::Selector;
-use crate::protocol::spec::Spec;
+use crate::protocol::spec::{Flaw, Spec};
 use crate::protocol::stored::Stored;
+use crate::sys::text;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -67,12 +68,38 @@ struct Draft<'a> {
     origins: BTreeMap<(ContainerName, &'static str), Field<'a>>,
 }
 
+/// podman can give a tmpfs only to the container's own user. Devices don't check this, so that a
+/// spec that is stored already stays readable.
+fn foreign_tmpfs(spec: &Spec) -> impl Iterator<Item = Flaw> {
+    spec.containers.iter().flat_map(|(name, one)| {
+        let user = one.user.as_deref().unwrap_or("0");
+        let (uid, gid) = user.split_once(':').unwrap_or((user, user));
+        let options = one.tmpfs.iter().filter_map(|given| given.split_once(':'));
+        let foreign =
+            options.flat_map(|(_, all)| all.split(',')).filter(move |option| {
+                match option.split_once('=') {
+                    Some(("uid", id)) => id != "0" && id != uid,
+                    Some(("gid", id)) => id != "0" && id != gid,
+                    _ => false,
+                }
+            });
+        foreign.map(|option| Flaw {
+            at: Some((name.clone(), "tmpfs")),
+            message: format!(
+                "podman can't set {}, unless `user` is that number; write mode=1777 instead",
+                text::quote(option)
+            ),
+        })
+    })
+}
+
 impl Draft<'_> {
     /// Gives `None` only after recording why.
     fn finish(mut self, root: &Field<'_>, sound: bool) -> Option<Manifest> {
         self.spec.v = FORMAT;
         // A value that could not be read would make others look wrong too.
-        for flaw in self.spec.flaws().into_iter().filter(|_| sound) {
+        for flaw in self.spec.flaws().into_iter().chain(foreign_tmpfs(&self.spec)).filter(|_| sound)
+        {
             let origin = flaw.at.and_then(|(name, key)| {
                 self.origins.get(&(name.clone(), key)).or(self.origins.get(&(name, "")))
             });

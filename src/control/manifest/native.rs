@@ -10,7 +10,7 @@ use crate::protocol::spec::{
 use std::path::Path;
 
 const KEYS: &[&str] =
-    &["name", "selector", "probation", "containers", "networks", "services", "rollout"];
+    &["name", "selector", "probation", "isolated", "containers", "networks", "services", "rollout"];
 /// What Compose and Kubernetes call some keys.
 const OTHER_NAMES: [(&str, &str); 10] = [
     ("environment", "env"),
@@ -45,6 +45,9 @@ pub fn read(document: Node, folder: &Path, options: &Options) -> Result<Manifest
         draft.spec.containers =
             named(&field, |name, value| Some(container(&mut draft, name, value, &checked)));
     }
+    if table.get("isolated").is_some_and(|field| flag(&field)) {
+        draft.spec.isolate();
+    }
     table.get("services").iter().for_each(|field| services::read(field, &mut draft.spec));
     let sound = reader.is_sound();
     draft.policy = table.get("rollout").map(|field| fields::policy(&field)).unwrap_or_default();
@@ -73,6 +76,7 @@ fn advice(key: &str) -> Option<String> {
 fn network(table: &Table<'_>) -> Network {
     Network {
         internal: table.get("internal").is_some_and(|field| flag(&field)),
+        isolated: table.get("isolated").is_some_and(|field| flag(&field)),
         subnet: table.get("subnet").and_then(|field| field.parse()),
         gateway: table
             .get("gateway")

@@ -176,6 +176,8 @@ sparse!(Network {
     internal: bool,
     subnet: Option<Subnet>,
     gateway: Option<IpAddr>,
+    /// Other networks' containers and its own reach each other only at published ports.
+    isolated: bool,
 });
 
 sparse!(Attachment {
@@ -239,6 +241,14 @@ pub enum Dependency {
 impl Spec {
     pub fn probation(&self) -> Duration {
         Span::or(self.probation, 60)
+    }
+
+    /// Isolates each network that a container joins.
+    #[cfg(feature = "operator")]
+    pub(crate) fn isolate(&mut self) {
+        for name in self.containers.values().flat_map(|one| one.attachments().into_keys()) {
+            self.networks.entry(name).or_default().isolated = true;
+        }
     }
 
     /// How many containers stand in line before each, or none if some wait for each other.

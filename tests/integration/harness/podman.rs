@@ -27,6 +27,13 @@ impl Podman {
             "[engine]",
             &format!("[engine]\nlock_type = \"file\"\n{}", helpers.unwrap_or_default()),
         );
+        // CONTAINERS_CONF takes the place of the system's file, whose defaults devices have.
+        let system = std::fs::read_to_string("/usr/share/containers/containers.conf").unwrap();
+        let system: toml::Table = toml::from_str(&system).unwrap();
+        let settings = settings.replace(
+            "[containers]\n",
+            &format!("[containers]\n{}", system["containers"].as_table().unwrap()),
+        );
         let pools = "default_subnet_pools = [{ base = \"10.199.0.0/16\", size = 27 }]";
         dir.write(
             "containers.conf",

@@ -2,7 +2,7 @@
 
 use crate::agent::runtime::Fault;
 use crate::net::http_client::{self, Reply};
-use crate::sys::text;
+use crate::sys::{kernel, text};
 use bytes::Bytes;
 use hyper::header::{CONTENT_TYPE, HOST};
 use hyper::http::request::Builder;
@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
 
 const SYSTEM_SOCKET: &str = "/run/podman/podman.sock";
 /// The system's podman again, through the socket unit that comes with the agent's package.
@@ -25,11 +26,44 @@ const QUICK: Duration = Duration::from_secs(15);
 /// For making and removing things, which can mean copying a volume's files on a slow card.
 pub const SLOW: Duration = Duration::from_mins(5);
 
+/// Each takes podman's locks, so more would only make all of them late.
+const READS_AT_ONCE: usize = 4;
+
 pub struct Api {
     candidates: Vec<PathBuf>,
-    /// The first that answered, and whether it is rootless. Falling back on another podman later
-    /// would run everything twice.
-    chosen: OnceLock<(PathBuf, bool)>,
+    /// The first that answered. Falling back on another podman later would run everything twice.
+    chosen: OnceLock<Peer>,
+    reads: Semaphore,
+}
+
+/// The podman at the other end.
+#[derive(Debug, Clone, Default)]
+pub struct Peer {
+    pub socket: PathBuf,
+    pub is_rootless: bool,
+    /// Its processes have the same ids here. An agent in a container sees another host than podman's.
+    pub shares_host: bool,
+}
+
+/// `pid` made the socket, and is 0 if it can't be seen from here.
+fn shares_host(pid: i32) -> bool {
+    let namespaces = |process: &str| {
+        let status = kernel::read_value(format!("/proc/{process}/status"))?;
+        Some(status.lines().find(|line| line.starts_with("NSpid"))?.split_whitespace().count())
+    };
+    pid == 1
+        || namespaces(&pid.to_string()).is_some_and(|theirs| Some(theirs) == namespaces("self"))
+}
+
+/// An older one answers the same requests in other words.
+pub fn check_version(version: &str) -> Result<(), Error> {
+    match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
+        Some(..4) => Err(Error::Down(format!(
+            "podman {} is too old; install 4.3 or later",
+            text::shorten(version, 40)
+        ))),
+        _ => Ok(()),
+    }
 }
 
 #[derive(Debug)]
@@ -98,23 +132,44 @@ fn usual_sockets() -> Vec<PathBuf> {
 impl Api {
     pub fn new(socket: Option<&Path>) -> Self {
         let candidates = socket.map_or_else(usual_sockets, |socket| vec![socket.into()]);
-        Self { candidates, chosen: OnceLock::new() }
+        Self { candidates, chosen: OnceLock::new(), reads: Semaphore::new(READS_AT_ONCE) }
     }
 
     /// Known once any request has been made.
-    pub fn chosen(&self) -> Option<&(PathBuf, bool)> {
+    pub fn chosen(&self) -> Option<&Peer> {
         self.chosen.get()
     }
 
+    /// The same, for which it connects if it never has.
+    pub async fn peer(&self) -> Peer {
+        if self.chosen().is_none() {
+            // The next request reports a failure.
+            let _ = self.connect().await;
+        }
+        self.chosen().cloned().unwrap_or_default()
+    }
+
+    /// Wakes nothing: the kernel refuses a datagram socket in other words if a listener is there.
+    pub fn is_listened_to(&self) -> bool {
+        let knock =
+            |peer: &Peer| std::os::unix::net::UnixDatagram::unbound()?.connect(&peer.socket);
+        let refusal = self.chosen().and_then(|peer| knock(peer).err()?.raw_os_error());
+        refusal == Some(rustix::io::Errno::PROTOTYPE.raw_os_error())
+    }
+
     async fn connect(&self) -> Result<UnixStream, Error> {
-        let chosen = self.chosen().map(|(socket, _)| std::slice::from_ref(socket));
+        let chosen = self.chosen().map(|peer| std::slice::from_ref(&peer.socket));
         let (mut causes, mut fix) =
             (Vec::new(), "install podman and enable podman.socket, or set runtime_enabled = false");
         for socket in chosen.unwrap_or(&self.candidates) {
             match UnixStream::connect(socket).await {
                 Ok(stream) => {
-                    let rootless = stream.peer_cred()?.uid() != 0;
-                    self.chosen.get_or_init(|| (socket.clone(), rootless));
+                    let maker = stream.peer_cred()?;
+                    self.chosen.get_or_init(|| Peer {
+                        socket: socket.clone(),
+                        is_rootless: maker.uid() != 0,
+                        shares_host: maker.pid().is_some_and(shares_host),
+                    });
                     return Ok(stream);
                 }
                 Err(error) => {
@@ -131,7 +186,13 @@ impl Api {
     /// An answer to be read as it comes. The deadline is the caller's.
     pub async fn open(&self, request: Builder, body: Bytes) -> Result<Reply, Error> {
         let request = request.body(body).map_err(io::Error::other)?;
-        let reply = http_client::send(self.connect().await?, request).await?;
+        let again = (request.method() == Method::GET).then(|| request.clone());
+        let reply = match (http_client::send(self.connect().await?, request).await, again) {
+            // A podman that is falling asleep drops a connection that it has just taken.
+            (Err(_), Some(request)) => http_client::send(self.connect().await?, request).await?,
+            (reply, _) => reply?,
+        };
+        reply.header("libpod-api-version").map_or(Ok(()), check_version)?;
         let status = reply.status;
         if status.is_success()
             || matches!(status, StatusCode::NOT_MODIFIED | StatusCode::SWITCHING_PROTOCOLS)
@@ -163,6 +224,7 @@ impl Api {
     }
 
     pub async fn read(&self, path: &str) -> Result<Vec<u8>, Error> {
+        let _turn = self.reads.acquire().await;
         self.call(Method::GET, path, Value::Null, QUICK).await
     }
 

@@ -30,6 +30,7 @@ const PASSING: &[(&str, &str)] = &[
     ("database is locked", ""),
     ("already in use", ""),
     ("already allocated", ""),
+    ("ipam error", ""),
     // Two containers that share a new volume were made at once.
     ("volume already exists", ""),
     ("no such container", ""),

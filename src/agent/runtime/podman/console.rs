@@ -1,20 +1,25 @@
 //! A container's log, and commands run in it.
 
 use super::api::{self, Api, Error, SLOW, encode};
+use crate::agent::helper::{self, Request};
 use crate::agent::runtime::Sink;
 use crate::net::http_client::Reply;
 use crate::protocol::command::{Exec, Input, LogQuery, Screen};
+use crate::sys::alarm::Alarm;
 use crate::sys::clock;
 use bytes::Bytes;
 use hyper::Method;
 use hyper::header::{CONNECTION, UPGRADE};
 use serde_json::{Value, json};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 
 /// How often to ask, and how far apart, for what is being written: an exit code, or a line of a log.
 const SETTLING: (u32, Duration) = (100, Duration::from_millis(50));
+const ROTATED: &[u8] =
+    b"fleet-agent: the log reached its log_size and started afresh; lines near here may be missing\n";
 const TORN_LINE: &str = "is not a valid container log line";
 
 /// Takes apart output in which each piece follows eight bytes: its stream, three zeros and its length.
@@ -47,7 +52,14 @@ impl Unframer {
     }
 }
 
-pub async fn logs(api: &Api, path: &str, query: &LogQuery, sink: &Sink) -> Result<(), Error> {
+/// podman skips what it had not read of a log that starts afresh, and says nothing. `folder` rings for that.
+pub async fn logs(
+    api: &Api,
+    path: &str,
+    query: &LogQuery,
+    folder: Option<Alarm>,
+    sink: &Sink,
+) -> Result<(), Error> {
     let LogQuery { follow, tail, since_s, timestamps } = query;
     let mut path =
         format!("{path}?stdout=true&stderr=true&follow={follow}&timestamps={timestamps}");
@@ -63,6 +75,10 @@ pub async fn logs(api: &Api, path: &str, query: &LogQuery, sink: &Sink) -> Resul
     );
     let (mut reply, mut unframer) = (open_log(api, &path).await?, Unframer::default());
     while let Some(chunk) = reply.chunk().await? {
+        let events = folder.as_ref().map(Alarm::clear).unwrap_or_default();
+        if events.split(|byte| *byte == 0).any(|name| name == b"ctr.log") {
+            sink.write(true, ROTATED).await;
+        }
         unframer.pass(&chunk, sink).await;
     }
     Ok(())
@@ -85,18 +101,48 @@ async fn open_log(api: &Api, path: &str) -> Result<Reply, Error> {
     }
 }
 
+/// Gives the session's id.
+pub async fn prepare(api: &Api, path: &str, exec: &Exec) -> Result<String, Error> {
+    let body = json!({ "Cmd": exec.argv, "AttachStdin": exec.stdin, "AttachStdout": true, "AttachStderr": true, "Tty": exec.tty.is_some() });
+    let made: Value = serde_json::from_slice(&api.call(Method::POST, path, body, SLOW).await?)
+        .unwrap_or_default();
+    Ok(encode(made["Id"].as_str().unwrap_or_default()))
+}
+
+/// Ends a session's monitor once it is dropped and its command is over. Each would stay for five minutes.
+pub struct Monitor {
+    pub api: Arc<Api>,
+    pub session: String,
+}
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        let (api, session) = (self.api.clone(), std::mem::take(&mut self.session));
+        // It has no owner, but ends within seconds.
+        tokio::spawn(async move {
+            let peer = api.peer().await;
+            for _ in (0..5).filter(|_| peer.shares_host) {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                let about = api.get::<Value>(&format!("exec/{session}/json")).await;
+                // The signal would be passed on to a command that still runs.
+                if about.is_ok_and(|about| about["Running"] == false) {
+                    return drop(
+                        helper::ask::<()>(Request::EndExec(session), peer.is_rootless).await,
+                    );
+                }
+            }
+        });
+    }
+}
+
 pub async fn exec(
     api: &Api,
-    path: &str,
+    session: &str,
     exec: &Exec,
     mut input: mpsc::Receiver<Input>,
     sink: &Sink,
 ) -> Result<i32, Error> {
-    let tty = exec.tty.is_some();
-    let body = json!({ "Cmd": exec.argv, "AttachStdin": exec.stdin, "AttachStdout": true, "AttachStderr": true, "Tty": tty });
-    let made: Value = serde_json::from_slice(&api.call(Method::POST, path, body, SLOW).await?)
-        .unwrap_or_default();
-    let session = format!("exec/{}", encode(made["Id"].as_str().unwrap_or_default()));
+    let (tty, session) = (exec.tty.is_some(), format!("exec/{session}"));
     let request = api::request(Method::POST, &format!("{session}/start"))
         .header(CONNECTION, "Upgrade")
         .header(UPGRADE, "tcp");

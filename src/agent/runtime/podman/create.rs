@@ -2,7 +2,9 @@
 
 use super::files::Files;
 use super::naming::Owner;
+use super::networks::{self, Subnets};
 use crate::agent::runtime::Instance;
+use crate::agent::runtime::facts::Setup;
 use crate::protocol::spec::{Container, ContainerPath, NetworkMode, Port, Source, Transport};
 use crate::sys::gather::Gather;
 use serde_json::{Map, Value, json};
@@ -19,6 +21,8 @@ pub struct Creation<'a> {
     /// The paths that the image declares as volumes.
     pub image_volumes: Vec<ContainerPath>,
     pub rootless: bool,
+    pub setup: &'a Setup,
+    pub subnets: &'a Subnets,
 }
 
 fn object<'a>(entries: impl Iterator<Item = (&'a str, Value)>) -> Value {
@@ -44,11 +48,12 @@ impl Creation<'_> {
             .map(|(name, limit)| json!({ "type": name, "soft": limit.soft, "hard": limit.hard }));
         let fields = [
             ("name", self.owner.container(&self.instance.id).into()),
-            ("labels", json!(self.owner.container_labels(self.instance))),
+            ("labels", json!(self.owner.container_labels(self.instance, self.setup))),
             ("image", one.image.exact().to_string().into()),
             ("entrypoint", one.entrypoint.clone().into()),
             ("command", one.command.clone().into()),
             ("work_dir", one.workdir.clone().into()),
+            ("create_working_dir", one.workdir.is_some().into()),
             ("user", one.user.clone().into()),
             ("groups", one.groups.clone().into()),
             ("hostname", one.hostname.clone().into()),
@@ -68,13 +73,15 @@ impl Creation<'_> {
             ("privileged", one.privileged.into()),
             ("no_new_privileges", one.no_new_privileges.into()),
             ("read_only_filesystem", one.read_only.into()),
+            // Or podman 5 makes /dev/shm read-only too.
+            ("read_write_tmpfs", one.read_only.into()),
             ("init", one.init.into()),
             ("terminal", one.tty.into()),
             ("stdin", one.stdin.into()),
             ("resource_limits", self.limits()),
             ("shm_size", one.shm_size.map(|size| size.0).into()),
             ("r_limits", Some(ulimits.collect::<Vec<_>>()).filter(|all| !all.is_empty()).into()),
-            ("sysctl", json!(one.sysctls)),
+            ("sysctl", self.sysctls()),
             // journald's limits are the host's business; this one we can set.
             ("log_configuration", json!({ "driver": "k8s-file", "size": one.log_size() })),
             ("stop_timeout", (one.stop_timeout().as_secs_f64().ceil() as u64).into()),
@@ -95,6 +102,18 @@ impl Creation<'_> {
         let all =
             self.container().env.iter().map(|(name, value)| (name, value.clone())).chain(secrets);
         object(all.map(|(name, value)| (name.as_str(), value.into())))
+    }
+
+    /// As under Docker, any user may listen on a low port, and ping.
+    fn sysctls(&self) -> Value {
+        let one = self.container();
+        let low_ports = Some(("net.ipv4.ip_unprivileged_port_start", "0"));
+        // A rootless container has only some of the groups.
+        let ping = (!self.rootless).then_some(("net.ipv4.ping_group_range", "0 2147483647"));
+        let defaults =
+            low_ports.into_iter().chain(ping).filter(|_| one.network != NetworkMode::Host);
+        let given = one.sysctls.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        object(defaults.chain(given).map(|(name, value)| (name, value.into())))
     }
 
     /// Bind and tmpfs mounts, and volumes.
@@ -120,12 +139,14 @@ impl Creation<'_> {
         for given in &one.tmpfs {
             let mut parts = given.splitn(2, ':');
             let target = parts.next().unwrap_or_default();
-            mounts.push(mount(
-                "tmpfs",
-                "tmpfs",
-                target,
-                &parts.flat_map(|all| all.split(',')).collect::<Vec<_>>(),
-            ));
+            let (owners, mut options): (Vec<&str>, Vec<&str>) = parts
+                .flat_map(|all| all.split(','))
+                // podman 4 refuses it, and it changes nothing that a program needs.
+                .filter(|option| *option != "noatime")
+                .partition(|option| option.starts_with("uid=") || option.starts_with("gid="));
+            // podman can give it only to the container's user. `apply` refuses any other.
+            options.extend(owners.iter().any(|owner| !owner.ends_with("=0")).then_some("U"));
+            mounts.push(mount("tmpfs", "tmpfs", target, &options));
         }
         let is_free = |mounts: &[Value], volumes: &[Value], path: &str| {
             !mounts
@@ -148,13 +169,11 @@ impl Creation<'_> {
     }
 
     fn networks(&self) -> Value {
-        let (id, mut joined) = (&self.instance.id, Map::new());
-        for (name, mut attachment) in self.container().attachments() {
-            let network = self.instance.shape.networks.get(&name).cloned().unwrap_or_default();
-            attachment.aliases.push(id.container.to_string());
-            let addresses: Vec<String> = attachment.ip.iter().map(ToString::to_string).collect();
-            let settings = json!({ "aliases": attachment.aliases, "static_ips": addresses });
-            joined.insert(self.owner.network(&id.deployment, &name, &network), settings);
+        let mut joined = Map::new();
+        for (name, in_podman, _) in networks::of(self.owner, self.instance) {
+            let slot = self.subnets.get(name).zip(self.setup.slots.get(name));
+            let address = slot.and_then(|(subnet, slot)| networks::address(*subnet, *slot));
+            joined.insert(in_podman, networks::attachment(self.instance, name, address));
         }
         Some(joined).filter(|joined| !joined.is_empty()).into()
     }
@@ -183,7 +202,7 @@ impl Creation<'_> {
                 "protocol": if port.transport == Transport::Udp { "udp" } else { "tcp" },
             })
         };
-        one.ports.iter().copied().chain(ours).map(mapping).collect()
+        self.setup.publish(&one.ports).into_iter().chain(ours).map(mapping).collect()
     }
 
     fn limits(&self) -> Value {
@@ -196,11 +215,10 @@ impl Creation<'_> {
             }),
             one.pids.map(|pids| ("pids", json!({ "limit": pids }))),
         ];
-        if limits.iter().all(Option::is_none) {
-            Value::Null
-        } else {
-            object(limits.into_iter().flatten())
-        }
+        let limits = limits.into_iter().flatten();
+        let mut limits =
+            limits.filter(|(name, _)| !self.setup.unlimited.contains(*name)).peekable();
+        limits.peek().is_some().then(|| object(limits)).into()
     }
 
     /// With no interval, podman sets no timer, and runs the check only when the agent asks.

@@ -6,43 +6,53 @@ mod blame;
 mod console;
 mod create;
 mod files;
+mod host;
 mod images;
+mod listing;
+mod mends;
 mod naming;
 mod networks;
+mod routes;
 
+use super::facts::{HostFacts, Mend, Needs, Observed, Setup, StoredImage};
 use super::{Fault, Found, Instance, InstanceId, Reach, Remains, Runtime, Sink, Spent};
+use crate::agent::helper::Request;
 use crate::config::Config;
 use crate::protocol::command::{Exec, Input, LogQuery};
-use crate::protocol::labels::Labels;
 use crate::protocol::login::Login;
 use crate::protocol::names::DeploymentName;
-use crate::protocol::spec::{ImageRef, NetworkMode, Source};
-use api::{Api, Error, SLOW, encode, unless};
+use crate::protocol::spec::{ImageRef, NetworkMode, Port, Source};
+use api::{Api, SLOW, encode, unless};
 use blame::blame;
-use bytes::Bytes;
 use create::Creation;
 use files::Files;
 use hyper::{Method, StatusCode};
-use naming::{Listed, Owner};
+use naming::Owner;
 use serde_json::Value;
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc;
 
 const LAST_LINES: u32 = 10;
-/// The events that can call for an action. Health checks make many others.
-const TURNS: [&str; 6] = ["start", "died", "stop", "remove", "pause", "unpause"];
 
 pub struct Podman {
-    api: Api,
+    api: Arc<Api>,
     owner: Owner,
     files: Files,
+    host: host::Host,
+    processes: listing::Processes,
+    /// Held while a network is looked at and made, since one on a bad subnet is made again.
+    networking: tokio::sync::Mutex<()>,
 }
 
 impl Podman {
     pub fn new(config: &Config) -> Self {
         Self {
-            api: Api::new(config.runtime_socket.as_deref()),
+            api: Arc::new(Api::new(config.runtime_socket.as_deref())),
+            host: host::Host::default(),
+            processes: listing::Processes::default(),
+            networking: tokio::sync::Mutex::default(),
             owner: Owner { fleet: config.fleet.clone(), device: config.device_id.clone() },
             files: Files { state: config.own_state_dir() },
         }
@@ -51,17 +61,34 @@ impl Podman {
     /// Which podman this is, in words.
     pub async fn describe(&self) -> Result<String, Fault> {
         let about: Value = self.api.get("version").await?;
-        let (socket, rootless) = self.api.chosen().cloned().unwrap_or_default();
-        let kind = if rootless { "rootless" } else { "as root" };
-        Ok(format!(
-            "{} at {}, {kind}",
-            about["Version"].as_str().unwrap_or("podman"),
-            socket.display()
-        ))
+        let version = about["Version"].as_str().unwrap_or("podman");
+        api::check_version(version)?;
+        let peer = self.api.peer().await;
+        let kind = if peer.is_rootless { "rootless" } else { "as root" };
+        Ok(format!("{version} at {}, {kind}", peer.socket.display()))
     }
 
     fn is_rootless(&self) -> bool {
-        self.api.chosen().is_some_and(|(_, rootless)| *rootless)
+        self.api.chosen().is_some_and(|peer| peer.is_rootless)
+    }
+
+    async fn inspect(&self, id: &InstanceId) -> Result<Value, Fault> {
+        Ok(self.api.get(&self.path(id, "/json")).await?)
+    }
+
+    /// A power cut can leave a container in podman's storage and not in its database, holding the name.
+    async fn free_name(&self, id: &InstanceId) -> Result<(), Fault> {
+        if !unless(StatusCode::NOT_FOUND, self.api.read(&self.path(id, "/exists")).await)? {
+            self.api.delete(&self.path(id, "?force=true"), SLOW).await?;
+        }
+        Ok(())
+    }
+
+    /// Without the memory controller, podman has no figure but its processes' own.
+    async fn resident_bytes(&self, id: &InstanceId) -> u64 {
+        let top: Value = self.api.get(&self.path(id, "/top?ps_args=rss")).await.unwrap_or_default();
+        let rows = top["Processes"].as_array().into_iter().flatten();
+        rows.filter_map(|row| row[0].as_str()?.trim().parse::<u64>().ok()).sum::<u64>() * 1024
     }
 
     fn path(&self, id: &InstanceId, operation: &str) -> String {
@@ -98,31 +125,61 @@ impl Podman {
 
 impl Runtime for Podman {
     async fn list(&self, deployment: Option<&DeploymentName>) -> Result<Vec<Found>, Fault> {
-        let path = format!("containers/json?all=true&{}", self.owner.filter(deployment));
-        let listed: Vec<Listed> = self.api.get(&path).await?;
-        let mut found: Vec<Found> =
-            listed.into_iter().filter_map(|one| self.owner.recognise(one)).collect();
-        found.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(found)
+        Ok(self.listing(deployment).await?.into_iter().map(|one| one.found).collect())
+    }
+
+    async fn observe(&self, deployment: &DeploymentName) -> Result<Vec<Observed>, Fault> {
+        self.with_details(deployment).await
     }
 
     async fn watch(&self, changed: impl Fn(Option<DeploymentName>) + Send) -> Result<(), Fault> {
-        let request = api::request(Method::GET, &format!("events?{}", self.owner.filter(None)));
-        let mut events = self.api.open(request, Bytes::new()).await?;
-        changed(None);
-        while let Some(line) = events.line().await.map_err(Error::from)? {
-            let mut event: Value = serde_json::from_slice(&line).unwrap_or_default();
-            let attributes = event.pointer_mut("/Actor/Attributes").map(Value::take);
-            let labels: Labels =
-                serde_json::from_value(attributes.unwrap_or_default()).unwrap_or_default();
-            // podman takes an event that has any one of the labels asked for.
-            let ours =
-                self.owner.labels(None).iter().all(|(name, value)| labels.get(name) == Some(value));
-            if ours && TURNS.iter().any(|turn| event["Action"] == *turn) {
-                changed(naming::label(&labels, "deployment"));
-            }
+        match self.sees_processes().await {
+            true => self.follow_processes(changed).await,
+            false => self.follow_events(changed).await,
         }
-        Ok(())
+    }
+
+    async fn look(&self, needs: &Needs) -> HostFacts {
+        self.host.look(&self.api, needs).await
+    }
+
+    async fn host_changed(&self) {
+        self.host.changed().await
+    }
+
+    fn first_taken(&self, ports: &[Port]) -> Option<Port> {
+        self.api.chosen().filter(|peer| peer.shares_host).and_then(|_| host::first_taken(ports))
+    }
+
+    async fn mend(&self, instance: &Instance, mend: &Mend) -> Result<bool, Fault> {
+        match mend {
+            Mend::Resolver => self.refresh_resolver(instance).await,
+            Mend::Reconnect(slots) => self.reconnect(instance, slots).await,
+            Mend::Isolate => self.isolate(instance).await,
+            Mend::Flows => self.redirect_flows(instance).await,
+        }
+    }
+
+    async fn flush(&self) -> Result<(), Fault> {
+        self.host.flush(&self.api).await
+    }
+
+    async fn free_bytes(&self) -> Option<u64> {
+        self.host.free_bytes(&self.api).await
+    }
+
+    async fn stored_image(&self, image: &ImageRef) -> Result<StoredImage, Fault> {
+        images::stored(&self.api, image).await
+    }
+
+    async fn damage(&self, image: &ImageRef) -> Result<Option<String>, Fault> {
+        images::damage(&self.api, image).await
+    }
+
+    async fn containers_of(&self, image: &ImageRef) -> Result<Vec<Found>, Fault> {
+        let is_of = |name: &str| name.parse::<ImageRef>().is_ok_and(|name| name.exact() == *image);
+        let all = self.listing(None).await?.into_iter();
+        Ok(all.filter(|one| is_of(&one.listed.image)).map(|one| one.found).collect())
     }
 
     async fn has_image(&self, image: &ImageRef) -> Result<bool, Fault> {
@@ -138,7 +195,17 @@ impl Runtime for Podman {
         login: Option<&Login>,
         limit: Duration,
     ) -> Result<(), Fault> {
-        images::pull(&self.api, image, login, limit).await
+        self.pull_telling(image, login, limit, &|_| {}).await
+    }
+
+    async fn pull_telling(
+        &self,
+        image: &ImageRef,
+        login: Option<&Login>,
+        limit: Duration,
+        is_waiting: &(dyn Fn(bool) + Sync),
+    ) -> Result<(), Fault> {
+        images::pull(&self.api, image, login, limit, is_waiting).await
     }
 
     async fn remove_image(&self, image: &ImageRef) -> Result<(), Fault> {
@@ -146,18 +213,45 @@ impl Runtime for Podman {
     }
 
     async fn create(&self, instance: &Instance) -> Result<(), Fault> {
+        self.create_with(instance, &Setup::default(), &HostFacts::default()).await
+    }
+
+    async fn create_with(
+        &self,
+        instance: &Instance,
+        setup: &Setup,
+        host: &HostFacts,
+    ) -> Result<(), Fault> {
         let image = instance.image();
-        let (image_volumes, networks, files, volumes) = tokio::join!(
+        let networks = async {
+            let _turn = self.networking.lock().await;
+            networks::ensure(&self.api, &self.owner, instance, host).await
+        };
+        let (image_volumes, subnets, files, volumes) = tokio::join!(
             images::declared_volumes(&self.api, &image),
-            networks::ensure(&self.api, &self.owner, instance),
+            networks,
             self.lay_out_files(instance),
             self.require_existing_volumes(instance),
         );
-        let (owner, rootless, image_volumes) = (&self.owner, self.is_rootless(), image_volumes?);
-        networks.and(files).and(volumes)?;
-        let body = Creation { owner, files: &self.files, instance, image_volumes, rootless }.body();
-        let created =
-            self.api.call(Method::POST, "containers/create", body, SLOW).await.map_err(blame)?;
+        let creation = Creation {
+            owner: &self.owner,
+            files: &self.files,
+            instance,
+            image_volumes: image_volumes?,
+            rootless: self.is_rootless(),
+            setup,
+            subnets: &subnets?,
+        };
+        files.and(volumes)?;
+        let create = || self.api.call(Method::POST, "containers/create", creation.body(), SLOW);
+        let created = match create().await {
+            Err(api::Error::Refused(_, words)) if words.contains("name is already in use") => {
+                self.free_name(&instance.id).await?;
+                create().await
+            }
+            created => created,
+        };
+        let created = created.map_err(blame)?;
         let created: Value = serde_json::from_slice(&created).unwrap_or_default();
         for warning in
             created["Warnings"].as_array().into_iter().flatten().filter_map(Value::as_str)
@@ -169,6 +263,7 @@ impl Runtime for Podman {
 
     async fn start(&self, instance: &Instance) -> Result<(), Fault> {
         self.lay_out_files(instance).await?;
+        self.isolate(instance).await?;
         let path = self.path(&instance.id, "/start");
         self.api.call(Method::POST, &path, Value::Null, SLOW).await.map(drop).map_err(blame)
     }
@@ -177,11 +272,15 @@ impl Runtime for Podman {
         let path = self.path(&found.id, "/stop");
         let stopped =
             self.api.call(Method::POST, &path, Value::Null, found.stop_timeout + SLOW).await;
-        Ok(unless(StatusCode::NOT_FOUND, stopped).map(drop)?)
+        unless(StatusCode::NOT_FOUND, stopped)?;
+        self.release_flows(found).await;
+        Ok(())
     }
 
     async fn remove(&self, found: &Found) -> Result<(), Fault> {
-        Ok(self.api.delete(&self.path(&found.id, "?force=true"), found.stop_timeout + SLOW).await?)
+        self.api.delete(&self.path(&found.id, "?force=true"), found.stop_timeout + SLOW).await?;
+        self.release_flows(found).await;
+        Ok(())
     }
 
     async fn tidy(&self, deployment: &DeploymentName, keep: &[Instance]) -> Result<(), Fault> {
@@ -191,7 +290,7 @@ impl Runtime for Podman {
     }
 
     async fn remains(&self, id: &InstanceId) -> Result<Remains, Fault> {
-        let about: Value = self.api.get(&self.path(id, "/json")).await?;
+        let about = self.inspect(id).await?;
         let logs = self.path(id, &format!("/logs?stdout=true&stderr=true&tail={LAST_LINES}"));
         let (frames, mut output) =
             (self.api.read(&logs).await.unwrap_or_default(), Vec::<u8>::new());
@@ -213,7 +312,7 @@ impl Runtime for Podman {
                 all.iter().filter(|found| found.id == instance.id).flat_map(|found| &found.ports);
             ports.find_map(|bound| Some((bound.ip.unwrap_or(loopback), bound.host_port_of(port)?)))
         } else {
-            let about: Value = self.api.get(&self.path(&instance.id, "/json")).await?;
+            let about = self.inspect(&instance.id).await?;
             let mut networks =
                 about["NetworkSettings"]["Networks"].as_object().into_iter().flatten();
             networks
@@ -241,13 +340,23 @@ impl Runtime for Podman {
         };
         Ok(Spent {
             cpu: Duration::from_nanos(number("CPUNano")?),
-            memory_bytes: number("MemUsage")?,
+            memory_bytes: match number("MemUsage")? {
+                0 => self.resident_bytes(id).await,
+                bytes => bytes,
+            },
             pids: number("PIDs")? as u32,
         })
     }
 
     async fn logs(&self, id: &InstanceId, query: &LogQuery, sink: &Sink) -> Result<(), Fault> {
-        Ok(console::logs(&self.api, &self.path(id, "/logs"), query, sink).await?)
+        let mut folder = None;
+        if query.follow && self.api.peer().await.shares_host {
+            let about = self.inspect(id).await?;
+            let file = about["HostConfig"]["LogConfig"]["Path"].as_str().unwrap_or_default();
+            let watched = self.ask::<()>(Request::WatchLog(file.into())).await;
+            folder = watched.ok().and_then(|(_, alarm)| alarm);
+        }
+        Ok(console::logs(&self.api, &self.path(id, "/logs"), query, folder, sink).await?)
     }
 
     async fn exec(
@@ -257,7 +366,9 @@ impl Runtime for Podman {
         input: mpsc::Receiver<Input>,
         sink: &Sink,
     ) -> Result<i32, Fault> {
-        Ok(console::exec(&self.api, &self.path(id, "/exec"), exec, input, sink).await?)
+        let session = console::prepare(&self.api, &self.path(id, "/exec"), exec).await?;
+        let monitor = console::Monitor { api: self.api.clone(), session };
+        Ok(console::exec(&self.api, &monitor.session, exec, input, sink).await?)
     }
 
     async fn volumes(&self, deployment: &DeploymentName) -> Result<Vec<String>, Fault> {

@@ -2,6 +2,7 @@
 //! device, so agents can share one podman. Existing containers and volumes depend on them.
 
 use super::api::encode;
+use crate::agent::runtime::facts::Setup;
 use crate::agent::runtime::{Found, Instance, InstanceId, Life};
 use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, DeviceId, FleetName, NetworkName};
@@ -25,6 +26,11 @@ pub struct Owner {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Listed {
+    #[serde(default)]
+    pub pid: i32,
+    #[serde(default)]
+    pub image: String,
+    pub networks: Option<Vec<String>>,
     names: Vec<String>,
     state: String,
     #[serde(default)]
@@ -43,6 +49,19 @@ struct Published {
     container_port: u16,
     range: u16,
     protocol: String,
+}
+
+impl Listed {
+    /// One that an earlier agent made has none.
+    pub fn setup(&self) -> Setup {
+        let label = self.labels.as_ref().and_then(|labels| label::<String>(labels, "setup"));
+        label.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
+    }
+
+    /// Whether podman takes its process to be there.
+    pub fn has_process(&self) -> bool {
+        self.pid > 0 && matches!(self.state.as_str(), "running" | "stopping" | "paused")
+    }
 }
 
 pub fn label<T: FromStr>(labels: &Labels, name: &str) -> Option<T> {
@@ -70,6 +89,11 @@ impl Owner {
             false => format!(".{}", digest::short(json!(network).to_string().as_bytes(), 8)),
         };
         self.name(format_args!("{deployment}.{name}{settings}"))
+    }
+
+    /// The other way round.
+    pub fn network_in_spec(&self, deployment: &DeploymentName, name: &str) -> Option<NetworkName> {
+        name.strip_prefix(&self.volume_prefix(deployment))?.split('.').next()?.parse().ok()
     }
 
     /// No name that leads up to it has a dot, so it starts no other deployment's volume.
@@ -107,7 +131,7 @@ impl Owner {
     }
 
     /// They say enough to stop the container properly when its spec is long gone.
-    pub fn container_labels(&self, Instance { id, shape }: &Instance) -> Labels {
+    pub fn container_labels(&self, Instance { id, shape }: &Instance, setup: &Setup) -> Labels {
         let mut labels = shape.container.labels.clone();
         labels.extend(self.labels(Some(&id.deployment)));
         let own = [
@@ -116,19 +140,20 @@ impl Owner {
             ("hash", id.hash.clone()),
             ("depth", shape.depth.to_string()),
             ("stop-timeout", shape.container.stop_timeout().as_secs().to_string()),
+            ("setup", json!(setup).to_string()),
         ];
         labels.extend(own.map(|(name, value)| (format!("{PREFIX}{name}"), value)));
         labels
     }
 
     /// The name must be ours as well: an image committed from our container passes the labels on.
-    pub fn recognise(&self, listed: Listed) -> Option<Found> {
-        let labels = listed.labels?;
+    pub fn recognise(&self, listed: &Listed) -> Option<Found> {
+        let labels = listed.labels.as_ref()?;
         let id = InstanceId {
-            deployment: label(&labels, "deployment")?,
-            container: label(&labels, "container")?,
-            replica: label(&labels, "replica")?,
-            hash: label(&labels, "hash")
+            deployment: label(labels, "deployment")?,
+            container: label(labels, "container")?,
+            replica: label(labels, "replica")?,
+            hash: label(labels, "hash")
                 .filter(|hash: &String| hash.chars().all(|c| c.is_ascii_hexdigit()))?,
         };
         let life = match listed.state.as_str() {
@@ -139,14 +164,16 @@ impl Owner {
             _ => Life::Changing,
         };
         let mut ports: Vec<Port> = listed.ports.iter().flatten().map(Published::port).collect();
+        // They go into the heartbeat, which nobody could read with a port that is none.
+        ports.retain(|port| port.to_string().parse::<Port>().is_ok());
         ports.sort();
         listed.names.contains(&self.container(&id)).then(|| Found {
             id,
             life,
             started_at: listed.started_at,
-            depth: label(&labels, "depth").unwrap_or(0),
+            depth: label(labels, "depth").unwrap_or(0),
             stop_timeout: Duration::from_secs(
-                label::<u16>(&labels, "stop-timeout").unwrap_or(10).into(),
+                label::<u16>(labels, "stop-timeout").unwrap_or(10).into(),
             ),
             ports,
         })

@@ -20,6 +20,7 @@ impl Workload {
             (self.progress.boot, self.same_boot, self.ready_since) = (String::new(), false, None);
         }
         self.tracks.values_mut().for_each(|track| track.rests_until = None);
+        self.doubts.values_mut().for_each(|doubt| doubt.retry.rests_until = None);
         self.touch();
     }
 

@@ -3,34 +3,42 @@
 //!
 //! Every decision is made as of the last listing, so a timer that runs out calls for a new one.
 
+mod addresses;
 mod deferral;
+mod doubts;
 mod handling;
+mod jobs;
 mod outcomes;
+#[cfg(test)]
+mod repair_tests;
+mod repairs;
 mod report;
 #[cfg(test)]
 mod tests;
 mod versions;
+mod waits;
 
+pub use jobs::Job;
+
+use super::drift::{Drift, Remedy};
 use super::order::{Command, Hold, Order, Timing};
 use super::planner::{self, Action, Goal, Standing};
+use super::ports::Claims;
 use super::progress::{Progress, Wanted};
+use super::surroundings::Sight;
 use super::track::{Checkup, Ending, Track};
+use crate::agent::runtime::facts::{Details, Observed};
 use crate::agent::runtime::{Fault, Found, Instance, InstanceId, Life};
 use crate::protocol::event::Level;
-use crate::protocol::names::DeploymentName;
+use crate::protocol::names::{DeploymentName, NetworkName};
 use crate::protocol::permission::Permission;
-use crate::protocol::spec::{ImageRef, Restart};
+use crate::protocol::spec::{ImageRef, Port, Restart, SpecHash};
 use deferral::Window;
+use doubts::Doubt;
+use jobs::Fetch;
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::sync::Arc;
 use tokio::time::Instant;
-
-/// The least time that a container has to pass its first health check on probation, and the
-/// time that it has after, when a slow boot is likelier than a bad release.
-const FIRST_CHECK_ON_PROBATION: Duration = Duration::from_secs(10);
-const FIRST_CHECK: Duration = Duration::from_mins(5);
-/// Doubles at each failure, so that a link of any speed gets there in the end.
-const FIRST_PULL_LIMIT: Duration = Duration::from_mins(30);
 
 /// What the shell is to do now, before it asks again.
 #[derive(Debug, PartialEq)]
@@ -39,76 +47,14 @@ pub enum Step {
     /// Find out how this one ended.
     Examine(InstanceId),
     List,
+    /// Look at the host.
+    Look,
     /// Clear away all but what these need.
     Tidy(Vec<Instance>),
     /// Until something happens, or this time to list again.
     Wait(Option<Instant>),
     /// Nothing is left of the deployment.
     End,
-}
-
-/// What goes on in the background for as long as it is asked for.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Job {
-    /// Gets this instance's image.
-    Fetch {
-        instance: Instance,
-        limit: Duration,
-    },
-    Probe {
-        instance: Instance,
-        run: u32,
-        allowance: Duration,
-    },
-    /// Finds where the ports that it offers to the tunnel are.
-    Locate {
-        instance: Instance,
-        run: u32,
-    },
-    /// Tells when the update window opens and closes.
-    WatchWindow,
-    /// Tells when a container should have another number of these copies.
-    Scale(Vec<Instance>),
-}
-
-impl Job {
-    pub fn image(&self) -> Option<ImageRef> {
-        match self {
-            Self::Fetch { instance, .. } => Some(instance.image()),
-            _ => None,
-        }
-    }
-
-    /// Whether `other`, which is under way, makes this one needless.
-    pub fn is_served_by(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Fetch { instance: ours, .. }, Self::Fetch { instance: theirs, .. }) => {
-                self.image() == other.image() && ours.shape.login == theirs.shape.login
-            }
-            (
-                Self::Probe { instance: ours, run, .. },
-                Self::Probe { instance: theirs, run: same, .. },
-            ) => {
-                (&ours.id, run, &ours.shape.container.health)
-                    == (&theirs.id, same, &theirs.shape.container.health)
-            }
-            (
-                Self::Locate { instance: ours, run },
-                Self::Locate { instance: theirs, run: same },
-            ) => (&ours.id, run) == (&theirs.id, same),
-            _ => self == other,
-        }
-    }
-}
-
-/// An image that is needed and has not arrived.
-#[derive(Debug, Default)]
-struct Fetch {
-    failures: u32,
-    /// Those that spent bytes on a metered link.
-    costly_failures: u32,
-    rests_until: Option<Instant>,
-    problem: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -136,7 +82,28 @@ pub struct Workload {
     /// A drain has ended, and nothing has started since.
     is_resuming: bool,
 
+    /// A swap's wait for its ports and its turn.
+    claims: Arc<Claims>,
+    listeners: Option<(Vec<Port>, Option<Port>)>,
+    pub has_turn: bool,
+    /// The spec that was swapped out, while containers of it are up.
+    outgoing: Option<SpecHash>,
+    /// A swap or a failure that has yet to come true, and so to be told of.
+    is_start_untold: bool,
+    is_failure_untold: bool,
+
     found: Vec<Found>,
+    details: BTreeMap<InstanceId, Details>,
+    sight: Option<Arc<Sight>>,
+    drifts: BTreeMap<InstanceId, Vec<Drift>>,
+    disturbed_until: Option<Instant>,
+    /// Those that something else was found to hold.
+    lost_slots: Vec<(NetworkName, u32)>,
+    /// The last step was a wait.
+    is_idle: bool,
+    /// Nothing tells of a stopped container's removal, so nothing is done on a listing from before a wait.
+    has_waited: bool,
+    must_list: bool,
     seen_at: Option<Instant>,
     /// Something was done since the listing.
     acted: bool,
@@ -148,6 +115,8 @@ pub struct Workload {
 
     tracks: BTreeMap<InstanceId, Track>,
     fetches: BTreeMap<ImageRef, Fetch>,
+    doubts: BTreeMap<ImageRef, Doubt>,
+    is_checking: bool,
     /// Since when every container has been ready.
     ready_since: Option<Instant>,
     untidy: bool,
@@ -163,6 +132,7 @@ impl Workload {
     ) -> Self {
         let mut workload = Self {
             same_boot: progress.boot == boot,
+            is_failure_untold: progress.unconfirmed.is_some(),
             untidy: progress.wanted != Wanted::Unknown,
             name,
             progress,
@@ -177,7 +147,22 @@ impl Workload {
             timing: Timing::default(),
             window: Window::None,
             is_resuming: false,
+            claims: Arc::default(),
+            listeners: None,
+            has_turn: false,
+            outgoing: None,
+            is_start_untold: false,
             found: Vec::new(),
+            details: BTreeMap::new(),
+            sight: None,
+            drifts: BTreeMap::new(),
+            disturbed_until: None,
+            lost_slots: Vec::new(),
+            is_idle: false,
+            has_waited: false,
+            must_list: false,
+            doubts: BTreeMap::new(),
+            is_checking: false,
             seen_at: None,
             acted: false,
             reordered: false,
@@ -189,6 +174,12 @@ impl Workload {
             events: Vec::new(),
         };
         workload.retarget();
+        let failed =
+            workload.instances(workload.progress.failure.as_ref().map(|failure| &failure.release));
+        match failed.iter().find(|one| Some(one.image()) == workload.progress.unconfirmed) {
+            Some(instance) => workload.doubt(instance),
+            None => workload.progress.unconfirmed = None,
+        }
         workload
     }
 
@@ -214,6 +205,7 @@ impl Workload {
                 if self.progress.want(release, *attempt) {
                     self.tracks.values_mut().for_each(Track::forgive);
                     self.fetches.values_mut().for_each(|fetch| *fetch = Fetch::default());
+                    self.doubts.values_mut().for_each(|doubt| doubt.retry = Fetch::default());
                     self.reordered = true;
                     self.changed();
                 }
@@ -254,11 +246,17 @@ impl Workload {
         }
     }
 
-    pub fn observe(&mut self, listing: Result<Vec<Found>, Fault>, now: Instant) {
-        self.found = match listing {
-            Ok(found) => found,
+    pub fn observe(&mut self, listing: Result<Vec<Observed>, Fault>, now: Instant) {
+        let all = match listing {
+            Ok(all) => all,
             Err(fault) => return self.lose_runtime(&fault),
         };
+        (self.found, self.details) = Default::default();
+        for Observed { found, details } in all {
+            self.details.extend(details.map(|details| (found.id.clone(), details)));
+            self.found.push(found);
+        }
+        (self.has_waited, self.must_list) = (false, false);
         let watched = self.outage.take().is_none();
         (self.seen_at, self.acted) = (Some(now), false);
         for instance in self.running.clone() {
@@ -267,7 +265,11 @@ impl Workload {
                 self.found.iter().find(|one| one.id == instance.id).map_or(0, |one| one.started_at);
             let reordered = self.reordered;
             let unseen = self.same_boot && self.finished(&instance.id).is_none();
+            let resolver = self.progress.resolver.clone();
             let track = self.track_mut(&instance.id);
+            if track.run == 0 {
+                track.known.resolver = resolver;
+            }
             track.see(life, container.stop_timeout(), watched, now);
             track.see_start(started_at, now);
             // A job that ended while the agent was not running.
@@ -297,10 +299,23 @@ impl Workload {
     }
 
     pub fn step(&mut self, now: Instant) -> Step {
+        let step = self.next_step(now);
+        self.is_idle = matches!(step, Step::Wait(_));
+        self.has_waited |= self.is_idle;
+        self.is_checking = self.check().is_some();
+        step
+    }
+
+    fn next_step(&mut self, now: Instant) -> Step {
         if self.is_cut_off() {
             return Step::Wait(None);
         }
-        let Some(seen_at) = self.seen_at else { return Step::List };
+        let Some(seen_at) = self.seen_at.filter(|_| !self.must_list) else { return Step::List };
+        if self.must_look() {
+            return Step::Look;
+        }
+        self.assign_slots();
+        self.diagnose();
         let due = |track: &Track| track.ending.as_ref().is_some_and(|(_, due)| *due <= seen_at);
         if let Some(instance) =
             self.running.iter().find(|one| self.tracks.get(&one.id).is_some_and(due))
@@ -309,10 +324,16 @@ impl Workload {
         }
         self.judge(seen_at, now);
         let is_drained = self.is_drained();
-        if !is_drained && self.swap() {
+        if self.may_swap() && self.wait().is_none() {
+            if self.has_waited {
+                return Step::List;
+            }
+            self.swap();
             // Old containers may have changed unseen while they were only staged.
             self.running.clone().iter().for_each(|one| self.adopt(&one.id, now));
+            self.diagnose();
         }
+        self.announce();
         let known = self.progress.active.is_some() || self.progress.wanted == Wanted::Nothing;
         let stage = if self.stages_by_creating() { &self.staged[..] } else { &[] };
         let goal = Goal { run: known.then_some(&self.running), stage };
@@ -320,9 +341,9 @@ impl Workload {
             true => planner::drain(&self.found, &|id| self.standing(id)),
             false => planner::plan(goal, &self.found, &|id| self.standing(id)),
         };
-        if !actions.is_empty() {
+        if !actions.is_empty() && !self.has_waited {
             return Step::Act(actions);
-        } else if self.acted {
+        } else if self.acted || !actions.is_empty() {
             return Step::List;
         }
         self.judge(seen_at, now);
@@ -332,12 +353,14 @@ impl Workload {
         } else if self.is_absent() {
             return Step::End;
         }
-        let fetches = self.fetches.values().filter_map(|fetch| fetch.rests_until);
+        let doubted = self.doubts.values().map(|doubt| &doubt.retry);
+        let fetches = self.fetches.values().chain(doubted).filter_map(|fetch| fetch.rests_until);
         let timers = self
             .tracks
             .values()
             .flat_map(Track::timers)
             .chain(fetches)
+            .chain(self.repair_timers())
             .chain(self.probation_ends());
         Step::Wait(timers.filter(|at| *at > seen_at).min())
     }
@@ -358,48 +381,6 @@ impl Workload {
         if self.life(id) == Some(Life::Running) && self.track_mut(id).up_since.is_none() {
             self.track_mut(id).started(now);
         }
-    }
-
-    /// One fetch for each release, so that a stalled update holds up no recovery.
-    pub fn jobs(&self) -> Vec<Job> {
-        if self.is_drained() {
-            return Vec::new();
-        }
-        let fetch = |instances: &[Instance]| {
-            instances.iter().find_map(|instance| {
-                let fetch = self.fetches.get(&instance.image())?;
-                let limit = FIRST_PULL_LIMIT * (1 << fetch.failures.min(6));
-                let due = !self.is_cut_off() && !self.is_future(fetch.rests_until);
-                due.then(|| Job::Fetch { instance: instance.clone(), limit })
-            })
-        };
-        let probes = self.running.iter().filter_map(|instance| {
-            let track = self.tracks.get(&instance.id).filter(|track| track.up_since.is_some())?;
-            let start_period = instance.shape.container.health.as_ref()?.start_period;
-            let allowance = match self.probation() {
-                Some(probation) => probation.max(FIRST_CHECK_ON_PROBATION),
-                None => FIRST_CHECK,
-            };
-            let allowance = allowance.max(start_period.map(|span| span.0).unwrap_or_default());
-            Some(Job::Probe { instance: instance.clone(), run: track.run, allowance })
-        });
-        let locates =
-            self.running.iter().filter(|one| !one.shape.container.tunnel.is_empty()).filter_map(
-                |instance| {
-                    let track =
-                        self.tracks.get(&instance.id).filter(|track| track.up_since.is_some())?;
-                    Some(Job::Locate { instance: instance.clone(), run: track.run })
-                },
-            );
-        fetch(&self.running)
-            .into_iter()
-            .chain(fetch(&self.staged))
-            .chain(fetch(&self.ahead))
-            .chain(self.awaits_window().then_some(Job::WatchWindow))
-            .chain(self.scalings())
-            .chain(probes)
-            .chain(locates)
-            .collect()
     }
 
     pub fn take_events(&mut self) -> Vec<(Level, &'static str, String)> {
@@ -431,21 +412,30 @@ impl Workload {
     }
 
     fn standing(&self, id: &InstanceId) -> Standing {
-        let image = self.instance(id).map(|instance| instance.image());
+        let is_down = matches!(self.life(id), None | Some(Life::Created | Life::Exited(_)));
+        let instance = self.instance(id);
         let lacks_image =
-            self.life(id).is_none() && image.is_some_and(|image| self.fetches.contains_key(&image));
+            is_down && instance.is_some_and(|one| self.fetches.contains_key(&one.image()));
         let new = Track::default();
         let track = self.tracks.get(id).unwrap_or(&new);
-        // What is obsolete waits for no verdict, and what is unhealthy stops before it backs off.
-        let obsolete = self.instance(id).is_none();
-        let rests =
-            self.is_future(track.rests_until) && (!track.must_restart || track.is_obstructed());
+        let remedy = self.due_drift(id).map(|drift| drift.remedy.clone());
+        // What is obsolete waits for no verdict, what is unhealthy stops before it backs off, and a
+        // repair has a backoff of its own.
+        let is_urgent =
+            (track.must_restart || remedy == Some(Remedy::KeepDown)) && track.obstacle().is_none();
+        let rests = match remedy {
+            None | Some(Remedy::KeepDown) => self.is_future(track.rests_until) && !is_urgent,
+            Some(_) => self.is_repair_resting(id) && !track.must_recreate && !track.must_restart,
+        };
+        let waits = lacks_image
+            || self.is_passed_over(id)
+            || instance.is_some_and(|one| self.must_yield(one).is_some());
         Standing {
             finished: self.finished(id),
-            resting: lacks_image
-                || self.is_passed_over(id)
+            resting: (waits && remedy != Some(Remedy::Vacate))
                 || rests
-                || (track.ending.is_some() && !obsolete),
+                || (track.ending.is_some() && instance.is_some()),
+            remedy,
             healthy: matches!(track.checkup, Checkup::Healthy | Checkup::Failing),
             must_restart: track.must_restart,
             must_recreate: track.must_recreate,

@@ -4,27 +4,37 @@ use super::{Workload, is_final};
 use crate::agent::runtime::{Fault, InstanceId, Remains};
 use crate::agent::workloads::planner::Action;
 use crate::agent::workloads::progress::Wanted;
-use crate::agent::workloads::track::{Checkup, Ending, RETRY, Trouble};
-use crate::net::backoff::Backoff;
+use crate::agent::workloads::track::{Checkup, Ending, Trouble};
+use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
 use crate::protocol::spec::{ImageRef, Restart};
 use crate::sys::text;
 use std::net::SocketAddr;
-use std::time::Duration;
 use tokio::time::Instant;
 
 /// A reason is repeated in each heartbeat, so each of its two parts is kept short.
 const MAX_CAUSE_BYTES: usize = 400;
 const MAX_OUTPUT_BYTES: usize = 400;
 
-/// A layer that breaks off is downloaded again from its start.
-const METERED_PULLS: Backoff =
-    Backoff { first: Duration::from_mins(2), cap: Duration::from_hours(24) };
-/// Before that applies. A rollout gives up on a device that waits for minutes.
-const QUICK_RETRIES: u32 = 2;
+/// The ladder: a container that keeps crashing is made anew before this crash, and its image is
+/// checked at it. Both are done again each time that the count has doubled.
+const CHECK_AT: u32 = 4;
+
+fn is_rung(count: u32) -> bool {
+    count >= CHECK_AT && count.is_power_of_two()
+}
+
+/// By podman's words, which are the kernel's.
+fn code_of(fault: &Fault) -> Option<HostCode> {
+    let is_taken = fault.to_string().contains("address already in use");
+    fault
+        .is_lack_of_room()
+        .then_some(HostCode::StorageFull)
+        .or(is_taken.then_some(HostCode::PortTaken))
+}
 
 /// `web`, or `web/1` for a further replica.
-fn pod(id: &InstanceId) -> String {
+pub(super) fn pod(id: &InstanceId) -> String {
     match id.replica {
         0 => id.container.to_string(),
         replica => format!("{}/{replica}", id.container),
@@ -33,12 +43,14 @@ fn pod(id: &InstanceId) -> String {
 
 impl Workload {
     /// podman's errors say the most at their end.
-    fn cause(&self, fault: &Fault) -> String {
+    pub(super) fn cause(&self, fault: &Fault) -> String {
         text::ending(&self.progress.redact(fault.to_string()), MAX_CAUSE_BYTES)
     }
 
-    pub fn acted(&mut self, action: &Action, outcome: Result<(), Fault>, now: Instant) {
+    /// `outcome` tells whether there was anything to do.
+    pub fn acted(&mut self, action: &Action, outcome: Result<bool, Fault>, now: Instant) {
         self.acted = true;
+        self.repaired(action, &outcome, now);
         let id = action.id();
         let Err(fault) = outcome else { return self.succeeded(action, now) };
         let verb = match action {
@@ -46,23 +58,38 @@ impl Workload {
             Action::Start(_) => "start",
             Action::Stop(_) => "stop",
             Action::Remove(_) => "remove",
+            Action::Mend(..) => "mend",
         };
         let reason = format!("can't {verb} {}: {}", pod(id), self.cause(&fault));
         match (&fault, action) {
-            (Fault::NoImage, Action::Create(instance)) => {
+            (_, Action::Mend(..)) => {}
+            (Fault::NoImage, Action::Create(instance) | Action::Start(instance)) => {
                 self.fetches.entry(instance.image()).or_default();
             }
-            // A podman that died midway can leave a container without its files.
-            (Fault::Release(_), Action::Start(_))
-                if self.suspect(id).is_some() && !self.track_mut(id).is_pristine =>
-            {
+            // A podman that died midway, or a power cut, can leave a container without its files.
+            (Fault::Release(_), Action::Start(_)) if !self.track_mut(id).is_pristine => {
                 self.track_mut(id).must_recreate = true;
+                self.events.push((
+                    Level::Info,
+                    "container-recreated",
+                    format!("{reason}; it is made anew"),
+                ));
             }
-            (Fault::Release(_), _) => {
+            (Fault::Release(_), Action::Create(instance) | Action::Start(instance)) => {
                 self.track_mut(id).failed(Trouble::Crash(reason.clone()), now);
-                self.condemn(id, &reason);
+                if !self.condemn(id, &reason) && self.track_mut(id).failures.is_power_of_two() {
+                    self.doubt(instance);
+                }
             }
-            _ => self.track_mut(id).failed(Trouble::Obstacle(reason), now),
+            _ => self.track_mut(id).failed(Trouble::Obstacle((code_of(&fault), reason)), now),
+        }
+        if let Action::Start(instance) = action {
+            let (words, failures) = (fault.to_string(), self.track_mut(id).failures);
+            if words.contains("already allocated") && is_rung(failures) {
+                self.give_up_slots(instance);
+            } else if words.contains("input/output error") && is_rung(failures) {
+                self.doubt(instance);
+            }
         }
         if matches!(fault, Fault::Down(_)) {
             self.lose_runtime(&fault);
@@ -71,15 +98,21 @@ impl Workload {
 
     fn succeeded(&mut self, action: &Action, now: Instant) {
         action.apply(&mut self.found);
+        if matches!(action, Action::Create(_) | Action::Remove(_)) {
+            self.details.remove(action.id());
+        }
+        let resolver = self.host().resolver.clone().unwrap_or_default();
         let track = self.track_mut(action.id());
         track.is_pristine |= matches!(action, Action::Create(_));
         match action {
             // The obstacle that led to a new container is over only once that has started.
             Action::Create(_) if track.is_being_recreated => track.is_being_recreated = false,
             Action::Create(_) => track.succeeded(),
+            Action::Mend(..) => {}
             Action::Stop(_) => drop(track.stopped(now)),
             Action::Remove(_) => {
                 track.stopped(now);
+                track.known = Default::default();
                 track.is_being_recreated = std::mem::take(&mut track.must_recreate);
                 self.untidy = true;
                 if self.progress.wanted == Wanted::Nothing && self.found.is_empty() {
@@ -92,6 +125,7 @@ impl Workload {
             }
             Action::Start(instance) => {
                 track.started(now);
+                (track.known.resolver, track.known.is_resolver_sure) = (resolver, true);
                 self.is_resuming = false;
                 if instance.shape.container.restart != Restart::Always
                     && self.progress.boot != self.boot
@@ -108,8 +142,9 @@ impl Workload {
         let is_free =
             image.is_local() || matches!(outcome, Err(Fault::Down(_) | Fault::NoRegistry(_)));
         let costs = self.is_metered && !is_free;
-        let outcome = outcome
-            .map_err(|fault| format!("can't pull {}: {}", image.brief(), self.cause(&fault)));
+        let outcome = outcome.map_err(|fault| {
+            (code_of(&fault), format!("can't pull {}: {}", image.brief(), self.cause(&fault)))
+        });
         let Some(fetch) = self.fetches.get_mut(image) else { return };
         match outcome {
             Ok(pulled) => {
@@ -117,16 +152,12 @@ impl Workload {
                 self.events
                     .extend(pulled.then(|| (Level::Info, "image-pulled", image.to_string())));
             }
-            Err(problem) => {
-                let delay = match fetch.costly_failures.checked_sub(QUICK_RETRIES) {
-                    Some(failures) if costs => METERED_PULLS.delay(failures),
-                    _ => RETRY.delay(fetch.failures),
-                };
-                (fetch.rests_until, fetch.problem) = (Some(now + delay), Some(problem));
-                fetch.failures = fetch.failures.saturating_add(1);
-                fetch.costly_failures = fetch.costly_failures.saturating_add(costs.into());
-            }
+            Err(problem) => fetch.failed(problem, costs, now),
         }
+    }
+
+    pub fn awaits_registry(&mut self, image: &ImageRef, is_waiting: bool) {
+        self.fetches.get_mut(image).into_iter().for_each(|fetch| fetch.is_waiting = is_waiting);
     }
 
     pub fn checked(&mut self, id: &InstanceId, run: u32, checkup: Checkup, now: Instant) {
@@ -134,7 +165,9 @@ impl Workload {
             self.tracks.get_mut(id).filter(|track| track.run == run && track.up_since.is_some());
         let Some(track) = current else { return };
         if let Checkup::Unhealthy(cause) = &checkup {
-            track.ending = Some((Ending::Unhealthy(cause.clone()), now));
+            (track.ending, track.ended_at) =
+                (Some((Ending::Unhealthy(cause.clone()), now)), Some(now));
+            track.never_worked = track.checkup == Checkup::Starting;
         }
         track.checkup = checkup;
     }
@@ -157,6 +190,7 @@ impl Workload {
             Ending::Exited(137) if memory.is_some() => {
                 "was killed (code 137); its memory limit may be too low".into()
             }
+            Ending::Exited(..0) => "ended, and podman's monitor of it had died".into(),
             Ending::Exited(code) => format!("exited with code {code}"),
             Ending::Unhealthy(cause) => format!("is unhealthy: {cause}"),
         };
@@ -170,15 +204,33 @@ impl Workload {
         let track = self.track_mut(id);
         track.crashed(reason.clone(), now);
         track.must_restart = track.up_since.is_some();
-        // A crash loop is reported ever more rarely.
-        let is_news = track.crashes.is_power_of_two();
-        if let Ending::Exited(code) = ending
-            && is_final(restart, code)
-        {
-            self.finish(id, code);
+        let (crashes, never_worked) = (track.crashes, track.never_worked);
+        let last_code = match ending {
+            Ending::Exited(code) => Some(code).filter(|code| is_final(restart, *code)),
+            Ending::Unhealthy(_) => None,
+        };
+        let is_excused = last_code.is_none()
+            && (self.is_disturbed(now) || matches!(ending, Ending::Exited(..0)));
+        last_code.into_iter().for_each(|code| self.finish(id, code));
+        if !is_excused && self.condemn(id, &reason) {
+            return;
         }
-        if !self.condemn(id, &reason) && is_news {
+        // A crash loop is reported ever more rarely.
+        if crashes.is_power_of_two() {
             self.events.push((Level::Warning, "container-crashed", reason));
+        }
+        let Some(instance) = self.instance(id).cloned().filter(|_| last_code.is_none()) else {
+            return;
+        };
+        if is_rung(crashes.saturating_add(1)) {
+            self.track_mut(id).must_recreate = true;
+            self.events.push((
+                Level::Info,
+                "container-recreated",
+                format!("{} keeps crashing, and is made anew", pod(id)),
+            ));
+        } else if is_rung(crashes) || (never_worked && crashes == 1) {
+            self.doubt(&instance);
         }
     }
 

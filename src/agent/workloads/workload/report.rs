@@ -1,5 +1,6 @@
 //! A workload's state, as the heartbeat tells it.
 
+use super::waits::Wait;
 use super::{Saved, Workload};
 use crate::agent::runtime::{Instance, Life};
 use crate::agent::status::Services;
@@ -22,7 +23,7 @@ impl Workload {
         Some(WorkloadStatus {
             name: self.name.clone(),
             spec: spec.map(|hash| hash.short().into()).unwrap_or_default(),
-            running: hash(progress.active.as_ref())
+            running: (self.outgoing.as_ref().or(hash(progress.active.as_ref())))
                 .filter(|hash| Some(*hash) != spec)
                 .map(|hash| hash.short().into()),
             generation: progress.stamp.entry,
@@ -59,7 +60,50 @@ impl Workload {
     }
 
     fn pull_problem(&self, instances: &[Instance]) -> Option<String> {
-        instances.iter().find_map(|one| self.fetches.get(&one.image())?.problem.clone())
+        instances
+            .iter()
+            .find_map(|one| Some(self.fetches.get(&one.image())?.problem.as_ref()?.1.clone()))
+    }
+
+    fn slow_registry(&self) -> Option<String> {
+        let (image, _) = self.fetches.iter().find(|(_, fetch)| fetch.is_waiting)?;
+        Some(format!(
+            "waiting for {}, which is silent or keeps saying 429 Too Many Requests",
+            image.registry()
+        ))
+    }
+
+    /// What keeps the version in place from working, and is the host's to mend.
+    pub(super) fn hindrance(&self) -> Option<String> {
+        self.unmended(&self.running).find(|(kind, _)| kind.is_fault()).map(|(_, words)| words)
+    }
+
+    fn stopping(&self) -> Option<String> {
+        let old = self.lingering()?;
+        let timeout = humantime::format_duration(old.stop_timeout);
+        Some(format!("waiting up to {timeout} for the old {} to stop", old.id.container))
+    }
+
+    /// Between a failure and the time that the last good version is up again.
+    fn on_the_way_back(&self, failure: &str) -> (WorkloadState, Option<String>) {
+        let good = self.progress.good.as_ref().map(|id| self.label(id)).unwrap_or_default();
+        let is_in_place = self.progress.active == self.progress.good;
+        let (state, doing) = match (self.obstacle(), self.crash().filter(|_| is_in_place)) {
+            (Some(obstacle), _) if self.is_cut_off() => (WorkloadState::Unknown, obstacle),
+            (Some(obstacle), _) => (WorkloadState::Retrying, obstacle),
+            (None, Some(crash)) => (WorkloadState::Degraded, format!("back on {good}, {crash}")),
+            _ if self.is_back() => (
+                WorkloadState::Starting,
+                format!("{good} runs, and the new image is being checked"),
+            ),
+            _ => (
+                WorkloadState::Starting,
+                self.stopping()
+                    .into_iter()
+                    .fold(format!("going back to {good}"), |way, wait| format!("{way}, {wait}")),
+            ),
+        };
+        (state, Some(format!("{doing}; the new version failed: {failure}")))
     }
 
     pub fn services(&self) -> Services {
@@ -82,7 +126,10 @@ impl Workload {
         let progress = &self.progress;
         match progress.wanted_id() {
             _ if self.hold.is_some() => Verdict::Pending,
-            _ if progress.wanted_failure().is_some() => Verdict::Failed,
+            _ if progress.wanted_failure().is_some() => match progress.unconfirmed {
+                Some(_) => Verdict::Pending,
+                None => Verdict::Failed,
+            },
             Some(id) if Some(id) == progress.active.as_ref() => {
                 if progress.is_on_probation() {
                     Verdict::Probation
@@ -116,13 +163,26 @@ impl Workload {
                 ),
             ),
             _ if refusal.is_some() => (Refused, refusal),
-            _ if failure.is_some() && progress.good.is_some() => (RolledBack, failure),
+            _ if let Some(failure) = failure.as_ref().filter(|_| progress.good.is_some()) => {
+                let is_over =
+                    (self.is_back() || self.seen_at.is_none()) && progress.unconfirmed.is_none();
+                match is_over && !self.is_cut_off() && self.hindrance().is_none() {
+                    true => (RolledBack, Some(failure.clone())),
+                    false => self.on_the_way_back(failure),
+                }
+            }
             _ if self.is_cut_off() && self.verdict() == Verdict::Passed => {
                 (Unknown, self.obstacle())
             }
+            _ if !self.is_cut_off()
+                && self.running.iter().all(|one| self.is_ready(one))
+                && self.hindrance().is_some() =>
+            {
+                (Degraded, self.hindrance())
+            }
             _ if self.obstacle().is_some() => (Retrying, self.obstacle()),
             _ if self.is_fetching(&self.running) || self.is_fetching(&self.staged) => {
-                (Pulling, None)
+                (Pulling, self.slow_registry())
             }
             _ if self.deferral().is_some() => (Deferred, self.deferral()),
             _ if self.seen_at.is_none() => (Unknown, None),
@@ -130,6 +190,11 @@ impl Workload {
             _ if self.incoming().is_some() && progress.cordon.paused => {
                 (Deferred, Some("the device is paused".into()))
             }
+            _ if self.stopping().is_some() => (Starting, self.stopping()),
+            _ if self.wait() == Some(Wait::Turn) => (
+                Starting,
+                Some("waiting for other deployments' updates; the old version runs".into()),
+            ),
             _ if self.incoming().is_some() => (Starting, None),
             _ if !self.running.is_empty()
                 && self.running.iter().all(|one| self.finished(&one.id) == Some(0)) =>
@@ -153,11 +218,10 @@ impl Workload {
         let unsaved = self.saved == Saved::Failed
             && self.incoming().is_some()
             && self.progress.active.is_some();
-        let in_track = self.tracks.values().find_map(|track| match &track.trouble {
-            Some(Trouble::Obstacle(reason)) => Some(reason.clone()),
-            _ => None,
-        });
-        (self.outage.clone().or(in_track))
+        let in_track = self.tracks.values().find_map(|track| Some(track.obstacle()?.1.clone()));
+        (self.outage.clone().or_else(|| self.hindrance()).or_else(|| self.damage()).or(in_track))
+            .or_else(|| self.unmended(&self.staged).next().map(|(_, words)| words))
+            .or_else(|| self.port_problem())
             .or_else(|| self.pull_problem(&self.running).or(self.pull_problem(&self.staged)))
             .or_else(|| unsaved.then(|| "the update waits until the state can be saved".into()))
     }

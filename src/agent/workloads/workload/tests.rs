@@ -2,31 +2,40 @@
 
 use super::*;
 use crate::agent::runtime::Remains;
+use crate::agent::runtime::facts::{HostFacts, Setup};
 use crate::agent::store;
+use crate::agent::workloads::images::Healing;
 use crate::agent::workloads::order::Stamp;
 use crate::agent::workloads::release::tests::release;
 use crate::protocol::record::Cordon;
 use crate::protocol::workload::{Verdict, WorkloadState, WorkloadStatus};
 use proptest::prelude::*;
 use serde_json::{Value, json};
-use std::sync::Arc;
+use std::time::Duration;
 
 /// Containers of an image named `bad` exit as soon as they start.
-struct World {
-    workload: Workload,
-    found: Vec<Found>,
+pub struct World {
+    pub workload: Workload,
+    pub found: Vec<Found>,
+    setups: BTreeMap<InstanceId, Setup>,
+    pub host: HostFacts,
+    /// What each check of an image finds, the last first. After these, it is sound.
+    pub healings: Vec<Healing>,
+    /// Each action and check so far.
+    pub done: Vec<&'static str>,
     disk: Progress,
     now: Instant,
     generation: u64,
-    starts: usize,
+    pub starts: usize,
     /// For the next starts, the last first.
     start_faults: Vec<Fault>,
+    has_images: bool,
     has_window: bool,
     is_open: bool,
 }
 
 impl World {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let workload = Workload::new(
             "d".parse().unwrap(),
             Progress::default(),
@@ -36,23 +45,36 @@ impl World {
         Self {
             workload,
             found: Vec::new(),
+            setups: BTreeMap::new(),
+            host: HostFacts::default(),
+            healings: Vec::new(),
+            done: Vec::new(),
             disk: Progress::default(),
             now: Instant::now(),
             generation: 0,
             starts: 0,
             start_faults: Vec::new(),
+            has_images: true,
             has_window: false,
             is_open: false,
         }
     }
 
-    fn order(&mut self, container: Value, attempt: u32) {
+    pub fn order(&mut self, container: Value, attempt: u32) {
         self.order_timed(container, attempt, Timing { since: self.generation + 1, now: false });
     }
 
     fn order_timed(&mut self, container: Value, attempt: u32, timing: Timing) {
+        self.send(json!({ "containers": { "web": container } }), attempt, timing);
+    }
+
+    pub fn order_spec(&mut self, spec: Value) {
+        self.send(spec, 1, Timing::default());
+    }
+
+    fn send(&mut self, spec: Value, attempt: u32, timing: Timing) {
         self.generation += 1;
-        let release = Arc::new(release(json!({ "containers": { "web": container } })));
+        let release = Arc::new(release(spec));
         self.workload.order(&Order {
             stamp: Stamp { entry: self.generation, record: 0 },
             command: Command::Run { release, attempt, timing },
@@ -60,35 +82,37 @@ impl World {
         });
     }
 
-    fn restart(&mut self, boot: &str) {
+    pub fn restart(&mut self, boot: &str) {
         self.workload =
             Workload::new("d".parse().unwrap(), self.disk.clone(), BTreeSet::new(), boot.into());
     }
 
-    fn exit(&mut self, code: i32) {
+    pub fn exit(&mut self, code: i32) {
         self.found
             .iter_mut()
             .filter(|one| one.life == Life::Running)
             .for_each(|one| one.life = Life::Exited(code));
     }
 
-    fn run(&mut self, seconds: u64) -> WorkloadStatus {
+    pub fn run(&mut self, seconds: u64) -> WorkloadStatus {
         let end = self.now + Duration::from_secs(seconds);
-        self.workload.observe(Ok(self.found.clone()), self.now);
+        self.look();
+        self.list();
         for _ in 0..100_000 {
             self.workload.set_has_window(self.has_window);
             match self.workload.step(self.now) {
-                Step::Wait(_) if self.show_window() => {}
+                Step::Wait(_) if self.show_window() || self.do_jobs() => {}
+                Step::Look => self.look(),
                 Step::Act(actions) => actions.iter().for_each(|action| self.perform(action)),
                 Step::Examine(id) => self.workload.examined(&id, Remains::default(), self.now),
-                Step::List => self.workload.observe(Ok(self.found.clone()), self.now),
+                Step::List => self.list(),
                 Step::Tidy(_) => {}
                 Step::Wait(_) if self.workload.saved != Saved::Yes => {
                     (self.disk, self.workload.saved) = (self.workload.progress.clone(), Saved::Yes);
                 }
                 Step::Wait(Some(timer)) if timer <= end => {
                     self.now = timer;
-                    self.workload.observe(Ok(self.found.clone()), self.now);
+                    self.list();
                 }
                 Step::Wait(_) | Step::End => {
                     self.now = end;
@@ -97,6 +121,41 @@ impl World {
             }
         }
         panic!("it never comes to rest");
+    }
+
+    fn list(&mut self) {
+        let observe = |found: &Found| {
+            let links = [("default".parse().unwrap(), Default::default())].into();
+            let details =
+                Details { setup: self.setups[&found.id].clone(), links, is_orphaned: false };
+            Observed { found: found.clone(), details: Some(details) }
+        };
+        self.workload.observe(Ok(self.found.iter().map(observe).collect()), self.now);
+    }
+
+    fn look(&mut self) {
+        let (facts, needs) = (self.host.clone(), self.workload.needs());
+        self.workload.see_host(&Arc::new(Sight { facts, needs, at: self.now }));
+    }
+
+    /// Tells whether there were any.
+    fn do_jobs(&mut self) -> bool {
+        self.workload.has_turn = false;
+        self.workload.jobs().into_iter().any(|job| {
+            match job {
+                Job::Fetch { instance, .. } if self.has_images => {
+                    self.workload.fetched(&instance.image(), Ok(false), self.now)
+                }
+                Job::AwaitTurn => self.workload.has_turn = true,
+                Job::Heal { instance, .. } => {
+                    self.done.push("check");
+                    let outcome = self.healings.pop().unwrap_or(Healing::Sound);
+                    self.workload.healed(&instance.image(), outcome, self.now);
+                }
+                _ => return false,
+            }
+            true
+        })
     }
 
     /// Tells whether that was news.
@@ -113,6 +172,16 @@ impl World {
             return self.workload.acted(action, Err(fault), self.now);
         }
         action.apply(&mut self.found);
+        self.done.push(match action {
+            Action::Create(instance) => {
+                self.setups.insert(instance.id.clone(), self.workload.setup(instance));
+                "create"
+            }
+            Action::Start(_) => "start",
+            Action::Stop(_) => "stop",
+            Action::Remove(_) => "remove",
+            Action::Mend(..) => "mend",
+        });
         if let Action::Start(instance) = action {
             self.starts += 1;
             if instance.shape.container.image.repository().contains("bad") {
@@ -122,17 +191,19 @@ impl World {
                     .for_each(|one| one.life = Life::Exited(1));
             }
         }
-        self.workload.acted(action, Ok(()), self.now);
+        self.workload.acted(action, Ok(true), self.now);
     }
 }
 
 #[test]
 fn a_metered_device_rations_the_failing_pulls_that_reach_a_registry() {
     let mut world = World::new();
+    world.has_images = false;
     world.workload.set_metered(true);
     let container = json!({ "image": "registry.example/app:1" });
     world.order(container.clone(), 1);
-    world.workload.observe(Ok(Vec::new()), world.now);
+    world.list();
+    world.look();
     let Step::Act(actions) = world.workload.step(world.now) else { panic!("nothing is made") };
     world.workload.acted(&actions[0], Err(Fault::NoImage), world.now);
     let pulls = |world: &mut World, minutes, fault: fn(String) -> Fault| {
@@ -187,7 +258,7 @@ fn a_crash_loop_backs_off_to_minutes_and_its_fix_waits_for_none_of_that() {
     world.order(json!({ "image": "bad" }), 1);
     assert_eq!(world.run(3600).state, WorkloadState::Degraded);
     assert!((20..40).contains(&world.starts), "{}", world.starts);
-    assert!(world.workload.take_events().len() < 10);
+    assert!(world.workload.take_events().len() < 14);
     world.order(json!({ "image": "fixed" }), 2);
     assert_eq!(world.run(0).state, WorkloadState::Running);
 }

@@ -1,7 +1,7 @@
 //! Moving between releases: staging, the swap, probation and the way back.
 
 use super::{Fetch, Saved, Workload};
-use crate::agent::runtime::{Instance, InstanceId};
+use crate::agent::runtime::{Found, Instance, InstanceId, Life};
 use crate::agent::workloads::progress::Failure;
 use crate::agent::workloads::track::Checkup;
 use crate::protocol::event::Level;
@@ -35,13 +35,15 @@ impl Workload {
             .map(|one| one.image())
             .collect();
         self.fetches.retain(|image, _| images.contains(image));
+        let unconfirmed = self.progress.unconfirmed.as_ref();
+        self.doubts.retain(|image, _| images.contains(image) || unconfirmed == Some(image));
         if !self.stages_by_creating() && self.staged != before {
             self.fetches.extend(self.staged.iter().map(|one| (one.image(), Fetch::default())));
         }
     }
 
     /// None for a release that the device's config has stopped allowing.
-    fn instances(&self, id: Option<&String>) -> Vec<Instance> {
+    pub(super) fn instances(&self, id: Option<&String>) -> Vec<Instance> {
         let release = self.progress.release(id).filter(|_| self.refusal(id).is_none());
         release
             .and_then(|release| release.scaled_instances(&self.name, &self.progress.scales).ok())
@@ -79,17 +81,75 @@ impl Workload {
         self.incoming().is_some() && self.staged.iter().all(is_staged)
     }
 
-    /// Puts the incoming release in place if it is ready, and tells whether it did.
-    pub(super) fn swap(&mut self) -> bool {
-        let Some(incoming) = self.incoming().cloned() else { return false };
-        let going_back = Some(&incoming) == self.progress.good.as_ref();
+    pub(super) fn is_going_back(&self) -> bool {
+        self.incoming().is_some() && self.incoming() == self.progress.good.as_ref()
+    }
+
+    /// Whether the incoming release is ready to be put in place, but for its ports and its turn.
+    pub(super) fn may_swap(&self) -> bool {
+        let going_back = self.is_going_back();
         // After a power cut, the saved state must explain the containers that are found.
         let safe = self.saved == Saved::Yes || self.progress.active.is_none() || going_back;
         let is_frozen =
             self.progress.cordon.paused && !(going_back && self.progress.failure.is_some());
-        if !safe || is_frozen || !self.is_prepared() || self.is_deferred() {
-            return false;
+        let is_held =
+            is_frozen || self.is_drained() || (self.is_incoming_hindered() && !going_back);
+        safe && !is_held && self.is_prepared() && !self.is_deferred()
+    }
+
+    /// Tells of a swap once the old containers have stopped, and of a failure once it is the
+    /// release's own and the way back has been gone.
+    pub(super) fn announce(&mut self) {
+        if self.lingering().is_some() {
+            return;
         }
+        self.outgoing = None;
+        let Some(active) = self.progress.active.clone() else { return };
+        if std::mem::take(&mut self.is_start_untold) {
+            self.events.push((
+                Level::Info,
+                "workload-starting",
+                format!("starting {}", self.label(&active)),
+            ));
+        }
+        let is_due = self.is_failure_untold && self.progress.unconfirmed.is_none();
+        let Some(Failure { release, reason }) = self.progress.failure.as_ref().filter(|_| is_due)
+        else {
+            return;
+        };
+        let label = self.label(release);
+        self.events.push(match &self.progress.good {
+            Some(_) if !self.is_back() => return,
+            Some(good) => {
+                let message =
+                    format!("{label} failed, so {} runs instead: {reason}", self.label(good));
+                (Level::Warning, "workload-rolled-back", message)
+            }
+            None => (
+                Level::Warning,
+                "workload-failed",
+                format!("{label} failed, with nothing to go back to: {reason}"),
+            ),
+        });
+        self.is_failure_untold = false;
+    }
+
+    /// A container of no wanted version that has yet to stop.
+    pub(super) fn lingering(&self) -> Option<&Found> {
+        let is_up = |one: &&Found| !matches!(one.life, Life::Created | Life::Exited(_));
+        self.found.iter().filter(is_up).find(|one| self.instance(&one.id).is_none())
+    }
+
+    /// Whether the last good version is in place, and up.
+    pub(super) fn is_back(&self) -> bool {
+        let is_up = |one: &Instance| {
+            self.life(&one.id) == Some(Life::Running) || self.finished(&one.id).is_some()
+        };
+        self.progress.active == self.progress.good && self.running.iter().all(is_up)
+    }
+
+    pub(super) fn swap(&mut self) {
+        let Some(incoming) = self.incoming().cloned() else { return };
         // A first version that works so far is a better way back than none.
         if self.progress.good.is_none()
             && self.ready_since.is_some()
@@ -97,14 +157,13 @@ impl Workload {
         {
             self.progress.pass();
         }
-        if self.progress.wanted_id() == Some(&incoming) {
+        self.is_start_untold = self.progress.wanted_id() == Some(&incoming);
+        if self.is_start_untold {
             self.progress.placed = self.timing.since;
-            self.events.push((
-                Level::Info,
-                "workload-starting",
-                format!("starting {}", self.label(&incoming)),
-            ));
         }
+        self.listeners = None;
+        self.outgoing =
+            self.progress.release(self.progress.active.as_ref()).map(|old| old.hash.clone());
         (self.progress.active, self.ready_since) = (Some(incoming), None);
         self.progress.forget_unused();
         self.forget_other_scales();
@@ -124,7 +183,6 @@ impl Workload {
             self.tracks.entry(gone.id.clone()).or_default().forgive();
         }
         self.forget_other_jobs();
-        true
     }
 
     /// So that a number that was picked long ago doesn't come back with the same `replicas`.
@@ -147,7 +205,7 @@ impl Workload {
         self.progress.finished.retain(|id, _| kept.contains(id));
     }
 
-    fn label(&self, id: &String) -> String {
+    pub(super) fn label(&self, id: &String) -> String {
         let Some(release) = self.progress.release(Some(id)) else { return String::new() };
         let has_twin = self
             .progress
@@ -175,7 +233,9 @@ impl Workload {
 
     /// Runs the probation's clock, which counts only while every container is ready.
     pub(super) fn judge(&mut self, seen_at: Instant, now: Instant) {
-        let ready = self.probation().is_some() && self.running.iter().all(|one| self.is_ready(one));
+        let ready = self.probation().is_some()
+            && self.running.iter().all(|one| self.is_ready(one))
+            && self.hindrance().is_none();
         self.ready_since = ready.then(|| self.ready_since.unwrap_or(now));
         let in_doubt =
             self.running.iter().filter_map(|one| self.tracks.get(&one.id)).any(|track| {
@@ -201,7 +261,7 @@ impl Workload {
         release.filter(|id| Some(*id) != self.progress.good.as_ref())
     }
 
-    /// Holds a container's failure against its release. Tells whether that was news.
+    /// Holds a container's failure against its release, unless its image turns out to be damaged. Tells whether that was news.
     pub(super) fn condemn(&mut self, id: &InstanceId, reason: &str) -> bool {
         let Some(release) = self.suspect(id).cloned() else { return false };
         if self.progress.active.as_ref() == Some(&release) {
@@ -210,19 +270,11 @@ impl Workload {
         if self.progress.failure.as_ref().is_some_and(|failure| failure.release == release) {
             return false;
         }
-        let label = self.label(&release);
-        self.events.push(match &self.progress.good {
-            Some(good) => {
-                let message =
-                    format!("{label} failed, so {} runs instead: {reason}", self.label(good));
-                (Level::Warning, "workload-rolled-back", message)
-            }
-            None => (
-                Level::Warning,
-                "workload-failed",
-                format!("{label} failed, with nothing to go back to: {reason}"),
-            ),
-        });
+        if let Some(instance) = self.instance(id).cloned() {
+            self.progress.unconfirmed = Some(instance.image());
+            self.doubt(&instance);
+        }
+        (self.is_failure_untold, self.is_checking) = (true, false);
         self.progress.failure = Some(Failure { release, reason: reason.into() });
         self.changed();
         true

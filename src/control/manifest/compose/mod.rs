@@ -113,7 +113,10 @@ pub fn read(
         );
     }
     let ours = root.section(EXTENSION);
-    ours.refuse_unknown(&["selector", "probation", "rollout"], |_| None);
+    ours.refuse_unknown(&["selector", "probation", "isolated", "rollout"], |_| None);
+    if ours.get("isolated").is_some_and(|field| flag(&field)) {
+        draft.spec.isolate();
+    }
     draft.spec.probation = ours.get("probation").and_then(|field| field.parse());
     draft.policy = ours.get("rollout").map(|field| policy(&field)).unwrap_or_default();
     draft.name = options.name.clone().or_else(|| root.require("name", "pass --name NAME")?.parse());
@@ -151,5 +154,6 @@ fn network(field: &Field<'_>) -> Network {
         internal: table.get("internal").is_some_and(|field| flag(&field)),
         subnet: get("subnet").and_then(|field| field.parse()),
         gateway: get("gateway").and_then(|field| field.parse()),
+        isolated: false,
     }
 }

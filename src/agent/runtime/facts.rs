@@ -1,0 +1,185 @@
+//! What a container depends on beyond its spec: facts of the host, and those that it was made with.
+//! Plain data.
+
+use super::{Found, Instance};
+use crate::protocol::is_default;
+use crate::protocol::names::NetworkName;
+use crate::protocol::spec::{Container, Port};
+use crate::sys::gather::Gather;
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+/// The facts that cost something to find out, as far as anyone asks for them.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Needs {
+    pub devices: BTreeSet<String>,
+    pub controllers: bool,
+    pub firewall: bool,
+    /// Those that the device must go on reaching: NATS, the hub and registries.
+    pub servers: BTreeSet<Ipv4Addr>,
+}
+
+/// By default nothing is known, and so nothing is amiss.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct HostFacts {
+    /// A digest of the DNS settings, while they name a server.
+    pub resolver: Option<String>,
+    /// The numbers of the device nodes at each path.
+    pub nodes: BTreeMap<String, BTreeSet<u64>>,
+    /// The cgroup controllers that are off.
+    pub lacking: BTreeSet<String>,
+    /// What a bridge would cut the device off from.
+    pub routes: Vec<Route>,
+    /// The device's own, where aardvark-dns keeps port 53 from being published on all.
+    pub addresses: BTreeSet<Ipv4Addr>,
+    /// Those of podman's that are up.
+    pub bridges: BTreeSet<String>,
+    pub firewall: Option<Firewall>,
+    /// Why device nodes or the firewall can't be seen.
+    pub blindness: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Route {
+    pub to: Ipv4Net,
+    /// An interface, or a word for what is at that address.
+    pub by: String,
+    /// So wide, as a VPN's can be, that it only steers the choice of a new subnet.
+    pub is_broad: bool,
+}
+
+/// The subnets and addresses that the firewall's rules name, by what the rules are for.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Firewall {
+    pub masqueraded: BTreeSet<String>,
+    pub published: BTreeSet<String>,
+    /// None while it forwards everything.
+    pub admitted: Option<BTreeSet<String>>,
+    /// Bridges.
+    pub isolated: BTreeSet<String>,
+}
+
+/// A container's place in each of its subnets, counted from the subnet's own address.
+pub type Slots = BTreeMap<NetworkName, u32>;
+
+/// What a container was made with that its spec doesn't say. It is kept in a label.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Setup {
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes: BTreeMap<String, BTreeSet<u64>>,
+    /// The controllers whose limits were left out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unlimited: BTreeSet<String>,
+    /// Where port 53 is published.
+    #[serde(skip_serializing_if = "is_default")]
+    pub addresses: BTreeSet<Ipv4Addr>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub slots: Slots,
+}
+
+/// A container that exists, with what it has of the host.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Observed {
+    pub found: Found,
+    /// None from a runtime that can't tell.
+    pub details: Option<Details>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Details {
+    pub setup: Setup,
+    /// The networks that it is attached to.
+    pub links: BTreeMap<NetworkName, Link>,
+    /// It has ended along with its monitor, so podman can neither tell how nor start it again.
+    pub is_orphaned: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Link {
+    pub bridge: String,
+    pub subnet: Option<Ipv4Net>,
+    /// While the container runs.
+    pub address: Option<Ipv4Addr>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct StoredImage {
+    /// Its first layer. Images that differ in that share none.
+    pub base: String,
+    pub bytes: u64,
+}
+
+/// A repair that restarts nothing.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Mend {
+    Resolver,
+    /// Attaches it afresh, so that podman writes its rules again. One that runs keeps its addresses.
+    Reconnect(Slots),
+    Isolate,
+    Flows,
+}
+
+/// The paths on the host of a container's `devices`.
+pub fn device_paths(container: &Container) -> impl Iterator<Item = &str> {
+    container.devices.iter().filter_map(|node| node.0.split(':').next())
+}
+
+/// The controllers that a container's limits need.
+pub fn controllers(container: &Container) -> impl Iterator<Item = &'static str> {
+    let Container { memory, cpus, pids, .. } = container;
+    let all = [("memory", memory.is_some()), ("cpu", cpus.is_some()), ("pids", pids.is_some())];
+    all.into_iter().filter_map(|(name, is_needed)| is_needed.then_some(name))
+}
+
+/// Whether it takes port 53 of every address, and so of the bridges too.
+pub fn covers_dns(port: &Port) -> bool {
+    let covers = |first: u16| first <= 53 && 53 - first < port.count;
+    port.host.is_some_and(covers) && port.ip.is_none_or(|ip| ip == Ipv4Addr::UNSPECIFIED)
+}
+
+impl Setup {
+    /// What `instance` would be made with now.
+    pub fn of(instance: &Instance, host: &HostFacts, slots: Slots) -> Self {
+        let container = &instance.shape.container;
+        let known = |path: &str| Some((path.to_owned(), host.nodes.get(path)?.clone()));
+        let lacking = controllers(container).filter(|name| host.lacking.contains(*name));
+        let has_dns = container.ports.iter().any(covers_dns);
+        Self {
+            nodes: device_paths(container).filter_map(known).gather(),
+            unlimited: lacking.map(Into::into).gather(),
+            addresses: host.addresses.iter().copied().filter(|_| has_dns).gather(),
+            slots,
+        }
+    }
+
+    /// `ports` as podman is asked for them.
+    pub fn publish(&self, ports: &[Port]) -> Vec<Port> {
+        let mut all = Vec::new();
+        for port in ports {
+            match covers_dns(port) && !self.addresses.is_empty() {
+                true => all.extend(
+                    self.addresses.iter().map(|ip| Port { ip: Some((*ip).into()), ..*port }),
+                ),
+                false => all.push(*port),
+            }
+        }
+        all
+    }
+}
+
+impl Route {
+    pub fn overlaps(&self, subnet: Ipv4Net) -> bool {
+        self.to.contains(&subnet) || subnet.contains(&self.to)
+    }
+}
+
+impl HostFacts {
+    /// What a bridge on `subnet` would hide. The addresses in `own` are meant to be behind it.
+    pub fn clash(&self, subnet: Ipv4Net, own: &[Ipv4Addr]) -> Option<&Route> {
+        let is_own = |route: &Route| own.iter().any(|address| route.to == Ipv4Net::from(*address));
+        self.routes.iter().find(|route| !route.is_broad && route.overlaps(subnet) && !is_own(route))
+    }
+}

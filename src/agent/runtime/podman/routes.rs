@@ -1,0 +1,60 @@
+//! What the host's routing tables say of where a bridge may go.
+
+use crate::agent::runtime::facts::{HostFacts, Route};
+use crate::sys::netlink::{self, DUMP, fixed};
+use ipnet::Ipv4Net;
+use rustix::net::netdevice::index_to_name;
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
+
+// From linux/rtnetlink.h.
+const ADDRESS_AND_ROUTE_CHANGES: u32 = 0x10 | 0x40;
+const GET: u16 = 26;
+const HEAD_BYTES: usize = 12;
+const IPV4: u8 = 2;
+const UNICAST: u8 = 1;
+const LOCAL: u8 = 2;
+const DESTINATION: u16 = 1;
+const INTERFACE: u16 = 4;
+const GATEWAY: u16 = 5;
+const OWN_ADDRESS: u16 = 7;
+
+/// A route wider than this is a way to everywhere, as a VPN's two halves are.
+const WIDEST: u8 = 8;
+/// One wider than this, unless it is a LAN's, is mostly unused.
+const WIDEST_IN_USE: u8 = 12;
+/// podman keeps its own bridges apart by itself.
+const PODMAN: [&str; 2] = ["podman", "cni-podman"];
+/// Docker's bridges come and go with its networks, and nobody asks for DNS there.
+const DOCKER: [&str; 2] = ["docker", "br-"];
+
+pub fn alarm() -> io::Result<OwnedFd> {
+    netlink::subscribe(None, ADDRESS_AND_ROUTE_CHANGES)
+}
+
+/// Fills in the routes, the addresses and the bridges.
+pub fn read(host: &mut HostFacts) -> io::Result<()> {
+    let (socket, mut request) = (std::os::unix::net::UnixDatagram::unbound()?, [0; HEAD_BYTES]);
+    request[0] = IPV4;
+    netlink::ask(None, GET, DUMP, &request, &mut |message| {
+        let Some((head, rest)) = message.split_first_chunk::<HEAD_BYTES>() else { return };
+        let (prefix, kind) = (head[1], head[7]);
+        let address = |attribute| fixed(rest, &[attribute]).map(Ipv4Addr::from);
+        let index = fixed(rest, &[INTERFACE]).map(u32::from_ne_bytes);
+        let by = index.and_then(|index| index_to_name(&socket, index).ok()).unwrap_or_default();
+        let is_of = |makers: [&str; 2]| makers.iter().any(|start| by.starts_with(start));
+        if is_of(PODMAN) {
+            return host.bridges.extend([by]);
+        }
+        let to = address(DESTINATION).and_then(|to| Ipv4Net::new(to, prefix).ok());
+        let to = to.filter(|_| prefix >= WIDEST && [UNICAST, LOCAL].contains(&kind));
+        if kind == LOCAL && prefix == 32 && !is_of(DOCKER) {
+            host.addresses.extend(address(DESTINATION));
+        }
+        let is_lan = address(GATEWAY).is_none() && address(OWN_ADDRESS).is_some();
+        let is_broad = prefix < WIDEST_IN_USE && !is_lan;
+        host.routes.extend(to.map(|to| Route { to, by: by.clone(), is_broad }));
+        host.routes.extend(address(GATEWAY).map(|to| Route { to: to.into(), by, is_broad: false }));
+    })
+}

@@ -1,0 +1,268 @@
+//! Where a container and its host no longer agree, and the smallest step that mends each. Pure.
+
+use crate::agent::runtime::facts::{Details, HostFacts, Link, Mend, Setup, Slots};
+use crate::agent::runtime::{Found, Instance, Life};
+use crate::protocol::condition::HostCode;
+use crate::protocol::spec::{Network, NetworkMode, Transport};
+use ipnet::IpNet;
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
+/// In the order that they are seen to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Clash,
+    Orphaned,
+    Unplugged,
+    Replugged,
+    Addresses,
+    Limits,
+    Detached,
+    Unpinned,
+    Firewall,
+    Isolation,
+    Resolver,
+    Flows,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Remedy {
+    Mend(Mend),
+    Recreate,
+    /// Removes it even if it has finished or is only staged, so that its network can be made anew.
+    Vacate,
+    /// Leaves it as it is, and does not start it.
+    Wait,
+    KeepDown,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Drift {
+    pub kind: Kind,
+    pub remedy: Remedy,
+    /// What follows the container's name.
+    pub words: String,
+}
+
+/// What the agent itself remembers of a container.
+#[derive(Debug, Clone, Default)]
+pub struct Known {
+    /// The DNS settings that this run has.
+    pub resolver: String,
+    /// Whether the agent gave it those, and so knows that they differ from the host's if they seem to.
+    pub is_resolver_sure: bool,
+    pub has_checked_flows: bool,
+    /// For one without a label that says so.
+    pub setup: Setup,
+}
+
+impl Kind {
+    /// Whether it may keep a sound release from working.
+    pub fn is_fault(self) -> bool {
+        !matches!(self, Self::Limits | Self::Unpinned | Self::Flows)
+    }
+
+    /// The event that tells of its repair.
+    pub fn event(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Clash => "network-moved",
+            Self::Orphaned | Self::Replugged | Self::Addresses | Self::Limits => {
+                "container-recreated"
+            }
+            Self::Detached | Self::Firewall | Self::Isolation => "network-restored",
+            Self::Resolver => "dns-updated",
+            Self::Flows => "udp-redirected",
+            Self::Unplugged | Self::Unpinned => return None,
+        })
+    }
+
+    /// The condition while it lasts.
+    pub fn code(self) -> HostCode {
+        match self {
+            Self::Clash => HostCode::AddressClash,
+            Self::Unplugged => HostCode::DeviceMissing,
+            _ => HostCode::RepairFailed,
+        }
+    }
+}
+
+/// One container against the host.
+pub struct Case<'a> {
+    pub instance: &'a Instance,
+    pub container: Option<(&'a Found, &'a Details)>,
+    pub host: &'a HostFacts,
+    pub slots: Slots,
+    /// The addresses that the release gives. The device may well have its name server at one.
+    pub given: &'a [Ipv4Addr],
+    pub known: &'a Known,
+    /// The firewall was read after podman last wrote this container's rules.
+    pub has_fresh_rules: bool,
+    /// Its run is over, and not judged yet.
+    pub has_just_ended: bool,
+}
+
+impl Case<'_> {
+    pub fn diagnose(&self) -> Vec<Drift> {
+        let mut all = Vec::new();
+        let mut note = |kind, remedy, words: String| all.push(Drift { kind, remedy, words });
+        let wanted = Setup::of(self.instance, self.host, self.slots.clone());
+        if let Some(words) = self.fixed_clash() {
+            note(Kind::Clash, Remedy::KeepDown, words);
+        }
+        if let Some((path, _)) = wanted.nodes.iter().find(|(_, nodes)| nodes.is_empty()) {
+            note(
+                Kind::Unplugged,
+                Remedy::Wait,
+                format!("needs {path}, which is missing; plug the device in"),
+            );
+        }
+        let Some((found, details)) = self.container else { return all };
+        let (shape, is_up) = (&self.instance.shape, found.life == Life::Running);
+        if matches!(found.life, Life::Paused | Life::Changing) {
+            return all;
+        }
+        for (name, link) in &details.links {
+            let is_chosen =
+                shape.networks.get(name).is_some_and(|network| network.subnet.is_none());
+            if let Some(subnet) = link.subnet.filter(|_| is_chosen)
+                && let Some(route) = self.host.clash(subnet, &[])
+            {
+                note(
+                    Kind::Clash,
+                    Remedy::Vacate,
+                    format!("was on {subnet}, which hides {} ({})", route.to, route.by),
+                );
+            }
+        }
+        if details.is_orphaned {
+            note(
+                Kind::Orphaned,
+                Remedy::Recreate,
+                "ended unseen by podman, since its monitor had died".into(),
+            );
+        }
+        for (path, now) in wanted.nodes.iter().filter(|(_, now)| !now.is_empty()) {
+            let had = details.setup.nodes.get(path);
+            // In a folder, one that is only added or taken away is no reason to stop what works.
+            let is_swapped = |had: &BTreeSet<u64>| !had.is_subset(now) && !now.is_subset(had);
+            let differs = match is_up {
+                true => had.or(self.known.setup.nodes.get(path)).is_some_and(is_swapped),
+                false => had != Some(now),
+            };
+            if differs {
+                note(
+                    Kind::Replugged,
+                    Remedy::Recreate,
+                    format!("had another device than {path} names now"),
+                );
+            }
+        }
+        let had = &details.setup.addresses;
+        let has_gained = !had.is_empty() && !wanted.addresses.is_subset(had);
+        if has_gained || (!is_up && wanted.addresses != *had) {
+            note(
+                Kind::Addresses,
+                Remedy::Recreate,
+                "had port 53 on other addresses than the device's".into(),
+            );
+        }
+        if !is_up && wanted.unlimited != details.setup.unlimited {
+            note(
+                Kind::Limits,
+                Remedy::Recreate,
+                "had other limits than the kernel can keep".into(),
+            );
+        }
+        let reconnect = || Remedy::Mend(Mend::Reconnect(self.slots.clone()));
+        if let Some(name) = shape.networks.keys().find(|name| !details.links.contains_key(*name)) {
+            note(Kind::Detached, reconnect(), format!("was not on its network {name}"));
+        }
+        let is_pinned =
+            [&details.setup, &self.known.setup].iter().any(|one| one.slots == self.slots);
+        if !is_up && !self.slots.is_empty() && !is_pinned {
+            note(Kind::Unpinned, reconnect(), "would not keep its address".into());
+        }
+        if is_up && self.has_fresh_rules {
+            if self.lacks_rules(found, details) {
+                note(Kind::Firewall, reconnect(), "had lost its rules in the firewall".into());
+            }
+            if self.is_exposed(details) {
+                note(
+                    Kind::Isolation,
+                    Remedy::Mend(Mend::Isolate),
+                    "had lost the rules that isolate it".into(),
+                );
+            }
+        }
+        let uses_hosts_dns =
+            shape.container.network != NetworkMode::None && shape.container.dns.is_empty();
+        let is_stale = self.host.resolver.as_ref().is_some_and(|now| *now != self.known.resolver);
+        if (is_up || self.has_just_ended) && uses_hosts_dns && is_stale {
+            note(
+                Kind::Resolver,
+                Remedy::Mend(Mend::Resolver),
+                "had other DNS settings than the device".into(),
+            );
+        }
+        let has_udp = found.ports.iter().any(|port| port.transport == Transport::Udp);
+        if is_up && has_udp && !self.known.has_checked_flows {
+            note(
+                Kind::Flows,
+                Remedy::Mend(Mend::Flows),
+                "was passed over by senders that began before it".into(),
+            );
+        }
+        all
+    }
+
+    /// A subnet that the spec gives can't move, and the device must stay on its network.
+    fn fixed_clash(&self) -> Option<String> {
+        self.instance.shape.networks.values().find_map(|network| {
+            let IpNet::V4(subnet) = network.subnet?.0 else { return None };
+            let route = self.host.clash(subnet, self.given)?;
+            Some(format!(
+                "can't be on {subnet}, which would hide {} ({}); give its network another subnet",
+                route.to, route.by
+            ))
+        })
+    }
+
+    /// Those that are up where the agent can see them.
+    fn visible<'a>(
+        &'a self,
+        details: &'a Details,
+        is_meant: fn(&Network) -> bool,
+    ) -> impl Iterator<Item = &'a Link> {
+        let networks =
+            self.instance.shape.networks.iter().filter(move |(_, network)| is_meant(network));
+        networks
+            .filter_map(|(name, _)| details.links.get(name))
+            .filter(|link| self.host.bridges.contains(&link.bridge))
+    }
+
+    fn lacks_rules(&self, found: &Found, details: &Details) -> bool {
+        let Some(firewall) = &self.host.firewall else { return false };
+        let links = self.visible(details, |network| !network.internal);
+        let names: Vec<_> = links
+            .filter_map(|link| Some([link.subnet?.to_string(), link.address?.to_string()]))
+            .collect();
+        let lacks = |rules: &BTreeSet<String>| {
+            names.iter().any(|both| !both.iter().any(|name| rules.contains(name)))
+        };
+        let publishes = found.ports.iter().any(|port| port.ip.is_none_or(|ip| ip.is_ipv4()));
+        let is_published = names.iter().any(|[_, address]| firewall.published.contains(address));
+        lacks(&firewall.masqueraded)
+            || firewall.admitted.as_ref().is_some_and(lacks)
+            || (publishes && !names.is_empty() && !is_published)
+    }
+
+    fn is_exposed(&self, details: &Details) -> bool {
+        let mut isolated = self.visible(details, |network| {
+            network.isolated && network.subnet.is_none_or(|subnet| subnet.0.addr().is_ipv4())
+        });
+        self.host
+            .firewall
+            .as_ref()
+            .is_some_and(|firewall| isolated.any(|link| !firewall.isolated.contains(&link.bridge)))
+    }
+}

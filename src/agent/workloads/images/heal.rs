@@ -1,0 +1,200 @@
+//! The last rung of repair: checking an image, and fetching it again.
+//!
+//! podman fetches a layer only if no image has it. So each image with the damaged layer must go
+//! first, and that is done only if all of them can be had just then and nothing that works uses one.
+
+use super::{Pull, Shared};
+use crate::agent::runtime::{Fault, Found, Life, Runtime};
+use crate::protocol::condition::HostCode;
+use crate::protocol::event::Level;
+use crate::protocol::login::Login;
+use crate::protocol::spec::ImageRef;
+use crate::protocol::workload::PodState;
+use crate::sys::{task, text};
+use std::collections::BTreeMap;
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// A check writes the whole image to the card, so a repair that has to wait doesn't repeat it.
+const TRUSTED_FOR: Duration = Duration::from_hours(1);
+const MAX_DAMAGE_BYTES: usize = 200;
+
+/// What was wrong with each image that was checked for a repair that is not over, and when.
+pub type Findings = BTreeMap<ImageRef, (Option<String>, Instant)>;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Healing {
+    Sound,
+    Unchecked(String),
+    Mended,
+    /// Nothing was downloaded.
+    Waiting(String),
+    Failed(Fault),
+    /// It came again, and is still damaged.
+    Futile(String),
+}
+
+impl From<Fault> for Healing {
+    fn from(fault: Fault) -> Self {
+        Self::Failed(fault)
+    }
+}
+
+impl<R: Runtime> Shared<R> {
+    pub async fn heal(&self, how: &Pull<'_>) -> Healing {
+        let (image, deployment) = (how.instance.image(), &how.instance.id.deployment);
+        let findings = &mut *self.images.findings.lock().await;
+        let raise =
+            |problem| self.status.set_host(HostCode::ImageDamaged, &image.to_string(), problem);
+        let outcome = match self.finding(findings, &image).await {
+            Ok(None) => Healing::Sound,
+            Ok(Some(damage)) => {
+                let outcome = self.replace(findings, how).await.err().unwrap_or(Healing::Mended);
+                let cause = match &outcome {
+                    Healing::Waiting(cause) | Healing::Futile(cause) => cause.clone(),
+                    Healing::Failed(fault) => format!(
+                        "can't be fetched now: {}",
+                        text::ending(&fault.to_string(), MAX_DAMAGE_BYTES)
+                    ),
+                    _ => String::new(),
+                };
+                if outcome != Healing::Mended {
+                    raise(Some(format!("{} is damaged ({damage}), and {cause}", image.brief())));
+                    return outcome;
+                }
+                let message =
+                    format!("{} was damaged ({damage}), and has been fetched again", image.brief());
+                self.status.workload_event(deployment, Level::Warning, "image-repaired", &message);
+                outcome
+            }
+            // Someone else has removed it, or a repair that was cut short, and it is fetched as any other is.
+            Err(Fault::NoImage) => Healing::Mended,
+            Err(fault @ Fault::Down(_)) => return fault.into(),
+            Err(fault) => Healing::Unchecked(fault.to_string()),
+        };
+        findings.remove(&image);
+        raise(None);
+        outcome
+    }
+
+    async fn finding(
+        &self,
+        findings: &mut Findings,
+        image: &ImageRef,
+    ) -> Result<Option<String>, Fault> {
+        let is_mending = findings.values().any(|(damage, _)| damage.is_some());
+        if let Some((damage, _)) =
+            findings.get(image).filter(|(_, at)| is_mending && at.elapsed() < TRUSTED_FOR)
+        {
+            return Ok(damage.clone());
+        }
+        // The check must not be what fills the card.
+        let size = self.runtime.stored_image(image).await.map_or(0, |stored| stored.bytes);
+        if self.runtime.free_bytes().await.is_some_and(|free| free < size * 2) {
+            return Err(Fault::Passing("that takes twice its size in free space".into()));
+        }
+        let damage =
+            self.runtime.damage(image).await?.map(|words| text::ending(&words, MAX_DAMAGE_BYTES));
+        findings.insert(image.clone(), (damage.clone(), Instant::now()));
+        Ok(damage)
+    }
+
+    /// The agent's images that are damaged too and may have the same layer, and `image` itself.
+    async fn all_damaged(&self, findings: &mut Findings, image: &ImageRef) -> Vec<ImageRef> {
+        let mut own = self.images.pulled.lock().await.clone();
+        own.extend(
+            task::lock(&self.images.kept).values().flat_map(|kept| kept.needed.keys().cloned()),
+        );
+        let (base, mut damaged) = (self.runtime.stored_image(image).await, vec![image.clone()]);
+        for other in own.into_iter().filter(|other| other != image) {
+            let is_kin = match (&base, self.runtime.stored_image(&other).await) {
+                (_, Err(Fault::NoImage)) => false,
+                (Ok(ours), Ok(theirs)) => ours.base == theirs.base,
+                _ => true,
+            };
+            if is_kin && self.finding(findings, &other).await.is_ok_and(|damage| damage.is_some()) {
+                // A tag would keep the image when its digest is removed.
+                damaged.insert(if other.is_pinned() { damaged.len() } else { 0 }, other);
+            }
+        }
+        damaged
+    }
+
+    /// Its own, or for a spare one that of another from its registry.
+    fn login(&self, image: &ImageRef) -> Option<Login> {
+        let kept = task::lock(&self.images.kept);
+        let all = || kept.values().flat_map(|kept| &kept.needed);
+        let sibling = || {
+            all().find(|(other, _)| {
+                other.registry() == image.registry() && other.repository() == image.repository()
+            })
+        };
+        all().find(|(other, _)| *other == image).or_else(sibling)?.1.clone()
+    }
+
+    /// Running, unless it has failed before and is not ready now.
+    fn works(&self, found: &Found) -> bool {
+        let state = self.status.state();
+        let workload = state.workloads.get(&found.id.deployment);
+        let mut pods = workload.into_iter().flat_map(|workload| &workload.pods);
+        let pod =
+            pods.find(|pod| (&pod.name, pod.replica) == (&found.id.container, found.id.replica));
+        let is_failing = pod.is_some_and(|pod| pod.restarts > 0 && pod.state != PodState::Running);
+        !matches!(found.life, Life::Created | Life::Exited(_)) && !is_failing
+    }
+
+    async fn idle_containers(&self, images: &[ImageRef]) -> Result<Vec<Found>, Healing> {
+        let mut all = Vec::new();
+        for image in images {
+            all.extend(self.runtime.containers_of(image).await?);
+        }
+        match all.iter().find(|one| self.works(one)) {
+            Some(Found { id, .. }) => Err(Healing::Waiting(format!(
+                "can't be replaced while {}/{} runs on the same layer",
+                id.deployment, id.container
+            ))),
+            None => Ok(all),
+        }
+    }
+
+    async fn replace(&self, findings: &mut Findings, how: &Pull<'_>) -> Result<(), Healing> {
+        let image = how.instance.image();
+        let damaged = self.all_damaged(findings, &image).await;
+        if let Some(local) = damaged.iter().find(|one| one.is_local()) {
+            return Err(Healing::Waiting(format!(
+                "no registry has {local}; remove it and load it again"
+            )));
+        }
+        self.idle_containers(&damaged).await?;
+        // With all its layers here, this asks the registry for no more than an image's description.
+        for one in &damaged {
+            self.runtime.pull(one, self.login(one).as_ref(), how.limit).await?;
+        }
+        let _others_wait = self.images.replacing.write().await;
+        for container in self.idle_containers(&damaged).await? {
+            self.runtime.remove(&container).await?;
+        }
+        for one in &damaged {
+            let removed = self.runtime.remove_image(one).await;
+            removed.map_err(|fault| Healing::Waiting(format!("can't be removed: {fault}")))?;
+        }
+        for one in &damaged {
+            findings.remove(one);
+            if *one != image {
+                self.status.set_host(HostCode::ImageDamaged, &one.to_string(), None);
+            }
+        }
+        for one in damaged.iter().filter(|one| self.images.is_needed(one)) {
+            self.pull(one, self.login(one).as_ref(), how).await?;
+        }
+        self.runtime.flush().await?;
+        if self.finding(findings, &image).await.is_ok_and(|damage| damage.is_some()) {
+            return Err(Healing::Futile(
+                "fetching it did not help: another image holds that layer, or the card is failing"
+                    .into(),
+            ));
+        }
+        self.note_pulls(|all| all.retain(|one, _| !damaged.contains(one))).await;
+        Ok(())
+    }
+}

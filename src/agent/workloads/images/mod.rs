@@ -1,0 +1,216 @@
+//! The images that this agent pulled, which are the only ones that it prunes.
+//!
+//! podman lists a layer as whole before its files are on disk. So a pull is noted before it begins,
+//! and nothing starts from that image until it has been synced, or after a power cut, checked.
+
+mod heal;
+
+pub use heal::Healing;
+
+use super::Shared;
+use crate::agent::runtime::{Fault, Instance, Runtime};
+use crate::agent::store::Documents;
+use crate::protocol::condition::HostCode;
+use crate::protocol::event::Level;
+use crate::protocol::login::Login;
+use crate::protocol::names::DeploymentName;
+use crate::protocol::spec::ImageRef;
+use crate::sys::task;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+use tokio::sync::Mutex;
+
+const PULLED: &str = "images";
+const UNSYNCED: &str = "pulls";
+const MEGABYTE: u64 = 1_000_000;
+
+/// What one deployment keeps from being pruned.
+#[derive(Default)]
+pub struct Kept {
+    /// Of the wanted, the active and the last good version.
+    pub needed: BTreeMap<ImageRef, Option<Login>>,
+    /// These go when the card is full.
+    pub spare: BTreeSet<ImageRef>,
+}
+
+pub struct Images {
+    pulled: Mutex<BTreeSet<ImageRef>>,
+    /// Each with the boot in which its pull began.
+    unsynced: std::sync::Mutex<BTreeMap<ImageRef, String>>,
+    kept: std::sync::Mutex<BTreeMap<DeploymentName, Kept>>,
+    /// Held while one is checked or mended.
+    findings: Mutex<heal::Findings>,
+    /// While they are gone for that.
+    replacing: tokio::sync::RwLock<()>,
+}
+
+/// How a fetch is to be made.
+pub struct Pull<'a> {
+    pub instance: &'a Instance,
+    pub limit: Duration,
+    /// Told whether the registry keeps it waiting.
+    pub is_waiting: &'a (dyn Fn(bool) + Sync),
+}
+
+impl Images {
+    pub fn load(documents: &Documents) -> Self {
+        Self {
+            pulled: Mutex::new(documents.load(PULLED).unwrap_or_default()),
+            unsynced: documents.load::<BTreeMap<_, _>>(UNSYNCED).unwrap_or_default().into(),
+            kept: Default::default(),
+            findings: Mutex::default(),
+            replacing: Default::default(),
+        }
+    }
+
+    pub fn keep(&self, deployment: &DeploymentName, kept: Option<Kept>) {
+        let mut all = task::lock(&self.kept);
+        match kept {
+            Some(kept) => all.insert(deployment.clone(), kept),
+            None => all.remove(deployment),
+        };
+    }
+
+    pub fn is_unsynced(&self, image: &ImageRef) -> bool {
+        task::lock(&self.unsynced).contains_key(image)
+    }
+
+    fn is_needed(&self, image: &ImageRef) -> bool {
+        task::lock(&self.kept).values().any(|kept| kept.needed.contains_key(image))
+    }
+
+    fn is_kept(&self, image: &ImageRef) -> bool {
+        self.is_needed(image)
+            || task::lock(&self.kept).values().any(|kept| kept.spare.contains(image))
+    }
+}
+
+impl<R: Runtime> Shared<R> {
+    async fn note_pulls(&self, change: impl FnOnce(&mut BTreeMap<ImageRef, String>)) {
+        let changed = {
+            let mut unsynced = task::lock(&self.images.unsynced);
+            let before = unsynced.clone();
+            change(&mut unsynced);
+            (*unsynced != before).then(|| unsynced.clone())
+        };
+        // On a card that takes no write, the repair ladder is left to find any damage.
+        if let Some(unsynced) = changed {
+            self.documents.save(UNSYNCED, &unsynced).await;
+        }
+    }
+
+    /// Leaves the image noted as unsynced.
+    async fn pull(
+        &self,
+        image: &ImageRef,
+        login: Option<&Login>,
+        how: &Pull<'_>,
+    ) -> Result<(), Fault> {
+        if !image.is_local() {
+            self.note_pulls(|all| _ = all.entry(image.clone()).or_insert(self.boot.clone())).await;
+        }
+        let pull = || self.runtime.pull_telling(image, login, how.limit, how.is_waiting);
+        let deployment = &how.instance.id.deployment;
+        match pull().await {
+            Err(fault) if fault.is_lack_of_room() && self.make_room(deployment).await => {
+                pull().await?
+            }
+            outcome => outcome?,
+        }
+        match self.runtime.has_image(image).await? {
+            true => Ok(()),
+            false => Err(Fault::Passing("podman pulled it, but can't find it by that name".into())),
+        }
+    }
+
+    /// Tells whether it had to pull.
+    pub async fn fetch(&self, how: &Pull<'_>) -> Result<bool, Fault> {
+        let image = how.instance.image();
+        drop(self.images.replacing.read().await);
+        let must_pull = !self.runtime.has_image(&image).await?;
+        if must_pull {
+            match self.pull(&image, how.instance.shape.login.as_ref(), how).await {
+                Err(fault) if fault.is_lack_of_room() => return Err(self.shortage(&image).await),
+                outcome => outcome?,
+            }
+        } else if !self.images.is_unsynced(&image) {
+            return Ok(false);
+        }
+        // Noted only now: if the pull had failed, an image of that name could be someone else's.
+        let mut pulled = self.images.pulled.lock().await;
+        if pulled.insert(image.clone()) {
+            self.documents.save(PULLED, &*pulled).await;
+        }
+        drop(pulled);
+        // A pull that was cut off may have left empty layers, which any later one takes as they are.
+        if task::lock(&self.images.unsynced).values().any(|boot| *boot != self.boot) {
+            match self.heal(how).await {
+                Healing::Sound | Healing::Unchecked(_) | Healing::Mended => {}
+                Healing::Failed(fault) => return Err(fault),
+                Healing::Waiting(cause) | Healing::Futile(cause) => {
+                    return Err(Fault::Passing(cause));
+                }
+            }
+        }
+        self.runtime.flush().await?;
+        self.note_pulls(|all| all.retain(|other, _| *other != image && self.images.is_kept(other)))
+            .await;
+        Ok(must_pull)
+    }
+
+    /// podman can't tell an image's size before it has it, so its predecessor's stands in. A layer is
+    /// on the card twice for a while, once as it came.
+    async fn shortage(&self, image: &ImageRef) -> Fault {
+        let (pulled, mut size) = (self.images.pulled.lock().await.clone(), 0);
+        for other in pulled.iter().filter(|other| other.repository() == image.repository()) {
+            size =
+                size.max(self.runtime.stored_image(other).await.map_or(0, |stored| stored.bytes));
+        }
+        let figures = self.runtime.free_bytes().await.map(|free| {
+            match (size * 2).saturating_sub(free).div_ceil(MEGABYTE) {
+                0 => format!(": it needs more than the {} MB that are free", free / MEGABYTE),
+                lacking => format!(": {} MB are free, and going by the version before, up to {lacking} MB are lacking", free / MEGABYTE),
+            }
+        });
+        Fault::Passing(format!(
+            "no space left, and no image to spare{}",
+            figures.unwrap_or_default()
+        ))
+    }
+
+    /// Gives up the spare images, and tells whether there were any.
+    pub async fn make_room(&self, deployment: &DeploymentName) -> bool {
+        let removed = self.remove_images(|image| self.images.is_needed(image)).await;
+        for image in &removed {
+            self.status.workload_event(
+                deployment,
+                Level::Info,
+                "image-removed",
+                &format!("{image}, to make room"),
+            );
+        }
+        !removed.is_empty()
+    }
+
+    pub async fn prune(&self) {
+        self.remove_images(|image| self.images.is_kept(image)).await;
+        if let Ok(mut findings) = self.images.findings.try_lock() {
+            for (image, _) in findings.extract_if(.., |image, _| !self.images.is_needed(image)) {
+                self.status.set_host(HostCode::ImageDamaged, &image.to_string(), None);
+            }
+        }
+    }
+
+    async fn remove_images(&self, stays: impl Fn(&ImageRef) -> bool) -> Vec<ImageRef> {
+        let (all, mut removed) = (self.images.pulled.lock().await.clone(), Vec::new());
+        for image in all {
+            if !stays(&image) && self.runtime.remove_image(&image).await.is_ok() {
+                let mut pulled = self.images.pulled.lock().await;
+                pulled.remove(&image);
+                self.documents.save(PULLED, &*pulled).await;
+                removed.push(image);
+            }
+        }
+        removed
+    }
+}

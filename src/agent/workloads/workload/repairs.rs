@@ -1,0 +1,294 @@
+//! Keeps containers in step with the host: which repair is due, and how often one may be tried.
+
+use super::Workload;
+use crate::agent::runtime::facts::{self, HostFacts, Mend, Needs, Setup};
+use crate::agent::runtime::{Fault, Instance, InstanceId, Life};
+use crate::agent::workloads::drift::{Case, Drift, Kind, Known, Remedy};
+use crate::agent::workloads::planner::Action;
+use crate::agent::workloads::surroundings::Sight;
+use crate::agent::workloads::track::Repair;
+use crate::protocol::condition::HostCode;
+use crate::protocol::event::Level;
+use crate::sys::gather::Gather;
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// After a repair, a crash may still be the host's doing.
+const AFTERMATH: Duration = Duration::from_secs(15);
+/// Stands for the DNS settings of containers that have different ones.
+const MIXED: &str = "mixed";
+
+impl Workload {
+    pub fn needs(&self) -> Needs {
+        let containers = || self.running.iter().chain(&self.staged).map(|one| &one.shape.container);
+        let registry = |image: &str| image.split(':').next()?.parse::<Ipv4Addr>().ok();
+        Needs {
+            devices: containers().flat_map(facts::device_paths).map(Into::into).gather(),
+            controllers: containers().any(|one| facts::controllers(one).next().is_some()),
+            firewall: self
+                .details
+                .values()
+                .any(|one| one.links.values().any(|link| link.address.is_some())),
+            servers: containers().filter_map(|one| registry(one.image.registry())).gather(),
+        }
+    }
+
+    pub fn host(&self) -> &HostFacts {
+        static UNKNOWN: std::sync::LazyLock<HostFacts> =
+            std::sync::LazyLock::new(HostFacts::default);
+        self.sight.as_ref().map_or(&UNKNOWN, |sight| &sight.facts)
+    }
+
+    pub fn see_host(&mut self, sight: &Arc<Sight>) {
+        let (old, new) = (self.host(), &sight.facts);
+        let is_replugged = |path: &String| old.nodes.get(path) != new.nodes.get(path);
+        // What failed for lack of these need not wait out its backoff.
+        if self.sight.is_some()
+            && ((&old.resolver, &old.addresses) != (&new.resolver, &new.addresses)
+                || self.needs().devices.iter().any(is_replugged))
+        {
+            self.tracks.values_mut().for_each(|track| track.rests_until = None);
+            let doubted = self.doubts.values_mut().map(|doubt| &mut doubt.retry);
+            for fetch in
+                self.fetches.values_mut().chain(doubted).filter(|one| one.costly_failures == 0)
+            {
+                fetch.rests_until = None;
+            }
+        }
+        self.sight = Some(sight.clone());
+    }
+
+    /// Whether a decision needs more of the host than has been seen. A crash is judged by the host as it is after.
+    pub(super) fn must_look(&self) -> bool {
+        let Some(sight) = &self.sight else { return true };
+        let needs = self.needs();
+        let has_ended = |one: &Instance| {
+            let matters =
+                self.suspect(&one.id).is_some() || !one.shape.container.devices.is_empty();
+            matters
+                && self
+                    .tracks
+                    .get(&one.id)
+                    .is_some_and(|track| track.ending.is_some() && track.ended_at > Some(sight.at))
+        };
+        !needs.devices.is_subset(&sight.needs.devices)
+            || !needs.servers.is_subset(&sight.needs.servers)
+            || (needs.controllers && !sight.needs.controllers)
+            || self.running.iter().any(has_ended)
+    }
+
+    pub fn setup(&self, instance: &Instance) -> Setup {
+        Setup::of(instance, self.host(), self.slots(instance))
+    }
+
+    pub(super) fn diagnose(&mut self) {
+        self.note_settings();
+        let (given, unknown) = (self.given_addresses(), Known::default());
+        let diagnose = |instance: &Instance| {
+            let (id, track) = (&instance.id, self.tracks.get(&instance.id));
+            let case = Case {
+                instance,
+                container: self.found.iter().find(|one| one.id == *id).zip(self.details.get(id)),
+                host: self.host(),
+                slots: self.slots(instance),
+                given: &given,
+                known: track.map_or(&unknown, |track| &track.known),
+                has_fresh_rules: track.is_some_and(|track| {
+                    track.connected_at.is_some()
+                        && track.connected_at < self.sight.as_ref().map(|sight| sight.at)
+                }),
+                has_just_ended: track.is_some_and(|track| track.ending.is_some()),
+            };
+            let mut drifts = case.diagnose();
+            // What is not to start now needs nothing of the host.
+            if self.finished(id).is_some() {
+                drifts.retain(|drift| drift.remedy == Remedy::Vacate);
+            } else if !self.running.iter().any(|one| one.id == *id) {
+                drifts.retain(|drift| !matches!(drift.remedy, Remedy::Mend(_)));
+            }
+            drifts.sort_unstable_by_key(|drift| drift.kind);
+            (id.clone(), drifts)
+        };
+        let all = self.running.iter().chain(&self.staged).filter(|_| !self.is_drained());
+        self.drifts = all.map(diagnose).gather();
+    }
+
+    /// Remembers what running containers have, for as long as they run: the DNS settings across a
+    /// restart of the agent, and the device nodes of one without a label.
+    fn note_settings(&mut self) {
+        let mut resolvers = BTreeSet::new();
+        for instance in self.running.clone() {
+            let nodes = Setup::of(&instance, self.host(), Default::default()).nodes;
+            if let Some(track) =
+                self.tracks.get_mut(&instance.id).filter(|track| track.up_since.is_some())
+            {
+                resolvers.insert(track.known.resolver.clone());
+                for (path, nodes) in nodes.into_iter().filter(|(_, nodes)| !nodes.is_empty()) {
+                    track.known.setup.nodes.entry(path).or_insert(nodes);
+                }
+            }
+        }
+        let common = resolvers
+            .pop_first()
+            .map(|first| if resolvers.is_empty() { first } else { MIXED.into() });
+        if let Some(common) = common.filter(|common| *common != self.progress.resolver) {
+            self.progress.resolver = common;
+            self.touch();
+        }
+    }
+
+    fn repair(&self, id: &InstanceId, drift: &Drift) -> Option<&Repair> {
+        self.tracks.get(id)?.repairs.get(&drift.kind)
+    }
+
+    pub(super) fn repair_timers(&self) -> impl Iterator<Item = Instant> {
+        let all =
+            self.drifts.iter().flat_map(|(id, drifts)| drifts.iter().map(move |drift| (id, drift)));
+        all.filter_map(|(id, drift)| Some(self.repair(id, drift)?.rests_until))
+    }
+
+    /// The first that is not backing off. For a container that is down, it is the first of all.
+    pub(super) fn due_drift(&self, id: &InstanceId) -> Option<&Drift> {
+        let is_due = |drift: &&Drift| {
+            self.repair(id, drift).is_none_or(|repair| !self.is_future(Some(repair.rests_until)))
+        };
+        let is_up = self.life(id) == Some(Life::Running);
+        let mut drifts = self.drifts.get(id)?.iter();
+        match is_up {
+            true => drifts.filter(|drift| drift.remedy != Remedy::Wait).find(is_due),
+            false => drifts.find(|drift| drift.kind != Kind::Resolver),
+        }
+    }
+
+    /// Whether that repair must wait. A container that is down then stays down.
+    pub(super) fn is_repair_resting(&self, id: &InstanceId) -> bool {
+        let repair = self.due_drift(id).and_then(|drift| self.repair(id, drift));
+        repair.is_some_and(|repair| self.is_future(Some(repair.rests_until)))
+    }
+
+    /// Takes the outcome of an action if it was a repair. `found` tells whether there was anything to mend.
+    pub(super) fn repaired(
+        &mut self,
+        action: &Action,
+        outcome: &Result<bool, Fault>,
+        now: Instant,
+    ) {
+        let id = action.id();
+        let is_its_remedy = |drift: &&Drift| match (&drift.remedy, action) {
+            (Remedy::Mend(_), Action::Mend(..)) => true,
+            (remedy, Action::Remove(_)) => matches!(remedy, Remedy::Recreate | Remedy::Vacate),
+            _ => false,
+        };
+        let Some(drift) = self.due_drift(id).filter(is_its_remedy).cloned() else { return };
+        let error = outcome.as_ref().err().map(|fault| self.cause(fault));
+        let resolver = self.host().resolver.clone().unwrap_or_default();
+        if drift.kind.is_fault() {
+            self.disturbed_until = Some(now + AFTERMATH);
+        }
+        let track = self.track_mut(id);
+        track.repairs.entry(drift.kind).or_insert(Repair::new(now)).note(error, now);
+        match (&drift.remedy, outcome) {
+            (_, Err(Fault::Down(_))) => {}
+            (Remedy::Mend(Mend::Reconnect(slots)), Ok(_)) => {
+                (track.connected_at, track.known.has_checked_flows) = (Some(now), false);
+                if track.up_since.is_none() {
+                    track.known.setup.slots = slots.clone();
+                }
+                self.details.remove(id);
+            }
+            // The next rungs. podman 5 can't take down a network whose chains are gone.
+            (Remedy::Mend(Mend::Reconnect(_)), Err(_)) => track.must_recreate = true,
+            (Remedy::Mend(Mend::Resolver), Err(_)) if track.known.is_resolver_sure => {
+                track.must_restart = true
+            }
+            (Remedy::Mend(Mend::Resolver), _) => {
+                (track.known.resolver, track.known.is_resolver_sure) = (resolver, true)
+            }
+            (Remedy::Mend(Mend::Flows), Ok(_)) => track.known.has_checked_flows = true,
+            (Remedy::Mend(Mend::Isolate), Ok(_)) => track.connected_at = Some(now),
+            (Remedy::Recreate | Remedy::Vacate, Ok(_)) => track.rests_until = None,
+            _ => {}
+        }
+        let track = self.track_mut(id);
+        let done = match outcome {
+            Ok(false) => return,
+            Err(_) if track.must_recreate => "is made anew",
+            Err(_) if track.must_restart => "is restarted",
+            Err(_) => return,
+            Ok(true) if matches!(action, Action::Remove(_)) => "is made anew",
+            Ok(true) => "is mended without a restart",
+        };
+        let message = format!("{} {}, and {done}", super::outcomes::pod(id), drift.words);
+        self.events.extend(drift.kind.event().map(|reason| (Level::Info, reason, message)));
+    }
+
+    /// Whether a failure now may be the host's doing.
+    pub(super) fn is_disturbed(&self, now: Instant) -> bool {
+        let mut drifts = self.running.iter().filter_map(|one| self.drifts.get(&one.id)).flatten();
+        self.disturbed_until > Some(now) || drifts.any(|drift| drift.kind.is_fault())
+    }
+
+    /// What the agent can't mend in these, with words for it.
+    pub(super) fn unmended<'a>(
+        &'a self,
+        instances: &'a [Instance],
+    ) -> impl Iterator<Item = (Kind, String)> + 'a {
+        instances.iter().flat_map(move |Instance { id, .. }| {
+            self.drifts.get(id).into_iter().flatten().filter_map(move |drift| {
+                let words = format!("{} {}", super::outcomes::pod(id), drift.words);
+                let words = match drift.remedy {
+                    Remedy::Wait | Remedy::KeepDown => words,
+                    _ => {
+                        format!("{words}, and {}", self.repair(id, drift)?.setback(self.seen_at?)?)
+                    }
+                };
+                Some((drift.kind, words))
+            })
+        })
+    }
+
+    /// The conditions that this deployment raises.
+    pub fn conditions(&self) -> Vec<(HostCode, String)> {
+        let unmended = self.unmended(&self.running).chain(self.unmended(&self.staged));
+        let mut all: Vec<_> = unmended.map(|(kind, words)| (kind.code(), words)).collect();
+        let (host, needs) = (self.host(), self.needs());
+        for Instance { id, shape } in
+            self.running.iter().filter(|one| self.finished(&one.id).is_none())
+        {
+            for name in
+                facts::controllers(&shape.container).filter(|name| host.lacking.contains(*name))
+            {
+                let words = format!(
+                    "{} runs without its {name} limit, since that cgroup controller is off",
+                    id.container
+                );
+                all.push((
+                    HostCode::CgroupMissing,
+                    match name {
+                        "memory" => format!("{words}; {}", HostCode::MEMORY_REMEDY),
+                        _ => words,
+                    },
+                ));
+            }
+        }
+        if let Some(cause) =
+            host.blindness.as_ref().filter(|_| needs.firewall || !needs.devices.is_empty())
+        {
+            all.push((
+                HostCode::HelperUnavailable,
+                format!("changes to the firewall and to devices go unseen: {cause}"),
+            ));
+        }
+        all.extend(self.port_problem().map(|words| (HostCode::PortTaken, words)));
+        let fetches = self.fetches.values().filter_map(|fetch| fetch.problem.as_ref());
+        for (code, words) in
+            fetches.chain(self.tracks.values().filter_map(|track| track.obstacle()))
+        {
+            all.extend(code.map(|code| (code, words.clone())));
+        }
+        all
+    }
+}

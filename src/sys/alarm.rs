@@ -1,0 +1,84 @@
+//! Descriptors that the kernel makes readable when something has changed, so that nothing polls.
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use tokio::net::unix::pipe::Receiver;
+
+/// An inotify instance, a netlink socket or a pidfd, none of which blocks.
+pub struct Alarm(Receiver);
+
+impl Alarm {
+    pub fn new(descriptor: OwnedFd) -> io::Result<Self> {
+        // It is no pipe, but this is how tokio takes any descriptor without `unsafe`.
+        Receiver::from_owned_fd_unchecked(descriptor).map(Self)
+    }
+
+    /// Asks the kernel, since the runtime may not have heard yet.
+    pub fn has_rung(&self) -> bool {
+        let mut asked = [PollFd::new(&self.0, PollFlags::IN)];
+        poll(&mut asked, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Resolves at once until the alarm is cleared.
+    pub async fn rung(&self) {
+        let check = || if self.has_rung() { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) };
+        while self.0.readable().await.is_ok() && self.0.try_io(check).is_err() {}
+    }
+
+    /// Gives the events, as the kernel wrote them.
+    pub fn clear(&self) -> Vec<u8> {
+        let (mut events, mut buffer) = (Vec::new(), [0; 1024]);
+        while let Ok(length @ 1..) = rustix::io::read(&self.0, &mut buffer) {
+            events.extend(&buffer[..length]);
+        }
+        events
+    }
+}
+
+/// For when any of `paths`, or a file in one, may have been written, made, removed or pointed elsewhere. That takes a
+/// watch on each folder above it, and above where it leads, so it must be made anew after it rings.
+pub fn on_paths(paths: &[impl AsRef<Path>]) -> io::Result<OwnedFd> {
+    let instance = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    let entries = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
+    for path in paths.iter().map(AsRef::as_ref) {
+        // A link may dangle until its target is made.
+        let target = path.read_link().map(|target| path.with_file_name(target));
+        let routes = [Ok(path.into()), target, path.canonicalize()];
+        for step in routes.iter().flatten().flat_map(|route| route.ancestors()) {
+            // A write to a device node is only its use.
+            let is_written = (step == path || step.is_file()) && !step.starts_with("/dev");
+            let events = if is_written { entries | WatchFlags::CLOSE_WRITE } else { entries };
+            // What doesn't exist yet shows in the folder above.
+            let _ = inotify::add_watch(&instance, step, events);
+        }
+    }
+    Ok(instance)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::fs;
+
+    #[tokio::test]
+    async fn a_path_is_followed_through_a_link_and_folders_that_come_later() {
+        let dir = tempfile::tempdir().unwrap();
+        let (link, target) = (dir.path().join("etc/link"), dir.path().join("run/dhcp/file"));
+        ["etc", "run"].iter().for_each(|name| fs::create_dir(dir.path().join(name)).unwrap());
+        std::os::unix::fs::symlink("../run/dhcp/file", &link).unwrap();
+        let changes: [(&str, &dyn Fn() -> io::Result<()>); 3] = [
+            ("dhcp", &|| fs::create_dir(target.parent().unwrap())),
+            ("file", &|| fs::write(&target, "made")),
+            ("link", &|| fs::remove_file(&link)),
+        ];
+        for (name, change) in changes {
+            let alarm = Alarm::new(on_paths(&[&link]).unwrap()).unwrap();
+            change().unwrap();
+            alarm.rung().await;
+            assert!(String::from_utf8_lossy(&alarm.clear()).contains(name), "{name}");
+        }
+    }
+}
