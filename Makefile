@@ -1,4 +1,4 @@
-.PHONY: demo test chaos test-all test-versions test-kubernetes test-shipped test-workflows lint bench release dist
+.PHONY: demo test chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -20,7 +20,7 @@ chaos:
 	FAULTS=$(FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::a_seeded_run
 
 # With the slow suites.
-test-all: test chaos test-versions test-kubernetes test-shipped test-workflows
+test-all: test chaos test-versions test-kubernetes test-shipped test-vm test-workflows
 
 test-versions:
 	@scripts/deps.sh test
@@ -40,6 +40,18 @@ test-shipped: dist
 	PODMAN="$$(scripts/conda-tool.sh podman 'podman>=5')/bin/podman" \
 		scripts/as-root.sh test --locked --test shipped -- --test-threads=1 $(FILTER)
 
+# Power cuts and awkward boots of a whole machine. ARCH=amd64 is quicker. PACKAGE=FILE tries another package.
+ARCH ?= arm64
+CUTS ?= 10
+test-vm:
+	@scripts/deps.sh test
+	@scripts/deps.sh dist
+	@scripts/deps.sh vm
+	scripts/vm.sh $(ARCH)
+	PROGRAMS=fleet-agent cross/build.sh $(ARCH)
+	DIST=target/dist-vm PROGRAMS=fleet-agent packaging/build.sh $(ARCH)
+	ARCH=$(ARCH) CUTS=$(CUTS) SEED=$(SEED) scripts/as-root.sh test --locked --test vm -- --test-threads=1 --nocapture $(FILTER)
+
 test-workflows:
 	@scripts/deps.sh lint
 	"$$(command -v actionlint || echo "$$(scripts/conda-tool.sh actionlint actionlint)/bin/actionlint")"
@@ -47,7 +59,7 @@ test-workflows:
 lint:
 	@scripts/deps.sh lint
 	cargo fmt --check
-	cargo clippy --locked --all-targets --test shipped -- -D warnings
+	cargo clippy --locked --all-targets --test shipped --test vm -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
 	scripts/lint-page.sh
 	shellcheck .ci/run */*.sh packaging/deb/*/p* packaging/terraform/*.sh src/control/*.sh src/control/*/*.sh

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs whatever a task needs and this Debian or Ubuntu machine lacks, saying so first.
-# Usage: deps.sh demo|test|lint|bench|dist|shipped
+# Usage: deps.sh demo|test|lint|bench|dist|shipped|vm
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -15,16 +15,18 @@ demo) needs+=("${podman[@]}" newuidmap:uidmap slirp4netns:slirp4netns) ;;
 test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-linux
     curl:curl "${ssh[@]}" tinyproxy:tinyproxy-bin openssl:openssl
     docker-registry:docker-registry htpasswd:apache2-utils jq:jq ss:iproute2
+    dnsmasq:dnsmasq-base mkfs.ext4:e2fsprogs pgrep:procps
     systemd-analyze:systemd chromium:chromium chromedriver:chromium-driver) ;;
 dist) needs=(cc:gcc /usr/include/stdio.h:libc6-dev patch:patch xz:xz-utils dpkg-deb:dpkg newuidmap:uidmap podman:podman runc:runc
     /usr/share/doc/python3-venv:python3-venv /usr/share/ca-certificates/mozilla:ca-certificates) ;;
 shipped) needs+=(qemu-arm:qemu-user debootstrap:debootstrap systemd-nspawn:systemd-container lintian:lintian
     readelf:binutils ip:iproute2 pgrep:procps) ;;
+vm) needs+=(debootstrap:debootstrap) ;;
 lint) needs+=(shellcheck:shellcheck) ;;
 bench) needs+=("${podman[@]}" prometheus-node-exporter:prometheus-node-exporter ss:iproute2
     "${ssh[@]}" iperf3:iperf3 wrk:wrk nginx:nginx openssl:openssl /usr/bin/time:time) ;;
 *)
-    echo "usage: $0 demo|test|lint|bench|dist|shipped" >&2
+    echo "usage: $0 demo|test|lint|bench|dist|shipped|vm" >&2
     exit 2
     ;;
 esac

@@ -57,7 +57,8 @@ apt=(-qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
     -o "APT::Architecture=$arch" -o "APT::Architectures::=$arch")
 apt-get "${apt[@]}" update
 kernel=$(apt-cache "${apt[@]:1}" depends "linux-image-cloud-$arch" | awk '/Depends/ { print $2 }')
-(cd "$work/kernel" && apt-get "${apt[@]}" download "$kernel" && dpkg-deb -x ./*.deb .)
+(cd "$work/kernel" && apt-get "${apt[@]}" download "$kernel" busybox-static)
+for package in "$work"/kernel/*.deb; do dpkg-deb -x "$package" "$work/kernel"; done
 cp -r "$work/kernel/lib/modules" "$root/usr/lib/"
 
 cat >"$root/etc/systemd/system/dhcp.service" <<'END'
@@ -95,6 +96,7 @@ END
 rm -rf "$out"
 mkdir -p "$out"
 cp "$work"/kernel/boot/vmlinuz-* "$out/kernel"
+cp "$work/kernel/bin/busybox" "$out"
 mkfs.ext4 -q -d "$root" "$out/disk" 2G
 "$qemu/run" "$arch" "$out/kernel" "$out/disk" init=/first-boot -serial "file:$out/first-boot.log"
 grep -q "The machine is made." "$out/first-boot.log" || {

@@ -20,6 +20,7 @@ mod editing;
 mod enrolment;
 mod fleetctl;
 mod gateway;
+mod healing;
 mod health;
 mod heartbeats;
 mod identity;

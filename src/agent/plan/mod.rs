@@ -40,7 +40,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const RETRY_SAVE: Duration = Duration::from_secs(30);
 const FETCHES_AT_ONCE: usize = 8;
 
-const SILENCE: &str = "the plan can't be read: the server has lost this fleet's bucket, or may not serve it to this device; what runs stays";
+const SILENCE: &str = "the server has lost this fleet's bucket, or may not serve it to this device, so the plan can't be read; what runs stays";
 
 /// Sent whenever the bucket, or the device's labels, may have changed: the labels, or none
 /// while the device is paused or its record unread.

@@ -1,7 +1,9 @@
 //! Starts real processes in temporary folders, and polls for what they should do.
 
+mod activator;
 mod agent;
 mod browser;
+mod host;
 mod hub;
 mod login;
 mod namespace;
@@ -20,6 +22,7 @@ mod wire;
 
 pub use agent::*;
 pub use browser::*;
+pub use host::*;
 pub use hub::*;
 pub use login::*;
 pub use namespace::*;

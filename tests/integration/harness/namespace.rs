@@ -13,6 +13,10 @@ impl Namespace {
         namespace
     }
 
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+
     /// Does `work` there. The processes, threads and sockets that it makes stay there.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let file = std::fs::File::open(format!("/run/netns/{}", self.0)).unwrap();

@@ -14,9 +14,18 @@ pub const REGISTRY_LOGIN: &str = "puller:s3cret-pw";
 
 impl Registry {
     pub fn start(private: bool) -> Self {
+        Self::on("127.0.0.1", private)
+    }
+
+    #[allow(dead_code, reason = "for the tests on a whole machine, in a namespace")]
+    pub fn open_to_all() -> Self {
+        Self::on("0.0.0.0", false)
+    }
+
+    fn on(host: &str, private: bool) -> Self {
         let (port, dir) = (free_port(), Dir::new());
         let mut settings = format!(
-            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '127.0.0.1:{port}'}}\n",
+            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {}}}}}\nhttp: {{addr: '{host}:{port}'}}\n",
             dir.join("data")
         );
         if private {
@@ -45,8 +54,32 @@ impl Registry {
 
     /// Pushes an image that serves `page` as `name`, and gives its reference by tag and by digest.
     pub fn push(&self, name: &str, page: &str) -> (String, String) {
-        let (image, digest) = (format!("127.0.0.1:{}/{name}", self.port), self.dir.join("digest"));
+        let image = format!("127.0.0.1:{}/{name}", self.port);
         self.builder.import(&image, page, &[]);
+        self.upload(image)
+    }
+
+    /// The same, with the page and so many megabytes in a layer above one that all such images share.
+    pub fn push_layer(&self, name: &str, page: &str, megabytes: u32) -> (String, String) {
+        if !self.builder.has_image(IMAGE) {
+            self.builder.import(IMAGE, "base", &[]);
+        }
+        let (image, layer) = (format!("127.0.0.1:{}/{name}", self.port), Dir::new());
+        layer.write("www/index.html", page);
+        sh(&format!("head -c {megabytes}000000 /dev/urandom > {}", layer.join("www/filler")));
+        let container = self.builder.run(&["create", "--network=none", IMAGE]);
+        self.builder.run(&["cp", &layer.join("www"), &format!("{}:/", container.trim())]);
+        self.builder.run(&["commit", container.trim(), &image]);
+        self.upload(image)
+    }
+
+    /// A line for each request.
+    pub fn log(&self) -> String {
+        self.process.as_ref().unwrap().stdout()
+    }
+
+    fn upload(&self, image: String) -> (String, String) {
+        let digest = self.dir.join("digest");
         self.builder.run(&[
             "push",
             "--tls-verify=false",

@@ -21,22 +21,23 @@ impl Site {
 
     /// With more flags for the hub.
     pub fn serving(hub_flags: &[&str]) -> Self {
-        Self::with(vec![free_port()], &[], hub_flags)
+        Self::with("127.0.0.1", vec![free_port()], &[], hub_flags)
+    }
+
+    #[allow(dead_code, reason = "for the tests on a whole machine")]
+    pub fn at(host: &str) -> Self {
+        Self::with(host, vec![free_port()], &[], &[])
     }
 
     /// Three nodes, on ports that follow each other.
     pub fn cluster(hub_flags: &[&str]) -> Self {
-        Self::with(free_ports_for_cluster(), &["--cluster"], hub_flags)
+        Self::with("127.0.0.1", free_ports_for_cluster(), &["--cluster"], hub_flags)
     }
 
-    fn with(ports: Vec<u16>, flags: &[&str], hub_flags: &[&str]) -> Self {
+    fn with(host: &str, ports: Vec<u16>, flags: &[&str], hub_flags: &[&str]) -> Self {
         let port = ports[0].to_string();
-        let hub = Hub::initialised(
-            "127.0.0.1",
-            &[],
-            hub_flags,
-            &[&["--nats-port", &port], flags].concat(),
-        );
+        let hub =
+            Hub::initialised(host, &[], hub_flags, &[&["--nats-port", &port], flags].concat());
         let mut site = Self { hub, servers: ports.iter().map(|_| None).collect(), ports };
         (0..site.ports.len()).for_each(|node| site.start_nats(node));
         wait_until("JetStream", || site.ctl(&["token", "list"]).code == Some(0));

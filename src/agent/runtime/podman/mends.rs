@@ -1,6 +1,6 @@
 //! Repairs that leave a container running.
 
-use super::api::SLOW;
+use super::api::{Error, SLOW};
 use super::{Podman, listing, networks};
 use crate::agent::helper::{self, Request};
 use crate::agent::runtime::facts::Slots;
@@ -105,6 +105,21 @@ impl Podman {
         let Some(found) = all.iter().find(|one| one.id == instance.id) else { return Ok(false) };
         let addresses = listing::addresses(&self.inspect(&instance.id).await?);
         self.forget_flows(&found.ports, addresses.into_values().collect()).await
+    }
+
+    /// After a failed start, podman's service holds the container's ports until it next collects its
+    /// garbage, which can take minutes. A few dozen requests bring that about.
+    pub(super) async fn reclaim_ports(&self, ports: &[Port]) {
+        for _ in 0..20 {
+            if self.first_taken(ports).is_none() {
+                return;
+            }
+            for _ in 0..5 {
+                if let Err(Error::Down(_)) = self.api.read("images/json").await {
+                    return;
+                }
+            }
+        }
     }
 
     /// For whatever takes its ports next, which need not be a container on a bridge.

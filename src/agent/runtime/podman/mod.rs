@@ -265,7 +265,12 @@ impl Runtime for Podman {
         self.lay_out_files(instance).await?;
         self.isolate(instance).await?;
         let path = self.path(&instance.id, "/start");
-        self.api.call(Method::POST, &path, Value::Null, SLOW).await.map(drop).map_err(blame)
+        let started = self.api.call(Method::POST, &path, Value::Null, SLOW).await;
+        if matches!(&started, Err(api::Error::Refused(_, words)) if !words.contains("address already in use"))
+        {
+            self.reclaim_ports(&instance.shape.container.ports).await;
+        }
+        started.map(drop).map_err(blame)
     }
 
     async fn stop(&self, found: &Found) -> Result<(), Fault> {

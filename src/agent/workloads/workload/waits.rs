@@ -148,5 +148,5 @@ impl Workload {
 }
 
 fn taken(port: Port, holder: std::fmt::Arguments<'_>) -> String {
-    format!("the host port of {port} is taken by {holder}; free the port")
+    format!("the host port of {port} is taken by {holder}: address already in use; free the port")
 }

@@ -1,0 +1,143 @@
+use super::{kill, wait_diagnosis};
+use crate::harness::*;
+
+fn serving(name: &str, image: &str, port: u16) -> String {
+    manifest(
+        name,
+        &format!(
+            "[containers.web]\nimage = '{image}'\nstop_timeout = 0\nports = ['127.0.0.1:{port}:80']\nvolumes = ['data:/data']\n"
+        ),
+    )
+}
+
+/// Runs `script` in the folder of the layer that has the file `marker`.
+fn in_layer(rig: &Rig, marker: &str, script: &str) {
+    sh(&format!(
+        "cd {}; cd $(dirname $(ls -d */diff/{marker} | head -n 1 | cut -d/ -f1-2)); {script}",
+        rig.podman.dir.join("root/overlay")
+    ));
+}
+
+/// With storage on a disk of its own, and without an image.
+fn rig_on(mount: &str) -> Rig {
+    let mut podman = Podman::new();
+    sh(&format!("cd {}; mkdir root; {mount}", podman.dir.join("")));
+    podman.serve();
+    Rig { nats: Nats::start(), podman, dir: Dir::new() }
+}
+
+const EMPTY_A_FILE: &str = "rm diff/bin/busybox; install /dev/null diff/bin/busybox";
+
+#[test]
+fn a_damaged_image_is_fetched_again_once_the_registry_is_back_and_the_volume_stays() {
+    let (rig, mut registry, port) = (rig_on("true"), Registry::start(false), free_port());
+    let mut device = rig.device("a", "");
+    let (tag, pinned) = registry.push("shop:1", "shop");
+    rig.deploy(&serving("shop", &tag, port));
+    rig.podman.exec(".shop.", "echo kept > /data/file");
+
+    registry.stop();
+    in_layer(&rig, "bin/busybox", EMPTY_A_FILE);
+    rig.reboot(&mut device);
+    wait_diagnosis(&device, "image-damaged", "reach the registry");
+    assert!(rig.podman.has_image(&pinned));
+    registry.resume();
+    wait_page(port, "shop");
+    rig.wait_event("image-repaired");
+    device.wait_cleared("image-damaged");
+
+    device.end(Signal::KILL);
+    rig.podman.run(&["stop", "--all", "--time", "0"]);
+    in_layer(&rig, "bin/busybox", "rm -r $PWD");
+    device.restart();
+    wait_page(port, "shop");
+    assert_eq!(rig.podman.exec(".shop.", "cat /data/file"), "kept\n");
+}
+
+#[test]
+fn a_damaged_layer_is_not_blamed_on_a_later_release_nor_mended_under_what_works() {
+    let (rig, registry, port) = (rig_on("true"), Registry::start(false), free_port());
+    let device = rig.device("a", "");
+    let [one, two] =
+        ["one", "two"].map(|page| registry.push_layer(&format!("shop:{page}"), page, 0).0);
+    rig.deploy(&serving("shop", &one, port));
+    in_layer(&rig, "bin/busybox", "rm diff/bin/env");
+    let needs_env = "command = ['env', 'httpd', '-f', '-h', '/www']";
+    rig.apply(&(serving("shop", &two, port) + needs_env), &[]).ok();
+    assert_has(&wait_diagnosis(&device, "image-damaged", "fleetctl drain"), "while shop/web runs");
+    wait_page(port, "one");
+    assert_eq!(rig.wait_state(&device, "shop", "retrying")["verdict"], "pending");
+
+    rig.ctl(&["drain", &device.id, "--yes"]).ok();
+    device.wait_cleared("image-damaged");
+    assert_eq!(rig.podman.running(""), []);
+    rig.ctl(&["uncordon", &device.id]).ok();
+    wait_page(port, "two");
+    assert!(!device.log().contains("workload-rolled-back"));
+}
+
+#[test]
+fn a_crash_loop_on_a_sound_image_downloads_nothing() {
+    let (rig, registry, port) = (rig_on("true"), Registry::start(false), free_port());
+    let device = rig.device("a", "");
+    rig.deploy(&serving("shop", &registry.push("shop:1", "shop").0, port));
+    let (requests, mut last) = (registry.log().lines().count(), 0);
+    for _ in 0..4 {
+        last = wait_for("a new run", || {
+            rig.podman.running(".shop.").pop().map(|(_, pid)| pid).filter(|pid| *pid != last)
+        });
+        kill(last);
+    }
+    rig.wait_workload(&device, "shop", "back", |one| one["pods"][0]["restarts"] == 4);
+    wait_page(port, "shop");
+    assert_has(&device.log(), "keeps crashing, and is made anew");
+    assert_has(&rig.podman.run(&["events", "--stream=false", "--format", "{{.Status}}"]), "save");
+    assert_eq!(registry.log().lines().count(), requests);
+}
+
+/// A copy of the disk's file has only what the kernel has written to it, as a card has after a cut.
+#[test]
+fn an_image_is_on_disk_before_it_is_reported_as_staged() {
+    let rig = rig_on("truncate -s 64M disk; mkfs.ext4 -q disk; mount -o loop disk root");
+    let (registry, port) = (Registry::start(false), free_port());
+    let device = rig.device("a", "");
+    let app = serving("shop", &registry.push("shop:1", "shop").0, port);
+    rig.apply(&app, &["--stage"]).ok();
+    rig.wait_state(&device, "shop", "staged");
+    let check = "cp disk copy; mkdir cut; mount -o loop copy cut; cmp cut/overlay/*/diff/bin/busybox /bin/busybox";
+    run(command("unshare", &["--mount", "sh", "-ec", check]).current_dir(rig.podman.dir.path()))
+        .ok();
+}
+
+#[test]
+fn a_full_card_loses_its_spare_image_first_and_never_the_last_good_one() {
+    let rig = rig_on("mount -t tmpfs -o size=16m none root");
+    let (registry, port) = (Registry::start(false), free_port());
+    let device = rig.device("a", "");
+    let pinned = ["one", "two", "three"].map(|page| {
+        let (tag, pinned) = registry.push_layer(&format!("shop:{page}"), page, 5);
+        rig.deploy(&serving("shop", &tag, port));
+        wait_page(port, page);
+        pinned
+    });
+    rig.wait_event("to make room");
+
+    rig.apply(&serving("shop", &registry.push_layer("shop:big", "big", 12).0, port), &[]).ok();
+    assert_has(&wait_diagnosis(&device, "storage-full", "larger card"), "MB are lacking");
+    assert_eq!(pinned.map(|image| rig.podman.has_image(&image)), [false, false, true]);
+    wait_page(port, "three");
+}
+
+#[test]
+fn a_container_that_only_podmans_storage_remembers_gives_up_its_name() {
+    let (mut rig, port) = (Rig::start(), free_port());
+    let mut device = rig.device("a", "");
+    rig.deploy(&manifest("shop", &web(port, "shop")));
+    device.end(Signal::KILL);
+    rig.podman.run(&["stop", "--all", "--time", "0"]);
+    rig.podman.kill_service();
+    sh(&format!("cd {}; rm -f libpod/bolt_state.db db.sql", rig.podman.dir.join("root")));
+    rig.podman.serve();
+    device.restart();
+    wait_page(port, "shop");
+}
