@@ -93,18 +93,22 @@ pub struct Idle {
 
 impl Idle {
     /// From just after the next heartbeat to just after the fourth from then.
-    pub fn measure(pid: u32, port: u16, mut next_heartbeat: impl FnMut()) -> Self {
+    pub fn measure(pid: u32, port: u16, next_heartbeat: impl FnMut()) -> Self {
+        Self::over(BEATS, pid, port, next_heartbeat)
+    }
+
+    pub fn over(beats: u32, pid: u32, port: u16, mut next_heartbeat: impl FnMut()) -> Self {
         let mut after = |beats: u32| {
             (0..beats).for_each(|_| next_heartbeat());
             std::thread::sleep(Duration::from_secs(3));
             (Instant::now(), cpu_time(pid), bytes_written(pid), wire_bytes(pid, port))
         };
-        let (before, after) = (after(1), after(BEATS));
+        let (before, after) = (after(1), after(beats));
         Self {
             pss: memory_mib(pid, "Pss"),
             cpu_percent: (after.1 - before.1).div_duration_f64(after.0 - before.0) * 100.0,
             written: after.2 - before.2,
-            wire: (after.3 - before.3) / f64::from(BEATS),
+            wire: (after.3 - before.3) / f64::from(beats),
         }
     }
 }

@@ -23,6 +23,7 @@ const SUITES: &[(&str, fn())] = &[
     ("idle", heartbeat::idle),
     ("apply", workload::apply),
     ("workload-idle", workload::idle),
+    ("crash", workload::crash),
     ("tunnel-loopback", tunnel::loopback),
     ("tunnel-far", tunnel::far),
     ("scale", scale::scale),

@@ -43,6 +43,13 @@ pub fn memory_mib(pid: u32, kind: &str) -> f64 {
     field(&format!("/proc/{pid}/smaps_rollup"), &format!("{kind}:")) / 1024.0
 }
 
+/// In MiB, of a process that may end at any time.
+pub fn pss_if_alive(pid: u32) -> Option<f64> {
+    let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
+    let line = text.lines().find_map(|line| line.strip_prefix("Pss:"))?;
+    Some(line.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
+}
+
 /// The most that was ever resident.
 pub fn peak_mb(pid: u32) -> f64 {
     field(&format!("/proc/{pid}/status"), "VmHWM:") * 1024.0 / 1e6

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 
 const CHECK: &str = "health = { http = \"/\", port = 80 }";
 const ROUNDS: usize = 21;
+/// Seconds, at the default heartbeat.
+const LISTING_EVERY: f64 = 1200.0;
 
 fn app(name: &str, port: u16, more: &str) -> String {
     let container = format!(
@@ -38,15 +40,20 @@ fn until_serving<T>(port: u16, begin: impl FnOnce() -> T) -> f64 {
     let started = Instant::now();
     std::thread::scope(|scope| {
         let visitor = scope.spawn(|| {
-            while !answers(port) {
-                assert!(started.elapsed() < DEADLINE);
-                std::thread::sleep(Duration::from_millis(2));
-            }
+            wait_closely(port);
             started.elapsed().as_secs_f64() * 1000.0
         });
         let _held = begin();
         visitor.join().unwrap()
     })
+}
+
+fn wait_closely(port: u16) {
+    let started = Instant::now();
+    while !answers(port) {
+        assert!(started.elapsed() < DEADLINE);
+        std::thread::sleep(Duration::from_millis(2));
+    }
 }
 
 /// podman holds the port open while it sets up, so an early visitor must not wait for an answer.
@@ -114,21 +121,10 @@ pub fn apply() {
 pub fn idle() {
     std::thread::scope(|scope| {
         let everything = scope.spawn(watch_everything);
-        let (idle, [podman_pss, podman_cpu]) = watch_idle();
-        report("memory (PSS)", idle.pss, "MiB", Goal::AtMost(4.5));
-        report("CPU, with an HTTP check every 10 s", idle.cpu_percent, "%", Goal::AtMost(0.1));
-        report("written to disk", idle.written, "bytes", Goal::AtMost(0.0));
-        report("on the wire per heartbeat", idle.wire, "bytes", Goal::AtMost(1150.0));
-        report(
-            "podman's service, which the event stream keeps up: PSS",
-            podman_pss,
-            "MiB",
-            Goal::None,
-        );
-        report("podman's service: CPU", podman_cpu, "%", Goal::None);
+        watch_idle();
         let all = everything.join().unwrap();
         report(
-            "with TLS, signatures and the tunnel too: memory (PSS)",
+            "the agent with TLS, signatures and the tunnel too: memory (PSS)",
             all.pss,
             "MiB",
             Goal::AtMost(5.0),
@@ -138,18 +134,91 @@ pub fn idle() {
     });
 }
 
-/// The agent's figures, and podman's memory and CPU.
-fn watch_idle() -> (Idle, [f64; 2]) {
-    let rig = Rig::start();
+/// With a podman that is started by its socket, and a workload. Gives the port too.
+fn asleep() -> (Rig, Activator, Agent, u16) {
+    let (mut rig, port) = (Rig::start(), free_port());
+    rig.podman.kill_service();
+    let activator = rig.podman.activate("5");
     let config = rig.config("a", "").1.replace("interval = 1", "interval = 30");
     let agent = Agent::start_with(&config, own_copy);
     wait_until("the device", || !rig.nats.devices().is_empty());
-    rig.deploy(&app("web", free_port(), CHECK));
-    let (podman, started) = (rig.podman.service_pid(), Instant::now());
-    let (before, mut wire) = (cpu_time(podman), Wire::subscribe(&rig.nats, INFO));
-    let idle = Idle::measure(agent.pid(), rig.nats.port, || drop(wire.next()));
-    let share = (cpu_time(podman) - before).div_duration_f64(started.elapsed());
-    (idle, [memory_mib(podman, "Pss"), share * 100.0])
+    rig.deploy(&app("web", port, CHECK));
+    wait_until("podman to sleep", || activator.service().is_none());
+    (rig, activator, agent, port)
+}
+
+/// What podman's service takes during `work`: MiB times seconds, and CPU seconds.
+fn podman_costs<T: Send>(activator: &Activator, work: impl FnOnce() -> T + Send) -> (T, [f64; 2]) {
+    let (before, mut memory, mut last) = (activator.cpu_time(), 0.0, Instant::now());
+    let done = std::thread::scope(|scope| {
+        let working = scope.spawn(work);
+        while !working.is_finished() || activator.service().is_some() {
+            std::thread::sleep(Duration::from_millis(100));
+            let pss = activator.service().and_then(pss_if_alive).unwrap_or(0.0);
+            memory += pss * std::mem::replace(&mut last, Instant::now()).elapsed().as_secs_f64();
+        }
+        working.join().unwrap()
+    });
+    (done, [memory, (activator.cpu_time() - before).as_secs_f64()])
+}
+
+fn watch_idle() {
+    let (rig, activator, agent, _) = asleep();
+    let (mut wire, wakes, started) =
+        (Wire::subscribe(&rig.nats, INFO), activator.wakes(), Instant::now());
+    let (pid, port) = (agent.pid(), rig.nats.port);
+    let (idle, seen) = podman_costs(&activator, || Idle::over(20, pid, port, || drop(wire.next())));
+    let (window, wakes) = (started.elapsed().as_secs_f64(), activator.wakes() - wakes);
+    let monitor =
+        rig.podman.run(&["inspect", "-f", "{{.State.ConmonPid}}", &rig.podman.running("")[0].0]);
+    let monitor = memory_mib(monitor.trim().parse().unwrap(), "Pss");
+    // The agent's own listing is rarer than the window is long, so its share is added.
+    let ((), wake) = podman_costs(&activator, || {
+        api(&rig.podman, "GET", "containers/json?all=true", Value::Null)
+    });
+    let [memory, cpu] = [0, 1].map(|cost| seen[cost] / window + wake[cost] / LISTING_EVERY);
+    report(
+        "the agent and podman's service: memory (PSS)",
+        idle.pss + memory,
+        "MiB",
+        Goal::AtMost(5.0),
+    );
+    report(
+        "the same: CPU, with an HTTP check every 10 s",
+        idle.cpu_percent + cpu * 100.0,
+        "%",
+        Goal::AtMost(0.03),
+    );
+    report("podman's part: memory", memory, "MiB", Goal::None);
+    report("podman's part: CPU", cpu * 100.0, "%", Goal::None);
+    report("times that podman woke in those ten minutes", wakes as f64, "", Goal::None);
+    report("conmon, for each container: memory (PSS)", monitor, "MiB", Goal::None);
+    report("written to disk by the agent", idle.written, "bytes", Goal::AtMost(0.0));
+    report("on the wire per heartbeat", idle.wire, "bytes", Goal::AtMost(1150.0));
+}
+
+pub fn crash() {
+    for (what, fields) in [
+        ("a crash", "{{.State.Pid}}"),
+        ("conmon's and its death", "{{.State.ConmonPid}} {{.State.Pid}}"),
+    ] {
+        // Each is a first crash, since later ones back off.
+        let times = (0..5).map(|_| {
+            let (rig, _activator, _agent, port) = asleep();
+            let pids = rig.podman.run(&["inspect", "-f", fields, &rig.podman.running("")[0].0]);
+            sh(&format!("kill -KILL {pids}"));
+            let killed = Instant::now();
+            while answers(port) {}
+            wait_closely(port);
+            killed.elapsed().as_secs_f64()
+        });
+        report(
+            &format!("from {what} while podman sleeps to a 200, worst of 5"),
+            times.fold(0.0, f64::max),
+            "s",
+            Goal::AtMost(2.0),
+        );
+    }
 }
 
 /// With a login, TLS, signatures and the tunnel too.

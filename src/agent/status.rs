@@ -174,6 +174,13 @@ impl Status {
         }
     }
 
+    pub(crate) fn retain_host(&self, code: HostCode, stays: &dyn Fn(&str) -> bool) {
+        let all: Vec<_> = self.state().host_conditions.keys().cloned().collect();
+        for (_, about) in all.iter().filter(|(other, about)| *other == code && !stays(about)) {
+            self.set_host(code, about, None);
+        }
+    }
+
     pub fn set_server(&self, server: Option<String>) {
         self.0.state.send_modify(|state| state.server = server);
     }

@@ -29,6 +29,20 @@ pub async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
 }
 
+/// Does `work`, and lets go of `held` if that takes longer than `limit`.
+pub(crate) async fn holding<T, H>(
+    held: &mut Option<H>,
+    limit: std::time::Duration,
+    work: impl Future<Output = T>,
+) -> T {
+    let mut work = std::pin::pin!(work);
+    if let Ok(done) = tokio::time::timeout(limit, &mut work).await {
+        return done;
+    }
+    *held = None;
+    work.await
+}
+
 /// Resolves at `deadline`, or never.
 pub async fn until(deadline: Option<tokio::time::Instant>) {
     match deadline {

@@ -120,7 +120,7 @@ fn a_taken_port_is_not_the_releases_fault() {
     let squatter = TcpListener::bind(("127.0.0.1", new)).unwrap();
     rig.apply(&manifest("shop", &web(new, "new")), &[]).ok();
     let stuck = rig.wait_reason(&device, "shop", "address already in use; free the port");
-    assert_eq!((&stuck["state"], &stuck["verdict"]), (&"retrying".into(), &"probation".into()));
+    assert_eq!((&stuck["state"], &stuck["verdict"]), (&"retrying".into(), &"pending".into()));
     // Long enough for it to be made anew as well.
     rig.wait_beats(&device, 8);
     drop(squatter);

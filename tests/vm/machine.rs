@@ -24,7 +24,10 @@ impl Machine {
         let machine =
             Self { arch: setting("ARCH", "arm64"), dir: Dir::new(), qemu: None, dhcp: None };
         let (made, own) = (machine.made(""), machine.dir.join(""));
-        machine.dir.write("agent.conf", "[Service]\nStandardError=file:/dev/console\n");
+        machine.dir.write(
+            "agent.conf",
+            "[Service]\nDeviceAllow=/dev/console w\nStandardError=file:/dev/console\n",
+        );
         sh(&format!(
             "ip tuntap add tap0 mode tap; ip address add {SERVER}/24 dev tap0; ip link set tap0 up
             cd {own}; cp --sparse=always {made}/disk disk; ssh-keygen -q -t ed25519 -N '' -f key
@@ -142,7 +145,8 @@ impl Machine {
 impl Drop for Machine {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("--- console\n{}", self.console());
+            let journal = self.spawn("podman ps -a; journalctl -b -n 40").wait().out;
+            eprintln!("--- console\n{}\n--- journal\n{journal}", self.console());
         }
     }
 }

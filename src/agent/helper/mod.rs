@@ -41,6 +41,8 @@ pub enum Request {
     Devices(Vec<String>),
     /// Gives what the firewall has for containers, and an alarm if it tells of changes.
     Firewall,
+    /// Tells whether aardvark-dns has died, with an alarm for when that changes.
+    NameServer,
     /// Keeps a bridge's containers and those of podman's other bridges apart.
     Isolate { bridge: String, ipv6: bool },
     /// Forgets the UDP flows to these ports that lead to none of these addresses, and counts them.
@@ -148,6 +150,10 @@ fn perform(request: &Request) -> io::Result<Reply> {
             let alarm = firewall::alarm();
             (json!(firewall::read()), alarm)
         }
+        Request::NameServer => {
+            let (is_dead, alarm) = resolver::watch_aardvark()?;
+            (json!(is_dead), Some(alarm))
+        }
         Request::Isolate { bridge, ipv6 } => (json!(firewall::isolate(bridge, *ipv6)?), None),
         Request::ForgetFlows { ports, addresses } => {
             (json!(conntrack::forget(ports, addresses)?), None)
@@ -165,7 +171,11 @@ fn perform(request: &Request) -> io::Result<Reply> {
             require(is_id(session))?;
             for entry in std::fs::read_dir("/proc")?.flatten() {
                 // That cuts its sleep short, and it goes on to have podman forget the session.
-                signal(&entry.file_name().to_string_lossy(), "conmon", session, Signal::TERM);
+                if let Some(monitor) =
+                    process(&entry.file_name().to_string_lossy(), "conmon", session)
+                {
+                    let _ = kill_process(monitor, Signal::TERM);
+                }
             }
             (Value::Null, None)
         }
@@ -184,16 +194,13 @@ fn nodes(path: &Path, depth: u32) -> BTreeSet<u64> {
     }
 }
 
-/// Signals a process only if it is `program`, and has `argument`.
-fn signal(pid: &str, program: &str, argument: &str, signal: Signal) {
+/// The process, if it is `program` and has `argument`. One that has ended has no arguments.
+fn process(pid: &str, program: &str, argument: &str) -> Option<Pid> {
     let read = |name| kernel::read_value(format!("/proc/{pid}/{name}")).unwrap_or_default();
-    if let Some(pid) = pid.parse().ok().filter(|pid| *pid > 1).and_then(Pid::from_raw)
-        && read("comm") == program
-        && read("cmdline").split('\0').any(|given| given == argument)
-    {
-        // It may have ended by itself.
-        let _ = kill_process(pid, signal);
-    }
+    let is_meant = |_: &Pid| {
+        read("comm") == program && read("cmdline").split('\0').any(|given| given == argument)
+    };
+    pid.parse().ok().filter(|pid| *pid > 1).and_then(Pid::from_raw).filter(is_meant)
 }
 
 #[cfg(test)]

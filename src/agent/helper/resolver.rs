@@ -1,15 +1,17 @@
 //! podman copies the host's `resolv.conf` into a container when it starts, and aardvark-dns before
 //! 1.17 reads it only when it is signalled. This brings both up to date, with no restart.
 
-use crate::sys::{kernel, text};
-use rustix::process::Signal;
+use crate::sys::{alarm, kernel, text};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
 use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 pub const FILE: &str = "/etc/resolv.conf";
 const AARDVARK: &str = "/run/containers/networks/aardvark-dns";
+const AARDVARK_PID: &str = "/run/containers/networks/aardvark-dns/aardvark.pid";
 /// The domain of a container's siblings.
 const PODMAN_DOMAIN: &str = "dns.podman";
 
@@ -31,11 +33,14 @@ pub fn servers(file: &str) -> impl Iterator<Item = IpAddr> {
     values(file, "nameserver").filter_map(|word| word.parse().ok())
 }
 
-/// For a container on bridges: podman's own server first, and then those of the host that it can reach.
+/// For a container on bridges: podman's own server, or without one, those of the host that it can reach.
+/// With both, musl would ask all at once, and might take the host's word that a sibling doesn't exist.
 fn bridged(old: &str, host: &str, gateways: &[IpAddr]) -> Option<String> {
-    let own = servers(old).filter(|server| gateways.contains(server));
-    let reachable = servers(host).filter(|server| server.is_ipv4() && !server.is_loopback());
-    let servers: String = own.chain(reachable).map(|one| format!("nameserver {one}\n")).collect();
+    let mut chosen: Vec<_> = servers(old).filter(|server| gateways.contains(server)).collect();
+    if chosen.is_empty() {
+        chosen.extend(servers(host).filter(|server| server.is_ipv4() && !server.is_loopback()));
+    }
+    let servers: String = chosen.iter().map(|one| format!("nameserver {one}\n")).collect();
     let own = values(old, "search").filter(|domain| *domain == PODMAN_DOMAIN);
     let search: Vec<_> = own.chain(values(host, "search")).chain(values(host, "domain")).collect();
     let line = |key, words: Vec<&str>| match words.is_empty() {
@@ -46,13 +51,26 @@ fn bridged(old: &str, host: &str, gateways: &[IpAddr]) -> Option<String> {
     (!servers.is_empty()).then(|| line("search", search) + &servers + &options)
 }
 
+fn aardvark() -> Option<Pid> {
+    super::process(&kernel::read_value(AARDVARK_PID)?, "aardvark-dns", AARDVARK)
+}
+
+/// It has died if it left its id behind.
+pub(super) fn watch_aardvark() -> io::Result<(bool, OwnedFd)> {
+    let next = alarm::on_paths(&[AARDVARK_PID])?;
+    Ok(match aardvark() {
+        Some(server) => (false, pidfd_open(server, PidfdFlags::empty()).unwrap_or(next)),
+        None => (kernel::read_value(AARDVARK_PID).is_some(), next),
+    })
+}
+
 pub(super) fn refresh(file: &Path, gateways: Option<&[IpAddr]>) -> io::Result<()> {
     let Some(host) = settings() else { return Ok(()) };
     let old = text::read(file)?;
     let new = match gateways {
         Some(gateways) => {
-            let pid = kernel::read_value(format!("{AARDVARK}/aardvark.pid")).unwrap_or_default();
-            super::signal(&pid, "aardvark-dns", AARDVARK, Signal::HUP);
+            // If it has just ended, the next one reads the file anyway.
+            let _ = aardvark().map(|server| kill_process(server, Signal::HUP));
             bridged(&old, &host, gateways)
         }
         None => Some(host),
@@ -69,13 +87,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_bridged_container_keeps_podmans_server_and_gets_the_hosts_that_it_can_reach() {
+    fn a_bridged_container_keeps_podmans_server_or_else_gets_the_hosts_that_it_can_reach() {
         let old = "search dns.podman old\nnameserver 10.89.0.1\nnameserver 8.8.8.8\n";
         let host = "domain lan\nnameserver 127.0.0.53\nnameserver\t192.0.2.1\noptions ndots:2\n";
         assert_eq!(
             bridged(old, host, &["10.89.0.1".parse().unwrap()]).unwrap(),
-            "search dns.podman lan\nnameserver 10.89.0.1\nnameserver 192.0.2.1\noptions ndots:2\n"
+            "search dns.podman lan\nnameserver 10.89.0.1\noptions ndots:2\n"
         );
+        assert!(bridged(old, host, &[]).unwrap().contains("lan\nnameserver 192.0.2.1\noptions"));
         assert_eq!(bridged(old, "nameserver 127.0.0.53\n", &[]), None);
     }
 }

@@ -34,8 +34,12 @@ pub struct HostFacts {
     pub routes: Vec<Route>,
     /// The device's own, where aardvark-dns keeps port 53 from being published on all.
     pub addresses: BTreeSet<Ipv4Addr>,
-    /// Those of podman's that are up.
-    pub bridges: BTreeSet<String>,
+    /// Those of podman's that are up, where the agent can see them.
+    pub bridges: Option<Vec<String>>,
+    /// The kernel passes nothing on to containers, or from them.
+    pub has_stopped_forwarding: bool,
+    /// aardvark-dns, which gives containers each other's names and the world's, has died.
+    pub has_lost_name_server: bool,
     pub firewall: Option<Firewall>,
     /// Why device nodes or the firewall can't be seen.
     pub blindness: Option<String>,

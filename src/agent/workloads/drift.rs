@@ -8,7 +8,6 @@ use ipnet::IpNet;
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-/// In the order that they are seen to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Clash,
@@ -20,6 +19,7 @@ pub enum Kind {
     Detached,
     Unpinned,
     Firewall,
+    NameServer,
     Isolation,
     Resolver,
     Flows,
@@ -69,7 +69,9 @@ impl Kind {
             Self::Orphaned | Self::Replugged | Self::Addresses | Self::Limits => {
                 "container-recreated"
             }
-            Self::Detached | Self::Firewall | Self::Isolation => "network-restored",
+            Self::Detached | Self::Firewall | Self::NameServer | Self::Isolation => {
+                "network-restored"
+            }
             Self::Resolver => "dns-updated",
             Self::Flows => "udp-redirected",
             Self::Unplugged | Self::Unpinned => return None,
@@ -102,6 +104,7 @@ pub struct Case<'a> {
 }
 
 impl Case<'_> {
+    /// In the order that they are to be seen to.
     pub fn diagnose(&self) -> Vec<Drift> {
         let mut all = Vec::new();
         let mut note = |kind, remedy, words: String| all.push(Drift { kind, remedy, words });
@@ -183,6 +186,28 @@ impl Case<'_> {
             note(Kind::Unpinned, reconnect(), "would not keep its address".into());
         }
         if is_up && self.has_fresh_rules {
+            let is_gone = |link: &Link| {
+                self.host.bridges.as_ref().is_some_and(|all| !all.contains(&link.bridge))
+            };
+            if self.links(details, |network| !network.internal).any(is_gone) {
+                note(Kind::Detached, reconnect(), "had lost its bridge".into());
+            }
+            if self.host.has_stopped_forwarding
+                && self.links(details, |network| !network.internal).next().is_some()
+            {
+                note(
+                    Kind::Firewall,
+                    reconnect(),
+                    "was cut off, since IP forwarding was turned off".into(),
+                );
+            }
+            if self.host.has_lost_name_server && !details.links.is_empty() {
+                note(
+                    Kind::NameServer,
+                    reconnect(),
+                    "had no DNS, since aardvark-dns had died".into(),
+                );
+            }
             if self.lacks_rules(found, details) {
                 note(Kind::Firewall, reconnect(), "had lost its rules in the firewall".into());
             }
@@ -227,8 +252,8 @@ impl Case<'_> {
         })
     }
 
-    /// Those that are up where the agent can see them.
-    fn visible<'a>(
+    /// Those on which it has an IPv4 address.
+    fn links<'a>(
         &'a self,
         details: &'a Details,
         is_meant: fn(&Network) -> bool,
@@ -237,12 +262,12 @@ impl Case<'_> {
             self.instance.shape.networks.iter().filter(move |(_, network)| is_meant(network));
         networks
             .filter_map(|(name, _)| details.links.get(name))
-            .filter(|link| self.host.bridges.contains(&link.bridge))
+            .filter(|link| link.address.is_some())
     }
 
     fn lacks_rules(&self, found: &Found, details: &Details) -> bool {
         let Some(firewall) = &self.host.firewall else { return false };
-        let links = self.visible(details, |network| !network.internal);
+        let links = self.links(details, |network| !network.internal);
         let names: Vec<_> = links
             .filter_map(|link| Some([link.subnet?.to_string(), link.address?.to_string()]))
             .collect();
@@ -257,9 +282,7 @@ impl Case<'_> {
     }
 
     fn is_exposed(&self, details: &Details) -> bool {
-        let mut isolated = self.visible(details, |network| {
-            network.isolated && network.subnet.is_none_or(|subnet| subnet.0.addr().is_ipv4())
-        });
+        let mut isolated = self.links(details, |network| network.isolated);
         self.host
             .firewall
             .as_ref()

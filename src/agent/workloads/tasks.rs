@@ -39,9 +39,9 @@ pub async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mpsc::Send
             let outcome = shared.fetch(&Pull { instance: &instance, limit, is_waiting }).await;
             tell(News::Fetched(instance.image(), outcome)).await;
         }
-        Job::Heal { instance, limit } => {
+        Job::Heal { instance, limit, since } => {
             let outcome =
-                shared.heal(&Pull { instance: &instance, limit, is_waiting: &|_| {} }).await;
+                shared.heal(&Pull { instance: &instance, limit, is_waiting: &|_| {} }, since).await;
             tell(News::Healed(instance.image(), outcome)).await;
         }
         // What a cut still breaks is mended by the ladder.

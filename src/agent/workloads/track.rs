@@ -97,6 +97,8 @@ pub struct Track {
     pub trouble: Option<Trouble>,
     pub restarts: u32,
     pub crashes: u32,
+    /// The runs that ended as unhealthy.
+    pub failed_checks: u32,
     pub rests_until: Option<Instant>,
     pub must_restart: bool,
     pub must_recreate: bool,

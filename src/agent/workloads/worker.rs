@@ -17,27 +17,16 @@ use crate::protocol::names::DeploymentName;
 use crate::protocol::workload::{WorkloadState, WorkloadStatus};
 use crate::sys::task::{self, Task};
 use futures_util::future::join_all;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{Notify, OwnedSemaphorePermit, mpsc, watch};
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 /// For a runtime that is down, and for a disk that is full.
 pub const RETRY: Backoff = Backoff { first: Duration::from_secs(1), cap: Duration::from_secs(30) };
 /// How long one step may hold up other deployments. A stop mostly waits for the container, not for podman.
 const STOP_TURN: Duration = Duration::from_secs(3);
 const TURN: Duration = Duration::from_secs(30);
-
-/// Does `work`, and lets go of `held` if that takes longer than `limit`.
-async fn holding<T, H>(held: &mut Option<H>, limit: Duration, work: impl Future<Output = T>) -> T {
-    let mut work = pin!(work);
-    if let Ok(done) = timeout(limit, &mut work).await {
-        return done;
-    }
-    *held = None;
-    work.await
-}
 
 fn turn_limit(action: &Action) -> Duration {
     if matches!(action, Action::Stop(_)) { STOP_TURN } else { TURN }
@@ -232,7 +221,8 @@ impl<R: Runtime> Worker<R> {
         };
         let queue =
             if matches!(action, Action::Create(_)) { &shared.creations } else { &shared.actions };
-        let outcome = holding(&mut queue.acquire().await.ok(), turn_limit(action), work).await;
+        let outcome =
+            task::holding(&mut queue.acquire().await.ok(), turn_limit(action), work).await;
         if outcome.as_ref().is_err_and(Fault::is_lack_of_room) {
             shared.make_room(&action.id().deployment).await;
         }
@@ -243,7 +233,8 @@ impl<R: Runtime> Worker<R> {
     async fn perform(&mut self, actions: Vec<Action>, save: bool) {
         let acting =
             join_all(actions.iter().map(|action| Self::act(&self.shared, &self.workload, action)));
-        let acting = holding(&mut self.turn, actions.first().map_or(TURN, turn_limit), acting);
+        let acting =
+            task::holding(&mut self.turn, actions.first().map_or(TURN, turn_limit), acting);
         let name = document(&self.name);
         let saving =
             async { save && self.shared.documents.save(&name, &self.workload.progress).await };
@@ -289,6 +280,7 @@ impl<R: Runtime> Worker<R> {
                     News::Healed(image, outcome) => {
                         self.jobs.retain(|(job, _)| !matches!(job, Job::Heal { .. }));
                         self.workload.healed(&image, outcome, Instant::now());
+                        self.listing.note(!self.workload.is_cut_off());
                     }
                     News::Window(closed) => self.workload.saw_window(closed),
                     News::Fetched(image, outcome) => {

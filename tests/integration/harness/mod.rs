@@ -20,6 +20,8 @@ mod terminal;
 mod web;
 mod wire;
 
+#[allow(unused_imports, reason = "for the benchmarks")]
+pub use activator::*;
 pub use agent::*;
 pub use browser::*;
 pub use host::*;

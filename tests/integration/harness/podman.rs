@@ -102,7 +102,7 @@ impl Podman {
     pub fn import(&self, name: &str, page: &str, changes: &[&str]) {
         let build = Dir::new();
         build.write("root/www/index.html", page);
-        let script = "mkdir root/bin root/etc; mkdir -m 1777 root/tmp; cp /bin/busybox root/bin
+        let script = "mkdir root/bin root/etc; echo hello > root/etc/motd; mkdir -m 1777 root/tmp; cp /bin/busybox root/bin
             for applet in $(/bin/busybox --list); do [ $applet = busybox ] || echo $applet; done |
                 perl -lne 'symlink q(busybox), qq(root/bin/$_)'
             tar -C root -cf image.tar .";

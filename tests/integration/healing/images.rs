@@ -61,9 +61,9 @@ fn a_damaged_layer_is_not_blamed_on_a_later_release_nor_mended_under_what_works(
     let [one, two] =
         ["one", "two"].map(|page| registry.push_layer(&format!("shop:{page}"), page, 0).0);
     rig.deploy(&serving("shop", &one, port));
-    in_layer(&rig, "bin/busybox", "rm diff/bin/env");
-    let needs_env = "command = ['env', 'httpd', '-f', '-h', '/www']";
-    rig.apply(&(serving("shop", &two, port) + needs_env), &[]).ok();
+    in_layer(&rig, "bin/busybox", "truncate -s 0 diff/etc/motd");
+    let needs_it = "command = ['sh', '-c', '[ -s /etc/motd ] && exec httpd -f -h /www']";
+    rig.apply(&(serving("shop", &two, port) + needs_it), &[]).ok();
     assert_has(&wait_diagnosis(&device, "image-damaged", "fleetctl drain"), "while shop/web runs");
     wait_page(port, "one");
     assert_eq!(rig.wait_state(&device, "shop", "retrying")["verdict"], "pending");
@@ -74,6 +74,37 @@ fn a_damaged_layer_is_not_blamed_on_a_later_release_nor_mended_under_what_works(
     rig.ctl(&["uncordon", &device.id]).ok();
     wait_page(port, "two");
     assert!(!device.log().contains("workload-rolled-back"));
+}
+
+#[test]
+fn deployments_that_share_a_damaged_image_and_only_fail_their_checks_download_it_once() {
+    let (rig, registry, ports) =
+        (rig_on("true"), Registry::start(false), [free_port(), free_port()]);
+    let device = rig.device("a", "");
+    let (tag, _) = registry.push("shop:1", "shop");
+    for (name, port) in ["a", "b"].into_iter().zip(ports) {
+        rig.deploy(
+            &(serving(name, &tag, port)
+                + "health = { exec = 'test -s /etc/motd', interval = '1s', retries = 1 }"),
+        );
+    }
+    let layers_sent = || {
+        registry
+            .log()
+            .lines()
+            .filter(|line| {
+                line.contains("GET") && line.split(' ').nth(9).is_some_and(|bytes| bytes.len() > 5)
+            })
+            .count()
+    };
+    assert_eq!(layers_sent(), 1);
+    in_layer(&rig, "etc/motd", "truncate -s 0 diff/etc/motd");
+    rig.wait_event("image-repaired");
+    for name in ["a", "b"] {
+        rig.podman.wait_output(&format!(".{name}.web."), "cat /etc/motd", "hello");
+        rig.wait_state(&device, name, "running");
+    }
+    assert_eq!(layers_sent(), 2);
 }
 
 #[test]

@@ -133,6 +133,33 @@ fn ports_and_the_way_out_come_back_after_a_reload_of_the_firewall() {
 }
 
 #[test]
+fn a_network_comes_back_after_its_bridge_its_forwarding_or_its_name_server_is_taken_away() {
+    Host::run(|host| {
+        let rig = Rig::start();
+        let device = rig.device("a", "");
+        rig.deploy(&manifest("shop", &(public(8080, "shop") + &idle("client"))));
+        let before = rig.podman.running("");
+        let bridge = "$(ip -brief link | grep -o '^podman[0-9a-f]*')";
+        for (fault, event) in [
+            ("echo 0 > /proc/sys/net/ipv4/ip_forward".into(), "IP forwarding was turned off"),
+            (
+                "kill -KILL $(cat /run/containers/networks/aardvark-dns/aardvark.pid)".into(),
+                "aardvark-dns had died",
+            ),
+            (format!("ip link delete {bridge}"), "had lost its bridge, and is mended"),
+        ] {
+            sh(&fault);
+            device.wait_log(event);
+            wait_until("the page", || host.page(8080) == "shop");
+            rig.podman.wait_output(".client.", "timeout 1 wget -qO- web", "shop");
+        }
+        assert_eq!(rig.podman.running(""), before);
+        sh(&format!("ip address flush {bridge}"));
+        wait_until("the page", || host.page(8080) == "shop");
+    });
+}
+
+#[test]
 fn a_bridge_gives_way_to_the_lan_and_to_a_name_server_and_reruns_no_job() {
     Host::run(|host| {
         let rig = Rig::start();

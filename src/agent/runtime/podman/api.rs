@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 use tokio::net::UnixStream;
+use tokio::net::unix::UCred;
 use tokio::sync::Semaphore;
 
 const SYSTEM_SOCKET: &str = "/run/podman/podman.sock";
@@ -41,18 +42,28 @@ pub struct Api {
 pub struct Peer {
     pub socket: PathBuf,
     pub is_rootless: bool,
-    /// Its processes have the same ids here. An agent in a container sees another host than podman's.
+    /// Its processes have the same ids here.
+    pub shares_processes: bool,
+    /// So has its network. An agent in a container sees another host than podman's.
     pub shares_host: bool,
 }
 
-/// `pid` made the socket, and is 0 if it can't be seen from here.
-fn shares_host(pid: i32) -> bool {
-    let namespaces = |process: &str| {
-        let status = kernel::read_value(format!("/proc/{process}/status"))?;
-        Some(status.lines().find(|line| line.starts_with("NSpid"))?.split_whitespace().count())
-    };
-    pid == 1
-        || namespaces(&pid.to_string()).is_some_and(|theirs| Some(theirs) == namespaces("self"))
+impl Peer {
+    /// The process that made the socket is 0 if it can't be seen from here, and under systemd it is 1.
+    fn of(socket: &Path, maker: UCred) -> Self {
+        let pid = maker.pid().unwrap_or(0).to_string();
+        let depth = |process: &str| {
+            let status = kernel::read_value(format!("/proc/{process}/status"))?;
+            Some(status.lines().find(|line| line.starts_with("NSpid"))?.split_whitespace().count())
+        };
+        let network = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/net")).ok();
+        let shares_processes =
+            pid == "1" || depth(&pid).is_some_and(|theirs| Some(theirs) == depth("self"));
+        // Only root and the process's own user may ask.
+        let shares_host =
+            shares_processes && network(&pid).is_none_or(|theirs| Some(theirs) == network("self"));
+        Self { socket: socket.into(), is_rootless: maker.uid() != 0, shares_processes, shares_host }
+    }
 }
 
 /// An older one answers the same requests in other words.
@@ -165,11 +176,7 @@ impl Api {
             match UnixStream::connect(socket).await {
                 Ok(stream) => {
                     let maker = stream.peer_cred()?;
-                    self.chosen.get_or_init(|| Peer {
-                        socket: socket.clone(),
-                        is_rootless: maker.uid() != 0,
-                        shares_host: maker.pid().is_some_and(shares_host),
-                    });
+                    self.chosen.get_or_init(|| Peer::of(socket, maker));
                     return Ok(stream);
                 }
                 Err(error) => {

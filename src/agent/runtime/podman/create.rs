@@ -21,6 +21,8 @@ pub struct Creation<'a> {
     /// The paths that the image declares as volumes.
     pub image_volumes: Vec<ContainerPath>,
     pub rootless: bool,
+    /// podman is neither rootless, nor in a user namespace such as LXC's.
+    pub has_all_groups: bool,
     pub setup: &'a Setup,
     pub subnets: &'a Subnets,
 }
@@ -108,8 +110,7 @@ impl Creation<'_> {
     fn sysctls(&self) -> Value {
         let one = self.container();
         let low_ports = Some(("net.ipv4.ip_unprivileged_port_start", "0"));
-        // A rootless container has only some of the groups.
-        let ping = (!self.rootless).then_some(("net.ipv4.ping_group_range", "0 2147483647"));
+        let ping = self.has_all_groups.then_some(("net.ipv4.ping_group_range", "0 2147483647"));
         let defaults =
             low_ports.into_iter().chain(ping).filter(|_| one.network != NetworkMode::Host);
         let given = one.sysctls.iter().map(|(name, value)| (name.as_str(), value.as_str()));

@@ -40,12 +40,15 @@ struct Answers {
     paths: Vec<String>,
     nodes: Option<Held<Vec<BTreeSet<u64>>>>,
     firewall: Option<Held<Option<Firewall>>>,
+    is_name_server_dead: Option<Held<bool>>,
 }
 
 #[derive(Default)]
 pub struct Host {
     fixed: OnceCell<Fixed>,
     answers: Mutex<Answers>,
+    /// Each holds a thread.
+    flushing: Mutex<()>,
     /// Those of the last look.
     alarms: watch::Sender<Vec<Arc<Alarm>>>,
 }
@@ -109,7 +112,8 @@ impl Host {
             }
         }
         if peer.is_rootless {
-            facts.addresses.clear();
+            // Its bridges are in a network of its own.
+            (facts.addresses, facts.bridges, facts.has_stopped_forwarding) = Default::default();
         }
 
         if !answers.paths.iter().eq(&needs.devices) {
@@ -124,13 +128,18 @@ impl Host {
             alarms.extend(held.alarm.clone());
         }
         if needs.firewall && !peer.is_rootless {
-            facts.blindness =
-                renew(&mut answers.firewall, Request::Firewall, false).await.or(facts.blindness);
+            let failure = renew(&mut answers.firewall, Request::Firewall, false).await;
+            renew(&mut answers.is_name_server_dead, Request::NameServer, false).await;
+            facts.blindness = facts.blindness.or(failure);
         } else {
-            answers.firewall = None;
+            (answers.firewall, answers.is_name_server_dead) = (None, None);
         }
         if let Some(held) = &answers.firewall {
             facts.firewall = held.value.clone();
+            alarms.extend(held.alarm.clone());
+        }
+        if let Some(held) = &answers.is_name_server_dead {
+            facts.has_lost_name_server = held.value;
             alarms.extend(held.alarm.clone());
         }
         self.alarms.send_replace(alarms);
@@ -154,6 +163,7 @@ impl Host {
     pub async fn flush(&self, api: &Api) -> Result<(), Fault> {
         let is_here = api.peer().await.shares_host;
         let storage = self.fixed(api).await.filter(|_| is_here).map(|fixed| fixed.storage.clone());
+        let _turn = self.flushing.lock().await;
         let flushed = task::blocking(move || {
             // The folder itself is closed to the sandboxed agent.
             let on_its_disk = storage.and_then(|storage| {

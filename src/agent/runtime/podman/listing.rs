@@ -95,7 +95,7 @@ pub fn addresses(about: &Value) -> Addresses {
 
 impl Podman {
     pub(super) async fn sees_processes(&self) -> bool {
-        self.api.peer().await.shares_host && pidfd_open(getpid(), PidfdFlags::empty()).is_ok()
+        self.api.peer().await.shares_processes && pidfd_open(getpid(), PidfdFlags::empty()).is_ok()
     }
 
     /// What podman says, unless the processes say otherwise.

@@ -22,6 +22,7 @@ use crate::protocol::command::{Exec, Input, LogQuery};
 use crate::protocol::login::Login;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::spec::{ImageRef, NetworkMode, Port, Source};
+use crate::sys::kernel;
 use api::{Api, SLOW, encode, unless};
 use blame::blame;
 use create::Creation;
@@ -239,6 +240,9 @@ impl Runtime for Podman {
             instance,
             image_volumes: image_volumes?,
             rootless: self.is_rootless(),
+            has_all_groups: !self.is_rootless()
+                && kernel::read_value("/proc/self/gid_map")
+                    .is_none_or(|map| map.ends_with(" 4294967295")),
             setup,
             subnets: &subnets?,
         };

@@ -1,6 +1,7 @@
 //! What the host's routing tables say of where a bridge may go.
 
 use crate::agent::runtime::facts::{HostFacts, Route};
+use crate::sys::kernel;
 use crate::sys::netlink::{self, DUMP, fixed};
 use ipnet::Ipv4Net;
 use rustix::net::netdevice::index_to_name;
@@ -9,7 +10,8 @@ use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 
 // From linux/rtnetlink.h.
-const ADDRESS_AND_ROUTE_CHANGES: u32 = 0x10 | 0x40;
+/// To IPv4's addresses, routes and settings, forwarding among them.
+const CHANGES: u32 = 0x10 | 0x40 | 1 << 23;
 const GET: u16 = 26;
 const HEAD_BYTES: usize = 12;
 const IPV4: u8 = 2;
@@ -30,13 +32,14 @@ const PODMAN: [&str; 2] = ["podman", "cni-podman"];
 const DOCKER: [&str; 2] = ["docker", "br-"];
 
 pub fn alarm() -> io::Result<OwnedFd> {
-    netlink::subscribe(None, ADDRESS_AND_ROUTE_CHANGES)
+    netlink::subscribe(None, CHANGES)
 }
 
 /// Fills in the routes, the addresses and the bridges.
 pub fn read(host: &mut HostFacts) -> io::Result<()> {
     let (socket, mut request) = (std::os::unix::net::UnixDatagram::unbound()?, [0; HEAD_BYTES]);
     request[0] = IPV4;
+    let mut bridges = Vec::new();
     netlink::ask(None, GET, DUMP, &request, &mut |message| {
         let Some((head, rest)) = message.split_first_chunk::<HEAD_BYTES>() else { return };
         let (prefix, kind) = (head[1], head[7]);
@@ -45,7 +48,7 @@ pub fn read(host: &mut HostFacts) -> io::Result<()> {
         let by = index.and_then(|index| index_to_name(&socket, index).ok()).unwrap_or_default();
         let is_of = |makers: [&str; 2]| makers.iter().any(|start| by.starts_with(start));
         if is_of(PODMAN) {
-            return host.bridges.extend([by]);
+            return bridges.extend((kind == UNICAST).then_some(by));
         }
         let to = address(DESTINATION).and_then(|to| Ipv4Net::new(to, prefix).ok());
         let to = to.filter(|_| prefix >= WIDEST && [UNICAST, LOCAL].contains(&kind));
@@ -56,5 +59,9 @@ pub fn read(host: &mut HostFacts) -> io::Result<()> {
         let is_broad = prefix < WIDEST_IN_USE && !is_lan;
         host.routes.extend(to.map(|to| Route { to, by: by.clone(), is_broad }));
         host.routes.extend(address(GATEWAY).map(|to| Route { to: to.into(), by, is_broad: false }));
-    })
+    })?;
+    host.bridges = Some(bridges);
+    host.has_stopped_forwarding =
+        kernel::read_value("/proc/sys/net/ipv4/ip_forward").as_deref() == Some("0");
+    Ok(())
 }

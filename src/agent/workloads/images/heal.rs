@@ -19,8 +19,15 @@ use tokio::time::Instant;
 const TRUSTED_FOR: Duration = Duration::from_hours(1);
 const MAX_DAMAGE_BYTES: usize = 200;
 
-/// What was wrong with each image that was checked for a repair that is not over, and when.
-pub type Findings = BTreeMap<ImageRef, (Option<String>, Instant)>;
+#[derive(Clone, PartialEq)]
+pub enum Finding {
+    Sound,
+    Damaged(String),
+    Replaced,
+}
+
+/// The last word on each image that was checked, and its time.
+pub type Findings = BTreeMap<ImageRef, (Finding, Instant)>;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Healing {
@@ -41,12 +48,19 @@ impl From<Fault> for Healing {
 }
 
 impl<R: Runtime> Shared<R> {
-    pub async fn heal(&self, how: &Pull<'_>) -> Healing {
+    /// For a failure at `since`, which another deployment's repair may have mended by now.
+    pub async fn heal(&self, how: &Pull<'_>, since: Instant) -> Healing {
         let (image, deployment) = (how.instance.image(), &how.instance.id.deployment);
         let findings = &mut *self.images.findings.lock().await;
         let raise =
             |problem| self.status.set_host(HostCode::ImageDamaged, &image.to_string(), problem);
-        let outcome = match self.finding(findings, &image).await {
+        if findings
+            .get(&image)
+            .is_some_and(|(finding, at)| *finding == Finding::Replaced && *at > since)
+        {
+            return Healing::Mended;
+        }
+        let outcome = match self.finding(findings, &image, false).await {
             Ok(None) => Healing::Sound,
             Ok(Some(damage)) => {
                 let outcome = self.replace(findings, how).await.err().unwrap_or(Healing::Mended);
@@ -72,7 +86,10 @@ impl<R: Runtime> Shared<R> {
             Err(fault @ Fault::Down(_)) => return fault.into(),
             Err(fault) => Healing::Unchecked(fault.to_string()),
         };
-        findings.remove(&image);
+        match outcome {
+            Healing::Mended => findings.insert(image.clone(), (Finding::Replaced, Instant::now())),
+            _ => findings.remove(&image),
+        };
         raise(None);
         outcome
     }
@@ -81,12 +98,14 @@ impl<R: Runtime> Shared<R> {
         &self,
         findings: &mut Findings,
         image: &ImageRef,
+        is_kin: bool,
     ) -> Result<Option<String>, Fault> {
-        let is_mending = findings.values().any(|(damage, _)| damage.is_some());
-        if let Some((damage, _)) =
-            findings.get(image).filter(|(_, at)| is_mending && at.elapsed() < TRUSTED_FOR)
-        {
-            return Ok(damage.clone());
+        let is_mending =
+            findings.values().any(|(finding, _)| matches!(finding, Finding::Damaged(_)));
+        match findings.get(image).filter(|(_, at)| is_mending && at.elapsed() < TRUSTED_FOR) {
+            Some((Finding::Damaged(damage), _)) => return Ok(Some(damage.clone())),
+            Some((Finding::Sound, _)) if is_kin => return Ok(None),
+            _ => {}
         }
         // The check must not be what fills the card.
         let size = self.runtime.stored_image(image).await.map_or(0, |stored| stored.bytes);
@@ -95,7 +114,10 @@ impl<R: Runtime> Shared<R> {
         }
         let damage =
             self.runtime.damage(image).await?.map(|words| text::ending(&words, MAX_DAMAGE_BYTES));
-        findings.insert(image.clone(), (damage.clone(), Instant::now()));
+        findings.insert(
+            image.clone(),
+            (damage.clone().map_or(Finding::Sound, Finding::Damaged), Instant::now()),
+        );
         Ok(damage)
     }
 
@@ -112,7 +134,9 @@ impl<R: Runtime> Shared<R> {
                 (Ok(ours), Ok(theirs)) => ours.base == theirs.base,
                 _ => true,
             };
-            if is_kin && self.finding(findings, &other).await.is_ok_and(|damage| damage.is_some()) {
+            if is_kin
+                && self.finding(findings, &other, true).await.is_ok_and(|damage| damage.is_some())
+            {
                 // A tag would keep the image when its digest is removed.
                 damaged.insert(if other.is_pinned() { damaged.len() } else { 0 }, other);
             }
@@ -170,7 +194,8 @@ impl<R: Runtime> Shared<R> {
         for one in &damaged {
             self.runtime.pull(one, self.login(one).as_ref(), how.limit).await?;
         }
-        let _others_wait = self.images.replacing.write().await;
+        // Whoever misses one meanwhile waits for it. One that is busy already is being waited for.
+        let _busy: Vec<_> = damaged.iter().filter_map(|one| self.images.try_occupy(one)).collect();
         for container in self.idle_containers(&damaged).await? {
             self.runtime.remove(&container).await?;
         }
@@ -179,7 +204,7 @@ impl<R: Runtime> Shared<R> {
             removed.map_err(|fault| Healing::Waiting(format!("can't be removed: {fault}")))?;
         }
         for one in &damaged {
-            findings.remove(one);
+            findings.insert(one.clone(), (Finding::Replaced, Instant::now()));
             if *one != image {
                 self.status.set_host(HostCode::ImageDamaged, &one.to_string(), None);
             }
@@ -188,7 +213,7 @@ impl<R: Runtime> Shared<R> {
             self.pull(one, self.login(one).as_ref(), how).await?;
         }
         self.runtime.flush().await?;
-        if self.finding(findings, &image).await.is_ok_and(|damage| damage.is_some()) {
+        if self.finding(findings, &image, false).await.is_ok_and(|damage| damage.is_some()) {
             return Err(Healing::Futile(
                 "fetching it did not help: another image holds that layer, or the card is failing"
                     .into(),

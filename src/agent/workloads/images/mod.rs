@@ -18,10 +18,14 @@ use crate::protocol::spec::ImageRef;
 use crate::sys::task;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::time::Instant;
 
 const PULLED: &str = "images";
 const UNSYNCED: &str = "pulls";
+const PULLS_AT_ONCE: usize = 3;
+/// After that a pull may be a stalled one, and holds up no other.
+const PULL_TURN: Duration = Duration::from_secs(20);
 const MEGABYTE: u64 = 1_000_000;
 
 /// What one deployment keeps from being pruned.
@@ -40,8 +44,9 @@ pub struct Images {
     kept: std::sync::Mutex<BTreeMap<DeploymentName, Kept>>,
     /// Held while one is checked or mended.
     findings: Mutex<heal::Findings>,
-    /// While they are gone for that.
-    replacing: tokio::sync::RwLock<()>,
+    /// Those that are being fetched, or replaced. Each is so by one task at a time.
+    busy: watch::Sender<BTreeSet<ImageRef>>,
+    pulls: Semaphore,
 }
 
 /// How a fetch is to be made.
@@ -52,14 +57,40 @@ pub struct Pull<'a> {
     pub is_waiting: &'a (dyn Fn(bool) + Sync),
 }
 
+/// Marks an image as busy until it is dropped.
+struct Busy<'a>(&'a Images, ImageRef);
+
+impl Drop for Busy<'_> {
+    fn drop(&mut self) {
+        self.0.busy.send_modify(|all| all.retain(|image| *image != self.1));
+    }
+}
+
 impl Images {
+    fn try_occupy(&self, image: &ImageRef) -> Option<Busy<'_>> {
+        self.busy
+            .send_if_modified(|all| all.insert(image.clone()))
+            .then(|| Busy(self, image.clone()))
+    }
+
+    async fn occupy(&self, image: &ImageRef) -> Busy<'_> {
+        let mut changes = self.busy.subscribe();
+        loop {
+            if let Some(busy) = self.try_occupy(image) {
+                return busy;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
     pub fn load(documents: &Documents) -> Self {
         Self {
             pulled: Mutex::new(documents.load(PULLED).unwrap_or_default()),
             unsynced: documents.load::<BTreeMap<_, _>>(UNSYNCED).unwrap_or_default().into(),
             kept: Default::default(),
             findings: Mutex::default(),
-            replacing: Default::default(),
+            busy: Default::default(),
+            pulls: Semaphore::new(PULLS_AT_ONCE),
         }
     }
 
@@ -109,7 +140,10 @@ impl<R: Runtime> Shared<R> {
         if !image.is_local() {
             self.note_pulls(|all| _ = all.entry(image.clone()).or_insert(self.boot.clone())).await;
         }
-        let pull = || self.runtime.pull_telling(image, login, how.limit, how.is_waiting);
+        let pull = || async {
+            let work = Box::pin(self.runtime.pull_telling(image, login, how.limit, how.is_waiting));
+            task::holding(&mut self.images.pulls.acquire().await.ok(), PULL_TURN, work).await
+        };
         let deployment = &how.instance.id.deployment;
         match pull().await {
             Err(fault) if fault.is_lack_of_room() && self.make_room(deployment).await => {
@@ -126,7 +160,7 @@ impl<R: Runtime> Shared<R> {
     /// Tells whether it had to pull.
     pub async fn fetch(&self, how: &Pull<'_>) -> Result<bool, Fault> {
         let image = how.instance.image();
-        drop(self.images.replacing.read().await);
+        let _busy = self.images.occupy(&image).await;
         let must_pull = !self.runtime.has_image(&image).await?;
         if must_pull {
             match self.pull(&image, how.instance.shape.login.as_ref(), how).await {
@@ -138,13 +172,13 @@ impl<R: Runtime> Shared<R> {
         }
         // Noted only now: if the pull had failed, an image of that name could be someone else's.
         let mut pulled = self.images.pulled.lock().await;
-        if pulled.insert(image.clone()) {
+        if (must_pull || image.is_pinned()) && pulled.insert(image.clone()) {
             self.documents.save(PULLED, &*pulled).await;
         }
         drop(pulled);
         // A pull that was cut off may have left empty layers, which any later one takes as they are.
         if task::lock(&self.images.unsynced).values().any(|boot| *boot != self.boot) {
-            match self.heal(how).await {
+            match self.heal(how, Instant::now()).await {
                 Healing::Sound | Healing::Unchecked(_) | Healing::Mended => {}
                 Healing::Failed(fault) => return Err(fault),
                 Healing::Waiting(cause) | Healing::Futile(cause) => {
@@ -195,10 +229,10 @@ impl<R: Runtime> Shared<R> {
     pub async fn prune(&self) {
         self.remove_images(|image| self.images.is_kept(image)).await;
         if let Ok(mut findings) = self.images.findings.try_lock() {
-            for (image, _) in findings.extract_if(.., |image, _| !self.images.is_needed(image)) {
-                self.status.set_host(HostCode::ImageDamaged, &image.to_string(), None);
-            }
+            findings.retain(|image, _| self.images.is_kept(image));
         }
+        let is_needed = |name: &str| name.parse().is_ok_and(|image| self.images.is_needed(&image));
+        self.status.retain_host(HostCode::ImageDamaged, &is_needed);
     }
 
     async fn remove_images(&self, stays: impl Fn(&ImageRef) -> bool) -> Vec<ImageRef> {

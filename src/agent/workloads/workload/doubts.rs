@@ -11,12 +11,15 @@ use tokio::time::Instant;
 pub struct Doubt {
     /// For its login.
     instance: Instance,
+    /// None for one from before the agent started.
+    since: Option<Instant>,
     pub retry: Fetch,
 }
 
 impl Workload {
     pub(super) fn doubt(&mut self, instance: &Instance) {
-        let new = || Doubt { instance: instance.clone(), retry: Fetch::default() };
+        let new =
+            || Doubt { instance: instance.clone(), since: self.seen_at, retry: Fetch::default() };
         self.doubts.entry(instance.image()).or_insert_with(new);
     }
 
@@ -27,7 +30,8 @@ impl Workload {
             .doubts
             .values()
             .find(|doubt| is_free && !self.is_future(doubt.retry.rests_until))?;
-        Some(Job::Heal { instance: doubt.instance.clone(), limit: doubt.retry.limit() })
+        let since = doubt.since.or(self.first_seen_at)?;
+        Some(Job::Heal { instance: doubt.instance.clone(), limit: doubt.retry.limit(), since })
     }
 
     pub fn healed(&mut self, image: &ImageRef, outcome: Healing, now: Instant) {
@@ -38,7 +42,12 @@ impl Workload {
             }
             outcome => matches!(outcome, Healing::Futile(_)),
         };
+        let was_damaged = self.doubts.get(image).is_some_and(|doubt| doubt.retry.problem.is_some());
         let cause = match outcome {
+            // The check is made again once podman answers.
+            Healing::Failed(fault @ Fault::Down(_)) => return self.lose_runtime(&fault),
+            // Someone has mended it by hand.
+            Healing::Sound if was_damaged => return self.settle_doubt(image, Healing::Mended),
             Healing::Failed(fault) => format!("can't be fetched now: {}", self.cause(&fault)),
             Healing::Waiting(cause) | Healing::Futile(cause) => cause,
             settled => return self.settle_doubt(image, settled),

@@ -31,6 +31,7 @@ pub enum Job {
     /// Checks this instance's image, and fetches it again if it is damaged.
     Heal {
         instance: Instance,
+        since: Instant,
         limit: Duration,
     },
     /// Gets what a new version has made onto the disk, such as a new volume's first files.

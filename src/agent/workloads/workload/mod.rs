@@ -105,6 +105,8 @@ pub struct Workload {
     has_waited: bool,
     must_list: bool,
     seen_at: Option<Instant>,
+    /// When the runtime first answered, or came back. A look at the host from before may be a blind one.
+    first_seen_at: Option<Instant>,
     /// Something was done since the listing.
     acted: bool,
     outage: Option<String>,
@@ -164,6 +166,7 @@ impl Workload {
             doubts: BTreeMap::new(),
             is_checking: false,
             seen_at: None,
+            first_seen_at: None,
             acted: false,
             reordered: false,
             outage: None,
@@ -258,6 +261,7 @@ impl Workload {
         }
         (self.has_waited, self.must_list) = (false, false);
         let watched = self.outage.take().is_none();
+        self.first_seen_at = self.first_seen_at.filter(|_| watched).or(Some(now));
         (self.seen_at, self.acted) = (Some(now), false);
         for instance in self.running.clone() {
             let (life, container) = (self.life(&instance.id), &instance.shape.container);

@@ -204,7 +204,11 @@ impl Workload {
         let track = self.track_mut(id);
         track.crashed(reason.clone(), now);
         track.must_restart = track.up_since.is_some();
-        let (crashes, never_worked) = (track.crashes, track.never_worked);
+        track.failed_checks += u32::from(track.must_restart);
+        let crashes = track.crashes;
+        // One that runs for minutes between its crashes, or only fails its check, gets there too.
+        let is_suspicious = is_rung(track.restarts + 1)
+            || (track.must_restart && track.failed_checks.is_power_of_two());
         let last_code = match ending {
             Ending::Exited(code) => Some(code).filter(|code| is_final(restart, *code)),
             Ending::Unhealthy(_) => None,
@@ -229,8 +233,15 @@ impl Workload {
                 "container-recreated",
                 format!("{} keeps crashing, and is made anew", pod(id)),
             ));
-        } else if is_rung(crashes) || (never_worked && crashes == 1) {
+        }
+        if is_rung(crashes) || is_suspicious {
             self.doubt(&instance);
+        }
+        // A repair that waits for it to stop has its chance now.
+        if let Some(doubt) =
+            self.doubts.get_mut(&instance.image()).filter(|doubt| doubt.retry.costly_failures == 0)
+        {
+            doubt.retry.rests_until = None;
         }
     }
 

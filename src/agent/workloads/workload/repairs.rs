@@ -63,7 +63,10 @@ impl Workload {
 
     /// Whether a decision needs more of the host than has been seen. A crash is judged by the host as it is after.
     pub(super) fn must_look(&self) -> bool {
-        let Some(sight) = &self.sight else { return true };
+        let Some(sight) = self.sight.as_ref().filter(|sight| Some(sight.at) >= self.first_seen_at)
+        else {
+            return true;
+        };
         let needs = self.needs();
         let has_ended = |one: &Instance| {
             let matters =
@@ -103,13 +106,22 @@ impl Workload {
                 has_just_ended: track.is_some_and(|track| track.ending.is_some()),
             };
             let mut drifts = case.diagnose();
+            // A bridge is made anew only once all its containers have left it.
+            for drift in drifts.iter_mut().filter(|drift| drift.kind == Kind::Detached) {
+                if self
+                    .repair(id, drift)
+                    .zip(self.seen_at)
+                    .is_some_and(|(repair, now)| repair.setback(now).is_some())
+                {
+                    drift.remedy = Remedy::Recreate;
+                }
+            }
             // What is not to start now needs nothing of the host.
             if self.finished(id).is_some() {
                 drifts.retain(|drift| drift.remedy == Remedy::Vacate);
             } else if !self.running.iter().any(|one| one.id == *id) {
                 drifts.retain(|drift| !matches!(drift.remedy, Remedy::Mend(_)));
             }
-            drifts.sort_unstable_by_key(|drift| drift.kind);
             (id.clone(), drifts)
         };
         let all = self.running.iter().chain(&self.staged).filter(|_| !self.is_drained());
