@@ -17,27 +17,30 @@ trap 'rm -rf --one-file-system "$work"' EXIT
 root=$work/root
 
 # Unpacked, since installing it can remove a newer qemu-utils.
-if [[ ! -d $qemu ]]; then
+if ! cmp -s "$0" "$qemu/made-by"; then
+    rm -rf "$qemu"
     wanted=(qemu-system-arm qemu-system-x86)
     mapfile -t lacking < <(apt-get install -s --no-install-recommends "${wanted[@]}" | awk '$1 == "Inst" { print $2 }')
     (cd "$work" && apt-get download -qq -o APT::Sandbox::User=root "${wanted[@]}" qemu-system-{common,data} seabios "${lacking[@]}")
     for package in "$work"/*.deb; do dpkg-deb -x "$package" "$work/qemu"; done
     cat >"$work/qemu/run" <<'END'
 #!/bin/sh
-# Usage: run arm64|amd64 KERNEL DISK KERNEL-ARGUMENTS [QEMU-ARGUMENTS...]
-usr=$(dirname "$0")/usr arch=$1 kernel=$2 disk=$3 arguments=$4
-shift 4
+# Usage: run arm64|amd64 DISK KERNEL-ARGUMENTS [QEMU-ARGUMENTS...]
+usr=$(dirname "$0")/usr boot=$(dirname "$0")/../vm-$1 arch=$1 disk=$2 arguments=$3
+shift 3
 case $arch in
 arm64) console=ttyAMA0 && set -- "$usr/bin/qemu-system-aarch64" -M virt -cpu cortex-a53 "$@" ;;
 amd64) console=ttyS0 && set -- "$usr/bin/qemu-system-x86_64" -M q35 -cpu Nehalem -L "$usr/share/seabios" "$@" ;;
 esac
 libraries=$(echo "$usr"/lib/*-linux-gnu)
 export LD_LIBRARY_PATH="$libraries:$usr/../${libraries#"$usr/"}" QEMU_MODULE_DIR="$libraries/qemu"
-exec "$@" -L "$usr/share/qemu" -accel tcg -m 512 -nodefaults -display none -no-reboot -kernel "$kernel" \
-    -drive "file=$disk,format=raw,if=none,id=card,cache=unsafe" -device nvme,serial=card,drive=card \
-    -append "root=/dev/nvme0n1 rw rootwait console=$console panic=-1 mitigations=off net.ifnames=0 quiet $arguments"
+# With norandmaps, qemu need not translate a library anew for each process.
+exec "$@" -L "$usr/share/qemu" -accel tcg -m 512 -nodefaults -display none -no-reboot -kernel "$boot/kernel" -initrd "$boot/initrd" \
+    -drive "file=$disk,format=raw,if=none,id=card,cache=unsafe" -device virtio-blk-pci,drive=card \
+    -append "console=$console panic=-1 mitigations=off norandmaps net.ifnames=0 quiet $arguments"
 END
     chmod +x "$work/qemu/run"
+    cp "$0" "$work/qemu/made-by"
     mkdir -p "${qemu%/*}"
     mv "$work/qemu" "$qemu"
 fi
@@ -49,7 +52,6 @@ debootstrap --foreign --arch "$arch" --variant=minbase --include="$packages" boo
 [[ ! -L $root/proc ]] || rm "$root/proc"
 mkdir -p "$root/proc"
 
-# The cloud kernel has NVMe and ext4 built in, so it needs no initrd.
 mkdir -p "$work/lists/partial" "$work/kernel"
 echo "deb $mirror bookworm main" >"$work/sources.list"
 apt=(-qq -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=- -o "Dir::State::Lists=$work/lists"
@@ -97,8 +99,23 @@ rm -rf "$out"
 mkdir -p "$out"
 cp "$work"/kernel/boot/vmlinuz-* "$out/kernel"
 cp "$work/kernel/bin/busybox" "$out"
+# The kernel could boot from NVMe with no initrd, but qemu 7.2's NVMe stalls now and then.
+mkdir -p "$work"/initrd/{dev,root}
+cp "$out/busybox" "$work/initrd"
+find "$work/kernel/lib/modules" -regex '.*/virtio\(_ring\|_pci.*\|_blk\)?\.ko' -exec cp -t "$work/initrd" {} +
+install /dev/stdin "$work/initrd/init" <<'END'
+#!/busybox sh
+for name in virtio virtio_ring virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci virtio_blk; do
+    [ ! -e $name.ko ] || /busybox insmod $name.ko
+done
+/busybox mount -t devtmpfs none /dev
+/busybox mount -t ext4 /dev/vda /root
+/busybox mount --move /dev /root/dev
+exec /busybox switch_root /root "${first:-/sbin/init}"
+END
+(cd "$work/initrd" && find . | busybox cpio -o -H newc >"$out/initrd" 2>/dev/null)
 mkfs.ext4 -q -d "$root" "$out/disk" 2G
-"$qemu/run" "$arch" "$out/kernel" "$out/disk" init=/first-boot -serial "file:$out/first-boot.log"
+"$qemu/run" "$arch" "$out/disk" first=/first-boot -serial "file:$out/first-boot.log"
 grep -q "The machine is made." "$out/first-boot.log" || {
     echo "The first boot failed; see $out/first-boot.log." >&2
     exit 1

@@ -50,6 +50,12 @@ impl Source {
         &self.path
     }
 
+    /// All that it reads, or would if it were there.
+    pub(crate) fn watched(&self) -> Vec<PathBuf> {
+        [self.fragments().unwrap_or_default(), vec![self.path.clone(), self.fragment_folder()]]
+            .concat()
+    }
+
     pub fn stamp(&self) -> Stamp {
         Stamp::of(self.fragments().unwrap_or_default().iter().chain([&self.path]))
     }

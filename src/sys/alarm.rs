@@ -38,21 +38,25 @@ impl Alarm {
     }
 }
 
-/// For when any of `paths`, or a file in one, may have been written, made, removed or pointed elsewhere. That takes a
-/// watch on each folder above it, and above where it leads, so it must be made anew after it rings.
+/// For when any of `paths`, or a file in one, may have been written, made, removed or pointed
+/// elsewhere. It follows the links and folders that are there now, so it must be made anew after it rings.
 pub fn on_paths(paths: &[impl AsRef<Path>]) -> io::Result<OwnedFd> {
     let instance = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-    let entries = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
-    for path in paths.iter().map(AsRef::as_ref) {
+    let itself = WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF | WatchFlags::MASK_ADD;
+    let entries = itself | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
+    let written = entries | WatchFlags::CLOSE_WRITE | WatchFlags::ATTRIB;
+    for path in paths.iter().filter_map(|path| std::path::absolute(path).ok()) {
         // A link may dangle until its target is made.
         let target = path.read_link().map(|target| path.with_file_name(target));
-        let routes = [Ok(path.into()), target, path.canonicalize()];
-        for step in routes.iter().flatten().flat_map(|route| route.ancestors()) {
+        for route in [path.canonicalize(), target, Ok(path)].iter().flatten() {
             // A write to a device node is only its use.
-            let is_written = (step == path || step.is_file()) && !step.starts_with("/dev");
-            let events = if is_written { entries | WatchFlags::CLOSE_WRITE } else { entries };
-            // What doesn't exist yet shows in the folder above.
-            let _ = inotify::add_watch(&instance, step, events);
+            let mut events = if route.starts_with("/dev") { entries } else { written };
+            for step in route.ancestors() {
+                let is_there = inotify::add_watch(&instance, step, events).is_ok();
+                // The folders further up may be busy, and only their own end matters.
+                events =
+                    if !is_there || step == route || step.is_symlink() { entries } else { itself };
+            }
         }
     }
     Ok(instance)

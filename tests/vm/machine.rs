@@ -61,7 +61,7 @@ impl Machine {
     pub fn boot(&mut self, kernel_arguments: &str) {
         self.dir.write("console", "");
         let (run, disk) = (format!("{TARGET}/tools/qemu/run"), self.dir.join("disk"));
-        let mut qemu = command(&run, &[&self.arch, &self.made("kernel"), &disk, kernel_arguments]);
+        let mut qemu = command(&run, &[&self.arch, &disk, kernel_arguments]);
         qemu.args("-serial file:console -monitor unix:monitor,server,nowait".split(' '));
         qemu.args("-netdev tap,id=lan,ifname=tap0,script=no,downscript=no -device virtio-net-pci,netdev=lan,romfile=".split(' '));
         self.qemu = Some(Process::spawn(qemu.current_dir(self.dir.path())));

@@ -1,17 +1,19 @@
 //! Notices a changed config, and refuses one that is broken.
 //!
-//! It polls metadata. inotify would need a watch on each folder that a link passes through, set up
-//! again after every swap, and sees nothing on some mounts.
+//! The files' metadata decides. inotify says when to look, and a slow poll covers the mounts on
+//! which that sees nothing.
 
 use crate::agent::Status;
 use crate::config::document::Problems;
 use crate::config::{Config, Source, Stamp};
 use crate::protocol::condition::Code;
 use crate::protocol::event::Level;
+use crate::sys::alarm::{self, Alarm};
 use std::time::Duration;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 const POLL: Duration = Duration::from_secs(2);
+const SLOW_POLL: Duration = Duration::from_secs(30);
 
 /// A change must rest this long, since half of a file can be valid too.
 const SETTLE: Duration = Duration::from_millis(250);
@@ -33,15 +35,21 @@ impl Reloader {
     /// Resolves when the files are worth reading again.
     pub async fn due(&self) {
         loop {
-            sleep(POLL).await;
-            let seen = self.source.stamp();
+            let alarm = alarm::on_paths(&self.source.watched()).and_then(Alarm::new).ok();
             // What a refused edit lacked may be a certificate that is about to be copied in.
             let refused = self.status.state().conditions.contains_key(&Code::ConfigInvalid);
-            if seen != self.accepted || refused {
-                sleep(SETTLE).await;
-                if self.source.stamp() == seen {
-                    return;
+            match alarm.filter(|_| !refused) {
+                Some(alarm) => {
+                    while self.source.stamp() == self.accepted
+                        && timeout(SLOW_POLL, alarm.rung()).await.is_err()
+                    {}
                 }
+                None => sleep(POLL).await,
+            }
+            let seen = self.source.stamp();
+            sleep(SETTLE).await;
+            if (seen != self.accepted || refused) && self.source.stamp() == seen {
+                return;
             }
         }
     }
