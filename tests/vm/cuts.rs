@@ -158,13 +158,11 @@ impl Series<'_> {
                 .clone();
         self.shop.wait_device("the device to catch up", |info| {
             let workload = &info["workloads"][0];
-            let has_failed =
-                phase == Rollback || (phase == Upgrade && self.shop.version != self.serving);
             info["instance"] != *before
                 && workload["gen"] == planned
-                && workload["verdict"] == if has_failed { "failed" } else { "passed" }
+                && workload["verdict"] == if phase == Rollback { "failed" } else { "passed" }
                 && step.agent.as_ref().is_none_or(|version| {
-                    info["agent_version"] == **version && info["upgrade"]["state"] == "done"
+                    info["agent_version"] == **version && info["upgrade"].is_null()
                 })
                 && codes(info).is_empty()
         });

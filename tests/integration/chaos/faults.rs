@@ -21,6 +21,14 @@ pub enum Fault {
     FreezeNode(usize),
     /// From the other nodes. Its clients stay, and it may serve them stale values.
     CutOffNode(usize),
+    /// Those of the host that the devices share. The agents must mend what these leave behind.
+    FlushFirewall,
+    ChangeNameServer,
+    /// A route appears to where that device's bridge is.
+    ClaimSubnet(usize),
+    KillContainer(usize),
+    KillMonitor(usize),
+    DeleteState(usize),
 }
 
 use Fault::*;
@@ -42,6 +50,12 @@ impl Fault {
             KillNode(node),
             FreezeNode(node),
             CutOffNode(node),
+            FlushFirewall,
+            ChangeNameServer,
+            ClaimSubnet(device),
+            KillContainer(device),
+            KillMonitor(device),
+            DeleteState(device),
         ];
         random.choice(all).unwrap()
     }
@@ -53,7 +67,9 @@ impl Fault {
     /// No part has two faults at once. The cluster is one part, since it can spare only one node.
     fn part(self) -> (&'static str, usize) {
         match self {
-            KillAgent(device) | FreezeAgent(device) => ("agent", device),
+            KillAgent(device) | FreezeAgent(device) | DeleteState(device) => ("agent", device),
+            FlushFirewall | ChangeNameServer | ClaimSubnet(_) => ("host", 0),
+            KillContainer(device) | KillMonitor(device) => ("container", device),
             KillPodman(device) | FreezePodman(device) => ("podman", device),
             CutOffDevice(device) => ("link", device),
             FillDisk(device) => ("disk", device),
@@ -83,6 +99,28 @@ impl World {
             FreezeHub => self.site.process().signal(Signal::STOP),
             KillNode(node) => self.site.kill_nats(node),
             FreezeNode(node) => self.site.server(node).signal(Signal::STOP),
+            // The OUTPUT chain of the filter table has the faults that cut parts off.
+            FlushFirewall => drop(sh("iptables -w -t nat -F; iptables -w -F FORWARD")),
+            ChangeNameServer => {
+                self.name_server = self.name_server % 200 + 1;
+                self.host.set_resolver(&format!(
+                    "search lan{}\nnameserver {NEIGHBOUR_IP}\n",
+                    self.name_server
+                ));
+            }
+            ClaimSubnet(device) => {
+                let address = self.devices[device]
+                    .inspect("{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}");
+                address.into_iter().for_each(|address| {
+                    drop(sh(&format!("ip route replace {address}/32 via {NEIGHBOUR_IP} proto 99")))
+                });
+            }
+            KillContainer(device) => self.devices[device].kill("{{.State.Pid}}"),
+            KillMonitor(device) => self.devices[device].kill("{{.State.ConmonPid}} {{.State.Pid}}"),
+            DeleteState(device) => {
+                // The agent may be writing there just now.
+                let _ = std::fs::remove_dir_all(self.devices[device].on_disk("state"));
+            }
         }
     }
 
@@ -101,6 +139,9 @@ impl World {
             FreezeHub => self.site.process().signal(Signal::CONT),
             KillNode(node) => self.site.start_nats(node),
             FreezeNode(node) => self.site.server(node).signal(Signal::CONT),
+            ClaimSubnet(_) => drop(sh("ip route flush proto 99")),
+            FlushFirewall | ChangeNameServer | KillContainer(_) | KillMonitor(_)
+            | DeleteState(_) => {}
         }
     }
 

@@ -45,12 +45,33 @@ impl World {
                 && workloads.all(|workload| workload["state"] == "running");
             require(is_well, || format!("{id} reports {info}"))?;
             device.check_runs(&planned)?;
+            self.check_answers(info, &planned)?;
             require(tunnels.contains(id), || format!("{id} has no tunnel"))?;
             let is_up = |line: &str| {
                 line.contains("device_up") && line.contains(id) && line.ends_with(" 1")
             };
             require(metrics.lines().any(is_up), || format!("the hub does not see {id}"))
         })
+    }
+
+    /// From the LAN, on the port that the device reports: the planned version, with the host's DNS settings.
+    fn check_answers(&self, info: &Value, planned: &[(&str, Version)]) -> Result<(), String> {
+        let mut workloads = info["workloads"].as_array().into_iter().flatten();
+        let workload = workloads.find(|one| one["name"] == "networked").ok_or("no workload")?;
+        let port = workload["pods"][0]["ports"][0].as_str().and_then(|port| port.split(':').next());
+        let get = |path| {
+            self.host
+                .on_lan(&format!("curl -s -m 2 {DEVICE_IP}:{}/{path} || true", port.unwrap_or("0")))
+        };
+        let version =
+            planned.iter().find(|(name, _)| *name == "networked").and_then(|(_, version)| *version);
+        let (id, page, resolver) = (&info["device_id"], get(""), get("resolv.conf"));
+        require(page.trim().parse().ok() == version, || {
+            format!("{id} answers {page:?}, not {version:?}")
+        })?;
+        let is_current = self.name_server == 0
+            || resolver.split_whitespace().any(|word| word == format!("lan{}", self.name_server));
+        require(is_current, || format!("{id} has old DNS settings: {resolver}"))
     }
 
     pub fn wait_for_replicas(&self) {
@@ -92,13 +113,12 @@ impl Board {
         require(is_untouched, || format!("{id} stopped or removed anchor without an instruction"))?;
         let events =
             self.podman.run(&["events", "--stream=false", "--format", "{{.Status}} {{.Name}}"]);
-        ["steady", "networked"].iter().try_for_each(|name| {
-            let own = events.lines().filter(|line| line.contains(&format!(".{name}.app.")));
-            let own: Vec<_> = own.filter_map(|line| line.split_once(' ')).collect();
-            let Some(at) = removal_of_all(&own) else { return Ok(()) };
-            let around = &own[at.saturating_sub(12)..own.len().min(at + 4)];
-            Err(format!("{id} removed all of {name} without an instruction: {around:#?}"))
-        })
+        // Not `networked`, which the host's faults strike, and which is made anew for some.
+        let own = events.lines().filter(|line| line.contains(".steady.app."));
+        let own: Vec<_> = own.filter_map(|line| line.split_once(' ')).collect();
+        let Some(at) = removal_of_all(&own) else { return Ok(()) };
+        let around = &own[at.saturating_sub(12)..own.len().min(at + 4)];
+        Err(format!("{id} removed all of steady without an instruction: {around:#?}"))
     }
 }
 

@@ -67,6 +67,11 @@ fn each_invariant_fails_when_it_is_broken_on_purpose() {
         world.mend(Fault::FreezeAgent(0));
         world.settle(&mut operators, DEADLINE).unwrap();
 
+        // No agent mends a rule that someone has added.
+        sh("iptables -w -t raw -A PREROUTING -i eth0 -j DROP");
+        assert_has(&world.settle(&mut operators, seconds(0.0)).unwrap_err(), "answers \"\"");
+        sh("iptables -w -t raw -F");
+
         world.site.ctl(&["restore", &backup, "--yes"]).ok();
         assert_has(&world.settle(&mut operators, DEADLINE).unwrap_err(), "apply was lost");
 

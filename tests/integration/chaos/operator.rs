@@ -34,8 +34,13 @@ impl Operator {
     }
 
     fn manifest(&self) -> String {
-        let network = if self.deployment == "networked" { "" } else { "network = 'none'" };
-        let app = script("app", "exec sleep 99999");
+        let network =
+            if self.deployment == "networked" { "ports = ['80']" } else { "network = 'none'" };
+        let serve = format!(
+            "echo {} > /www/index.html; ln -sf /etc/resolv.conf /www; exec httpd -f -h /www",
+            self.tried
+        );
+        let app = script("app", &serve);
         let more = format!("volumes = ['data:/data']\nlabels = {{ version = '{}' }}", self.tried);
         self.dir.write("app.toml", manifest(self.deployment, &format!("{app}{more}\n{network}")))
     }

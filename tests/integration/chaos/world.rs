@@ -11,6 +11,9 @@ pub struct World {
     pub site: Site,
     /// The port of the hub's page.
     pub page: u16,
+    pub host: Host,
+    /// Counts the changes to the host's `resolv.conf`.
+    pub name_server: u32,
 }
 
 /// An agent and its own podman, which share one small disk.
@@ -26,7 +29,7 @@ pub struct Board {
 
 impl World {
     pub fn start() -> (Self, [Operator; 4]) {
-        Podman::leave_host();
+        let host = Host::here();
         let page = free_port();
         let site = Site::cluster(&[&format!("--http={page}"), "--ping-interval=3s"]);
         let mut devices: Vec<Board> =
@@ -37,7 +40,7 @@ impl World {
             assert_eq!(device.anchor.len(), 1);
             DEPLOYMENTS.iter().for_each(|name| std::fs::write(device.marker(name), name).unwrap());
         }
-        (Self { devices, site, page }, operators)
+        (Self { devices, site, page, host, name_server: 0 }, operators)
     }
 }
 
@@ -59,6 +62,24 @@ impl Board {
         });
         agent.wait_ready();
         Self { id, agent, podman, group, anchor: Vec::new() }
+    }
+
+    /// Of the container that has a network, unless it is down or podman is held up.
+    pub fn inspect(&self, format: &str) -> Option<String> {
+        let podman = self.podman.command(&[]);
+        let script =
+            r#"timeout 3 "$@" inspect -f "$0" $(timeout 3 "$@" ps -qf name=networked | head -n 1)"#;
+        let mut shell = command("sh", &["-c", script, format]);
+        shell.arg(podman.get_program()).args(podman.get_args());
+        let said = run(shell.env("CONTAINERS_CONF", self.podman.dir.join("containers.conf"))).out;
+        Some(said.trim().to_owned())
+            .filter(|said| !said.is_empty() && !said.split(' ').any(|pid| pid == "0"))
+    }
+
+    pub fn kill(&self, processes: &str) {
+        self.inspect(processes)
+            .into_iter()
+            .for_each(|pids| drop(sh(&format!("kill -KILL {pids} || true"))));
     }
 
     pub fn on_disk(&self, path: &str) -> String {
