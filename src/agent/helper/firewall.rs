@@ -28,7 +28,7 @@ fn run(program: &str, arguments: &str) -> io::Result<String> {
         .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
         .stdin(Stdio::null())
         .output()
-        .map_err(|error| io::Error::other(format!("{program}: {error}")))?;
+        .map_err(|error| io::Error::new(error.kind(), format!("{program}: {error}")))?;
     let said = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
     match output.status.success() {
         true => Ok(said(&output.stdout)),
@@ -42,16 +42,20 @@ pub fn alarm() -> Option<OwnedFd> {
     alarm.filter(|_| kernel::read_value("/proc/net/ip_tables_names").is_none())
 }
 
-/// None if no program here can tell.
+/// None if no program here can tell, or one fails to.
 pub fn read() -> Option<Firewall> {
-    let saved = run("iptables-save", "").ok();
-    let tables = run("nft", "list tables").ok();
-    let own = ["table inet netavark", "table inet firewalld"].into_iter();
-    let own =
-        own.filter(|table| tables.iter().flat_map(|all| all.lines()).any(|one| one == *table));
-    let nft: String =
-        own.filter_map(|table| run("nft", &format!("--terse list {table}")).ok()).collect();
+    let if_installed = |program, arguments| match run(program, arguments) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Some(None),
+        said => said.ok().map(Some),
+    };
+    let (saved, tables) = (if_installed("iptables-save", "")?, if_installed("nft", "list tables")?);
     saved.as_ref().or(tables.as_ref())?;
+    let mut nft = String::new();
+    for table in ["table inet netavark", "table inet firewalld"] {
+        if tables.iter().flat_map(|all| all.lines()).any(|one| one == table) {
+            nft += &run("nft", &format!("--terse list {table}")).ok()?;
+        }
+    }
     Some(parse(&saved.unwrap_or_default(), &nft))
 }
 

@@ -2,6 +2,7 @@
 //! Plain data.
 
 use super::{Found, Instance};
+use crate::config::Stamp;
 use crate::protocol::is_default;
 use crate::protocol::names::NetworkName;
 use crate::protocol::spec::{Container, Port};
@@ -26,6 +27,8 @@ pub struct Needs {
 pub struct HostFacts {
     /// A digest of the DNS settings, while they name a server.
     pub resolver: Option<String>,
+    /// Differs once their file has been written, even with the same.
+    pub resolver_file: Option<Stamp>,
     /// The numbers of the device nodes at each path.
     pub nodes: BTreeMap<String, BTreeSet<u64>>,
     /// The cgroup controllers that are off.

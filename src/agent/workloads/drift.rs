@@ -49,7 +49,7 @@ pub struct Drift {
 pub struct Known {
     /// The DNS settings that this run has.
     pub resolver: String,
-    /// Whether the agent gave it those, and so knows that they differ from the host's if they seem to.
+    /// Whether this agent started it, and so has not merely read them from its state.
     pub is_resolver_sure: bool,
     pub has_checked_flows: bool,
     /// For one without a label that says so.

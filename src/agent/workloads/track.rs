@@ -48,10 +48,14 @@ impl Repair {
         *self = Self { tries: earlier.saturating_add(1), rests_until: now + rest, error };
     }
 
+    pub fn is_futile(&self) -> bool {
+        self.tries >= FUTILE
+    }
+
     /// Why the fault is still there, unless it is too early to say.
     pub fn setback(&self, now: Instant) -> Option<String> {
         let failed = self.error.as_ref().map(|error| format!("can't be mended: {error}"));
-        let futile = (self.tries >= FUTILE).then(|| "mending that doesn't last".into());
+        let futile = self.is_futile().then(|| "mending that doesn't last".into());
         failed.or(futile).filter(|_| now <= self.rests_until + MENDED)
     }
 }

@@ -6,6 +6,7 @@ use super::routes;
 use crate::agent::helper::{self, Request, resolver};
 use crate::agent::runtime::Fault;
 use crate::agent::runtime::facts::{Firewall, HostFacts, Needs, Route};
+use crate::config::Stamp;
 use crate::protocol::spec::{Port, Transport};
 use crate::sys::alarm::{self, Alarm};
 use crate::sys::gather::Gather;
@@ -98,6 +99,7 @@ impl Host {
         let own = own.into_iter().filter_map(|descriptor| descriptor.and_then(Alarm::new).ok());
         let mut alarms: Vec<_> = own.map(Arc::new).collect();
 
+        facts.resolver_file = Some(Stamp::of([resolver::FILE]));
         let settings = resolver::settings();
         facts.resolver = settings.as_ref().map(|text| digest::short(text.as_bytes(), 8));
         if let Err(error) = routes::read(&mut facts) {

@@ -24,8 +24,8 @@ const OWN_ADDRESS: u16 = 7;
 
 /// A route wider than this is a way to everywhere, as a VPN's two halves are.
 const WIDEST: u8 = 8;
-/// One wider than this, unless it is a LAN's, is mostly unused.
-const WIDEST_IN_USE: u8 = 12;
+/// A route to all of a private range, as a VPN has, leads to few of its addresses, unless it is a LAN's.
+const PRIVATE_RANGES: [&str; 3] = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"];
 /// podman keeps its own bridges apart by itself.
 const PODMAN: [&str; 2] = ["podman", "cni-podman"];
 /// Docker's bridges come and go with its networks, and nobody asks for DNS there.
@@ -56,7 +56,8 @@ pub fn read(host: &mut HostFacts) -> io::Result<()> {
             host.addresses.extend(address(DESTINATION));
         }
         let is_lan = address(GATEWAY).is_none() && address(OWN_ADDRESS).is_some();
-        let is_broad = prefix < WIDEST_IN_USE && !is_lan;
+        let is_broad =
+            !is_lan && to.is_some_and(|to| PRIVATE_RANGES.contains(&to.to_string().as_str()));
         host.routes.extend(to.map(|to| Route { to, by: by.clone(), is_broad }));
         host.routes.extend(address(GATEWAY).map(|to| Route { to: to.into(), by, is_broad: false }));
     })?;

@@ -9,7 +9,7 @@ use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
 use crate::protocol::login::Login;
 use crate::protocol::spec::ImageRef;
-use crate::protocol::workload::PodState;
+use crate::protocol::workload::{PodState, WorkloadState};
 use crate::sys::{task, text};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -54,43 +54,43 @@ impl<R: Runtime> Shared<R> {
         let findings = &mut *self.images.findings.lock().await;
         let raise =
             |problem| self.status.set_host(HostCode::ImageDamaged, &image.to_string(), problem);
-        if findings
+        let is_replaced = findings
             .get(&image)
-            .is_some_and(|(finding, at)| *finding == Finding::Replaced && *at > since)
-        {
-            return Healing::Mended;
-        }
-        let outcome = match self.finding(findings, &image, false).await {
-            Ok(None) => Healing::Sound,
-            Ok(Some(damage)) => {
-                let outcome = self.replace(findings, how).await.err().unwrap_or(Healing::Mended);
-                let cause = match &outcome {
-                    Healing::Waiting(cause) | Healing::Futile(cause) => cause.clone(),
-                    Healing::Failed(fault) => format!(
-                        "can't be fetched now: {}",
-                        text::ending(&fault.to_string(), MAX_DAMAGE_BYTES)
-                    ),
-                    _ => String::new(),
-                };
-                if outcome != Healing::Mended {
-                    raise(Some(format!("{} is damaged ({damage}), and {cause}", image.brief())));
-                    return outcome;
+            .is_some_and(|(finding, at)| *finding == Finding::Replaced && *at > since);
+        let (damage, repair) = match is_replaced {
+            true => (None, self.fetch_replaced(findings, how).await),
+            false => match self.finding(findings, &image, false).await {
+                Ok(Some(damage)) => (Some(damage), self.replace(findings, how).await),
+                // Someone else has removed it, or a repair that was cut short, and it is fetched as any other is.
+                Err(Fault::NoImage) => (None, Ok(())),
+                Err(fault @ Fault::Down(_)) => return fault.into(),
+                outcome => {
+                    findings.remove(&image);
+                    raise(None);
+                    return outcome.map_or_else(
+                        |fault| Healing::Unchecked(fault.to_string()),
+                        |_| Healing::Sound,
+                    );
                 }
-                let message =
-                    format!("{} was damaged ({damage}), and has been fetched again", image.brief());
-                self.status.workload_event(deployment, Level::Warning, "image-repaired", &message);
-                outcome
-            }
-            // Someone else has removed it, or a repair that was cut short, and it is fetched as any other is.
-            Err(Fault::NoImage) => Healing::Mended,
-            Err(fault @ Fault::Down(_)) => return fault.into(),
-            Err(fault) => Healing::Unchecked(fault.to_string()),
+            },
         };
-        match outcome {
-            Healing::Mended => findings.insert(image.clone(), (Finding::Replaced, Instant::now())),
-            _ => findings.remove(&image),
+        let outcome = repair.err().unwrap_or(Healing::Mended);
+        let detail = damage.as_ref().map(|damage| format!(" ({damage})")).unwrap_or_default();
+        let cause = match &outcome {
+            Healing::Waiting(cause) | Healing::Futile(cause) => Some(cause.clone()),
+            Healing::Failed(fault) => Some(format!(
+                "can't be fetched now: {}",
+                text::ending(&fault.to_string(), MAX_DAMAGE_BYTES)
+            )),
+            _ => None,
         };
-        raise(None);
+        if cause.is_none() && damage.is_some() {
+            findings.insert(image.clone(), (Finding::Replaced, Instant::now()));
+            let message =
+                format!("{} was damaged{detail}, and has been fetched again", image.brief());
+            self.status.workload_event(deployment, Level::Warning, "image-repaired", &message);
+        }
+        raise(cause.map(|cause| format!("{} is damaged{detail}, and {cause}", image.brief())));
         outcome
     }
 
@@ -156,14 +156,18 @@ impl<R: Runtime> Shared<R> {
         all().find(|(other, _)| *other == image).or_else(sibling)?.1.clone()
     }
 
-    /// Running, unless it has failed before and is not ready now.
+    /// Running, unless it has crashed and is not ready again.
     fn works(&self, found: &Found) -> bool {
         let state = self.status.state();
         let workload = state.workloads.get(&found.id.deployment);
         let mut pods = workload.into_iter().flat_map(|workload| &workload.pods);
         let pod =
             pods.find(|pod| (&pod.name, pod.replica) == (&found.id.container, found.id.replica));
-        let is_failing = pod.is_some_and(|pod| pod.restarts > 0 && pod.state != PodState::Running);
+        let has_crashed = workload.is_some_and(|one| {
+            matches!(one.state, WorkloadState::Degraded | WorkloadState::Retrying)
+        });
+        let is_failing = has_crashed
+            && pod.is_some_and(|pod| pod.restarts > 0 && pod.state != PodState::Running);
         !matches!(found.life, Life::Created | Life::Exited(_)) && !is_failing
     }
 
@@ -209,17 +213,46 @@ impl<R: Runtime> Shared<R> {
                 self.status.set_host(HostCode::ImageDamaged, &one.to_string(), None);
             }
         }
-        for one in damaged.iter().filter(|one| self.images.is_needed(one)) {
-            self.pull(one, self.login(one).as_ref(), how).await?;
-        }
-        self.runtime.flush().await?;
+        self.fetch_replaced(findings, how).await?;
         if self.finding(findings, &image, false).await.is_ok_and(|damage| damage.is_some()) {
+            self.adopt_orphans(how).await;
             return Err(Healing::Futile(
                 "fetching it did not help: another image holds that layer, or the card is failing"
                     .into(),
             ));
         }
-        self.note_pulls(|all| all.retain(|one, _| !damaged.contains(one))).await;
         Ok(())
+    }
+
+    /// Those that a repair has removed, and that are still needed.
+    async fn fetch_replaced(&self, findings: &Findings, how: &Pull<'_>) -> Result<(), Healing> {
+        let replaced = findings.iter().filter(|(one, (finding, _))| {
+            *finding == Finding::Replaced && self.images.is_needed(one)
+        });
+        let replaced: Vec<_> = replaced.map(|(one, _)| one).collect();
+        for one in &replaced {
+            if !self.runtime.has_image(one).await? {
+                self.pull(one, self.login(one).as_ref(), how).await?;
+            }
+        }
+        self.runtime.flush().await?;
+        self.note_pulls(|all| {
+            all.retain(|one, boot| *boot != self.boot || !replaced.contains(&one))
+        })
+        .await;
+        Ok(())
+    }
+
+    /// The layers of a pull that was cut off belong to no image, and podman removes neither them nor
+    /// those beneath. Finishing that pull lets the next repair remove them all.
+    async fn adopt_orphans(&self, how: &Pull<'_>) {
+        let unsynced = task::lock(&self.images.unsynced).clone();
+        for (one, _) in unsynced.iter().filter(|(_, boot)| **boot != self.boot) {
+            if self.runtime.has_image(one).await == Ok(false)
+                && self.pull(one, self.login(one).as_ref(), how).await.is_ok()
+            {
+                self.note_pulled(one).await;
+            }
+        }
     }
 }

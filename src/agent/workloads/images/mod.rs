@@ -130,6 +130,13 @@ impl<R: Runtime> Shared<R> {
         }
     }
 
+    async fn note_pulled(&self, image: &ImageRef) {
+        let mut pulled = self.images.pulled.lock().await;
+        if pulled.insert(image.clone()) {
+            self.documents.save(PULLED, &*pulled).await;
+        }
+    }
+
     /// Leaves the image noted as unsynced.
     async fn pull(
         &self,
@@ -171,11 +178,9 @@ impl<R: Runtime> Shared<R> {
             return Ok(false);
         }
         // Noted only now: if the pull had failed, an image of that name could be someone else's.
-        let mut pulled = self.images.pulled.lock().await;
-        if (must_pull || image.is_pinned()) && pulled.insert(image.clone()) {
-            self.documents.save(PULLED, &*pulled).await;
+        if must_pull || image.is_pinned() {
+            self.note_pulled(&image).await;
         }
-        drop(pulled);
         // A pull that was cut off may have left empty layers, which any later one takes as they are.
         if task::lock(&self.images.unsynced).values().any(|boot| *boot != self.boot) {
             match self.heal(how, Instant::now()).await {

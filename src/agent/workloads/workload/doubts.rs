@@ -82,6 +82,9 @@ impl Workload {
             self.must_list = true;
         }
         if was_awaited {
+            if self.progress.failure.is_some() {
+                self.forget_other_jobs();
+            }
             self.changed();
         }
     }

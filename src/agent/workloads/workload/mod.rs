@@ -429,7 +429,10 @@ impl Workload {
             (track.must_restart || remedy == Some(Remedy::KeepDown)) && track.obstacle().is_none();
         let rests = match remedy {
             None | Some(Remedy::KeepDown) => self.is_future(track.rests_until) && !is_urgent,
-            Some(_) => self.is_repair_resting(id) && !track.must_recreate && !track.must_restart,
+            Some(_) if track.must_recreate || track.must_restart => {
+                self.is_future(track.rests_until) && track.obstacle().is_some()
+            }
+            Some(_) => self.is_repair_resting(id),
         };
         let waits = lacks_image
             || self.is_passed_over(id)

@@ -214,7 +214,7 @@ impl Workload {
             Ending::Unhealthy(_) => None,
         };
         let is_excused = last_code.is_none()
-            && (self.is_disturbed(now) || matches!(ending, Ending::Exited(..0)));
+            && (self.is_disturbed(id, now) || matches!(ending, Ending::Exited(..0)));
         last_code.into_iter().for_each(|code| self.finish(id, code));
         if !is_excused && self.condemn(id, &reason) {
             return;

@@ -144,3 +144,43 @@ fn a_given_subnet_that_hides_the_lan_stops_its_containers_until_that_is_over() {
     world.host.routes.clear();
     assert_eq!((world.run(1).state, world.starts), (WorkloadState::Running, 2));
 }
+
+fn exit_of(world: &mut World, name: &str, code: i32) {
+    let named = world.found.iter_mut().filter(|one| one.id.container.as_str() == name);
+    named.for_each(|one| one.life = Life::Exited(code));
+}
+
+#[test]
+fn a_job_that_ran_before_its_release_was_cleared_of_blame_does_not_run_again() {
+    let mut world = running(json!({ "image": "a" }), |_| {});
+    let job = json!({ "image": "b", "restart": "never" });
+    world.order_spec(json!({ "containers": { "web": { "image": "b" }, "job": job } }));
+    world.run(1);
+    exit_of(&mut world, "job", 0);
+    world.run(5);
+    world.healings = vec![Healing::Mended];
+    exit_of(&mut world, "web", 1);
+    assert_eq!(world.run(100).verdict, Verdict::Passed);
+    assert!(world.found.iter().all(|one| one.id.container.as_str() == "web"));
+}
+
+#[test]
+fn a_siblings_missing_device_excuses_no_bad_release() {
+    let mut world = World::new();
+    world.workload.set_allow(&["devices".parse().unwrap()].into());
+    let spec = |image| json!({ "containers": { "web": { "image": image }, "modem": { "image": "a", "devices": ["/dev/a"] } } });
+    plug(&mut world, "/dev/a", &[1]);
+    world.order_spec(spec("a"));
+    world.run(200);
+    plug(&mut world, "/dev/a", &[]);
+    world.order_spec(spec("bad"));
+    assert_eq!(world.run(100).verdict, Verdict::Failed);
+}
+
+#[test]
+fn a_job_that_must_not_restart_is_left_to_finish_on_the_hardware_that_it_had() {
+    let container = json!({ "image": "a", "restart": "never", "devices": ["/dev/a"] });
+    let mut world = running(container, |world| plug(world, "/dev/a", &[1]));
+    plug(&mut world, "/dev/a", &[2]);
+    assert_eq!((world.run(100).state, world.starts), (WorkloadState::Degraded, 1));
+}

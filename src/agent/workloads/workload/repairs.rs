@@ -9,6 +9,7 @@ use crate::agent::workloads::surroundings::Sight;
 use crate::agent::workloads::track::Repair;
 use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
+use crate::protocol::spec::Restart;
 use crate::sys::gather::Gather;
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -18,7 +19,7 @@ use tokio::time::Instant;
 
 /// After a repair, a crash may still be the host's doing.
 const AFTERMATH: Duration = Duration::from_secs(15);
-/// Stands for the DNS settings of containers that have different ones.
+/// Stands for DNS settings that differ between containers, or may be any.
 const MIXED: &str = "mixed";
 
 impl Workload {
@@ -56,6 +57,18 @@ impl Workload {
                 self.fetches.values_mut().chain(doubted).filter(|one| one.costly_failures == 0)
             {
                 fetch.rests_until = None;
+            }
+        }
+        // It may have been anything between two looks, as when DHCP empties it for a moment.
+        if let Some(old) =
+            self.sight.as_ref().filter(|old| old.facts.resolver_file != sight.facts.resolver_file)
+        {
+            for track in self
+                .tracks
+                .values_mut()
+                .filter(|track| track.known.is_resolver_sure && track.up_since > Some(old.at))
+            {
+                track.known.resolver = MIXED.into();
             }
         }
         self.sight = Some(sight.clone());
@@ -115,6 +128,12 @@ impl Workload {
                 {
                     drift.remedy = Remedy::Recreate;
                 }
+            }
+            for drift in drifts
+                .iter_mut()
+                .filter(|drift| drift.remedy == Remedy::Recreate && self.is_on_only_run(id))
+            {
+                drift.remedy = Remedy::Wait;
             }
             // What is not to start now needs nothing of the host.
             if self.finished(id).is_some() {
@@ -189,6 +208,12 @@ impl Workload {
         now: Instant,
     ) {
         let id = action.id();
+        let is_only_run = self.is_on_only_run(id);
+        let has_clashed = self.due_drift(id).is_some_and(|drift| drift.kind == Kind::Clash);
+        if is_only_run && has_clashed && outcome.is_ok() {
+            // The device's own network comes first, and the job counts as stopped by a signal.
+            self.finish(id, 143);
+        }
         let is_its_remedy = |drift: &&Drift| match (&drift.remedy, action) {
             (Remedy::Mend(_), Action::Mend(..)) => true,
             (remedy, Action::Remove(_)) => matches!(remedy, Remedy::Recreate | Remedy::Vacate),
@@ -201,7 +226,11 @@ impl Workload {
             self.disturbed_until = Some(now + AFTERMATH);
         }
         let track = self.track_mut(id);
-        track.repairs.entry(drift.kind).or_insert(Repair::new(now)).note(error, now);
+        let repair = track.repairs.entry(drift.kind).or_insert(Repair::new(now));
+        repair.note(error, now);
+        let is_futile = repair.is_futile();
+        // An earlier agent kept no record, so they may well be the host's.
+        let is_resolver_unknown = !track.known.is_resolver_sure && track.known.resolver.is_empty();
         match (&drift.remedy, outcome) {
             (_, Err(Fault::Down(_))) => {}
             (Remedy::Mend(Mend::Reconnect(slots)), Ok(_)) => {
@@ -212,13 +241,11 @@ impl Workload {
                 self.details.remove(id);
             }
             // The next rungs. podman 5 can't take down a network whose chains are gone.
-            (Remedy::Mend(Mend::Reconnect(_)), Err(_)) => track.must_recreate = true,
-            (Remedy::Mend(Mend::Resolver), Err(_)) if track.known.is_resolver_sure => {
-                track.must_restart = true
+            (Remedy::Mend(Mend::Reconnect(_)), Err(_)) => track.must_recreate = !is_only_run,
+            (Remedy::Mend(Mend::Resolver), Err(_)) if !is_resolver_unknown => {
+                track.must_restart = is_futile && !is_only_run
             }
-            (Remedy::Mend(Mend::Resolver), _) => {
-                (track.known.resolver, track.known.is_resolver_sure) = (resolver, true)
-            }
+            (Remedy::Mend(Mend::Resolver), _) => track.known.resolver = resolver,
             (Remedy::Mend(Mend::Flows), Ok(_)) => track.known.has_checked_flows = true,
             (Remedy::Mend(Mend::Isolate), Ok(_)) => track.connected_at = Some(now),
             (Remedy::Recreate | Remedy::Vacate, Ok(_)) => track.rests_until = None,
@@ -237,10 +264,21 @@ impl Workload {
         self.events.extend(drift.kind.event().map(|reason| (Level::Info, reason, message)));
     }
 
-    /// Whether a failure now may be the host's doing.
-    pub(super) fn is_disturbed(&self, now: Instant) -> bool {
-        let mut drifts = self.running.iter().filter_map(|one| self.drifts.get(&one.id)).flatten();
+    /// Whether this container's failure now may be the host's doing, to it or to what it depends on.
+    pub(super) fn is_disturbed(&self, id: &InstanceId, now: Instant) -> bool {
+        let needs = |name| {
+            self.instance(id).is_some_and(|one| one.shape.container.depends_on.contains_key(name))
+        };
+        let near =
+            self.running.iter().filter(|other| other.id == *id || needs(&other.id.container));
+        let mut drifts = near.filter_map(|one| self.drifts.get(&one.id)).flatten();
         self.disturbed_until > Some(now) || drifts.any(|drift| drift.kind.is_fault())
+    }
+
+    /// Whether it runs, and is a job that must not run twice.
+    fn is_on_only_run(&self, id: &InstanceId) -> bool {
+        self.life(id) == Some(Life::Running)
+            && self.instance(id).is_some_and(|one| one.shape.container.restart == Restart::Never)
     }
 
     /// What the agent can't mend in these, with words for it.

@@ -198,10 +198,19 @@ impl Workload {
         });
     }
 
-    fn forget_other_jobs(&mut self) {
+    /// A release whose image may be to blame may come back, and its jobs have run.
+    pub(super) fn forget_other_jobs(&mut self) {
         let good = self.instances(self.progress.good.as_ref());
-        let kept: Vec<String> =
-            self.running.iter().chain(&good).map(|one| one.id.to_string()).collect();
+        let failure =
+            self.progress.failure.as_ref().filter(|_| self.progress.unconfirmed.is_some());
+        let doubted = self.instances(failure.map(|failure| &failure.release));
+        let kept: Vec<String> = self
+            .running
+            .iter()
+            .chain(&good)
+            .chain(&doubted)
+            .map(|one| one.id.to_string())
+            .collect();
         self.progress.finished.retain(|id, _| kept.contains(id));
     }
 
