@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::sync::watch;
 use tokio::time::Instant;
+use vecmap::VecMap;
 
 /// Events kept while offline. The oldest make room.
 const MAX_EVENTS: usize = 64;
@@ -64,7 +65,7 @@ pub struct State {
     pub upgrade: Option<UpgradeStatus>,
     events: VecDeque<(Instant, Event)>,
     /// By the deployment or image that each is about.
-    host_conditions: BTreeMap<(HostCode, String), String>,
+    host_conditions: VecMap<(HostCode, String), String>,
 }
 
 impl State {

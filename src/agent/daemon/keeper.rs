@@ -8,12 +8,12 @@ use crate::protocol::condition::Code;
 use crate::protocol::event::Level;
 use crate::sys::alarm::{self, Alarm};
 use crate::sys::task;
-use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::time::sleep;
+use vecmap::VecMap;
 
 /// For a removal to finish.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -23,7 +23,7 @@ const RETRY: Duration = Duration::from_secs(15);
 pub struct Mirrored {
     folder: Folder,
     /// Locked during each write.
-    files: Mutex<BTreeMap<String, Vec<u8>>>,
+    files: Mutex<VecMap<String, Vec<u8>>>,
 }
 
 impl Store for Mirrored {

@@ -17,7 +17,6 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use std::collections::BTreeSet;
 use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Shutdown};
@@ -26,6 +25,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use vecmap::VecSet;
 
 const SOCKET: &str = "/run/fleet-agent-helper.sock";
 const MAX_MESSAGE_BYTES: u64 = 1 << 20;
@@ -182,7 +182,7 @@ fn perform(request: &Request) -> io::Result<Reply> {
     })
 }
 
-fn nodes(path: &Path, depth: u32) -> BTreeSet<u64> {
+fn nodes(path: &Path, depth: u32) -> VecSet<u64> {
     match path.metadata() {
         Ok(node) if node.file_type().is_char_device() || node.file_type().is_block_device() => {
             [node.rdev()].into_iter().gather()

@@ -9,8 +9,9 @@ use crate::protocol::spec::{Container, Port};
 use crate::sys::gather::Gather;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
+use vecmap::{VecMap, VecSet};
 
 /// The facts that cost something to find out, as far as anyone asks for them.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -19,7 +20,7 @@ pub struct Needs {
     pub controllers: bool,
     pub firewall: bool,
     /// Those that the device must go on reaching: NATS, the hub and registries.
-    pub servers: BTreeSet<Ipv4Addr>,
+    pub servers: VecSet<Ipv4Addr>,
 }
 
 /// By default nothing is known, and so nothing is amiss.
@@ -30,13 +31,13 @@ pub struct HostFacts {
     /// Differs once their file has been written, even with the same.
     pub resolver_file: Option<Stamp>,
     /// The numbers of the device nodes at each path.
-    pub nodes: BTreeMap<String, BTreeSet<u64>>,
+    pub nodes: VecMap<String, VecSet<u64>>,
     /// The cgroup controllers that are off.
     pub lacking: BTreeSet<String>,
     /// What a bridge would cut the device off from.
     pub routes: Vec<Route>,
     /// The device's own, where aardvark-dns keeps port 53 from being published on all.
-    pub addresses: BTreeSet<Ipv4Addr>,
+    pub addresses: VecSet<Ipv4Addr>,
     /// Those of podman's that are up, where the agent can see them.
     pub bridges: Option<Vec<String>>,
     /// The kernel passes nothing on to containers, or from them.
@@ -69,20 +70,20 @@ pub struct Firewall {
 }
 
 /// A container's place in each of its subnets, counted from the subnet's own address.
-pub type Slots = BTreeMap<NetworkName, u32>;
+pub type Slots = VecMap<NetworkName, u32>;
 
 /// What a container was made with that its spec doesn't say. It is kept in a label.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Setup {
     #[serde(skip_serializing_if = "is_default")]
-    pub nodes: BTreeMap<String, BTreeSet<u64>>,
+    pub nodes: VecMap<String, VecSet<u64>>,
     /// The controllers whose limits were left out.
     #[serde(skip_serializing_if = "is_default")]
     pub unlimited: BTreeSet<String>,
     /// Where port 53 is published.
     #[serde(skip_serializing_if = "is_default")]
-    pub addresses: BTreeSet<Ipv4Addr>,
+    pub addresses: VecSet<Ipv4Addr>,
     #[serde(skip_serializing_if = "is_default")]
     pub slots: Slots,
 }
@@ -99,7 +100,7 @@ pub struct Observed {
 pub struct Details {
     pub setup: Setup,
     /// The networks that it is attached to.
-    pub links: BTreeMap<NetworkName, Link>,
+    pub links: VecMap<NetworkName, Link>,
     /// It has ended along with its monitor, so podman can neither tell how nor start it again.
     pub is_orphaned: bool,
 }

@@ -7,6 +7,7 @@ use crate::protocol::spec::{Network, NetworkMode, Transport};
 use ipnet::IpNet;
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
+use vecmap::VecSet;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -88,6 +89,11 @@ impl Kind {
     }
 }
 
+/// An earlier agent may have kept no record.
+fn verb(is_sure: bool) -> &'static str {
+    if is_sure { "had" } else { "may have had" }
+}
+
 /// One container against the host.
 pub struct Case<'a> {
     pub instance: &'a Instance,
@@ -147,7 +153,7 @@ impl Case<'_> {
         for (path, now) in wanted.nodes.iter().filter(|(_, now)| !now.is_empty()) {
             let had = details.setup.nodes.get(path);
             // In a folder, one that is only added or taken away is no reason to stop what works.
-            let is_swapped = |had: &BTreeSet<u64>| !had.is_subset(now) && !now.is_subset(had);
+            let is_swapped = |had: &VecSet<u64>| !had.is_subset(now) && !now.is_subset(had);
             let differs = match is_up {
                 true => had.or(self.known.setup.nodes.get(path)).is_some_and(is_swapped),
                 false => had != Some(now),
@@ -156,7 +162,10 @@ impl Case<'_> {
                 note(
                     Kind::Replugged,
                     Remedy::Recreate,
-                    format!("had another device than {path} names now"),
+                    format!(
+                        "{} another device than {path} names now",
+                        verb(is_up || had.is_some())
+                    ),
                 );
             }
         }
@@ -226,7 +235,7 @@ impl Case<'_> {
             note(
                 Kind::Resolver,
                 Remedy::Mend(Mend::Resolver),
-                "had other DNS settings than the device".into(),
+                format!("{} other DNS settings than the device", verb(self.known.is_resolver_sure)),
             );
         }
         let has_udp = found.ports.iter().any(|port| port.transport == Transport::Udp);

@@ -3,7 +3,7 @@
 
 use crate::protocol::names::DeploymentName;
 use crate::protocol::spec::Port;
-use std::collections::BTreeMap;
+use vecmap::VecMap;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Claim {
@@ -15,7 +15,7 @@ pub struct Claim {
     pub is_proven: bool,
 }
 
-pub type Claims = BTreeMap<DeploymentName, Claim>;
+pub type Claims = VecMap<DeploymentName, Claim>;
 
 pub fn first_clash(ours: &[Port], theirs: &[Port]) -> Option<Port> {
     ours.iter().copied().find(|port| theirs.iter().any(|other| port.clashes_with(other)))

@@ -12,6 +12,7 @@ use crate::sys::gather::Gather;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use vecmap::VecMap;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -68,7 +69,7 @@ pub struct Progress {
     pub resolver: String,
     /// Each container's place in a subnet, by `CONTAINER.REPLICA.NETWORK`.
     #[serde(skip_serializing_if = "is_default")]
-    pub slots: BTreeMap<String, u32>,
+    pub slots: VecMap<String, u32>,
     pub releases: Vec<Arc<Release>>,
 }
 

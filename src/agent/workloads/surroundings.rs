@@ -5,13 +5,13 @@ use crate::agent::runtime::Runtime;
 use crate::agent::runtime::facts::{HostFacts, Needs};
 use crate::net::backoff::jitter;
 use crate::protocol::names::DeploymentName;
-use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
+use vecmap::{VecMap, VecSet};
 
 /// Changes come in bursts, and half of a firewall's reload would look like a fault.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -30,10 +30,10 @@ pub struct Sight {
 
 #[derive(Default)]
 pub struct Surroundings {
-    needs: watch::Sender<BTreeMap<DeploymentName, Needs>>,
+    needs: watch::Sender<VecMap<DeploymentName, Needs>>,
     pub sight: watch::Sender<Option<Arc<Sight>>>,
     /// Where the fleet's servers were found to be. Locked during a look.
-    servers: Mutex<BTreeSet<Ipv4Addr>>,
+    servers: Mutex<VecSet<Ipv4Addr>>,
 }
 
 impl Surroundings {

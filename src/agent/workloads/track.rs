@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 use tokio::time::Instant;
+use vecmap::VecMap;
 
 pub const RETRY: Backoff = Backoff { first: Duration::from_secs(1), cap: Duration::from_mins(5) };
 /// A run this long forgives the crashes before it.
@@ -116,7 +117,7 @@ pub struct Track {
     /// When podman last wrote its rules in the firewall.
     pub connected_at: Option<Instant>,
     pub known: Known,
-    pub repairs: BTreeMap<Kind, Repair>,
+    pub repairs: VecMap<Kind, Repair>,
     stuck_at: Option<Instant>,
 }
 

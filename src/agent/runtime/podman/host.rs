@@ -21,6 +21,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use tokio::sync::{Mutex, OnceCell, watch};
+use vecmap::VecSet;
 
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 
@@ -39,7 +40,7 @@ struct Held<T> {
 #[derive(Default)]
 struct Answers {
     paths: Vec<String>,
-    nodes: Option<Held<Vec<BTreeSet<u64>>>>,
+    nodes: Option<Held<Vec<VecSet<u64>>>>,
     firewall: Option<Held<Option<Firewall>>>,
     is_name_server_dead: Option<Held<bool>>,
 }

@@ -8,7 +8,7 @@ use super::api::{self, Error};
 use super::naming::{self, Listed};
 use super::{Podman, networks};
 use crate::agent::runtime::facts::{Details, Link, Observed};
-use crate::agent::runtime::{Fault, Found, InstanceId, Life};
+use crate::agent::runtime::{Fault, Found, Life};
 use crate::protocol::labels::Labels;
 use crate::protocol::names::DeploymentName;
 use crate::sys::alarm::Alarm;
@@ -19,12 +19,13 @@ use hyper::Method;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use serde_json::Value;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::timeout;
+use vecmap::VecMap;
 
 /// The events that can call for an action. Health checks make many others.
 const TURNS: [&str; 6] = ["start", "died", "stop", "remove", "pause", "unpause"];
@@ -36,7 +37,7 @@ const KNOCK_EVERY: Duration = Duration::from_secs(30);
 const UNKNOWN_EXIT: i32 = -1;
 
 /// By podman's name for the network.
-type Addresses = BTreeMap<String, Ipv4Addr>;
+type Addresses = VecMap<String, Ipv4Addr>;
 
 pub struct Entry {
     pub found: Found,
@@ -52,7 +53,7 @@ struct Process {
 
 #[derive(Default)]
 pub struct Processes {
-    each: Mutex<BTreeMap<i32, Process>>,
+    each: Mutex<VecMap<i32, Process>>,
     ended: watch::Sender<BTreeSet<DeploymentName>>,
 }
 
@@ -108,17 +109,17 @@ impl Podman {
         let entry = |listed| {
             Some(Entry { found: self.owner.recognise(&listed)?, listed, is_orphaned: false })
         };
-        let mut entries: BTreeMap<InstanceId, Entry> =
-            listed.into_iter().filter_map(entry).map(|one| (one.found.id.clone(), one)).gather();
+        let mut entries: Vec<Entry> = listed.into_iter().filter_map(entry).collect();
+        entries.sort_unstable_by(|a, b| a.found.id.cmp(&b.found.id));
         task::lock(&self.processes.each).retain(|_, process| !process._watching.has_ended());
         if self.sees_processes().await {
-            for entry in entries.values_mut().filter(|one| one.listed.has_process()) {
+            for entry in entries.iter_mut().filter(|one| one.listed.has_process()) {
                 if !self.processes.watch(entry.listed.pid, &entry.found.id.deployment) {
                     self.explain_end(entry).await;
                 }
             }
         }
-        Ok(entries.into_values().collect())
+        Ok(entries)
     }
 
     /// For one that podman takes to be up, and whose process is gone.

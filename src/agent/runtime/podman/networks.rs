@@ -10,13 +10,13 @@ use crate::sys::digest;
 use hyper::{Method, StatusCode};
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
+use vecmap::VecMap;
 
 /// Where a bridge goes when podman's own choice would hide something.
 const POOLS: [&str; 3] = ["10.90.0.0/15", "172.26.0.0/15", "192.168.128.0/17"];
 
-pub type Subnets = BTreeMap<NetworkName, Ipv4Net>;
+pub type Subnets = VecMap<NetworkName, Ipv4Net>;
 
 /// Each with its name in the spec, and in podman.
 pub fn of<'a>(

@@ -11,9 +11,9 @@ use crate::protocol::login::Login;
 use crate::protocol::spec::ImageRef;
 use crate::protocol::workload::{PodState, WorkloadState};
 use crate::sys::{task, text};
-use std::collections::BTreeMap;
 use std::time::Duration;
 use tokio::time::Instant;
+use vecmap::VecMap;
 
 /// A check writes the whole image to the card, so a repair that has to wait doesn't repeat it.
 const TRUSTED_FOR: Duration = Duration::from_hours(1);
@@ -27,7 +27,7 @@ pub enum Finding {
 }
 
 /// The last word on each image that was checked, and its time.
-pub type Findings = BTreeMap<ImageRef, (Finding, Instant)>;
+pub type Findings = VecMap<ImageRef, (Finding, Instant)>;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Healing {

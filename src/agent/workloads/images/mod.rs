@@ -16,10 +16,11 @@ use crate::protocol::login::Login;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::spec::ImageRef;
 use crate::sys::task;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::Instant;
+use vecmap::VecMap;
 
 const PULLED: &str = "images";
 const UNSYNCED: &str = "pulls";
@@ -32,7 +33,7 @@ const MEGABYTE: u64 = 1_000_000;
 #[derive(Default)]
 pub struct Kept {
     /// Of the wanted, the active and the last good version.
-    pub needed: BTreeMap<ImageRef, Option<Login>>,
+    pub needed: VecMap<ImageRef, Option<Login>>,
     /// These go when the card is full.
     pub spare: BTreeSet<ImageRef>,
 }
@@ -40,8 +41,8 @@ pub struct Kept {
 pub struct Images {
     pulled: Mutex<BTreeSet<ImageRef>>,
     /// Each with the boot in which its pull began.
-    unsynced: std::sync::Mutex<BTreeMap<ImageRef, String>>,
-    kept: std::sync::Mutex<BTreeMap<DeploymentName, Kept>>,
+    unsynced: std::sync::Mutex<VecMap<ImageRef, String>>,
+    kept: std::sync::Mutex<VecMap<DeploymentName, Kept>>,
     /// Held while one is checked or mended.
     findings: Mutex<heal::Findings>,
     /// Those that are being fetched, or replaced. Each is so by one task at a time.
@@ -86,7 +87,7 @@ impl Images {
     pub fn load(documents: &Documents) -> Self {
         Self {
             pulled: Mutex::new(documents.load(PULLED).unwrap_or_default()),
-            unsynced: documents.load::<BTreeMap<_, _>>(UNSYNCED).unwrap_or_default().into(),
+            unsynced: documents.load::<VecMap<_, _>>(UNSYNCED).unwrap_or_default().into(),
             kept: Default::default(),
             findings: Mutex::default(),
             busy: Default::default(),
@@ -117,7 +118,7 @@ impl Images {
 }
 
 impl<R: Runtime> Shared<R> {
-    async fn note_pulls(&self, change: impl FnOnce(&mut BTreeMap<ImageRef, String>)) {
+    async fn note_pulls(&self, change: impl FnOnce(&mut VecMap<ImageRef, String>)) {
         let changed = {
             let mut unsynced = task::lock(&self.images.unsynced);
             let before = unsynced.clone();

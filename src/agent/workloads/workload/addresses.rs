@@ -7,8 +7,8 @@ use crate::agent::runtime::{Instance, InstanceId};
 use crate::protocol::event::Level;
 use crate::protocol::names::NetworkName;
 use ipnet::{IpNet, Ipv4Net};
-use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
+use vecmap::VecMap;
 
 /// The subnet's own address and its gateway come first.
 const FIRST_SLOT: u32 = 2;
@@ -62,7 +62,7 @@ impl Workload {
 
     /// One that runs keeps the address that it has.
     pub(super) fn assign_slots(&mut self) {
-        let (given, mut slots) = (self.given_addresses(), BTreeMap::new());
+        let (given, mut slots) = (self.given_addresses(), VecMap::new());
         let running = |name: &NetworkName| -> Vec<(String, u32)> {
             let links = self
                 .details

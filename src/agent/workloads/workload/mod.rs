@@ -39,6 +39,7 @@ use jobs::Fetch;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use tokio::time::Instant;
+use vecmap::VecMap;
 
 /// What the shell is to do now, before it asks again.
 #[derive(Debug, PartialEq)]
@@ -93,9 +94,9 @@ pub struct Workload {
     is_failure_untold: bool,
 
     found: Vec<Found>,
-    details: BTreeMap<InstanceId, Details>,
+    details: VecMap<InstanceId, Details>,
     sight: Option<Arc<Sight>>,
-    drifts: BTreeMap<InstanceId, Vec<Drift>>,
+    drifts: VecMap<InstanceId, Vec<Drift>>,
     disturbed_until: Option<Instant>,
     /// Those that something else was found to hold.
     lost_slots: Vec<(NetworkName, u32)>,
@@ -117,7 +118,7 @@ pub struct Workload {
 
     tracks: BTreeMap<InstanceId, Track>,
     fetches: BTreeMap<ImageRef, Fetch>,
-    doubts: BTreeMap<ImageRef, Doubt>,
+    doubts: VecMap<ImageRef, Doubt>,
     is_checking: bool,
     /// Since when every container has been ready.
     ready_since: Option<Instant>,
@@ -155,15 +156,15 @@ impl Workload {
             outgoing: None,
             is_start_untold: false,
             found: Vec::new(),
-            details: BTreeMap::new(),
+            details: VecMap::new(),
             sight: None,
-            drifts: BTreeMap::new(),
+            drifts: VecMap::new(),
             disturbed_until: None,
             lost_slots: Vec::new(),
             is_idle: false,
             has_waited: false,
             must_list: false,
-            doubts: BTreeMap::new(),
+            doubts: VecMap::new(),
             is_checking: false,
             seen_at: None,
             first_seen_at: None,
