@@ -141,21 +141,24 @@ fn a_network_comes_back_after_its_bridge_its_forwarding_or_its_name_server_is_ta
         let before = rig.podman.running("");
         let bridge = "$(ip -brief link | grep -o '^podman[0-9a-f]*')";
         for (fault, event) in [
-            ("echo 0 > /proc/sys/net/ipv4/ip_forward".into(), "IP forwarding was turned off"),
+            ("echo 0 > /proc/sys/net/ipv4/ip_forward", "IP forwarding was turned off"),
             (
-                "kill -KILL $(cat /run/containers/networks/aardvark-dns/aardvark.pid)".into(),
+                "kill -KILL $(cat /run/containers/networks/aardvark-dns/aardvark.pid)",
                 "aardvark-dns had died",
             ),
-            (format!("ip link delete {bridge}"), "had lost its bridge, and is mended"),
         ] {
-            sh(&fault);
+            sh(fault);
             device.wait_log(event);
             wait_until("the page", || host.page(8080) == "shop");
             rig.podman.wait_output(".client.", "timeout 1 wget -qO- web", "shop");
         }
         assert_eq!(rig.podman.running(""), before);
-        sh(&format!("ip address flush {bridge}"));
-        wait_until("the page", || host.page(8080) == "shop");
+        // For these, podman 5 needs the containers made anew.
+        for fault in ["link delete", "address flush"] {
+            sh(&format!("ip {fault} {bridge}"));
+            wait_until("the page", || host.page(8080) == "shop");
+            rig.podman.wait_output(".client.", "timeout 1 wget -qO- web", "shop");
+        }
     });
 }
 

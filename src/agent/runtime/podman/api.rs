@@ -56,12 +56,15 @@ impl Peer {
             let status = kernel::read_value(format!("/proc/{process}/status"))?;
             Some(status.lines().find(|line| line.starts_with("NSpid"))?.split_whitespace().count())
         };
-        let network = |process: &str| std::fs::read_link(format!("/proc/{process}/ns/net")).ok();
         let shares_processes =
             pid == "1" || depth(&pid).is_some_and(|theirs| Some(theirs) == depth("self"));
-        // Only root and the process's own user may ask.
-        let shares_host =
-            shares_processes && network(&pid).is_none_or(|theirs| Some(theirs) == network("self"));
+        // A socket is listed in its maker's network. podman's first thread may be left in a container's.
+        let is_listed = || {
+            let (real, all) = (socket.canonicalize().ok()?, kernel::read_value("/proc/net/unix")?);
+            let name = real.file_name()?.to_str()?;
+            Some(all.lines().any(|line| line.rsplit(['/', ' ']).next() == Some(name)))
+        };
+        let shares_host = shares_processes && (pid == "1" || is_listed() == Some(true));
         Self { socket: socket.into(), is_rootless: maker.uid() != 0, shares_processes, shares_host }
     }
 }

@@ -220,7 +220,11 @@ impl Workload {
             _ => false,
         };
         let Some(drift) = self.due_drift(id).filter(is_its_remedy).cloned() else { return };
-        let error = outcome.as_ref().err().map(|fault| self.cause(fault));
+        // One that has a next rung has not failed yet.
+        let has_next_rung =
+            matches!(drift.remedy, Remedy::Mend(Mend::Reconnect(_))) && !is_only_run;
+        let error =
+            outcome.as_ref().err().filter(|_| !has_next_rung).map(|fault| self.cause(fault));
         let resolver = self.host().resolver.clone().unwrap_or_default();
         if drift.kind.is_fault() {
             self.disturbed_until = Some(now + AFTERMATH);
