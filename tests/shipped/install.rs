@@ -51,15 +51,9 @@ impl Shop {
     fn install(&self, user: &str, flags: &[&str]) -> Outcome {
         let key = format!("IdentityFile={}", self.hub.dir.join("key"));
         let mut install = self.hub.ctl_command(&["install", &format!("{user}@127.0.0.1")]);
-        let options = [
-            &key,
-            "StrictHostKeyChecking=no",
-            "UserKnownHostsFile=/dev/null",
-            "LogLevel=error",
-            "BatchMode=yes",
-        ];
+        let options = SSH_OPTIONS.into_iter().chain([key.as_str()]);
         run(install
-            .args(options.into_iter().flat_map(|option| ["-o", option]))
+            .args(options.flat_map(|option| ["-o", option]))
             .args(flags)
             .current_dir(self.hub.dir.path()))
     }

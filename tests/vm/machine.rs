@@ -86,14 +86,8 @@ impl Machine {
 
     pub fn ssh_options(&self) -> Vec<String> {
         let key = format!("IdentityFile={}", self.dir.join("key"));
-        let options = [
-            &key,
-            "StrictHostKeyChecking=no",
-            "UserKnownHostsFile=/dev/null",
-            "LogLevel=error",
-            "BatchMode=yes",
-        ];
-        options.into_iter().flat_map(|option| ["-o".into(), option.into()]).collect()
+        let options = SSH_OPTIONS.into_iter().chain([key.as_str()]);
+        options.flat_map(|option| ["-o".into(), option.into()]).collect()
     }
 
     pub fn spawn(&self, script: &str) -> Process {

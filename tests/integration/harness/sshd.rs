@@ -1,6 +1,10 @@
 use super::*;
 use std::process::Command;
 
+/// For a client that asks nothing, and remembers no host.
+pub const SSH_OPTIONS: [&str; 4] =
+    ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "BatchMode=yes", "LogLevel=error"];
+
 /// A real OpenSSH server that lets in one key.
 pub struct Sshd {
     pub port: u16,
@@ -38,14 +42,8 @@ impl Sshd {
 
     /// A client that knows the key, and nothing of the developer's own.
     pub fn client(&self, args: &[&str]) -> Command {
-        let options = [
-            "StrictHostKeyChecking=no",
-            "UserKnownHostsFile=/dev/null",
-            "BatchMode=yes",
-            "LogLevel=error",
-        ];
         let mut ssh = command("ssh", &["-F", "none", "-i", &self.dir.join("user")]);
-        ssh.args(options.iter().flat_map(|option| ["-o", option])).args(args);
+        ssh.args(SSH_OPTIONS.iter().flat_map(|option| ["-o", option])).args(args);
         ssh
     }
 }

@@ -4,6 +4,7 @@
 //! Every decision is made as of the last listing, so a timer that runs out calls for a new one.
 
 mod addresses;
+mod conditions;
 mod deferral;
 mod doubts;
 mod handling;

@@ -7,7 +7,6 @@ use crate::agent::workloads::drift::{Case, Drift, Kind, Known, Remedy};
 use crate::agent::workloads::planner::Action;
 use crate::agent::workloads::surroundings::Sight;
 use crate::agent::workloads::track::Repair;
-use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
 use crate::protocol::spec::Restart;
 use crate::sys::gather::Gather;
@@ -171,7 +170,7 @@ impl Workload {
         }
     }
 
-    fn repair(&self, id: &InstanceId, drift: &Drift) -> Option<&Repair> {
+    pub(super) fn repair(&self, id: &InstanceId, drift: &Drift) -> Option<&Repair> {
         self.tracks.get(id)?.repairs.get(&drift.kind)
     }
 
@@ -200,7 +199,7 @@ impl Workload {
         repair.is_some_and(|repair| self.is_future(Some(repair.rests_until)))
     }
 
-    /// Takes the outcome of an action if it was a repair. `found` tells whether there was anything to mend.
+    /// Takes the outcome of an action if it was a repair. `outcome` tells whether there was anything to mend.
     pub(super) fn repaired(
         &mut self,
         action: &Action,
@@ -283,66 +282,5 @@ impl Workload {
     fn is_on_only_run(&self, id: &InstanceId) -> bool {
         self.life(id) == Some(Life::Running)
             && self.instance(id).is_some_and(|one| one.shape.container.restart == Restart::Never)
-    }
-
-    /// What the agent can't mend in these, with words for it.
-    pub(super) fn unmended<'a>(
-        &'a self,
-        instances: &'a [Instance],
-    ) -> impl Iterator<Item = (Kind, String)> + 'a {
-        instances.iter().flat_map(move |Instance { id, .. }| {
-            self.drifts.get(id).into_iter().flatten().filter_map(move |drift| {
-                let words = format!("{} {}", super::outcomes::pod(id), drift.words);
-                let words = match drift.remedy {
-                    Remedy::Wait | Remedy::KeepDown => words,
-                    _ => {
-                        format!("{words}, and {}", self.repair(id, drift)?.setback(self.seen_at?)?)
-                    }
-                };
-                Some((drift.kind, words))
-            })
-        })
-    }
-
-    /// The conditions that this deployment raises.
-    pub fn conditions(&self) -> Vec<(HostCode, String)> {
-        let unmended = self.unmended(&self.running).chain(self.unmended(&self.staged));
-        let mut all: Vec<_> = unmended.map(|(kind, words)| (kind.code(), words)).collect();
-        let (host, needs) = (self.host(), self.needs());
-        for Instance { id, shape } in
-            self.running.iter().filter(|one| self.finished(&one.id).is_none())
-        {
-            for name in
-                facts::controllers(&shape.container).filter(|name| host.lacking.contains(*name))
-            {
-                let words = format!(
-                    "{} runs without its {name} limit, since that cgroup controller is off",
-                    id.container
-                );
-                all.push((
-                    HostCode::CgroupMissing,
-                    match name {
-                        "memory" => format!("{words}; {}", HostCode::MEMORY_REMEDY),
-                        _ => words,
-                    },
-                ));
-            }
-        }
-        if let Some(cause) =
-            host.blindness.as_ref().filter(|_| needs.firewall || !needs.devices.is_empty())
-        {
-            all.push((
-                HostCode::HelperUnavailable,
-                format!("changes to the firewall and to devices go unseen: {cause}"),
-            ));
-        }
-        all.extend(self.port_problem().map(|words| (HostCode::PortTaken, words)));
-        let fetches = self.fetches.values().filter_map(|fetch| fetch.problem.as_ref());
-        for (code, words) in
-            fetches.chain(self.tracks.values().filter_map(|track| track.obstacle()))
-        {
-            all.extend(code.map(|code| (code, words.clone())));
-        }
-        all
     }
 }
