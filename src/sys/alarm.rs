@@ -8,30 +8,47 @@ use std::path::Path;
 use tokio::net::unix::pipe::Receiver;
 
 /// An inotify instance, a netlink socket or a pidfd, none of which blocks.
-pub struct Alarm(Receiver);
+pub struct Alarm {
+    descriptor: Receiver,
+    /// A copy, which is the one that closes it. It comes last, so that it is dropped last.
+    _closer: Closer,
+}
+
+/// Closing an inotify instance waits for the kernel, on a busy machine for seconds.
+struct Closer(Option<OwnedFd>);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        let descriptor = self.0.take();
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(|| drop(descriptor));
+        }
+    }
+}
 
 impl Alarm {
     pub fn new(descriptor: OwnedFd) -> io::Result<Self> {
+        let _closer = Closer(Some(descriptor.try_clone()?));
         // It is no pipe, but this is how tokio takes any descriptor without `unsafe`.
-        Receiver::from_owned_fd_unchecked(descriptor).map(Self)
+        Ok(Self { descriptor: Receiver::from_owned_fd_unchecked(descriptor)?, _closer })
     }
 
     /// Asks the kernel, since the runtime may not have heard yet.
     pub fn has_rung(&self) -> bool {
-        let mut asked = [PollFd::new(&self.0, PollFlags::IN)];
+        let mut asked = [PollFd::new(&self.descriptor, PollFlags::IN)];
         poll(&mut asked, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     /// Resolves at once until the alarm is cleared.
     pub async fn rung(&self) {
         let check = || if self.has_rung() { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) };
-        while self.0.readable().await.is_ok() && self.0.try_io(check).is_err() {}
+        while self.descriptor.readable().await.is_ok() && self.descriptor.try_io(check).is_err() {}
     }
 
     /// Gives the events, as the kernel wrote them.
     pub fn clear(&self) -> Vec<u8> {
         let (mut events, mut buffer) = (Vec::new(), [0; 1024]);
-        while let Ok(length @ 1..) = rustix::io::read(&self.0, &mut buffer) {
+        while let Ok(length @ 1..) = rustix::io::read(&self.descriptor, &mut buffer) {
             events.extend(&buffer[..length]);
         }
         events

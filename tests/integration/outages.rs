@@ -118,31 +118,35 @@ fn an_update_waits_for_room_to_save_the_state() {
 
 #[test]
 fn with_podman_absent_or_hung_heartbeats_go_on_and_work_resumes() {
-    let (mut rig, port) = (Rig::start(), free_port());
-    rig.podman.kill_service();
-    let device = rig.device("a", "");
-    assert_eq!(device.wait_condition("runtime-unavailable: can't reach podman at").0, 503);
-    run(&mut command(AGENT, &["doctor", "--config", &device.dir.join("config.toml")]))
-        .fails(1, "FAIL podman");
-    rig.apply(&manifest("shop", &web(port, "one")), &[]).ok();
-    assert_eq!(rig.wait_reason(&device, "shop", "can't reach podman")["state"], "retrying");
-    rig.podman.serve();
-    wait_page(port, "one");
-    device.wait_ready();
-    assert_has(
-        &run(&mut command(AGENT, &["doctor", "--config", &device.dir.join("config.toml")])).ok(),
-        "ok   podman",
-    );
+    // The other tests' podmans share one DNS server, and a repair of that would hang halfway.
+    Host::run(|_| {
+        let (mut rig, port) = (Rig::start(), free_port());
+        rig.podman.kill_service();
+        let device = rig.device("a", "");
+        assert_eq!(device.wait_condition("runtime-unavailable: can't reach podman at").0, 503);
+        run(&mut command(AGENT, &["doctor", "--config", &device.dir.join("config.toml")]))
+            .fails(1, "FAIL podman");
+        rig.apply(&manifest("shop", &web(port, "one")), &[]).ok();
+        assert_eq!(rig.wait_reason(&device, "shop", "can't reach podman")["state"], "retrying");
+        rig.podman.serve();
+        wait_page(port, "one");
+        device.wait_ready();
+        assert_has(
+            &run(&mut command(AGENT, &["doctor", "--config", &device.dir.join("config.toml")]))
+                .ok(),
+            "ok   podman",
+        );
 
-    rig.podman.signal_service(Signal::STOP);
-    rig.apply(&manifest("shop", &web(port, "two")), &[]).ok();
-    let info = rig.nats.wait_device(&device.id, "a hung podman", |info| {
-        codes(info).contains(&"runtime-unavailable")
+        rig.podman.signal_service(Signal::STOP);
+        rig.apply(&manifest("shop", &web(port, "two")), &[]).ok();
+        let info = rig.nats.wait_device(&device.id, "a hung podman", |info| {
+            codes(info).contains(&"runtime-unavailable")
+        });
+        assert_eq!(info["status"], "online");
+        assert_eq!(device.get("/healthz").0, 200);
+        wait_page(port, "one");
+        rig.podman.signal_service(Signal::CONT);
+        wait_page(port, "two");
+        rig.wait_workload(&device, "shop", "passed", |one| one["verdict"] == "passed");
     });
-    assert_eq!(info["status"], "online");
-    assert_eq!(device.get("/healthz").0, 200);
-    wait_page(port, "one");
-    rig.podman.signal_service(Signal::CONT);
-    wait_page(port, "two");
-    rig.wait_workload(&device, "shop", "passed", |one| one["verdict"] == "passed");
 }

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::time::Duration;
 
 pub const FILE: &str = "/etc/resolv.conf";
 const AARDVARK: &str = "/run/containers/networks/aardvark-dns";
@@ -57,6 +58,9 @@ fn aardvark() -> Option<Pid> {
 
 /// It has died if it left its id behind.
 pub(super) fn watch_aardvark() -> io::Result<(bool, OwnedFd)> {
+    let is_dead = || aardvark().is_none() && kernel::read_value(AARDVARK_PID).is_some();
+    // A new one may not have written its id yet.
+    (0..20).take_while(|_| is_dead()).for_each(|_| std::thread::sleep(Duration::from_millis(100)));
     let next = alarm::on_paths(&[AARDVARK_PID])?;
     Ok(match aardvark() {
         Some(server) => (false, pidfd_open(server, PidfdFlags::empty()).unwrap_or(next)),

@@ -103,8 +103,11 @@ impl Host {
         facts.resolver_file = Some(Stamp::of([resolver::FILE]));
         let settings = resolver::settings();
         facts.resolver = settings.as_ref().map(|text| digest::short(text.as_bytes(), 8));
-        if let Err(error) = routes::read(&mut facts) {
-            tracing::debug!("can't read the routes: {error}");
+        // It waits for the kernel's lock on all networking.
+        let mut read = facts.clone();
+        match task::blocking(move || routes::read(&mut read).map(|()| read)).await {
+            Ok(read) => facts = read,
+            Err(error) => tracing::debug!("can't read the routes: {error}"),
         }
         let name_servers = settings.iter().flat_map(|text| resolver::servers(text));
         let servers =

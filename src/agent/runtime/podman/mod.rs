@@ -381,8 +381,12 @@ impl Runtime for Podman {
     }
 
     async fn volumes(&self, deployment: &DeploymentName) -> Result<Vec<String>, Fault> {
-        let (all, prefix): (Value, _) =
-            (self.api.get("volumes/json").await?, self.owner.volume_prefix(deployment));
+        let all: Value = match self.api.get("volumes/json").await {
+            // The whole listing fails if any volume is removed meanwhile.
+            Err(api::Error::Refused(..)) => self.api.get("volumes/json").await?,
+            all => all?,
+        };
+        let prefix = self.owner.volume_prefix(deployment);
         let names =
             all.as_array().into_iter().flatten().filter_map(|volume| volume["Name"].as_str());
         Ok(names.filter(|name| name.starts_with(&prefix)).map(Into::into).collect())
