@@ -37,7 +37,7 @@ export LD_LIBRARY_PATH="$libraries:$usr/../${libraries#"$usr/"}" QEMU_MODULE_DIR
 # With norandmaps, qemu need not translate a library anew for each process.
 exec "$@" -L "$usr/share/qemu" -accel tcg -m 512 -nodefaults -display none -no-reboot -kernel "$boot/kernel" -initrd "$boot/initrd" \
     -drive "file=$disk,format=raw,if=none,id=card,cache=unsafe" -device virtio-blk-pci,drive=card \
-    -append "console=$console panic=-1 mitigations=off systemd.default_device_timeout_sec=600 norandmaps net.ifnames=0 quiet $arguments"
+    -append "console=$console panic=-1 mitigations=off norandmaps net.ifnames=0 quiet $arguments"
 END
     chmod +x "$work/qemu/run"
     cp "$0" "$work/qemu/made-by"
@@ -65,12 +65,14 @@ cp -r "$work/kernel/lib/modules" "$root/usr/lib/"
 
 cat >"$root/etc/systemd/system/dhcp.service" <<'END'
 [Unit]
-Requires=sys-subsystem-net-devices-eth0.device
-After=sys-subsystem-net-devices-eth0.device
+StartLimitIntervalSec=0
 
 [Service]
 ExecStartPre=ip link set eth0 up
 ExecStart=udhcpc -f -i eth0 -T 1 -A 1
+# Until eth0 is there. On a busy host, systemd would give up waiting for it.
+Restart=always
+RestartSec=1
 
 [Install]
 WantedBy=multi-user.target

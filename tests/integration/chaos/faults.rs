@@ -26,7 +26,7 @@ pub enum Fault {
     ChangeNameServer,
     /// A route appears to where that device's bridge is.
     ClaimSubnet(usize),
-    KillContainer(usize),
+    /// And then its container. A kill of that alone is a crash, for which a new version rightly goes back.
     KillMonitor(usize),
     DeleteState(usize),
 }
@@ -53,7 +53,6 @@ impl Fault {
             FlushFirewall,
             ChangeNameServer,
             ClaimSubnet(device),
-            KillContainer(device),
             KillMonitor(device),
             DeleteState(device),
         ];
@@ -69,7 +68,7 @@ impl Fault {
         match self {
             KillAgent(device) | FreezeAgent(device) | DeleteState(device) => ("agent", device),
             FlushFirewall | ChangeNameServer | ClaimSubnet(_) => ("host", 0),
-            KillContainer(device) | KillMonitor(device) => ("container", device),
+            KillMonitor(device) => ("container", device),
             KillPodman(device) | FreezePodman(device) => ("podman", device),
             CutOffDevice(device) => ("link", device),
             FillDisk(device) => ("disk", device),
@@ -115,7 +114,6 @@ impl World {
                     drop(sh(&format!("ip route replace {address}/32 via {NEIGHBOUR_IP} proto 99")))
                 });
             }
-            KillContainer(device) => self.devices[device].kill("{{.State.Pid}}"),
             KillMonitor(device) => self.devices[device].kill("{{.State.ConmonPid}} {{.State.Pid}}"),
             DeleteState(device) => {
                 // The agent may be writing there just now.
@@ -140,8 +138,7 @@ impl World {
             KillNode(node) => self.site.start_nats(node),
             FreezeNode(node) => self.site.server(node).signal(Signal::CONT),
             ClaimSubnet(_) => drop(sh("ip route flush proto 99")),
-            FlushFirewall | ChangeNameServer | KillContainer(_) | KillMonitor(_)
-            | DeleteState(_) => {}
+            FlushFirewall | ChangeNameServer | KillMonitor(_) | DeleteState(_) => {}
         }
     }
 
