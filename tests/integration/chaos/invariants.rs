@@ -67,7 +67,10 @@ impl World {
             planned.iter().find(|(name, _)| *name == "networked").and_then(|(_, version)| *version);
         let (id, page, resolver) = (&info["device_id"], get(""), get("resolv.conf"));
         require(page.trim().parse().ok() == version, || {
-            format!("{id} answers {page:?}, not {version:?}")
+            format!(
+                "{id} answers {page:?} on {port:?}, not {version:?}, with:\n{}",
+                sh("iptables -w -t nat -S; ip route")
+            )
         })?;
         let is_current = self.name_server == 0
             || resolver.split_whitespace().any(|word| word == format!("lan{}", self.name_server));
