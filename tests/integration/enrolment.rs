@@ -97,6 +97,24 @@ fn killing_the_hub_or_the_device_midway_never_costs_a_use() {
 }
 
 #[test]
+fn a_retry_that_overlaps_its_first_try_costs_no_second_use() {
+    let site = Site::start();
+    let token = site.token(&["--uses", "7"]);
+    let first = newcomer(&site, "a", &token);
+    enroll(&first, &[]).ok();
+    for id in ["b", "c", "d", "e", "f", "g"] {
+        let dirs = [(); 8].map(|()| newcomer(&site, id, &token));
+        let tries = dirs.each_ref().map(|dir| {
+            let keys = first.read("state/enrolled-a/keys.json");
+            dir.write(&format!("state/enrolled-{id}/keys.json"), keys);
+            Process::spawn(&mut command(AGENT, &["enroll", "--config", &dir.join("config.toml")]))
+        });
+        tries.into_iter().for_each(|mut one| drop(one.wait().ok()));
+    }
+    assert_eq!(listed(&site, &token)["used"], 7);
+}
+
+#[test]
 fn the_use_count_and_each_id_hold_in_a_race_between_two_hubs() {
     let (site, port) = (Site::start(), free_port());
     let state = Dir::new();

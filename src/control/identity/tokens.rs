@@ -64,6 +64,11 @@ impl Terms {
         ];
         reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
     }
+
+    /// The uses whose devices are in the register for sure.
+    fn settled(&self) -> usize {
+        (self.used as usize).saturating_sub(self.pending.len())
+    }
 }
 
 pub async fn create(
@@ -156,16 +161,27 @@ pub async fn redeem(
         }
         (None, _) => {}
     }
-    let paid = bucket.update(key(token), |terms: &mut Terms| match terms.spent(unix_millis()) {
-        _ if terms.pending.contains(&mark) && !terms.revoked => Ok(()),
-        Some(reason) => refused(format!("the token is {reason}")),
-        None => {
-            terms.used += 1;
-            terms.pending.insert(mark.clone());
-            Ok(())
+    // An overlapping try may have entered it and taken the mark away, since the register was read.
+    let mut settled = terms.settled();
+    loop {
+        let paid =
+            bucket.update(key(token), |terms: &mut Terms| match terms.spent(unix_millis()) {
+                _ if terms.pending.contains(&mark) && !terms.revoked => Ok(true),
+                _ if std::mem::replace(&mut settled, terms.settled()) != settled => Ok(false),
+                Some(reason) => refused(format!("the token is {reason}")),
+                None => {
+                    terms.used += 1;
+                    terms.pending.insert(mark.clone());
+                    Ok(true)
+                }
+            });
+        if paid.await? {
+            break;
         }
-    });
-    paid.await?;
+        if let Some(holder) = bucket.get(member.key()).await?.as_ref().and_then(own) {
+            return Ok((holder, terms));
+        }
+    }
     let login = with_login.then(|| (Account::Devices, nats_key.to_string()));
     let new = Holder {
         generation: revoked.next_generation(&member),
