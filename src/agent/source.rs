@@ -19,8 +19,8 @@ pub enum Answer {
     Absent,
     /// Its signature doesn't hold.
     Forged(String),
-    /// There is no bucket, or no permission. A server with JetStream says nothing at all about a
-    /// bucket that it doesn't have, so these can't be told apart.
+    /// There is no bucket, or no permission. About a bucket that it doesn't have, nats-server 2.9
+    /// says nothing at all, and later ones say only that nobody listens.
     Silence,
     /// No JetStream can be reached from this server, or only that of a leaf node's own domain.
     Unserved,
@@ -75,11 +75,15 @@ pub async fn request(
     deadline: Duration,
 ) -> Result<Message, Answer> {
     let request = Request::new().timeout(Some(deadline));
-    match client.send_request(keys::direct_get(fleet, key), request).await {
+    let (reply, server) =
+        (client.send_request(keys::direct_get(fleet, key), request).await, client.server_info());
+    match reply {
         Ok(message) if message.status.is_none_or(|status| status == StatusCode::OK) => Ok(message),
         Ok(message) if message.status == Some(StatusCode::NOT_FOUND) => Err(Answer::Absent),
-        Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(Answer::Unserved),
-        _ if client.server_info().domain.is_some() => Err(Answer::Unserved),
+        Err(error) if error.kind() == RequestErrorKind::NoResponders && !server.jetstream => {
+            Err(Answer::Unserved)
+        }
+        _ if server.domain.is_some() => Err(Answer::Unserved),
         _ => Err(Answer::Silence),
     }
 }
