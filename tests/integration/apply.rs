@@ -240,6 +240,9 @@ fn many_can_be_the_first_to_use_a_fleet_but_a_strangers_stream_is_in_the_way() {
             fleets.push(Fleet::connect(&target(&nats, "default")).await.unwrap());
         }
         let client = fleets[0].client().clone();
+        // With its last stream gone, nats-server 2.10 removes their folder under the next one.
+        let bystander = json!({ "name": "bystander", "subjects": ["other.>"] }).to_string();
+        client.request("$JS.API.STREAM.CREATE.bystander", bystander.into()).await.unwrap();
         for _ in 0..100 {
             try_join_all(fleets.iter_mut().map(Fleet::create_streams)).await.unwrap();
             for stream in ["KV_fleet_default", "FLEET_EVENTS_default", "FLEET_INFO_default"] {

@@ -40,7 +40,18 @@ impl Site {
             Hub::initialised(host, &[], hub_flags, &[&["--nats-port", &port], flags].concat());
         let mut site = Self { hub, servers: ports.iter().map(|_| None).collect(), ports };
         (0..site.ports.len()).for_each(|node| site.start_nats(node));
-        wait_until("JetStream", || site.ctl(&["token", "list"]).code == Some(0));
+        // Now and then nats-server 2.10 leaves a node out of a new cluster until it is restarted.
+        let mut started = Instant::now();
+        wait_until("JetStream", || {
+            if site.ports.len() > 1 && started.elapsed() > DEADLINE / 3 {
+                for node in 0..site.ports.len() {
+                    site.stop_nats(node);
+                    site.start_nats(node);
+                }
+                started = Instant::now();
+            }
+            site.ctl(&["token", "list"]).code == Some(0)
+        });
         site.start_hub();
         site
     }
