@@ -41,6 +41,23 @@ pub enum Healing {
     Futile(String),
 }
 
+impl Healing {
+    /// Why `image` is still damaged, if it is.
+    pub fn obstacle(&self, image: &ImageRef, detail: &str) -> Option<String> {
+        let cause = match self {
+            Self::Waiting(cause) | Self::Futile(cause) => cause.clone(),
+            Self::Failed(fault) => {
+                format!(
+                    "can't be fetched now: {}",
+                    text::ending(&fault.to_string(), MAX_DAMAGE_BYTES)
+                )
+            }
+            Self::Sound | Self::Unchecked(_) | Self::Mended => return None,
+        };
+        Some(format!("{} is damaged{detail}, and {cause}", image.brief()))
+    }
+}
+
 impl From<Fault> for Healing {
     fn from(fault: Fault) -> Self {
         Self::Failed(fault)
@@ -76,21 +93,13 @@ impl<R: Runtime> Shared<R> {
         };
         let outcome = repair.err().unwrap_or(Healing::Mended);
         let detail = damage.as_ref().map(|damage| format!(" ({damage})")).unwrap_or_default();
-        let cause = match &outcome {
-            Healing::Waiting(cause) | Healing::Futile(cause) => Some(cause.clone()),
-            Healing::Failed(fault) => Some(format!(
-                "can't be fetched now: {}",
-                text::ending(&fault.to_string(), MAX_DAMAGE_BYTES)
-            )),
-            _ => None,
-        };
-        if cause.is_none() && damage.is_some() {
+        if outcome == Healing::Mended && damage.is_some() {
             findings.insert(image.clone(), (Finding::Replaced, Instant::now()));
             let message =
                 format!("{} was damaged{detail}, and has been fetched again", image.brief());
             self.status.workload_event(deployment, Level::Warning, "image-repaired", &message);
         }
-        raise(cause.map(|cause| format!("{} is damaged{detail}, and {cause}", image.brief())));
+        raise(outcome.obstacle(&image, &detail));
         outcome
     }
 

@@ -36,28 +36,20 @@ impl Workload {
 
     pub fn healed(&mut self, image: &ImageRef, outcome: Healing, now: Instant) {
         self.is_checking = false;
-        let costs = match &outcome {
-            Healing::Failed(fault) => {
-                self.is_metered && !matches!(fault, Fault::Down(_) | Fault::NoRegistry(_))
-            }
-            outcome => matches!(outcome, Healing::Futile(_)),
-        };
         let was_damaged = self.doubts.get(image).is_some_and(|doubt| doubt.retry.problem.is_some());
-        let cause = match outcome {
+        let costs = match &outcome {
             // The check is made again once podman answers.
-            Healing::Failed(fault @ Fault::Down(_)) => return self.lose_runtime(&fault),
+            Healing::Failed(fault @ Fault::Down(_)) => return self.lose_runtime(fault),
             // Someone has mended it by hand.
             Healing::Sound if was_damaged => return self.settle_doubt(image, Healing::Mended),
-            Healing::Failed(fault) => format!("can't be fetched now: {}", self.cause(&fault)),
-            Healing::Waiting(cause) | Healing::Futile(cause) => cause,
-            settled => return self.settle_doubt(image, settled),
+            Healing::Failed(fault) => self.has_cost_bytes(image, fault),
+            outcome => matches!(outcome, Healing::Futile(_)),
+        };
+        let Some(words) = outcome.obstacle(image, "") else {
+            return self.settle_doubt(image, outcome);
         };
         if let Some(doubt) = self.doubts.get_mut(image) {
-            doubt.retry.failed(
-                (None, format!("{} is damaged, and {cause}", image.brief())),
-                costs,
-                now,
-            );
+            doubt.retry.failed((None, self.progress.redact(words)), costs, now);
         }
     }
 

@@ -137,11 +137,16 @@ impl Workload {
         }
     }
 
+    /// Whether a pull that failed so may have used a metered link.
+    pub(super) fn has_cost_bytes(&self, image: &ImageRef, fault: &Fault) -> bool {
+        self.is_metered
+            && !image.is_local()
+            && !matches!(fault, Fault::Down(_) | Fault::NoRegistry(_))
+    }
+
     /// `outcome` tells whether the image had to be pulled.
     pub fn fetched(&mut self, image: &ImageRef, outcome: Result<bool, Fault>, now: Instant) {
-        let is_free =
-            image.is_local() || matches!(outcome, Err(Fault::Down(_) | Fault::NoRegistry(_)));
-        let costs = self.is_metered && !is_free;
+        let costs = outcome.as_ref().is_err_and(|fault| self.has_cost_bytes(image, fault));
         let outcome = outcome.map_err(|fault| {
             (code_of(&fault), format!("can't pull {}: {}", image.brief(), self.cause(&fault)))
         });
