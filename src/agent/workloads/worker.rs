@@ -146,6 +146,10 @@ impl<R: Runtime> Worker<R> {
         }
         self.shared.documents.remove(&document(&self.name)).await;
         self.shared.status.set_workload(&self.name, None);
+        // What held up a container is otherwise forgotten only at the next listing.
+        for code in HostCode::ALL {
+            self.shared.status.set_host(*code, self.name.as_str(), None);
+        }
         self.shared.images.keep(&self.name, None);
         self.shared.surroundings.need(&self.name, None);
     }

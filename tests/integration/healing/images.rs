@@ -160,6 +160,18 @@ fn a_full_card_loses_its_spare_image_first_and_never_the_last_good_one() {
 }
 
 #[test]
+fn a_deleted_deployment_takes_its_condition_along() {
+    let rig = rig_on("mount -t tmpfs -o size=16m none root");
+    rig.podman.import(IMAGE, "base", &[]);
+    let device = rig.device("a", "");
+    assert!(std::fs::write(rig.podman.dir.join("root/filler"), vec![0; 16 << 20]).is_err());
+    rig.apply(&manifest("shop", &script("app", "exec sleep 9999")), &[]).ok();
+    wait_diagnosis(&device, "storage-full", "larger card");
+    rig.ctl(&["delete", "deployment", "shop", "--yes", "--wait"]).ok();
+    rig.nats.wait_device(&device.id, "no condition", |info| codes(info).is_empty());
+}
+
+#[test]
 fn a_container_that_only_podmans_storage_remembers_gives_up_its_name() {
     let (mut rig, port) = (Rig::start(), free_port());
     let mut device = rig.device("a", "");
