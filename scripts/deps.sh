@@ -15,7 +15,7 @@ demo) needs+=("${podman[@]}" newuidmap:uidmap slirp4netns:slirp4netns) ;;
 test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-linux
     curl:curl "${ssh[@]}" tinyproxy:tinyproxy-bin openssl:openssl
     docker-registry:docker-registry htpasswd:apache2-utils jq:jq ss:iproute2
-    dnsmasq:dnsmasq-base mkfs.ext4:e2fsprogs pgrep:procps
+    dnsmasq:dnsmasq-base nft:nftables mkfs.ext4:e2fsprogs pgrep:procps
     systemd-analyze:systemd chromium:chromium chromedriver:chromium-driver) ;;
 dist) needs=(cc:gcc /usr/include/stdio.h:libc6-dev patch:patch xz:xz-utils dpkg-deb:dpkg newuidmap:uidmap podman:podman runc:runc
     /usr/share/doc/python3-venv:python3-venv /usr/share/ca-certificates/mozilla:ca-certificates) ;;

@@ -13,3 +13,4 @@ podman=$(scripts/conda-tool.sh podman 'podman>=5')
 server() { find "$tools/nats-$1" -type f -name nats-server -path '*bin/*'; }
 NATS_SERVER=$(server trixie) suite "$@"
 NATS_SERVER=$(server sid) PODMAN=$podman/bin/podman suite "$@"
+NETAVARK_FW=nftables PODMAN=$podman/bin/podman suite healing::network::a_port_and_a_name

@@ -1,9 +1,10 @@
-//! As much of netlink as listing routes and connections takes.
+//! As much of netlink as routes, bridges and connections take.
 
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, bind, socket_with};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
 
 const HEADER_BYTES: usize = 16;
 /// Flags of a request.
@@ -50,6 +51,18 @@ pub fn ask(
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
         }
     }
+}
+
+pub fn delete_interface(name: &str) -> io::Result<()> {
+    const DELETE_LINK: u16 = 17;
+    let index = rustix::net::netdevice::name_to_index(UnixDatagram::unbound()?, name)?;
+    ask(
+        None,
+        DELETE_LINK,
+        ACKNOWLEDGE,
+        [0, index, 0, 0].map(u32::to_ne_bytes).as_flattened(),
+        &mut |_| {},
+    )
 }
 
 /// The value that `path` leads to, through nested attributes.

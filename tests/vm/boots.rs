@@ -132,6 +132,17 @@ fn each_repair_works_from_inside_the_sandbox_while_podman_sleeps() {
             "closed\n"
         );
 
+        // What a start that broke off leaves: a rule, a name, and a link that keeps the bridge.
+        wait_asleep();
+        machine.sh(r#"iptables -t nat $(iptables -t nat -S | sed -n '/udp/d; s/^-A \(.*--to-destination\) [0-9.]*/-I \1 10.0.0.9/p' | head -n 1)
+            file=$(ls /run/containers/networks/aardvark-dns/*.web.*)
+            sed -i '2 { h; s/ [0-9.]* / 10.0.0.9 /; G }' $file
+            bridge=$(ip route get $(head -n 1 $file | sed 's/$/0/') | grep -o 'podman[0-9a-f]*')
+            while iptables -t nat -S | cat - $file | grep -q 10.0.0.9; do sleep 1; done
+            ip link add master $bridge type veth; ip address flush $bridge"#);
+        machine.wait("a new bridge", || machine.console().contains("had lost its bridge"));
+        shop.wait_page(&[1]);
+
         wait_asleep();
         plug(3);
         shop.wait_output("meter", "stat -c 'minor %T' /dev/modem", "minor 3");

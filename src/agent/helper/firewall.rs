@@ -1,5 +1,6 @@
 //! Reads which of podman's rules the host's firewall still has, and adds those that isolate a bridge.
 
+use super::forwards;
 use crate::agent::runtime::facts::Firewall;
 use crate::sys::gather::Gather;
 use crate::sys::{kernel, netlink};
@@ -17,12 +18,12 @@ const ISOLATION: [&str; 2] =
     ["-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j RETURN", "-i podman+ -o podman+ -j DROP"];
 
 /// Whether the agent could have named it.
-fn is_own_bridge(name: &str) -> bool {
+pub fn is_own_bridge(name: &str) -> bool {
     name.strip_prefix("podman")
-        .is_some_and(|rest| rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        .is_some_and(|rest| rest.len() == 9 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
-fn run(program: &str, arguments: &str) -> io::Result<String> {
+pub fn run(program: &str, arguments: &str) -> io::Result<String> {
     let output = Command::new(program)
         .args(arguments.split_whitespace())
         .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
@@ -39,24 +40,55 @@ fn run(program: &str, arguments: &str) -> io::Result<String> {
 /// None where the legacy tables are in use, which tell of no change.
 pub fn alarm() -> Option<OwnedFd> {
     let alarm = netlink::subscribe(Some(rustix::net::netlink::NETFILTER), RULE_CHANGES).ok();
-    alarm.filter(|_| kernel::read_value("/proc/net/ip_tables_names").is_none())
+    alarm.filter(|_| !has_legacy_tables())
 }
 
-/// None if no program here can tell, or one fails to.
-pub fn read() -> Option<Firewall> {
+fn has_legacy_tables() -> bool {
+    kernel::read_value("/proc/net/ip_tables_names").is_some()
+}
+
+/// The rules as they are printed.
+pub struct Rules {
+    saved: String,
+    netavark: String,
+    firewalld: String,
+}
+
+/// None if no program here can tell.
+pub fn read() -> io::Result<Option<Rules>> {
+    // A table may go between two commands.
+    read_once().or_else(|_| read_once())
+}
+
+fn read_once() -> io::Result<Option<Rules>> {
     let if_installed = |program, arguments| match run(program, arguments) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Some(None),
-        said => said.ok().map(Some),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        // The kernel may have no others.
+        Err(_) if program == "nft" && has_legacy_tables() => Ok(None),
+        said => said.map(Some),
     };
     let (saved, tables) = (if_installed("iptables-save", "")?, if_installed("nft", "list tables")?);
-    saved.as_ref().or(tables.as_ref())?;
-    let mut nft = String::new();
-    for table in ["table inet netavark", "table inet firewalld"] {
-        if tables.iter().flat_map(|all| all.lines()).any(|one| one == table) {
-            nft += &run("nft", &format!("--terse list {table}")).ok()?;
+    let list = |table| match tables.iter().flat_map(|all| all.lines()).any(|one| one == table) {
+        true => run("nft", &format!("--terse --handle list {table}")),
+        false => Ok(String::new()),
+    };
+    let (netavark, firewalld) = (list("table inet netavark")?, list("table inet firewalld")?);
+    let can_tell = saved.is_some() || tables.is_some();
+    Ok(can_tell.then(|| Rules { saved: saved.unwrap_or_default(), netavark, firewalld }))
+}
+
+impl Rules {
+    pub fn forwards(&self) -> Vec<forwards::Rule> {
+        forwards::parse(&self.saved, &self.netavark)
+    }
+
+    pub fn facts(&self) -> Firewall {
+        let forwards = self.forwards().into_iter().map(|(forward, ..)| forward).collect();
+        Firewall {
+            forwards,
+            ..parse(&self.saved, &format!("{}\n{}", self.netavark, self.firewalld))
         }
     }
-    Some(parse(&saved.unwrap_or_default(), &nft))
 }
 
 /// The rules of a table that a packet can come to from `root`, out of what `iptables-save` prints.
@@ -103,6 +135,7 @@ fn parse(saved: &str, nft: &str) -> Firewall {
         published: with_nft("*nat", "PREROUTING"),
         admitted: is_closed.then(|| with_nft("*filter", "FORWARD")),
         isolated: bridges.filter(|bridge| is_whole && has_jumps(bridge)).map(Into::into).gather(),
+        forwards: Vec::new(),
     }
 }
 

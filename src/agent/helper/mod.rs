@@ -2,13 +2,15 @@
 //! root, or whose podman is rootless, does them itself. The sandboxed one asks
 //! `fleet-agent-helper.service`, which ends when it has nothing to do. [`Request`] is all that it does.
 
+mod aardvark;
 mod conntrack;
 mod firewall;
+mod forwards;
 pub mod resolver;
 
 use crate::protocol::spec::Port;
 use crate::sys::gather::Gather;
-use crate::sys::{alarm, kernel, task, text};
+use crate::sys::{alarm, kernel, netlink, task, text};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -43,10 +45,17 @@ pub enum Request {
     Firewall,
     /// Tells whether aardvark-dns has died, with an alarm for when that changes.
     NameServer,
+    /// Gives the addresses of containers that aardvark-dns knows at another too, and an alarm.
+    Twins,
     /// Keeps a bridge's containers and those of podman's other bridges apart.
     Isolate { bridge: String, ipv6: bool },
+    /// Deletes a bridge, and what aardvark-dns knows of a `network` that podman no longer has.
+    DropBridge { bridge: String, network: Option<String> },
     /// Forgets the UDP flows to these ports that lead to none of these addresses, and counts them.
     ForgetFlows { ports: Vec<Port>, addresses: Vec<Ipv4Addr> },
+    /// Removes podman's rules that lead these ports to none of these addresses, and their
+    /// twins in aardvark-dns. Tells whether there were any.
+    DropLeftovers { ports: Vec<Port>, addresses: Vec<Ipv4Addr> },
     /// Brings a container's `resolv.conf` into line with the host's. Without `gateways`, it has
     /// the host's network.
     Resolver { file: PathBuf, gateways: Option<Vec<IpAddr>> },
@@ -148,15 +157,30 @@ fn perform(request: &Request) -> io::Result<Reply> {
         }
         Request::Firewall => {
             let alarm = firewall::alarm();
-            (json!(firewall::read()), alarm)
+            (json!(firewall::read()?.map(|rules| rules.facts())), alarm)
         }
         Request::NameServer => {
-            let (is_dead, alarm) = resolver::watch_aardvark()?;
+            let (is_dead, alarm) = aardvark::watch()?;
             (json!(is_dead), Some(alarm))
         }
+        Request::Twins => {
+            let alarm = alarm::on_paths(&[aardvark::FOLDER])?;
+            (json!(aardvark::twinned()), Some(alarm))
+        }
         Request::Isolate { bridge, ipv6 } => (json!(firewall::isolate(bridge, *ipv6)?), None),
+        Request::DropBridge { bridge, network } => {
+            require(firewall::is_own_bridge(bridge))?;
+            netlink::delete_interface(bridge)?;
+            network.iter().for_each(|network| aardvark::forget(network));
+            (Value::Null, None)
+        }
         Request::ForgetFlows { ports, addresses } => {
             (json!(conntrack::forget(ports, addresses)?), None)
+        }
+        Request::DropLeftovers { ports, addresses } => {
+            let rules = firewall::read()?.map(|rules| rules.forwards()).unwrap_or_default();
+            let had_rules = forwards::remove_astray(&rules, ports, addresses)?;
+            (json!(aardvark::drop_twins(addresses)? || had_rules), None)
         }
         Request::Resolver { file, gateways } => {
             require(is_of_container(file, "resolv.conf"))?;
@@ -231,6 +255,7 @@ mod tests {
             Request::WatchLog(file),
             Request::EndExec("no-session".into()),
             Request::Isolate { bridge: "no-bridge".into(), ipv6: false },
+            Request::DropBridge { bridge: "no-bridge".into(), network: None },
         ] {
             assert!(through_a_socket(request).unwrap_err().to_string().contains("refuses"));
         }

@@ -1,18 +1,13 @@
 //! podman copies the host's `resolv.conf` into a container when it starts, and aardvark-dns before
 //! 1.17 reads it only when it is signalled. This brings both up to date, with no restart.
 
-use crate::sys::{alarm, kernel, text};
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
+use crate::sys::text;
 use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::net::IpAddr;
-use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::time::Duration;
 
 pub const FILE: &str = "/etc/resolv.conf";
-const AARDVARK: &str = "/run/containers/networks/aardvark-dns";
-const AARDVARK_PID: &str = "/run/containers/networks/aardvark-dns/aardvark.pid";
 /// The domain of a container's siblings.
 const PODMAN_DOMAIN: &str = "dns.podman";
 
@@ -52,29 +47,12 @@ fn bridged(old: &str, host: &str, gateways: &[IpAddr]) -> Option<String> {
     (!servers.is_empty()).then(|| line("search", search) + &servers + &options)
 }
 
-fn aardvark() -> Option<Pid> {
-    super::process(&kernel::read_value(AARDVARK_PID)?, "aardvark-dns", AARDVARK)
-}
-
-/// It has died if it left its id behind.
-pub(super) fn watch_aardvark() -> io::Result<(bool, OwnedFd)> {
-    let is_dead = || aardvark().is_none() && kernel::read_value(AARDVARK_PID).is_some();
-    // A new one may not have written its id yet.
-    (0..20).take_while(|_| is_dead()).for_each(|_| std::thread::sleep(Duration::from_millis(100)));
-    let next = alarm::on_paths(&[AARDVARK_PID])?;
-    Ok(match aardvark() {
-        Some(server) => (false, pidfd_open(server, PidfdFlags::empty()).unwrap_or(next)),
-        None => (kernel::read_value(AARDVARK_PID).is_some(), next),
-    })
-}
-
 pub(super) fn refresh(file: &Path, gateways: Option<&[IpAddr]>) -> io::Result<()> {
     let Some(host) = settings() else { return Ok(()) };
     let old = text::read(file)?;
     let new = match gateways {
         Some(gateways) => {
-            // If it has just ended, the next one reads the file anyway.
-            let _ = aardvark().map(|server| kill_process(server, Signal::HUP));
+            super::aardvark::reload();
             bridged(&old, &host, gateways)
         }
         None => Some(host),

@@ -38,12 +38,14 @@ pub struct HostFacts {
     pub routes: Vec<Route>,
     /// The device's own, where aardvark-dns keeps port 53 from being published on all.
     pub addresses: VecSet<Ipv4Addr>,
-    /// Those of podman's that are up, where the agent can see them.
-    pub bridges: Option<Vec<String>>,
+    /// Those of podman's that are up, with their subnets, where the agent can see them.
+    pub bridges: Option<Vec<(String, Ipv4Net)>>,
     /// The kernel passes nothing on to containers, or from them.
     pub has_stopped_forwarding: bool,
     /// aardvark-dns, which gives containers each other's names and the world's, has died.
     pub has_lost_name_server: bool,
+    /// The addresses of containers whose names it also gives a dead address for.
+    pub twinned: Vec<Ipv4Addr>,
     pub firewall: Option<Firewall>,
     /// Why device nodes or the firewall can't be seen.
     pub blindness: Option<String>,
@@ -67,6 +69,15 @@ pub struct Firewall {
     pub admitted: Option<BTreeSet<String>>,
     /// Bridges.
     pub isolated: BTreeSet<String>,
+    /// podman's own, unless firewalld keeps them.
+    pub forwards: Vec<Forward>,
+}
+
+/// A rule that passes a published port on.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Forward {
+    pub port: Port,
+    pub to: Ipv4Addr,
 }
 
 /// A container's place in each of its subnets, counted from the subnet's own address.
@@ -101,6 +112,8 @@ pub struct Details {
     pub setup: Setup,
     /// The networks that it is attached to.
     pub links: VecMap<NetworkName, Link>,
+    /// While it runs. Someone may have attached it to other networks too.
+    pub addresses: Vec<Ipv4Addr>,
     /// It has ended along with its monitor, so podman can neither tell how nor start it again.
     pub is_orphaned: bool,
 }
@@ -109,6 +122,8 @@ pub struct Details {
 pub struct Link {
     pub bridge: String,
     pub subnet: Option<Ipv4Net>,
+    /// Under CNI, an internal one has none.
+    pub has_gateway: bool,
     /// While the container runs.
     pub address: Option<Ipv4Addr>,
 }
@@ -127,6 +142,8 @@ pub enum Mend {
     /// Attaches it afresh, so that podman writes its rules again. One that runs keeps its addresses.
     Reconnect(Slots),
     Isolate,
+    /// Removes what leads its ports or its name elsewhere.
+    Leftovers,
     Flows,
 }
 
@@ -178,6 +195,16 @@ impl Setup {
     }
 }
 
+impl Forward {
+    /// Whether it takes a port of the container at `addresses`, and leads elsewhere.
+    pub fn leads_astray(&self, ports: &[Port], addresses: &[Ipv4Addr]) -> bool {
+        let shift = |port: &Port| port.host.map(|host| host.wrapping_sub(port.container));
+        let mut taken = ports.iter().filter(|port| port.clashes_with(&self.port)).peekable();
+        taken.peek().is_some()
+            && !(addresses.contains(&self.to) && taken.any(|port| shift(port) == shift(&self.port)))
+    }
+}
+
 impl Route {
     pub fn overlaps(&self, subnet: Ipv4Net) -> bool {
         self.to.contains(&subnet) || subnet.contains(&self.to)
@@ -185,6 +212,12 @@ impl Route {
 }
 
 impl HostFacts {
+    /// Whether its bridge is gone, down, or on another subnet.
+    pub fn has_lost(&self, link: &Link) -> bool {
+        let wanted = link.subnet.filter(|_| link.has_gateway).map(|to| (link.bridge.clone(), to));
+        self.bridges.as_ref().zip(wanted).is_some_and(|(all, wanted)| !all.contains(&wanted))
+    }
+
     /// What a bridge on `subnet` would hide. The addresses in `own` are meant to be behind it.
     pub fn clash(&self, subnet: Ipv4Net, own: &[Ipv4Addr]) -> Option<&Route> {
         let is_own = |route: &Route| own.iter().any(|address| route.to == Ipv4Net::from(*address));

@@ -1,9 +1,9 @@
 //! Where a container and its host no longer agree, and the smallest step that mends each. Pure.
 
-use crate::agent::runtime::facts::{Details, HostFacts, Link, Mend, Setup, Slots};
+use crate::agent::runtime::facts::{Details, Forward, HostFacts, Link, Mend, Setup, Slots};
 use crate::agent::runtime::{Found, Instance, Life};
 use crate::protocol::condition::HostCode;
-use crate::protocol::spec::{Network, NetworkMode, Transport};
+use crate::protocol::spec::{Network, NetworkMode, Port, Transport};
 use ipnet::IpNet;
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -20,6 +20,7 @@ pub enum Kind {
     Detached,
     Unpinned,
     Firewall,
+    Leftovers,
     NameServer,
     Isolation,
     Resolver,
@@ -53,6 +54,8 @@ pub struct Known {
     /// Whether this agent started it, and so has not merely read them from its state.
     pub is_resolver_sure: bool,
     pub has_checked_flows: bool,
+    /// Since then a sibling's repair has made another of that name.
+    pub has_lost_bridge: bool,
     /// For one without a label that says so.
     pub setup: Setup,
 }
@@ -70,9 +73,11 @@ impl Kind {
             Self::Orphaned | Self::Replugged | Self::Addresses | Self::Limits => {
                 "container-recreated"
             }
-            Self::Detached | Self::Firewall | Self::NameServer | Self::Isolation => {
-                "network-restored"
-            }
+            Self::Detached
+            | Self::Firewall
+            | Self::Leftovers
+            | Self::NameServer
+            | Self::Isolation => "network-restored",
             Self::Resolver => "dns-updated",
             Self::Flows => "udp-redirected",
             Self::Unplugged | Self::Unpinned => return None,
@@ -195,10 +200,9 @@ impl Case<'_> {
             note(Kind::Unpinned, reconnect(), "would not keep its address".into());
         }
         if is_up && self.has_fresh_rules {
-            let is_gone = |link: &Link| {
-                self.host.bridges.as_ref().is_some_and(|all| !all.contains(&link.bridge))
-            };
-            if self.links(details, |network| !network.internal).any(is_gone) {
+            if self.known.has_lost_bridge
+                || self.links(details, |_| true).any(|link| self.host.has_lost(link))
+            {
                 note(Kind::Detached, reconnect(), "had lost its bridge".into());
             }
             if self.host.has_stopped_forwarding
@@ -219,6 +223,13 @@ impl Case<'_> {
             }
             if self.lacks_rules(found, details) {
                 note(Kind::Firewall, reconnect(), "had lost its rules in the firewall".into());
+            }
+            if self.is_bypassed(found, details) {
+                note(
+                    Kind::Leftovers,
+                    Remedy::Mend(Mend::Leftovers),
+                    "shared a port or its name with a container that is gone".into(),
+                );
             }
             if self.is_exposed(details) {
                 note(
@@ -283,11 +294,25 @@ impl Case<'_> {
         let lacks = |rules: &BTreeSet<String>| {
             names.iter().any(|both| !both.iter().any(|name| rules.contains(name)))
         };
-        let publishes = found.ports.iter().any(|port| port.ip.is_none_or(|ip| ip.is_ipv4()));
-        let is_published = names.iter().any(|[_, address]| firewall.published.contains(address));
+        let own = || firewall.forwards.iter().filter(|rule| details.addresses.contains(&rule.to));
+        let is_published = |port: &Port| {
+            let serves = |rule: &Forward| {
+                rule.port.clashes_with(port) && !rule.leads_astray(&[*port], &details.addresses)
+            };
+            names.iter().any(|[_, address]| firewall.published.contains(address))
+                && (own().any(serves) || own().next().is_none())
+        };
+        let mut ports = found.ports.iter().filter(|port| port.ip.is_none_or(|ip| ip.is_ipv4()));
         lacks(&firewall.masqueraded)
             || firewall.admitted.as_ref().is_some_and(lacks)
-            || (publishes && !names.is_empty() && !is_published)
+            || (!names.is_empty() && !ports.all(is_published))
+    }
+
+    fn is_bypassed(&self, found: &Found, Details { addresses, .. }: &Details) -> bool {
+        let mut rules = self.host.firewall.iter().flat_map(|firewall| &firewall.forwards);
+        addresses.iter().any(|address| self.host.twinned.contains(address))
+            || (!addresses.is_empty()
+                && rules.any(|rule| rule.leads_astray(&found.ports, addresses)))
     }
 
     fn is_exposed(&self, details: &Details) -> bool {

@@ -160,7 +160,7 @@ impl Track {
         (self.addresses, self.started_at) = Default::default();
         (self.up_since, self.checkup, self.ending) = (Some(now), Checkup::Starting, None);
         (self.connected_at, self.never_worked) = (Some(now), false);
-        self.known.has_checked_flows = false;
+        (self.known.has_checked_flows, self.known.has_lost_bridge) = (false, false);
         self.known.setup.nodes.clear();
         self.succeeded();
     }

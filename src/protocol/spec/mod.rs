@@ -14,6 +14,7 @@ pub use check::{Flaw, MAX_REPLICAS};
 pub use image::ImageRef;
 pub use mount::{DeviceNode, Mount, Source};
 pub use needs::Surroundings;
+pub(crate) use port::MAX_RANGE;
 pub use port::{Port, Transport};
 pub(super) use values::is_hex;
 pub use values::{Capability, ContainerPath, Cpus, Limit, Size, Span, Subnet};

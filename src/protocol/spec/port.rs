@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 /// The podman process that watches a container holds a socket for each port.
-const MAX_RANGE: u16 = 1000;
+pub(crate) const MAX_RANGE: u16 = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Port {

@@ -2,6 +2,7 @@ use super::{kill, wait_diagnosis};
 use crate::harness::*;
 
 const LOOK_UP: &str = "nslookup -type=a shop.test 2>&1";
+const BRIDGE: &str = "$(ip -brief link | grep -o '^podman[0-9a-f]*')";
 
 fn idle(name: &str) -> String {
     script(name, "exec sleep 9999")
@@ -10,6 +11,11 @@ fn idle(name: &str) -> String {
 /// Serves on all of the device's addresses.
 fn public(port: u16, page: &str) -> String {
     web(port, page).replace("127.0.0.1:", "")
+}
+
+/// What a start that broke off leaves on the bridge, for which netavark never removes that.
+fn leave_remains() {
+    sh(&format!("ip link add master {BRIDGE} type veth"));
 }
 
 fn address(rig: &Rig, part: &str) -> String {
@@ -132,6 +138,73 @@ fn ports_and_the_way_out_come_back_after_a_reload_of_the_firewall() {
     });
 }
 
+/// `make test-versions` runs this with netavark's nftables driver too.
+#[test]
+fn a_port_and_a_name_answer_although_podman_was_killed_halfway_through_a_start() {
+    Host::run(|host| {
+        // netavark runs one of these, and podman runs netavark.
+        let trap = r#"#!/bin/sh
+            /usr/sbin/${0##*/} "$@" || exit
+            (/usr/sbin/iptables-save; /usr/sbin/nft list ruleset) 2>&1 | grep -q '[0-9]:80\b' || exit 0
+            [ "$(cat /proc/$PPID/comm)" != netavark ] || ! mkdir ${0%/*}/sprung 2>/dev/null ||
+                kill -KILL $(cut -d ' ' -f 4 /proc/$PPID/stat)"#;
+        let mut rig = Rig::start();
+        let trap = rig.dir.write("trap", trap);
+        sh(&format!(
+            "mount -t tmpfs none /usr/local/sbin
+            for name in iptables nft; do install {trap} /usr/local/sbin/$name; done"
+        ));
+        let device = rig.device("a", "");
+        rig.apply(&manifest("shop", &(public(8080, "shop") + &idle("client"))), &[]).ok();
+        wait_until("podman to be killed", || sh("ls /usr/local/sbin").contains("sprung"));
+        rig.podman.kill_service();
+        rig.podman.serve();
+        wait_until("the page", || host.page(8080) == "shop");
+        device.wait_log("with a container that is gone");
+        let named = rig
+            .podman
+            .exec(".client.", "nslookup -type=a web.dns.podman | sed -n 's/^Address: //p'");
+        assert_eq!(named.trim(), address(&rig, ".web."));
+
+        sh("nft flush ruleset");
+        wait_until("the page", || host.page(8080) == "shop");
+    });
+}
+
+#[test]
+fn a_firewall_that_was_saved_under_an_earlier_version_is_brought_up_to_date() {
+    Host::run(|host| {
+        let rig = Rig::start();
+        let _device = rig.device("a", "");
+        // With a sibling, it keeps its address, and so the old rules still name it.
+        let deploy =
+            |port| rig.deploy(&manifest("shop", &(public(port, "shop") + &idle("client"))));
+        deploy(8080);
+        let saved = rig.dir.write("rules", sh("iptables-save"));
+        deploy(9090);
+        let before = rig.podman.running("");
+        sh(&format!("iptables-restore {saved}"));
+        wait_until("the page", || host.page(9090) == "shop");
+        assert_eq!(rig.podman.running(""), before);
+    });
+}
+
+#[test]
+fn an_internal_network_comes_back_after_its_bridge_is_deleted() {
+    Host::run(|_| {
+        let rig = Rig::start();
+        let _device = rig.device("a", "");
+        // So many that the new bridge is seen before the last is back on it.
+        let clients = ["a", "b", "c", "d", "e", "f", "g", "z"];
+        let all = script("web", "exec httpd -f -h /www") + &clients.map(idle).concat();
+        rig.deploy(&manifest("shop", &format!("[networks.default]\ninternal = true\n{all}")));
+        sh(&format!("ip link delete {BRIDGE}"));
+        for part in clients {
+            rig.podman.wait_output(&format!(".{part}."), "timeout 1 wget -qO- web", "base");
+        }
+    });
+}
+
 #[test]
 fn a_network_comes_back_after_its_bridge_its_forwarding_or_its_name_server_is_taken_away() {
     Host::run(|host| {
@@ -139,7 +212,6 @@ fn a_network_comes_back_after_its_bridge_its_forwarding_or_its_name_server_is_ta
         let device = rig.device("a", "");
         rig.deploy(&manifest("shop", &(public(8080, "shop") + &idle("client"))));
         let before = rig.podman.running("");
-        let bridge = "$(ip -brief link | grep -o '^podman[0-9a-f]*')";
         for (fault, event) in [
             ("echo 0 > /proc/sys/net/ipv4/ip_forward", "IP forwarding was turned off"),
             (
@@ -155,7 +227,8 @@ fn a_network_comes_back_after_its_bridge_its_forwarding_or_its_name_server_is_ta
         assert_eq!(rig.podman.running(""), before);
         // For these, podman 5 needs the containers made anew.
         for fault in ["link delete", "address flush"] {
-            sh(&format!("ip {fault} {bridge}"));
+            leave_remains();
+            sh(&format!("ip {fault} {BRIDGE}"));
             wait_until("the page", || host.page(8080) == "shop");
             rig.podman.wait_output(".client.", "timeout 1 wget -qO- web", "shop");
         }
@@ -176,6 +249,7 @@ fn a_bridge_gives_way_to_the_lan_and_to_a_name_server_and_reruns_no_job() {
         let subnet = || address(&rig, ".web.").rsplit_once('.').unwrap().0.to_owned();
 
         let lan = subnet();
+        leave_remains();
         host.on_lan(&format!("ip address add {lan}.20/24 dev eth0"));
         sh(&format!("ip address add {lan}.200/24 dev eth0"));
         wait_until("the LAN", || {

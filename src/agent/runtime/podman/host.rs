@@ -16,7 +16,7 @@ use hyper::Method;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -43,6 +43,7 @@ struct Answers {
     nodes: Option<Held<Vec<VecSet<u64>>>>,
     firewall: Option<Held<Option<Firewall>>>,
     is_name_server_dead: Option<Held<bool>>,
+    twinned: Option<Held<Vec<Ipv4Addr>>>,
 }
 
 #[derive(Default)]
@@ -69,6 +70,12 @@ async fn renew<T: DeserializeOwned>(
         }
     }
     None
+}
+
+/// Its alarm goes to `alarms`.
+fn read<T: Clone + Default>(held: &Option<Held<T>>, alarms: &mut Vec<Arc<Alarm>>) -> T {
+    alarms.extend(held.as_ref().and_then(|held| held.alarm.clone()));
+    held.as_ref().map(|held| held.value.clone()).unwrap_or_default()
 }
 
 impl Host {
@@ -103,12 +110,7 @@ impl Host {
         facts.resolver_file = Some(Stamp::of([resolver::FILE]));
         let settings = resolver::settings();
         facts.resolver = settings.as_ref().map(|text| digest::short(text.as_bytes(), 8));
-        // It waits for the kernel's lock on all networking.
-        let mut read = facts.clone();
-        match task::blocking(move || routes::read(&mut read).map(|()| read)).await {
-            Ok(read) => facts = read,
-            Err(error) => tracing::debug!("can't read the routes: {error}"),
-        }
+        facts = routes::facts(facts).await;
         let name_servers = settings.iter().flat_map(|text| resolver::servers(text));
         let servers =
             needs.servers.iter().map(|server| (IpAddr::V4(*server), "a server of the fleet"));
@@ -129,25 +131,18 @@ impl Host {
             let request = Request::Devices(answers.paths.clone());
             facts.blindness = renew(&mut answers.nodes, request, peer.is_rootless).await;
         }
-        if let Some(held) = &answers.nodes {
-            facts.nodes = answers.paths.iter().cloned().zip(held.value.clone()).gather();
-            alarms.extend(held.alarm.clone());
-        }
+        facts.nodes = answers.paths.iter().cloned().zip(read(&answers.nodes, &mut alarms)).gather();
         if needs.firewall && !peer.is_rootless {
             let failure = renew(&mut answers.firewall, Request::Firewall, false).await;
             renew(&mut answers.is_name_server_dead, Request::NameServer, false).await;
+            renew(&mut answers.twinned, Request::Twins, false).await;
             facts.blindness = facts.blindness.or(failure);
         } else {
-            (answers.firewall, answers.is_name_server_dead) = (None, None);
+            (answers.firewall, answers.is_name_server_dead, answers.twinned) = (None, None, None);
         }
-        if let Some(held) = &answers.firewall {
-            facts.firewall = held.value.clone();
-            alarms.extend(held.alarm.clone());
-        }
-        if let Some(held) = &answers.is_name_server_dead {
-            facts.has_lost_name_server = held.value;
-            alarms.extend(held.alarm.clone());
-        }
+        facts.firewall = read(&answers.firewall, &mut alarms);
+        facts.has_lost_name_server = read(&answers.is_name_server_dead, &mut alarms);
+        facts.twinned = read(&answers.twinned, &mut alarms);
         self.alarms.send_replace(alarms);
         facts
     }
@@ -165,10 +160,15 @@ impl Host {
         }
     }
 
+    /// None if podman is on another host than the agent sees.
+    async fn storage(&self, api: &Api) -> Option<&PathBuf> {
+        api.peer().await.shares_host.then_some(())?;
+        Some(&self.fixed(api).await?.storage)
+    }
+
     /// podman syncs its lists of layers, but not their files.
     pub async fn flush(&self, api: &Api) -> Result<(), Fault> {
-        let is_here = api.peer().await.shares_host;
-        let storage = self.fixed(api).await.filter(|_| is_here).map(|fixed| fixed.storage.clone());
+        let storage = self.storage(api).await.cloned();
         let _turn = self.flushing.lock().await;
         let flushed = task::blocking(move || {
             // The folder itself is closed to the sandboxed agent.
@@ -188,8 +188,7 @@ impl Host {
     }
 
     pub async fn free_bytes(&self, api: &Api) -> Option<u64> {
-        let is_here = api.peer().await.shares_host;
-        let storage = &self.fixed(api).await.filter(|_| is_here)?.storage;
+        let storage = self.storage(api).await?;
         let disk = storage.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
         Some(disk.f_bavail.saturating_mul(disk.f_frsize))
     }

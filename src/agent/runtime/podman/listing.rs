@@ -7,7 +7,7 @@
 use super::api::{self, Error};
 use super::naming::{self, Listed};
 use super::{Podman, networks};
-use crate::agent::runtime::facts::{Details, Link, Observed};
+use crate::agent::runtime::facts::{Details, Observed};
 use crate::agent::runtime::{Fault, Found, Life};
 use crate::protocol::labels::Labels;
 use crate::protocol::names::DeploymentName;
@@ -170,17 +170,17 @@ impl Podman {
         for entry in entries {
             let addresses = self.addresses_of(&entry).await?;
             let link = |name: &String| {
-                let subnet = networks::subnet(described.iter().find(|one| one["name"] == **name)?);
-                let link = Link {
-                    bridge: networks::bridge(name),
-                    subnet,
-                    address: addresses.get(name).copied(),
-                };
+                let network = described.iter().find(|one| one["name"] == **name)?;
+                let link = networks::link(name, network, addresses.get(name).copied());
                 Some((self.owner.network_in_spec(deployment, name)?, link))
             };
             let links = entry.listed.networks.iter().flatten().filter_map(link).gather();
-            let details =
-                Details { setup: entry.listed.setup(), links, is_orphaned: entry.is_orphaned };
+            let details = Details {
+                setup: entry.listed.setup(),
+                links,
+                addresses: addresses.into_values().collect(),
+                is_orphaned: entry.is_orphaned,
+            };
             all.push(Observed { found: entry.found, details: Some(details) });
         }
         Ok(all)

@@ -1,10 +1,10 @@
 //! Repairs that leave a container running.
 
 use super::api::{Error, SLOW};
-use super::{Podman, listing, networks};
+use super::{Podman, listing, networks, routes};
 use crate::agent::helper::{self, Request};
-use crate::agent::runtime::facts::Slots;
-use crate::agent::runtime::{Fault, Found, Instance, Life, Runtime};
+use crate::agent::runtime::facts::{HostFacts, Slots};
+use crate::agent::runtime::{Fault, Found, Instance, InstanceId, Life, Runtime};
 use crate::protocol::spec::{NetworkMode, Port, Transport};
 use crate::sys::alarm::Alarm;
 use hyper::Method;
@@ -47,8 +47,10 @@ impl Podman {
         let held = listing::addresses(&about);
         self.processes.forget_addresses();
         for (in_spec, name, _) in networks::of(&self.owner, instance) {
-            let subnet = networks::subnet(&self.api.get(&format!("networks/{name}/json")).await?);
-            let slot = subnet
+            let link =
+                networks::link(&name, &self.api.get(&format!("networks/{name}/json")).await?, None);
+            let slot = link
+                .subnet
                 .zip(slots.get(in_spec))
                 .and_then(|(subnet, slot)| networks::address(subnet, *slot));
             let mut body =
@@ -63,6 +65,9 @@ impl Podman {
             };
             // It complains of the rules that it can't find, or that it is not connected.
             let _ = call("disconnect", json!({ "Container": container, "Force": true })).await;
+            if routes::facts(HostFacts::default()).await.has_lost(&link) {
+                networks::drop_bridge(&self.api, &name, false).await;
+            }
             call("connect", body).await?;
         }
         if !held.is_empty() {
@@ -100,11 +105,25 @@ impl Podman {
         Ok(self.ask::<usize>(Request::ForgetFlows { ports: ports.into(), addresses }).await?.0 > 0)
     }
 
+    /// Its published ports, and where they are to lead. No ports if it is gone or down.
+    async fn published(&self, id: &InstanceId) -> Result<(Vec<Port>, Vec<Ipv4Addr>), Fault> {
+        let mut all = self.list(Some(&id.deployment)).await?.into_iter();
+        let Some(found) = all.find(|one| one.id == *id && one.life == Life::Running) else {
+            return Ok(Default::default());
+        };
+        Ok((found.ports, listing::addresses(&self.inspect(id).await?).into_values().collect()))
+    }
+
+    pub(super) async fn drop_leftovers(&self, instance: &Instance) -> Result<bool, Fault> {
+        let (ports, addresses) = self.published(&instance.id).await?;
+        // It may have gained one since they were read.
+        self.processes.forget_addresses();
+        Ok(self.ask(Request::DropLeftovers { ports, addresses }).await?.0)
+    }
+
     pub(super) async fn redirect_flows(&self, instance: &Instance) -> Result<bool, Fault> {
-        let all = self.list(Some(&instance.id.deployment)).await?;
-        let Some(found) = all.iter().find(|one| one.id == instance.id) else { return Ok(false) };
-        let addresses = listing::addresses(&self.inspect(&instance.id).await?);
-        self.forget_flows(&found.ports, addresses.into_values().collect()).await
+        let (ports, addresses) = self.published(&instance.id).await?;
+        self.forget_flows(&ports, addresses).await
     }
 
     /// After a failed start, podman's service holds the container's ports until it next collects its

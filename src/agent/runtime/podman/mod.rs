@@ -157,6 +157,7 @@ impl Runtime for Podman {
             Mend::Resolver => self.refresh_resolver(instance).await,
             Mend::Reconnect(slots) => self.reconnect(instance, slots).await,
             Mend::Isolate => self.isolate(instance).await,
+            Mend::Leftovers => self.drop_leftovers(instance).await,
             Mend::Flows => self.redirect_flows(instance).await,
         }
     }
@@ -287,7 +288,15 @@ impl Runtime for Podman {
     }
 
     async fn remove(&self, found: &Found) -> Result<(), Fault> {
-        self.api.delete(&self.path(&found.id, "?force=true"), found.stop_timeout + SLOW).await?;
+        let path = self.path(&found.id, "?force=true");
+        let remove = || self.api.delete(&path, found.stop_timeout + SLOW);
+        match remove().await {
+            // podman 4.3 can be surprised to find it ended, if its monitor died. It knows by then.
+            Err(api::Error::Refused(_, words)) if words.contains("state improper") => {
+                remove().await?
+            }
+            removed => removed?,
+        }
         self.release_flows(found).await;
         Ok(())
     }

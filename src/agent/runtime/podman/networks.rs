@@ -2,7 +2,9 @@
 
 use super::api::{Api, Error, SLOW};
 use super::naming::Owner;
-use crate::agent::runtime::facts::HostFacts;
+use super::routes;
+use crate::agent::helper::{self, Request};
+use crate::agent::runtime::facts::{HostFacts, Link};
 use crate::agent::runtime::{Fault, Instance};
 use crate::protocol::names::{DeploymentName, NetworkName, is_host_name};
 use crate::protocol::spec::Network;
@@ -68,6 +70,29 @@ fn free_subnet(host: &HostFacts, taken: &[Ipv4Net]) -> Option<Ipv4Net> {
     std::iter::once(first).chain(free).find(is_clear).or(Some(first))
 }
 
+/// netavark leaves a bridge in place while anything is on it, even the remains of a start that broke
+/// off, and gives its subnet only to a new one.
+pub async fn drop_bridge(api: &Api, name: &str, is_removed: bool) {
+    let (bridge, peer) = (bridge(name), api.peer().await);
+    if peer.shares_host && !peer.is_rootless && routes::has_interface(&bridge) {
+        let request = Request::DropBridge { bridge, network: is_removed.then(|| name.into()) };
+        // The planner sees it if a container then has no way in.
+        let _ = helper::ask::<()>(request, false).await;
+    }
+}
+
+async fn remove(api: &Api, name: &str) -> Result<(), Error> {
+    api.delete(&format!("networks/{name}"), SLOW).await?;
+    drop_bridge(api, name, true).await;
+    Ok(())
+}
+
+/// Of a network as podman describes it.
+pub fn link(name: &str, network: &Value, address: Option<Ipv4Addr>) -> Link {
+    let has_gateway = network["subnets"][0]["gateway"].is_string();
+    Link { bridge: bridge(name), subnet: subnet(network), has_gateway, address }
+}
+
 pub async fn ensure(
     api: &Api,
     owner: &Owner,
@@ -112,7 +137,7 @@ pub async fn ensure(
                 Fault::Passing("each private subnet is in use; give the network a subnet".into())
             };
             chosen = free_subnet(host, &taken).ok_or_else(none)?;
-            api.delete(&format!("networks/{name}"), SLOW).await?;
+            remove(api, &name).await?;
             create(Some(chosen.to_string())).await?;
         }
         subnets.insert(in_spec.clone(), chosen);
@@ -136,7 +161,7 @@ pub async fn tidy(
     let mut outcome = Ok(());
     for name in ours.filter_map(|network| network["name"].as_str()) {
         if !kept.iter().any(|kept| kept == name) {
-            outcome = outcome.and(api.delete(&format!("networks/{name}"), SLOW).await);
+            outcome = outcome.and(remove(api, name).await);
         }
     }
     outcome

@@ -1,13 +1,14 @@
 //! What the host's routing tables say of where a bridge may go.
 
 use crate::agent::runtime::facts::{HostFacts, Route};
-use crate::sys::kernel;
 use crate::sys::netlink::{self, DUMP, fixed};
+use crate::sys::{kernel, task};
 use ipnet::Ipv4Net;
-use rustix::net::netdevice::index_to_name;
+use rustix::net::netdevice::{index_to_name, name_to_index};
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
 
 // From linux/rtnetlink.h.
 /// To IPv4's addresses, routes and settings, forwarding among them.
@@ -35,9 +36,20 @@ pub fn alarm() -> io::Result<OwnedFd> {
     netlink::subscribe(None, CHANGES)
 }
 
-/// Fills in the routes, the addresses and the bridges.
-pub fn read(host: &mut HostFacts) -> io::Result<()> {
-    let (socket, mut request) = (std::os::unix::net::UnixDatagram::unbound()?, [0; HEAD_BYTES]);
+pub fn has_interface(name: &str) -> bool {
+    UnixDatagram::unbound().is_ok_and(|socket| name_to_index(&socket, name).is_ok())
+}
+
+/// `host` with the routes, the addresses and the bridges, if they can be read.
+pub async fn facts(host: HostFacts) -> HostFacts {
+    let mut routed = host.clone();
+    // It waits for the kernel's lock on all networking.
+    let routed = task::blocking(move || read(&mut routed).map(|()| routed)).await;
+    routed.inspect_err(|error| tracing::debug!("can't read the routes: {error}")).unwrap_or(host)
+}
+
+fn read(host: &mut HostFacts) -> io::Result<()> {
+    let (socket, mut request) = (UnixDatagram::unbound()?, [0; HEAD_BYTES]);
     request[0] = IPV4;
     let mut bridges = Vec::new();
     netlink::ask(None, GET, DUMP, &request, &mut |message| {
@@ -47,10 +59,10 @@ pub fn read(host: &mut HostFacts) -> io::Result<()> {
         let index = fixed(rest, &[INTERFACE]).map(u32::from_ne_bytes);
         let by = index.and_then(|index| index_to_name(&socket, index).ok()).unwrap_or_default();
         let is_of = |makers: [&str; 2]| makers.iter().any(|start| by.starts_with(start));
-        if is_of(PODMAN) {
-            return bridges.extend((kind == UNICAST).then_some(by));
-        }
         let to = address(DESTINATION).and_then(|to| Ipv4Net::new(to, prefix).ok());
+        if is_of(PODMAN) {
+            return bridges.extend(to.filter(|_| kind == UNICAST).map(|to| (by, to)));
+        }
         let to = to.filter(|_| prefix >= WIDEST && [UNICAST, LOCAL].contains(&kind));
         if kind == LOCAL && prefix == 32 && !is_of(DOCKER) {
             host.addresses.extend(address(DESTINATION));

@@ -89,6 +89,18 @@ fn a_device_that_goes_and_comes_back_costs_no_release_its_probation() {
 }
 
 #[test]
+fn a_crash_before_the_dead_name_server_was_noticed_costs_no_release_its_probation() {
+    let mut world = running(json!({ "image": "a" }), |_| {});
+    world.order(json!({ "image": "b" }), 2);
+    world.run(1);
+    world.host.has_lost_name_server = true;
+    world.exit(1);
+    world.run(0);
+    world.host.has_lost_name_server = false;
+    assert_eq!(world.run(200).verdict, Verdict::Passed);
+}
+
+#[test]
 fn in_a_folder_of_devices_only_a_replugging_restarts_what_works() {
     let container = json!({ "image": "a", "devices": ["/dev/bus/usb"] });
     let mut world = running(container, |world| plug(world, "/dev/bus/usb", &[1, 2]));

@@ -8,9 +8,10 @@ use crate::agent::workloads::planner::Action;
 use crate::agent::workloads::surroundings::Sight;
 use crate::agent::workloads::track::Repair;
 use crate::protocol::event::Level;
-use crate::protocol::spec::Restart;
+use crate::protocol::spec::{Network, Restart};
 use crate::sys::gather::Gather;
 use std::collections::BTreeSet;
+use std::mem::take;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -225,8 +226,11 @@ impl Workload {
         let error =
             outcome.as_ref().err().filter(|_| !has_next_rung).map(|fault| self.cause(fault));
         let resolver = self.host().resolver.clone().unwrap_or_default();
-        if drift.kind.is_fault() {
+        if drift.kind.is_fault() && *outcome != Ok(false) {
             self.disturbed_until = Some(now + AFTERMATH);
+        }
+        if drift.kind == Kind::Detached && !take(&mut self.track_mut(id).known.has_lost_bridge) {
+            self.note_lost_bridges(id);
         }
         let track = self.track_mut(id);
         let repair = track.repairs.entry(drift.kind).or_insert(Repair::new(now));
@@ -250,6 +254,9 @@ impl Workload {
             }
             (Remedy::Mend(Mend::Resolver), _) => track.known.resolver = resolver,
             (Remedy::Mend(Mend::Flows), Ok(_)) => track.known.has_checked_flows = true,
+            (Remedy::Mend(Mend::Leftovers), Ok(_)) => {
+                (track.connected_at, track.known.has_checked_flows) = (Some(now), false)
+            }
             (Remedy::Mend(Mend::Isolate), Ok(_)) => track.connected_at = Some(now),
             (Remedy::Recreate | Remedy::Vacate, Ok(_)) => track.rests_until = None,
             _ => {}
@@ -267,6 +274,17 @@ impl Workload {
         self.events.extend(drift.kind.event().map(|reason| (Level::Info, reason, message)));
     }
 
+    /// Once `mended` has its bridges back, nothing shows that its siblings are not on them.
+    fn note_lost_bridges(&mut self, mended: &InstanceId) {
+        let Some((own, sight)) = self.details.get(mended).zip(self.sight.as_ref()) else { return };
+        for (id, other) in self.details.iter().filter(|(id, _)| *id != mended) {
+            let is_lost = |(name, link)| own.links.contains_key(name) && sight.facts.has_lost(link);
+            if let Some(track) = self.tracks.get_mut(id) {
+                track.known.has_lost_bridge |= other.links.iter().any(is_lost);
+            }
+        }
+    }
+
     /// Whether this container's failure now may be the host's doing, to it or to what it depends on.
     pub(super) fn is_disturbed(&self, id: &InstanceId, now: Instant) -> bool {
         let needs = |name| {
@@ -275,7 +293,14 @@ impl Workload {
         let near =
             self.running.iter().filter(|other| other.id == *id || needs(&other.id.container));
         let mut drifts = near.filter_map(|one| self.drifts.get(&one.id)).flatten();
-        self.disturbed_until > Some(now) || drifts.any(|drift| drift.kind.is_fault())
+        // These show as a drift only while the container runs.
+        let is_cut_off = |network: &Network| {
+            self.host().has_lost_name_server
+                || (self.host().has_stopped_forwarding && !network.internal)
+        };
+        self.disturbed_until > Some(now)
+            || drifts.any(|drift| drift.kind.is_fault())
+            || self.instance(id).is_some_and(|one| one.shape.networks.values().any(is_cut_off))
     }
 
     /// Whether it runs, and is a job that must not run twice.

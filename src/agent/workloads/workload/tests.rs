@@ -127,7 +127,7 @@ impl World {
         let observe = |found: &Found| {
             let links = [("default".parse().unwrap(), Default::default())].into();
             let details =
-                Details { setup: self.setups[&found.id].clone(), links, is_orphaned: false };
+                Details { setup: self.setups[&found.id].clone(), links, ..Details::default() };
             Observed { found: found.clone(), details: Some(details) }
         };
         self.workload.observe(Ok(self.found.iter().map(observe).collect()), self.now);
