@@ -234,3 +234,18 @@ fn a_command_to_a_device_that_is_away_fails_and_never_runs_later() {
     rig.wait_beats(&device, 3);
     assert_eq!(rig.podman.running(".shop."), before);
 }
+
+#[test]
+fn a_container_that_is_between_two_runs_can_be_read_and_deleted() {
+    let rig = Rig::start();
+    let device = rig.device("a", "");
+    rig.deploy(&manifest("job", &(script("once", "echo ran") + "restart = 'on-failure'")));
+    rig.wait_workload(&device, "job", "done", |job| job["pods"][0]["state"] == "done");
+    let id = || rig.podman.containers(".job.").first().map(|one| one["Id"].clone());
+    let first = id().unwrap();
+    // A restart passes through this state, which podman words as it does a new container's.
+    rig.podman.run(&["init", first.as_str().unwrap()]);
+    assert_has(&rig.ctl(&["logs", &device.id, "job"]).ok(), "ran");
+    rig.ctl(&["delete", "pod", &device.id, "job"]).ok();
+    assert_ne!(id(), Some(first));
+}

@@ -106,7 +106,9 @@ impl<R: Runtime> Verbs<R> {
             .await
             .map_err(|fault| fault.to_string())?;
         found.retain(|one| {
-            one.life != Life::Created && pods.covers(&one.id.container, one.id.replica)
+            // One that is being restarted counts as created for a moment.
+            let has_run = one.life != Life::Created || one.started_at > 0;
+            has_run && pods.covers(&one.id.container, one.id.replica)
         });
         if found.is_empty() {
             Err(format!("no container of {pods} has started there"))

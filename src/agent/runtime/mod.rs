@@ -67,7 +67,7 @@ pub struct Shape {
 pub struct Found {
     pub id: InstanceId,
     pub life: Life,
-    /// Differs from one run to the next.
+    /// Differs from one run to the next, and is not above 0 before the first.
     pub started_at: i64,
     pub depth: u32,
     pub stop_timeout: Duration,
