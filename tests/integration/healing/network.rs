@@ -172,6 +172,24 @@ fn a_port_and_a_name_answer_although_podman_was_killed_halfway_through_a_start()
 }
 
 #[test]
+fn a_container_that_a_broken_start_left_half_prepared_gets_its_name_servers() {
+    Host::run(|_| {
+        let rig = Rig::start();
+        let mut device = rig.device("a", "");
+        rig.deploy(&manifest("shop", &(public(8080, "shop") + &idle("client"))));
+        let (id, _) = rig.podman.running(".client.").remove(0);
+        device.end(Signal::KILL);
+        rig.podman.run(&["stop", "--time", "0", &id]);
+        rig.podman.run(&["init", &id]);
+        let files = rig.podman.run(&["inspect", "-f", "{{.ResolvConfPath}} {{.HostsPath}}", &id]);
+        sh(&format!("truncate -s 0 {files}"));
+        device.restart();
+        rig.podman.wait_output(".client.", "timeout 1 wget -qO- web", "shop");
+        assert_has(&rig.podman.exec(".client.", "cat /etc/hosts"), "localhost");
+    });
+}
+
+#[test]
 fn a_firewall_that_was_saved_under_an_earlier_version_is_brought_up_to_date() {
     Host::run(|host| {
         let rig = Rig::start();

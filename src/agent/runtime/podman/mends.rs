@@ -141,6 +141,16 @@ impl Podman {
         }
     }
 
+    /// A start that broke off can leave a container prepared, with `resolv.conf` and `hosts` still
+    /// empty. podman 5 would run it so, and prepares it afresh only once it has been stopped.
+    pub(super) async fn undo_half_start(&self, id: &InstanceId) -> Result<(), Fault> {
+        if self.inspect(id).await.is_ok_and(|about| about["State"]["Status"] == "initialized") {
+            let path = self.path(id, "/stop?timeout=0");
+            self.api.call(Method::POST, &path, Value::Null, SLOW).await?;
+        }
+        Ok(())
+    }
+
     /// For whatever takes its ports next, which need not be a container on a bridge.
     pub(super) async fn release_flows(&self, found: &Found) {
         if found.life != Life::Created

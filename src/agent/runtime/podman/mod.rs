@@ -269,6 +269,7 @@ impl Runtime for Podman {
     async fn start(&self, instance: &Instance) -> Result<(), Fault> {
         self.lay_out_files(instance).await?;
         self.isolate(instance).await?;
+        self.undo_half_start(&instance.id).await?;
         let path = self.path(&instance.id, "/start");
         let started = self.api.call(Method::POST, &path, Value::Null, SLOW).await;
         if matches!(&started, Err(api::Error::Refused(_, words)) if !words.contains("address already in use"))
