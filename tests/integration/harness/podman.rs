@@ -5,8 +5,11 @@ use std::process::Command;
 /// busybox, with a `/www` to serve.
 pub const IMAGE: &str = "localhost/busybox:1";
 
-/// One folder for all, so that one lock covers the host's bridges and their DNS server.
+/// One folder for all, so that no two podmans give out the same subnet.
 const NETWORKS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/networks");
+
+/// Is there only where a test has a `/run/containers` of its own.
+const PRIVATE_MARK: &str = "/run/containers/private";
 
 /// A podman with storage of its own, emptied when dropped. `PODMAN` names another build than the
 /// one on `PATH`.
@@ -17,8 +20,23 @@ pub struct Podman {
     service: Option<Process>,
 }
 
+/// Gives this thread, and all that it starts, an empty `/run/containers` and empty `folders`.
+fn hide(folders: &[&str]) {
+    #[expect(deprecated, reason = "it is unsound only for descriptors, which stay shared")]
+    rustix::thread::unshare(rustix::thread::UnshareFlags::NEWNS).unwrap();
+    let script = r#"mount --make-rslave /
+        for folder in /run/containers "$@"; do mkdir -p "$folder"; mount -t tmpfs none "$folder"; done
+        touch "$0""#;
+    run(command("sh", &["-ec", script, PRIVATE_MARK]).args(folders)).ok();
+}
+
 impl Podman {
     pub fn new() -> Self {
+        // aardvark-dns before 1.11 closes its sockets for a moment whenever a container starts or
+        // stops. If tests shared one, they would fail each other's lookups.
+        if !Path::new(PRIVATE_MARK).exists() {
+            hide(&[]);
+        }
         let dir = Dir::new();
         let settings = include_str!("../../../scripts/containers.conf");
         let helpers = std::env::var("PODMAN_HELPERS")
@@ -45,11 +63,7 @@ impl Podman {
     /// Makes those that this thread starts in a [`Namespace`] another host's. All podmans that see
     /// one `/run/containers` use one DNS server, which can't answer across namespaces.
     pub fn leave_host() {
-        #[expect(deprecated, reason = "it is unsound only for descriptors, which stay shared")]
-        rustix::thread::unshare(rustix::thread::UnshareFlags::NEWNS).unwrap();
-        let script = r#"mount --make-rslave /
-            for folder in /run/containers "$0"; do mkdir -p "$folder"; mount -t tmpfs none "$folder"; done"#;
-        run(&mut command("sh", &["-ec", script, NETWORKS])).ok();
+        hide(&[NETWORKS]);
     }
 
     /// With its API up, and [`IMAGE`].
@@ -162,6 +176,9 @@ impl Drop for Podman {
         self.kill_service();
         let _ = self.command(&["rm", "--all", "--force", "--time", "0"]).output();
         let _ = self.command(&["network", "rm", "--force"]).args(self.networks()).output();
+        // A killed start leaves its name behind, and the DNS server ends only once it has none.
+        let script = r#"cd /run/containers/networks/aardvark-dns && rm ./*"$0"* && pkill -HUP -F aardvark.pid aardvark-dns"#;
+        let _ = command("sh", &["-c", script, &self.mark]).output();
         let _ = command("umount", &["-R", &self.dir.join("root/overlay")]).output();
         let _ = command("umount", &["-R", &self.dir.join("root")]).output();
     }
