@@ -160,12 +160,9 @@ fn a_pis_serial_model_heat_and_undervoltage_reach_the_operator() {
 fn an_idle_agent_writes_and_logs_nothing() {
     let nats = Nats::start();
     let mut wire = Wire::subscribe(&nats, INFO);
-    let agent = Agent::start(&config("d", &nats.url(), ""));
+    let agent = Agent::start_in_namespace(&config("d", &nats.url(), ""), NO_ACCESS_TIMES);
     agent.wait_log("connected to");
-    let written = || {
-        let io = std::fs::read_to_string(format!("/proc/{}/io", agent.pid())).unwrap();
-        (io.lines().find(|line| line.starts_with("write_bytes")).unwrap().to_owned(), agent.log())
-    };
+    let written = || (agent.bytes_written(), agent.log());
     wire.next();
     let before = written();
     (0..4).for_each(|_| drop(wire.next()));

@@ -180,24 +180,23 @@ fn what_hands_over_the_host_needs_the_devices_own_consent() {
 
 #[test]
 fn an_idle_device_with_a_workload_writes_and_logs_nothing() {
-    let rig = Rig::start();
-    let device = rig.device("a", "");
-    rig.deploy(&manifest(
-        "shop",
-        &(web(free_port(), "up") + "health = { http = \"/\", port = 80, interval = 1 }"),
-    ));
-    rig.wait_beats(&device, 3);
-    let activity = || {
-        let io = std::fs::read_to_string(format!("/proc/{}/io", device.pid())).unwrap();
-        let files = run(&mut command("find", &[&device.state(""), "-printf", "%p %i %C@\n"])).ok();
-        (
-            io.lines().find(|line| line.starts_with("write_bytes")).unwrap().to_owned(),
-            files,
-            device.log(),
-        )
-    };
-    let before = activity();
-    // Past a listing, and a re-check of the plan.
-    rig.wait_beats(&device, 24);
-    assert_eq!(activity(), before);
+    // On a shared host, each test that changes the firewall would wake it.
+    Host::run(|_| {
+        sh(NO_ACCESS_TIMES);
+        let rig = Rig::start();
+        let device = rig.device("a", "");
+        rig.deploy(&manifest(
+            "shop",
+            &(web(free_port(), "up") + "health = { http = \"/\", port = 80, interval = 1 }"),
+        ));
+        rig.wait_beats(&device, 3);
+        let activity = || {
+            let files = run(&mut command("find", &[&device.state(""), "-printf", "%p %i %C@\n"]));
+            (device.bytes_written(), files.ok(), device.log())
+        };
+        let before = activity();
+        // Past a listing, and a re-check of the plan.
+        rig.wait_beats(&device, 24);
+        assert_eq!(activity(), before);
+    });
 }

@@ -3,6 +3,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use std::process::{Child, Command, Stdio};
 use tempfile::NamedTempFile;
 
+/// A script for a mount namespace of a test's own. Without it, ext4 may count a day's first read of
+/// any file as a write, for the access time.
+pub const NO_ACCESS_TIMES: &str = "mount -o remount,bind,noatime /";
+
 /// A command that sees none of the developer's own settings.
 pub fn command(program: &str, args: &[&str]) -> Command {
     let mut command = Command::new(program);
@@ -27,6 +31,12 @@ impl Process {
         let child =
             command.spawn().unwrap_or_else(|e| panic!("can't run {name}: {e}; try `make test`"));
         Self { name, child, out, err }
+    }
+
+    /// To disks, by it and by the children that it has waited for. See [`NO_ACCESS_TIMES`].
+    pub fn bytes_written(&self) -> u64 {
+        let io = std::fs::read_to_string(format!("/proc/{}/io", self.pid())).unwrap();
+        io.lines().find_map(|line| line.strip_prefix("write_bytes: ")).unwrap().parse().unwrap()
     }
 
     pub fn pid(&self) -> u32 {
