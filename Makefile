@@ -62,7 +62,7 @@ lint:
 	cargo clippy --locked --all-targets --test shipped --test vm -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
 	scripts/lint-page.sh
-	shellcheck .ci/run */*.sh packaging/deb/*/p* packaging/terraform/*.sh src/control/*.sh src/control/*/*.sh
+	shellcheck .ci/run */*.sh packaging/deb/*/p* packaging/terraform/*.sh $$(find src -name '*.sh')
 
 # The agent as devices get it, without the operator's side, and fleetctl: in target/release and target/speed.
 release:

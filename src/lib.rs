@@ -1,5 +1,8 @@
 //! The `fleet-agent` and `fleetctl` binaries as a library. `docs/architecture.md` has the code map.
 
+// Whatever another crate can reach must keep working for good, so `pub` is kept for just that.
+#![warn(unreachable_pub)]
+
 pub mod agent;
 #[cfg(feature = "operator")]
 pub mod cli;

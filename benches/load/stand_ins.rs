@@ -2,7 +2,8 @@
 
 use fleet_agent::agent::host::{Host, Sample};
 use fleet_agent::agent::runtime::{
-    Fault, Found, Instance, InstanceId, Life, Reach, Remains, Runtime, Sink, Spent,
+    ContainerState, ExitInfo, Fault, Instance, InstanceId, ObservedContainer, Reach, ResourceUsage,
+    Runtime, Sink,
 };
 use fleet_agent::agent::store::Store;
 use fleet_agent::config::Config;
@@ -77,10 +78,10 @@ impl Store for Memory {
 }
 
 #[derive(Default)]
-pub struct Containers(Mutex<BTreeMap<InstanceId, Found>>);
+pub struct Containers(Mutex<BTreeMap<InstanceId, ObservedContainer>>);
 
 impl Containers {
-    fn set(&self, id: &InstanceId, life: Life) -> Result<(), Fault> {
+    fn set(&self, id: &InstanceId, life: ContainerState) -> Result<(), Fault> {
         let mut all = lock(&self.0);
         all.get_mut(id).ok_or(Fault::Passing("no such container".into()))?.life = life;
         Ok(())
@@ -92,8 +93,12 @@ fn unsupported<T>() -> Result<T, Fault> {
 }
 
 impl Runtime for Containers {
-    async fn list(&self, deployment: Option<&DeploymentName>) -> Result<Vec<Found>, Fault> {
-        let is_meant = |one: &&Found| deployment.is_none_or(|name| *name == one.id.deployment);
+    async fn list(
+        &self,
+        deployment: Option<&DeploymentName>,
+    ) -> Result<Vec<ObservedContainer>, Fault> {
+        let is_meant =
+            |one: &&ObservedContainer| deployment.is_none_or(|name| *name == one.id.deployment);
         Ok(lock(&self.0).values().filter(is_meant).cloned().collect())
     }
 
@@ -116,19 +121,19 @@ impl Runtime for Containers {
     }
 
     async fn create(&self, instance: &Instance) -> Result<(), Fault> {
-        lock(&self.0).insert(instance.id.clone(), Found::created(instance));
+        lock(&self.0).insert(instance.id.clone(), ObservedContainer::created(instance));
         Ok(())
     }
 
     async fn start(&self, instance: &Instance) -> Result<(), Fault> {
-        self.set(&instance.id, Life::Running)
+        self.set(&instance.id, ContainerState::Running)
     }
 
-    async fn stop(&self, found: &Found) -> Result<(), Fault> {
-        self.set(&found.id, Life::Exited(143))
+    async fn stop(&self, found: &ObservedContainer) -> Result<(), Fault> {
+        self.set(&found.id, ContainerState::Exited(143))
     }
 
-    async fn remove(&self, found: &Found) -> Result<(), Fault> {
+    async fn remove(&self, found: &ObservedContainer) -> Result<(), Fault> {
         lock(&self.0).remove(&found.id);
         Ok(())
     }
@@ -137,7 +142,7 @@ impl Runtime for Containers {
         Ok(())
     }
 
-    async fn remains(&self, _: &InstanceId) -> Result<Remains, Fault> {
+    async fn remains(&self, _: &InstanceId) -> Result<ExitInfo, Fault> {
         unsupported()
     }
 
@@ -149,7 +154,7 @@ impl Runtime for Containers {
         unsupported()
     }
 
-    async fn spent(&self, _: &InstanceId) -> Result<Spent, Fault> {
+    async fn spent(&self, _: &InstanceId) -> Result<ResourceUsage, Fault> {
         unsupported()
     }
 

@@ -72,7 +72,7 @@ fn saved_or_new(
 ) -> io::Result<(Keys, Application)> {
     let usable =
         |keys: Keys| keys.application(config, settings).map(|application| (keys, application));
-    match text::read(&folder.join(KEYS)) {
+    match text::read_leniently(&folder.join(KEYS)) {
         Ok(content) => {
             if let Some(found) = serde_json::from_str(&content).ok().and_then(usable) {
                 return Ok(found);
@@ -104,7 +104,7 @@ fn is_sound(admission: &Admission, identity: &str, settings: &Enroll) -> bool {
         && admission.labels.iter().all(is_label)
 }
 
-pub async fn enroll(config: &Config, settings: &Enroll) -> Result<(), DialError> {
+pub(super) async fn enroll(config: &Config, settings: &Enroll) -> Result<(), DialError> {
     match apply(config, settings).await {
         Err(error) if error.cause.ends_with(KEYS_REVOKED) => {
             let _ = std::fs::remove_file(
@@ -134,13 +134,7 @@ async fn apply(config: &Config, settings: &Enroll) -> Result<(), DialError> {
         .map_err(|_| nonsense())?;
     let answer =
         dial::post(url, &pinned, ENROLL, serde_json::to_vec(&application).unwrap_or_default())
-            .await;
-    let answer = answer.map_err(|error| {
-        match error.fault == Fault::Tls && error.cause.contains("trusted authority") {
-            true => DialError { fix: "the token is for another hub, and was not sent", ..error },
-            false => error,
-        }
-    })?;
+            .await?;
     let admission: Admission = serde_json::from_slice(&answer).map_err(|_| nonsense())?;
     let identity = format!(
         "{}{}{}",

@@ -13,7 +13,7 @@ use std::time::Duration;
 const RETRY_BIND: Duration = Duration::from_secs(2);
 
 /// Serves for ever. A port that is taken costs the device nothing but this endpoint.
-pub async fn serve(address: ListenAddr, status: Status) {
+pub(super) async fn serve(address: ListenAddr, status: Status) {
     let listener = loop {
         match address.bind().await {
             Ok(listener) => break listener,

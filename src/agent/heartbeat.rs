@@ -29,7 +29,7 @@ const MAX_SAMPLE_GAP: Duration = Duration::from_mins(1);
 /// The longest that a stuffed connection may hold up the loop, or the goodbye.
 const SEND_DEADLINE: Duration = Duration::from_secs(2);
 
-pub struct Heartbeat<H> {
+pub(super) struct Heartbeat<H> {
     config: LiveConfig,
     host: H,
     status: Status,
@@ -42,7 +42,7 @@ pub struct Heartbeat<H> {
 }
 
 impl<H: Host> Heartbeat<H> {
-    pub fn new(config: LiveConfig, host: H, status: Status, connection: Connection) -> Self {
+    pub(super) fn new(config: LiveConfig, host: H, status: Status, connection: Connection) -> Self {
         let instance = format!("{:012x}", fastrand::u64(..1 << 48));
         Self {
             config,
@@ -56,7 +56,7 @@ impl<H: Host> Heartbeat<H> {
         }
     }
 
-    pub async fn run(mut self, stop: impl Future<Output = ()>) {
+    pub(super) async fn run(mut self, stop: impl Future<Output = ()>) {
         tokio::select! {
             () = self.beat_for_ever() => {}
             () = stop => {}

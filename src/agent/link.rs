@@ -20,9 +20,9 @@ const METERED_PING_EVERY: Duration = Duration::from_mins(4);
 
 /// The client, while there is a connection. Each connection has a new one, so nothing that was
 /// queued for an old connection is ever sent.
-pub type Connection = watch::Receiver<Option<Client>>;
+pub(super) type Connection = watch::Receiver<Option<Client>>;
 
-pub fn dial(config: &Config) -> Dial {
+pub(super) fn dial(config: &Config) -> Dial {
     let longest = if config.metered { METERED_PING_EVERY } else { PING_EVERY };
     Dial {
         name: format!("fleet-agent {}", config.device_id),
@@ -33,7 +33,7 @@ pub fn dial(config: &Config) -> Dial {
     }
 }
 
-pub async fn keep_up(
+pub(super) async fn keep_up(
     mut live: LiveConfig,
     status: Status,
     online: watch::Sender<Option<Client>>,

@@ -11,6 +11,7 @@ pub mod host;
 mod link;
 mod plan;
 mod reboot;
+mod released;
 pub mod runtime;
 mod source;
 mod status;
@@ -88,7 +89,7 @@ impl<H: Host, R: Runtime> Agent<H, R> {
             documents,
             &std::mem::take(&mut held),
         );
-        let courier = upgrade::Courier {
+        let downloader = upgrade::Downloader {
             config: config.clone(),
             status: status.clone(),
             guard,
@@ -107,7 +108,7 @@ impl<H: Host, R: Runtime> Agent<H, R> {
         tokio::select! {
             never = link::keep_up(config, status, online) => match never {},
             never = commands.run(connection.clone()) => match never {},
-            never = Box::pin(courier.run(connection.clone())) => match never {},
+            never = Box::pin(downloader.run(connection.clone())) => match never {},
             never = follower.run(connection) => match never {},
             Some(never) = async { Some(supervisor?.run().await) } => match never {},
             _ = until_drained => {}

@@ -11,7 +11,7 @@ const PATIENCE: Duration = Duration::from_secs(15);
 /// For the agent to answer the operator.
 const NOTICE: Duration = Duration::from_secs(1);
 
-pub async fn request() -> Result<(), String> {
+pub(super) async fn request() -> Result<(), String> {
     if !systemd::is_watched(REQUEST) {
         return Err(
             "only an agent that runs under the package's system unit can reboot its device".into(),
@@ -29,7 +29,7 @@ pub async fn request() -> Result<(), String> {
 }
 
 /// As root, so it reads the config for itself. A request that it refuses is left to run out.
-pub fn obey(source: &Source) -> io::Result<()> {
+pub(super) fn obey(source: &Source) -> io::Result<()> {
     if !source.load().is_ok_and(|config| config.allow.contains(&Permission::Reboot)) {
         std::thread::sleep(PATIENCE * 2);
         systemd::take_request(REQUEST);

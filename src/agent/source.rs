@@ -12,9 +12,9 @@ const DEADLINE: Duration = Duration::from_mins(2);
 /// For values of a few bytes.
 const SHORT_DEADLINE: Duration = Duration::from_secs(20);
 
-pub const UNSERVED: &str = "the plan can't be read: this server has no JetStream with the fleet's bucket, as on a leaf node that denies $JS.API.>";
+pub(super) const UNSERVED: &str = "the plan can't be read: this server has no JetStream with the fleet's bucket, as on a leaf node that denies $JS.API.>";
 
-pub enum Answer {
+pub(super) enum Answer {
     Value(Vec<u8>),
     Absent,
     /// Its signature doesn't hold.
@@ -27,20 +27,20 @@ pub enum Answer {
 }
 
 #[derive(Clone)]
-pub struct Source {
+pub(super) struct Source {
     pub client: Client,
     pub fleet: FleetName,
     pub guard: Guard,
 }
 
 impl Source {
-    pub async fn subscribe(&self, key: &Key) -> Option<Subscriber> {
+    pub(super) async fn subscribe(&self, key: &Key) -> Option<Subscriber> {
         self.client.subscribe(keys::republished(&self.fleet, key)).await.ok()
     }
 
     /// What a message holds, if it is sound as the value of `key`. Its own subject proves nothing:
     /// another device can steer one of the server's answers here.
-    pub fn open(&self, key: &Key, message: Message) -> Answer {
+    pub(super) fn open(&self, key: &Key, message: Message) -> Answer {
         let checked = match key {
             Key::Trust => self.guard.learn(&message),
             _ if key.is_signed() => self
@@ -53,12 +53,12 @@ impl Source {
         checked.map_or_else(Answer::Forged, |()| Answer::Value(message.payload.into()))
     }
 
-    pub async fn get(&self, key: &Key) -> Answer {
+    pub(super) async fn get(&self, key: &Key) -> Answer {
         self.ask(key).await.map_or_else(|answer| answer, |message| self.open(key, message))
     }
 
     /// The server's message, unchecked, or the answer that stands for there being none.
-    pub async fn ask(&self, key: &Key) -> Result<Message, Answer> {
+    pub(super) async fn ask(&self, key: &Key) -> Result<Message, Answer> {
         let deadline = if matches!(key, Key::Head | Key::Trust | Key::Device(_)) {
             SHORT_DEADLINE
         } else {
@@ -68,7 +68,7 @@ impl Source {
     }
 }
 
-pub async fn request(
+pub(super) async fn request(
     client: &Client,
     fleet: &FleetName,
     key: &Key,
@@ -90,7 +90,7 @@ pub async fn request(
 
 impl Answer {
     /// The value, or what to say after its key.
-    pub fn required(self) -> Result<Vec<u8>, String> {
+    pub(super) fn required(self) -> Result<Vec<u8>, String> {
         match self {
             Self::Value(bytes) => Ok(bytes),
             Self::Forged(cause) => Err(cause),

@@ -38,7 +38,7 @@ struct Shared {
 }
 
 /// The ports that a deployment offers to the tunnel, each with its copies that are ready.
-pub type Services = BTreeMap<PortName, Vec<SocketAddr>>;
+pub(super) type Services = BTreeMap<PortName, Vec<SocketAddr>>;
 
 #[derive(Default)]
 pub struct Counters {

@@ -4,40 +4,40 @@
 use super::LiveConfig;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeviceId;
-use crate::protocol::signature::{Forged, HEADER, PublicKey, Statement, Trust};
-use crate::protocol::stored::Stored;
+use crate::protocol::signature::{HEADER, PublicKey, Statement, Trust};
+use crate::protocol::stored::{Forged, Stored};
 use async_nats::Message;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 /// A record that was verified when it came.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Held {
+pub(super) struct Held {
     root: PublicKey,
     trust: Trust,
 }
 
 #[derive(Clone)]
-pub struct Guard {
+pub(super) struct Guard {
     config: LiveConfig,
     held: watch::Sender<Option<Held>>,
 }
 
-pub fn header(message: &Message) -> Option<&str> {
+pub(super) fn header(message: &Message) -> Option<&str> {
     Some(message.headers.as_ref()?.get(HEADER)?.as_str())
 }
 
 impl Guard {
-    pub fn new(config: LiveConfig, saved: Option<Held>) -> Self {
+    pub(super) fn new(config: LiveConfig, saved: Option<Held>) -> Self {
         Self { config, held: watch::Sender::new(saved) }
     }
 
-    pub fn is_on(&self) -> bool {
+    pub(super) fn is_on(&self) -> bool {
         !self.config.borrow().root_keys.is_empty()
     }
 
     /// Unless its root has left the config since.
-    pub fn held(&self) -> Option<Held> {
+    pub(super) fn held(&self) -> Option<Held> {
         self.held
             .borrow()
             .clone()
@@ -45,7 +45,7 @@ impl Guard {
     }
 
     /// Takes in a `trust` record.
-    pub fn learn(&self, message: &Message) -> Result<(), String> {
+    pub(super) fn learn(&self, message: &Message) -> Result<(), String> {
         let config = self.config.borrow().clone();
         let statement = Statement {
             fleet: &config.fleet,
@@ -69,7 +69,7 @@ impl Guard {
     }
 
     /// Gives the holder of the key that signed it, or none where the device checks nothing.
-    pub fn admit(&self, place: &str, message: &Message) -> Result<Option<DeviceId>, Forged> {
+    pub(super) fn admit(&self, place: &str, message: &Message) -> Result<Option<DeviceId>, Forged> {
         if !self.is_on() {
             return Ok(None);
         }

@@ -28,7 +28,7 @@ fn code_of(fault: Fault) -> Code {
     }
 }
 
-pub fn own_targets(tunnel: &Tunnel) -> Targets {
+pub(super) fn own_targets(tunnel: &Tunnel) -> Targets {
     Targets(
         tunnel
             .targets
@@ -39,7 +39,7 @@ pub fn own_targets(tunnel: &Tunnel) -> Targets {
 }
 
 /// The name that the gateway knows a certificate's holder by.
-pub fn name(keys: &Keys) -> String {
+pub(super) fn name(keys: &Keys) -> String {
     certificate::subject(&keys.certificate, Attribute::CommonName).concat()
 }
 
@@ -51,7 +51,7 @@ fn report(status: &Status, error: Option<&DialError>) {
 }
 
 /// Runs until `stop` is true and the visitors have finished.
-pub async fn run(
+pub(super) async fn run(
     tunnel: &Tunnel,
     id: Option<&DeviceId>,
     targets: watch::Receiver<Targets>,
@@ -89,7 +89,7 @@ pub async fn run(
 }
 
 /// Follows the config: a change of targets keeps the connection, and any other makes a new one.
-pub async fn keep_up(mut live: LiveConfig, status: Status, mut stop: watch::Receiver<bool>) {
+pub(super) async fn keep_up(mut live: LiveConfig, status: Status, mut stop: watch::Receiver<bool>) {
     let link = |tunnel: &Option<Tunnel>| {
         tunnel.as_ref().map(|tunnel| (tunnel.access.clone(), tunnel.ping_interval, tunnel.metered))
     };

@@ -1,21 +1,26 @@
 //! The tree of commands. A command with several flags declares them beside its code.
 
-use super::{
-    act, apply, backup, connection, context, cordon, deployments, dev, devices, edit, events, exec,
-    init, install, keys, logs, observe, operators, ping, pods, provision, records, render,
-    resources, rollout, secrets, serve, tokens, top, tunnels, upgrade, volumes, wait,
+use super::act::{self, observe};
+use super::admin::{
+    backup, context, init, install, keys, operators, provision, render, serve, tokens,
 };
+use super::device::{cordon, events, list, ping, records, tunnels, upgrade};
+use super::flags::connection::ConnectionFlags;
+use super::workload::{
+    apply, deployments, edit, exec, logs, pods, resources, rollout, secrets, top, volumes, wait,
+};
+use super::{dev, help};
 use crate::protocol::names::{DeploymentName, DeviceId};
 use clap::{Parser, Subcommand};
 
 /// Looks after a fleet of devices that run fleet-agent.
 #[derive(Debug, Parser)]
-#[command(name = "fleetctl", version)]
+#[command(name = "fleetctl", version, help_template = help::template::<Command>())]
 pub struct Args {
     #[command(subcommand)]
     pub command: Command,
     #[command(flatten)]
-    pub connection: connection::Flags,
+    pub connection: ConnectionFlags,
 }
 
 #[derive(Debug, Subcommand)]
@@ -121,7 +126,7 @@ pub enum Command {
 pub enum Get {
     /// Devices, and whether they are online
     #[command(aliases = ["device", "nodes", "node"])]
-    Devices(devices::GetArgs),
+    Devices(list::GetArgs),
     /// Deployments, and how they are doing
     #[command(aliases = ["deployment", "deploy"])]
     Deployments(deployments::GetArgs),
@@ -189,4 +194,23 @@ pub enum Delete {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<DeviceId>,
     },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use clap::CommandFactory;
+
+    #[test]
+    fn help_lists_each_command_once() {
+        let mut command = Args::command();
+        let page = command.render_help().to_string();
+        let groups = page.split("Options:").next().unwrap();
+        for name in
+            command.get_subcommands().map(|one| one.get_name()).filter(|name| *name != "help")
+        {
+            let lines = groups.lines().filter(|line| line.starts_with(&format!("  {name} ")));
+            assert_eq!(lines.count(), 1, "{name} in {page}");
+        }
+    }
 }

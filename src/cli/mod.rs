@@ -1,71 +1,34 @@
-//! `fleetctl`: arguments in, text out. The work itself is in `control`.
+//! `fleetctl`. Each command parses its arguments, calls `control::ops`, and prints the result.
 
 mod act;
-mod apply;
+mod admin;
 mod args;
-mod backup;
-mod confirm;
-mod connection;
-mod context;
-mod cordon;
-mod deployments;
-mod describe;
 mod dev;
-mod devices;
-mod edit;
-mod events;
-mod exec;
-mod init;
-mod install;
-mod keys;
-mod logs;
-mod observe;
-mod operators;
-mod outage;
-mod output;
-mod ping;
-mod pods;
-mod printer;
-mod progress;
-mod provision;
-mod records;
-mod remote;
-mod render;
-mod resources;
-mod revoke;
-mod rollout;
-mod secrets;
-mod serve;
-mod tokens;
-mod top;
-mod tunnels;
-mod upgrade;
-mod volumes;
-mod wait;
+mod device;
+mod flags;
+mod help;
+mod ui;
+mod workload;
 
-use crate::control::goal::Missed;
-use crate::protocol::command::Pods;
-use crate::sys::{random, text};
-use anyhow::{Context, Result};
 pub use args::Args;
+
+use crate::control::ops::device::CordonAction;
+use crate::protocol::command::Pods;
+use crate::sys::random;
+use act::observe;
+use admin::{backup, context, init, install, keys, operators, provision, render, serve, tokens};
+use anyhow::Result;
 use args::{Command, Delete, Describe, Get};
 use clap::{CommandFactory, Parser};
-use cordon::Verb;
-use resources::Kind;
-use std::io::{self, Write};
+use device::{cordon, events, list, ping, records, tunnels, upgrade};
+use flags::words;
 use std::process::ExitCode;
-
-/// As for `curl` and `fleet-agent statuscheck`.
-const TIMED_OUT: u8 = 28;
-
-/// An exit code of its own, with anything that there is to say.
-#[derive(Debug, thiserror::Error)]
-#[error("exit code {0}")]
-struct Exit(u8, Option<anyhow::Error>);
-
-impl Exit {
-    const INTERRUPTED: Self = Self(130, None);
-}
+use ui::{failure, output};
+use workload::resources::Kind;
+use workload::{
+    apply, deployments, describe, edit, exec, logs, pods, resources, rollout, secrets, top,
+    volumes, wait,
+};
 
 pub fn main() -> ExitCode {
     let args = Args::parse();
@@ -78,32 +41,19 @@ pub fn main() -> ExitCode {
         });
     match outcome.unwrap_or_else(|error| Err(error.into())) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<output::PipeClosed>() => ExitCode::SUCCESS,
-        Err(error) => {
-            let code = if matches!(error.downcast_ref(), Some(Missed::Timeout(_))) {
-                TIMED_OUT
-            } else {
-                1
-            };
-            let Exit(code, error) =
-                error.downcast().unwrap_or_else(|error| Exit(code, Some(error)));
-            for line in error.map(|error| text::chain(error.as_ref())).unwrap_or_default().lines() {
-                let _ = writeln!(io::stderr(), "error: {}", text::escape(line));
-            }
-            code.into()
-        }
+        Err(error) => failure::report(error),
     }
 }
 
 async fn run(Args { mut connection, command }: Args) -> Result<()> {
-    // That command's `--replicas` is its own.
+    // For `scale`, `--replicas` counts containers, not copies of the streams.
     connection.replicas.take_if(|_| matches!(command, Command::Scale(_)));
     let target = || connection.target();
     match command {
-        Command::Get(Get::Devices(args)) => devices::get(&target()?, args).await,
+        Command::Get(Get::Devices(args)) => list::get(&target()?, args).await,
         Command::Get(Get::Events(args)) => events::get(&target()?, args).await,
-        Command::Describe(Describe::Device { id }) => describe::device(&target()?, &id).await,
-        Command::Delete(Delete::Device { ids }) => devices::delete(&target()?, &ids).await,
+        Command::Describe(Describe::Device { id }) => device::describe::run(&target()?, &id).await,
+        Command::Delete(Delete::Device { ids }) => list::delete(&target()?, &ids).await,
         Command::Apply(args) => apply::run(&target()?, args).await,
         Command::Get(Get::Deployments(args)) => deployments::get(&target()?, args).await,
         Command::Get(Get::Pods(args)) => pods::get(&target()?, args).await,
@@ -117,9 +67,8 @@ async fn run(Args { mut connection, command }: Args) -> Result<()> {
             .await
         }
         Command::Describe(Describe::Pod { words }) => {
-            let (id, pods) = remote::place(&words)?;
-            describe::pods(&target()?, &id, &pods.context("name the deployment after the device")?)
-                .await
+            let (id, pods) = words::device_and_pods(&words)?;
+            describe::pods(&target()?, &id, &pods).await
         }
         Command::Describe(Describe::Deployment { name, device: None }) => {
             describe::deployment(&target()?, &name).await
@@ -140,9 +89,9 @@ async fn run(Args { mut connection, command }: Args) -> Result<()> {
         Command::Autoscale(args) => edit::autoscale(&target()?, args).await,
         Command::Patch(args) => edit::patch(&target()?, args).await,
         Command::Set(command) => edit::set(&target()?, command).await,
-        Command::Drain(args) => cordon::run(&target()?, Verb::Drain, args).await,
-        Command::Pause(args) => cordon::run(&target()?, Verb::Pause, args).await,
-        Command::Uncordon(args) => cordon::run(&target()?, Verb::Uncordon, args).await,
+        Command::Drain(args) => cordon::run(&target()?, CordonAction::Drain, args).await,
+        Command::Pause(args) => cordon::run(&target()?, CordonAction::Pause, args).await,
+        Command::Uncordon(args) => cordon::run(&target()?, CordonAction::Uncordon, args).await,
         Command::Reboot { id } => cordon::reboot(&target()?, &id).await,
         Command::Observe(args) => observe::run(&target()?, args).await,
         Command::Act(args) => act::run(&target()?, args).await,

@@ -1,7 +1,7 @@
 //! The `[nats]` and `[credentials]` sections, which the agent's config and fleetctl's contexts share.
 
 use super::document::{Field, Table};
-use super::render::TomlWriter;
+use super::writer::TomlWriter;
 use crate::net::nats::{Credentials, Endpoint, NatsUrl, SecretSource};
 use crate::net::tls::TlsFiles;
 use crate::sys::text;

@@ -59,7 +59,7 @@ impl Enroll {
 impl Receipt {
     pub(super) fn read(folder: &Path) -> Result<Option<Self>, Problem> {
         let path = folder.join(RECEIPT);
-        match text::read(&path) {
+        match text::read_leniently(&path) {
             // A damaged one is fetched again, for the keys beside it.
             Ok(content) => Ok(serde_json::from_str(&content).ok()),
             Err(error)

@@ -10,7 +10,7 @@ use std::fs;
 use std::path::Path;
 
 /// `root` is `/` outside tests.
-pub fn derive(root: &Path) -> Option<DeviceId> {
+pub(super) fn derive(root: &Path) -> Option<DeviceId> {
     let id = board_serial(root).or_else(|| network_card(root)).or_else(|| machine_id(root))?;
     id.parse().ok()
 }

@@ -12,10 +12,11 @@ mod tests;
 pub mod tunnel;
 mod validate;
 mod window;
+mod writer;
 
 pub use files::{Source, Stamp};
-pub use render::TomlWriter;
 pub use window::Window;
+pub use writer::TomlWriter;
 
 use crate::net::http::ListenAddr;
 use crate::net::nats::Endpoint;

@@ -42,7 +42,7 @@ const KEYS: &[(&str, &[&str])] = &[
     ("enroll", enroll::KEYS),
 ];
 
-pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
+pub(super) fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     root.refuse_unknown_in(SECTIONS, &[KEYS, &endpoint::KEYS].concat());
     let agent = root.section("agent");
     let device_id = device_id(&agent);
@@ -91,14 +91,14 @@ pub fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     })
 }
 
-pub fn state_dir(agent: &Table<'_>) -> PathBuf {
+pub(super) fn state_dir(agent: &Table<'_>) -> PathBuf {
     let given = agent.get("state_dir").and_then(|field| field.path());
     let moved = || std::path::absolute(std::env::var_os(STATE_VARIABLE)?).ok();
     given.or_else(moved).unwrap_or(DEFAULT_STATE_DIR.into())
 }
 
 /// An empty list is nearly always a template's unset variable, and would turn the checks off.
-pub fn root_keys(field: &Field<'_>) -> Vec<PublicKey> {
+pub(super) fn root_keys(field: &Field<'_>) -> Vec<PublicKey> {
     let items = field.list();
     if items.is_empty() {
         field.fail::<()>("give a key, or remove this to obey whoever can write to NATS");
@@ -124,7 +124,7 @@ fn socket(field: &Field<'_>) -> Option<PathBuf> {
     }
 }
 
-pub fn device_id(agent: &Table<'_>) -> Option<DeviceId> {
+pub(super) fn device_id(agent: &Table<'_>) -> Option<DeviceId> {
     match agent.get("device_id") {
         Some(field) => field.parse(),
         None => hardware_id::derive(Path::new("/")).or_else(|| {

@@ -1,7 +1,7 @@
 //! Saved ways to reach a fleet: one private file each, in the agent's own `[nats]` and
 //! `[credentials]` format, and a file `current` that names the default.
 
-use super::Target;
+use super::store::target::Target;
 use crate::config::document::{Problems, Reader, read_toml};
 use crate::config::tunnel::{self, Access};
 use crate::config::{TomlWriter, endpoint};
@@ -13,7 +13,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-/// Overrides the folder.
+/// The environment variable that names another folder for contexts.
 pub const HOME_VARIABLE: &str = "FLEETCTL_HOME";
 
 #[derive(Debug, thiserror::Error)]
@@ -74,7 +74,7 @@ impl Contexts {
         Self { folder: home.join("contexts") }
     }
 
-    /// The user's own.
+    /// In the user's config folder.
     pub fn locate() -> Result<Self, ContextError> {
         let variable =
             |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -154,12 +154,18 @@ impl Contexts {
 pub fn render(Context { target, gateway, authority }: &Context, secrets: Secrets) -> String {
     let mut out = TomlWriter::new(secrets);
     out.text("fleet", &target.fleet);
-    authority.iter().for_each(|folder| out.path("authority", folder));
-    target.signing_key.iter().for_each(|file| out.path("signing_key", file));
+    if let Some(folder) = authority {
+        out.path("authority", folder);
+    }
+    if let Some(file) = &target.signing_key {
+        out.path("signing_key", file);
+    }
     if target.replicas != 1 {
         out.number("replicas", target.replicas);
     }
     endpoint::write(&mut out, &target.nats);
-    gateway.iter().for_each(|access| access.write(&mut out));
+    if let Some(access) = gateway {
+        access.write(&mut out);
+    }
     out.finish()
 }

@@ -1,9 +1,14 @@
-use crate::net::nats::ConnectError;
+//! What can go wrong on the operator's side.
+
+use crate::net::nats::{ConnectError, Fault};
+use crate::protocol::names::{DeploymentName, DeviceId, FleetName};
 use crate::protocol::stored::Unreadable;
+use crate::sys::text;
+use std::fmt;
 
 /// What can go wrong between the operator and NATS.
 #[derive(Debug, Clone, thiserror::Error)]
-pub enum Error {
+pub enum StoreError {
     #[error(transparent)]
     Connect(#[from] ConnectError),
     #[error("the connection to NATS was lost")]
@@ -22,12 +27,12 @@ pub enum Error {
     Malformed(String),
     #[error("{0} {1}")]
     Stored(String, Unreadable),
-    /// What was asked can't be done, and why.
+    /// The credentials or the signing key don't allow what was asked.
     #[error("{0}")]
     Refused(String),
 }
 
-impl Error {
+impl StoreError {
     /// Whether it says only that NATS can't be reached, or is not ready, just now.
     pub fn is_passing(&self) -> bool {
         const UNAVAILABLE: u64 = 10008;
@@ -35,8 +40,178 @@ impl Error {
             || self.is_api(UNAVAILABLE)
     }
 
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Connect(ConnectError { fault: Fault::AuthRejected, .. })
+            | Self::Denied(_)
+            | Self::Refused(_) => ErrorKind::Forbidden,
+            Self::Connect(ConnectError { fault: Fault::Files, .. }) => ErrorKind::Invalid,
+            Self::Stored(..) => ErrorKind::Failed,
+            _ => ErrorKind::Unavailable,
+        }
+    }
+
     /// Whether this is JetStream's error number `wanted`.
     pub fn is_api(&self, wanted: u64) -> bool {
         matches!(self, Self::Api { code, .. } if *code == wanted)
+    }
+}
+
+/// Why an operation failed, in terms that a program can act on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request is wrong, and will stay so.
+    Invalid,
+    /// The fleet's state doesn't allow it now, or someone else's change came first.
+    Conflict,
+    /// It names a device, deployment, secret or version that the fleet doesn't have.
+    NotFound,
+    /// The credentials or the signing key don't allow it.
+    Forbidden,
+    /// NATS, a registry or a device can't be reached, or can't serve just now.
+    Unavailable,
+    /// A device failed, or a stored value is damaged. Someone must look.
+    Failed,
+    /// What was waited for did not happen in time.
+    TimedOut,
+    /// The caller declined it, or stopped it.
+    Cancelled,
+}
+
+impl ErrorKind {
+    /// Whether the same request may succeed later.
+    pub fn is_retryable(self) -> bool {
+        matches!(self, Self::Conflict | Self::Unavailable | Self::TimedOut)
+    }
+
+    pub(crate) fn because(self, cause: impl fmt::Display) -> OpError {
+        self.caused_by(anyhow::Error::msg(cause.to_string()))
+    }
+
+    pub(crate) fn caused_by(self, cause: impl Into<anyhow::Error>) -> OpError {
+        OpError { kind: self, cause: cause.into(), remedy: None }
+    }
+}
+
+/// The next step after an error. Each front has its own words for it, such as a flag's name.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Remedy {
+    /// Of this deployment's rollout, or else of the agent's upgrade.
+    ResumeOrSupersede(Option<DeploymentName>),
+    SeeRolloutStatus(Option<DeploymentName>),
+    ReleaseStaged,
+    FinishOrUndo(DeploymentName),
+    ChooseOtherWaves,
+    ApplySuperseding,
+    SeeHistory(DeploymentName),
+    NameRevision(DeploymentName),
+    DeleteDeploymentFirst(DeploymentName),
+    ListDeployments,
+    ListDevices,
+    ListSecrets,
+    ListTokens,
+    ListKeys,
+    SendUpgrade,
+    UseFleet(FleetName),
+    InitFirst,
+    RunWhereInitRan,
+    NameContext,
+    GiveFolder,
+    GiveNatsUrl,
+    GiveDeviceId,
+    GiveOtherDeviceId,
+    Reconfigure(DeviceId),
+    ReadDiagnosis,
+    WithdrawKey(DeviceId),
+}
+
+/// The failure of an operation.
+#[derive(Debug)]
+pub struct OpError {
+    kind: ErrorKind,
+    cause: anyhow::Error,
+    remedy: Option<Remedy>,
+}
+
+pub(crate) type OpResult<T> = Result<T, OpError>;
+
+impl OpError {
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn remedy(&self) -> Option<&Remedy> {
+        self.remedy.as_ref()
+    }
+
+    pub(crate) fn with(self, remedy: Remedy) -> Self {
+        Self { remedy: Some(remedy), ..self }
+    }
+
+    /// Puts `words` before the message.
+    pub(crate) fn context(self, words: impl fmt::Display) -> Self {
+        Self { cause: self.cause.context(words.to_string()), ..self }
+    }
+
+    pub(crate) fn into_cause(self) -> anyhow::Error {
+        self.cause
+    }
+
+    pub(crate) fn cause(&self) -> &anyhow::Error {
+        &self.cause
+    }
+
+    pub(crate) fn store_error(&self) -> Option<&StoreError> {
+        self.cause.downcast_ref()
+    }
+}
+
+impl fmt::Display for OpError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&text::chain(self.cause.as_ref()))
+    }
+}
+
+/// Its message has all its causes, so it names no source.
+impl std::error::Error for OpError {}
+
+impl From<StoreError> for OpError {
+    fn from(error: StoreError) -> Self {
+        error.kind().caused_by(error)
+    }
+}
+
+/// The code that reads files and keys has untyped errors. Unless one wraps a typed error, the input
+/// is at fault.
+impl From<anyhow::Error> for OpError {
+    fn from(error: anyhow::Error) -> Self {
+        let kind =
+            error.downcast_ref().map(StoreError::kind).or(error.downcast_ref().map(Self::kind));
+        kind.unwrap_or(ErrorKind::Invalid).caused_by(error)
+    }
+}
+
+impl From<OpError> for StoreError {
+    fn from(error: OpError) -> Self {
+        error.store_error().cloned().unwrap_or_else(|| Self::Refused(error.to_string()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outage_is_worth_retrying_however_it_is_wrapped_and_a_refusal_is_not() {
+        let wrapped = anyhow::Error::from(StoreError::Timeout).context("can't revoke");
+        let error = OpError::from(wrapped).context("restored");
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        assert!(error.to_string().starts_with("restored: can't revoke: NATS did not answer"));
+        assert_eq!(error.to_string(), format!("{:#}", anyhow::Error::from(error)));
+        for refusal in [StoreError::Denied("no".into()), StoreError::Refused("no".into())] {
+            assert_eq!(OpError::from(refusal).kind(), ErrorKind::Forbidden);
+        }
+        assert!(!OpError::from(anyhow::anyhow!("no such file")).kind().is_retryable());
     }
 }

@@ -1,39 +1,19 @@
-//! The operator's side as a library. It prints nothing.
+//! The operator's side as a library. It prints nothing, and [`ops`] is the way in.
+//!
+//! Each module imports only those before it: `error`, `store`, `context`, `state`, `manifest`,
+//! `identity`, `rollout`, `deployment`, `provision`, `upgrade`, `ops`.
 
-pub mod authority;
-pub mod backup;
-pub mod bucket;
-pub mod bundle;
-pub mod census;
-pub mod cloud_init;
-pub mod command;
 pub mod context;
-pub mod deploy;
-pub mod edit;
-mod error;
-pub mod events;
-mod feed;
-mod fleet;
-pub mod goal;
-pub mod history;
+pub(crate) mod deployment;
+pub(crate) mod error;
 pub mod identity;
-pub mod install;
-mod jetstream;
-pub mod kubernetes;
 pub mod manifest;
-pub mod outlook;
-pub mod package;
-pub mod records;
-pub mod registry;
-pub mod resolve;
+pub mod ops;
+pub(crate) mod provision;
+mod released;
 pub mod rollout;
-pub mod secrets;
-pub mod sweep;
+pub(crate) mod state;
+pub(crate) mod store;
 pub mod upgrade;
-pub mod view;
-pub mod watch;
-pub mod why;
 
-pub use error::Error;
-pub use feed::Update;
-pub use fleet::{Fleet, Target};
+pub use released::top::*;

@@ -1,52 +1,36 @@
-//! What `fleetctl serve` runs: the `gate` for devices, the `web` for proxies and people, and their
-//! health. Workloads never depend on it.
+//! What `fleetctl serve` runs. `gateway` faces the devices, `cache` follows the fleet, `discovery`
+//! works out which services are reachable, and `web` serves that. Workloads never depend on any of it.
 
-mod admission;
-mod catalogue;
-mod denied;
-mod desk;
-mod gate;
-mod inlets;
-mod lookout;
-mod register;
+mod cache;
+mod discovery;
+mod gateway;
 mod web;
 
-pub use gate::GateSettings;
+pub use gateway::GateSettings;
+pub use gateway::denied::DENIED;
+pub use gateway::forward::Forward;
 
-use crate::control::Target;
+use crate::control::store::target::Target;
 use crate::net::http::{self, ListenAddr};
-use crate::protocol::names::{DeviceId, TargetName};
 use crate::sys::limits;
 use crate::sys::secret::Secret;
 use crate::sys::task::Task;
 use crate::tunnel::gateway::Gateway;
 use anyhow::{Context, Result};
-use gate::Gate;
-use hyper::StatusCode;
-use inlets::Inlets;
-use lookout::Lookout;
-use prometheus_client::registry::Registry;
-use std::fmt::Display;
+use cache::FleetCache;
+use gateway::GatewayService;
+use gateway::forward::listen;
+use gateway::listeners::Listeners;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::net::TcpListener;
-use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
-use web::{Guard, Web};
+use web::Guard;
+use web::health::HealthPages;
 
-pub const DENIED: &str = "denied";
 /// A little longer than a device's, so that an idle tunnel carries only the device's pings.
 pub const PING_INTERVAL: Duration = Duration::from_secs(45);
 const DRAIN: Duration = Duration::from_secs(5);
-
-/// A local listener that leads to a device's target.
-#[derive(Debug, Clone)]
-pub struct Forward {
-    pub listen: ListenAddr,
-    pub device: DeviceId,
-    pub target: TargetName,
-}
 
 pub struct WebSettings {
     pub listen: ListenAddr,
@@ -68,18 +52,11 @@ pub struct Hub {
     _tasks: Vec<Task>,
 }
 
-async fn listen(address: ListenAddr, what: impl Display) -> Result<TcpListener> {
-    let listener = http::listen_for_visitors(address)
-        .await
-        .with_context(|| format!("can't listen on {address}"))?;
-    tracing::info!("{what} on {}", listener.local_addr()?);
-    Ok(listener)
-}
-
 impl Hub {
     pub async fn start(settings: Settings) -> Result<Self> {
         limits::allow_many_files();
-        let (mut tasks, mut health) = (Vec::new(), Health { gate: None, lookout: None });
+        let mut tasks = Vec::new();
+        let mut health = HealthPages { gateway: None, cache: None };
         let web = settings
             .web
             .map(|web| Guard::new(web.listen, web.token.as_ref()).map(|guard| (web, guard)))
@@ -96,21 +73,24 @@ impl Hub {
             None => None,
         };
         if let Some(gate) = settings.gate {
-            health.gate = Some(Gate::start(gate, &mut tasks).await?);
+            health.gateway = Some(GatewayService::start(gate, &mut tasks).await?);
         }
-        let gateway = health.gate.as_ref().map(|gate| gate.gateway.clone());
+        let gateway = health.gateway.as_ref().map(|gate| gate.gateway.clone());
         if let Some((listener, WebSettings { target, service_host, .. }, guard)) = web {
-            let target = health.gate.as_ref().and_then(Gate::target).cloned().map_or(target, Ok)?;
-            let inlets =
-                gateway.clone().map(|gateway| Inlets::new(gateway, service_host)).transpose();
-            let (lookout, following) = Lookout::start(
+            let target = health
+                .gateway
+                .as_ref()
+                .and_then(GatewayService::target)
+                .cloned()
+                .map_or(target, Ok)?;
+            let listeners =
+                gateway.clone().map(|gateway| Listeners::new(gateway, service_host)).transpose();
+            let (cache, following) = FleetCache::start(
                 target,
-                inlets.with_context(|| format!("can't listen on {service_host}"))?,
+                listeners.with_context(|| format!("can't listen on {service_host}"))?,
             );
-            health.lookout = Some(lookout.clone());
-            let health = health.clone();
-            let serving = Web { lookout, guard, health: Box::new(move |path| health.answer(path)) }
-                .serve(listener);
+            health.cache = Some(cache.clone());
+            let serving = web::serve(listener, web::routes(cache, guard, health.clone()));
             tasks.extend(
                 following.into_iter().chain([Task::spawn(async { match serving.await {} })]),
             );
@@ -135,54 +115,6 @@ impl Hub {
         // Those that were cut off write their audit lines as their tasks end.
         while gateway.open_streams() > 0 && Instant::now() < deadline + DRAIN {
             sleep(Duration::from_millis(10)).await;
-        }
-    }
-}
-
-async fn lead(listener: TcpListener, gateway: Arc<Gateway>, forward: Forward) {
-    let (forward, mut visitors) = (Arc::new(forward), JoinSet::new());
-    loop {
-        let (socket, from) = http::accept(&listener).await;
-        while visitors.try_join_next().is_some() {}
-        let (gateway, forward) = (gateway.clone(), forward.clone());
-        visitors.spawn(async move {
-            gateway.forward(socket, &from, &forward.device, &forward.target).await
-        });
-    }
-}
-
-#[derive(Clone)]
-struct Health {
-    gate: Option<Gate>,
-    lookout: Option<Arc<Lookout>>,
-}
-
-impl Health {
-    fn answer(&self, path: &str) -> http::Response {
-        match path {
-            "/healthz" => http::text(StatusCode::OK, "ok\n"),
-            "/readyz" => {
-                let unread = self.lookout.as_ref().and_then(|lookout| lookout.read(|_| ()).err());
-                // A gateway is of use before that, and may be the way to NATS.
-                if let Some(cause) = unread.as_ref().filter(|_| self.gate.is_none()) {
-                    return http::text(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"));
-                }
-                let warnings = self.gate.iter().flat_map(Gate::warnings).chain(unread);
-                http::text(
-                    StatusCode::OK,
-                    warnings
-                        .fold("ok\n".to_owned(), |page, line| format!("{page}warning {line}\n")),
-                )
-            }
-            "/metrics" => {
-                let mut registry = Registry::with_prefix("fleet_hub");
-                self.gate.iter().for_each(|gate| gate.register_metrics(&mut registry));
-                self.lookout
-                    .iter()
-                    .for_each(|lookout| web::prometheus::register(lookout, &mut registry));
-                http::metrics(registry)
-            }
-            _ => http::text(StatusCode::NOT_FOUND, "try /healthz, /readyz or /metrics\n"),
         }
     }
 }

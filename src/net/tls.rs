@@ -159,7 +159,8 @@ impl ServerCertVerifier for FlooredVerifier {
             }
             Anchors::Pinned(pin) => {
                 let pinned = intermediates.iter().find(|one| digest::sha256(one).starts_with(pin));
-                found.add(pinned.ok_or(CertificateError::UnknownIssuer)?.clone())?;
+                found
+                    .add(pinned.ok_or(CertificateError::ApplicationVerificationFailure)?.clone())?;
                 &found
             }
         };
@@ -245,6 +246,11 @@ impl TlsFault {
             ) => (
                 "the server's certificate is not from a trusted authority".into(),
                 "give the CA certificate that signed it",
+            ),
+            // Only a join token's pin fails in this way.
+            InvalidCertificate(CertificateError::ApplicationVerificationFailure) => (
+                "the server's certificate is not from a trusted authority".into(),
+                "the token is for another hub, and was not sent",
             ),
             InvalidCertificate(name @ CertificateError::NotValidForNameContext { .. }) => {
                 (name.to_string(), "connect by a name that the certificate lists")

@@ -11,6 +11,20 @@ pub struct Condition {
     pub message: String,
 }
 
+#[cfg(feature = "operator")]
+impl Condition {
+    /// None for a code of a newer agent, or one that is about a workload's host.
+    pub(crate) fn known_code(&self) -> Option<Code> {
+        Code::ALL.iter().copied().find(|code| code.as_str() == self.code)
+    }
+
+    /// Whether `name` is in the list that ends the message, as in `…: a, b`. On the wire,
+    /// `plan-behind` has no other field for the deployments that it is about.
+    pub(crate) fn lists(&self, name: &str) -> bool {
+        self.message.rsplit(": ").next().is_some_and(|list| list.split(", ").any(|one| one == name))
+    }
+}
+
 macro_rules! codes {
     ($($name:ident = $text:literal, $fails:literal;)*) => {
         /// The problems that this version can have.
@@ -68,13 +82,13 @@ macro_rules! host_codes {
         pub(crate) enum HostCode { $($name),* }
 
         impl HostCode {
-            pub const ALL: &[Self] = &[$(Self::$name),*];
+            pub(crate) const ALL: &[Self] = &[$(Self::$name),*];
 
-            pub fn as_str(self) -> &'static str {
+            pub(crate) fn as_str(self) -> &'static str {
                 match self { $(Self::$name => $text),* }
             }
 
-            pub fn remedy(self) -> &'static str {
+            pub(crate) fn remedy(self) -> &'static str {
                 match self { $(Self::$name => $remedy),* }
             }
         }
@@ -94,7 +108,7 @@ host_codes! {
 
 impl HostCode {
     /// Short enough for a heartbeat.
-    pub const MEMORY_REMEDY: &str =
+    pub(crate) const MEMORY_REMEDY: &str =
         "on a Raspberry Pi, add cgroup_enable=memory to cmdline.txt, and reboot";
 }
 

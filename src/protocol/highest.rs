@@ -3,7 +3,7 @@
 use serde::de::{Deserialize, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use std::fmt;
 
-pub struct Highest(pub u64);
+pub(super) struct Highest(pub u64);
 
 impl<'de> Deserialize<'de> for Highest {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {

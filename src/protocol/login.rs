@@ -14,7 +14,8 @@ pub struct Login {
 impl Login {
     /// From `USER:PASSWORD`, or the JSON that `docker login` and `podman login` write.
     pub fn parse(secret: &[u8], registry: &str) -> Result<Self, String> {
-        let text = text::decode(secret);
+        // Secrets are stored as they came, and fleets have some in UTF-16 without a byte-order mark.
+        let text = text::decode(secret).replace('\0', "");
         if !text.trim_start().starts_with('{') {
             return Self::split(text.trim())
                 .ok_or("is neither USER:PASSWORD nor a Docker config.json".into());
@@ -60,6 +61,10 @@ mod tests {
         let config = br#"{"auths":{"https://index.docker.io/v1/":{"auth":"bWU6cDpx"}}}"#;
         assert_eq!(Login::parse(config, "docker.io"), Login::parse(b"me:p:q\r\n", "any"));
         assert_eq!(Login::parse(config, "docker.io").unwrap().password.expose(), "p:q");
+        assert_eq!(
+            Login::parse(config, "docker.io"),
+            Login::parse(b"m\0e\0:\0p\0:\0q\0\r\0\n\0", "any")
+        );
         assert_eq!(Login::parse(config, "quay.io").unwrap_err(), "has no login for quay.io");
     }
 

@@ -1,9 +1,11 @@
 //! The plan: a small index of what runs where. Each device works out its own share.
 
+pub use super::released::plan::*;
+
 use super::keys::Key;
 use super::labels::Labels;
 use super::names::{DeploymentName, DeviceId, SecretName};
-use super::rollout::{Course, Policy, State};
+use super::rollout::{Policy, RolloutProgress, State};
 use super::selector::Selector;
 use super::spec::SpecHash;
 use super::stored::Stored;
@@ -78,7 +80,7 @@ pub struct Entry {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rollout {
-    pub course: Course,
+    pub course: RolloutProgress,
     /// For the devices that it has not reached. A first deployment has none.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stable: Option<Entry>,
@@ -89,7 +91,7 @@ pub struct Rollout {
 
 /// What an entry asks of one device.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Side<'a> {
+pub enum Assignment<'a> {
     /// The entry's own version.
     Latest,
     Stable(&'a Entry),
@@ -151,7 +153,7 @@ impl Entry {
             == (&other.selector, &other.spec, &other.secrets, other.restarted)
     }
 
-    pub fn course(&self) -> Option<&Course> {
+    pub fn course(&self) -> Option<&RolloutProgress> {
         self.rollout.as_ref().map(|rollout| &rollout.course)
     }
 
@@ -161,7 +163,7 @@ impl Entry {
 
     /// Whether a stable version has devices that no wave has taken yet.
     pub fn is_in_early_wave(&self) -> bool {
-        let is_early = |course: &Course| {
+        let is_early = |course: &RolloutProgress| {
             course.gates.last().is_some_and(|gate| gate.wave + 1 < course.policy.waves.len())
         };
         self.stable().is_some() && self.course().is_some_and(is_early)
@@ -178,18 +180,23 @@ impl Entry {
     }
 
     /// A device that only the stable version selects keeps that until the rollout is done.
-    pub fn side(&self, name: &DeploymentName, device: &DeviceId, labels: &Labels) -> Side<'_> {
+    pub fn side(
+        &self,
+        name: &DeploymentName,
+        device: &DeviceId,
+        labels: &Labels,
+    ) -> Assignment<'_> {
         let selected = self.selector.matches(labels);
-        let reaches = |course: &Course| {
+        let reaches = |course: &RolloutProgress| {
             course.state != State::Halted && course.gate(name.as_str(), device, labels).is_some()
         };
         if selected && self.course().is_none_or(reaches) {
-            return Side::Latest;
+            return Assignment::Latest;
         }
         match self.stable() {
-            Some(stable) if stable.selector.matches(labels) => Side::Stable(stable),
-            None if selected => Side::Unreached,
-            _ => Side::Outside,
+            Some(stable) if stable.selector.matches(labels) => Assignment::Stable(stable),
+            None if selected => Assignment::Unreached,
+            _ => Assignment::Outside,
         }
     }
 

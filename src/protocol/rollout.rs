@@ -1,5 +1,7 @@
 //! How far a change has got. The operator opens gates, and each device works out whether one lets it in.
 
+pub use super::released::rollout::*;
+
 use super::is_default;
 use super::labels::Labels;
 use super::names::DeviceId;
@@ -169,7 +171,7 @@ impl State {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Course {
+pub struct RolloutProgress {
     /// The generation at which it began. A driver changes only the rollout whose id it has.
     pub id: u64,
     pub state: State,
@@ -184,7 +186,7 @@ pub fn rank(subject: &str, device: &DeviceId) -> u32 {
         .unwrap_or(0)
 }
 
-impl Course {
+impl RolloutProgress {
     /// The first gate that lets the device in.
     pub fn gate(&self, subject: &str, device: &DeviceId, labels: &Labels) -> Option<&Gate> {
         let mut own = None;

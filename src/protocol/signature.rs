@@ -1,6 +1,8 @@
 //! Signatures, and the record that says whose count. A signature travels in a header, and covers the
 //! fleet, the key or subject, and the body.
 
+pub use super::stored::Forged;
+
 use super::highest::Highest;
 use super::names::{DeviceId, FleetName};
 use super::stored::Stored;
@@ -48,18 +50,6 @@ impl Trust {
 
 impl Stored for Trust {
     const MAX_BYTES: usize = 32 * 1024;
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Forged {
-    #[error("is not signed")]
-    Unsigned,
-    #[error("is signed by a key that is not trusted ({0}…)")]
-    Stranger(String),
-    #[error("was altered, or was signed for another key, device or fleet")]
-    Altered,
-    #[error("has a generation that is over a century ahead")]
-    Ahead,
 }
 
 /// A body, and where it claims to belong.

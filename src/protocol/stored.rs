@@ -19,7 +19,20 @@ pub enum Unreadable {
     #[error("is damaged ({0})")]
     Damaged(String),
     #[error("{0}; see `fleetctl key adopt`")]
-    Forged(super::signature::Forged),
+    Forged(Forged),
+}
+
+/// Why a signature is refused.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Forged {
+    #[error("is not signed")]
+    Unsigned,
+    #[error("is signed by a key that is not trusted ({0}…)")]
+    Stranger(String),
+    #[error("was altered, or was signed for another key, device or fleet")]
+    Altered,
+    #[error("has a generation that is over a century ahead")]
+    Ahead,
 }
 
 /// A kind of value in the bucket.

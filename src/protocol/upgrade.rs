@@ -2,7 +2,7 @@
 
 use super::labels::Labels;
 use super::names::{DeviceId, checked_name};
-use super::rollout::{Course, State};
+use super::rollout::{RolloutProgress, State};
 use super::selector::Selector;
 use super::spec::{Span, is_hex};
 use super::stored::Stored;
@@ -76,7 +76,7 @@ pub struct Upgrade {
     /// Devices that have a later version take it too.
     #[serde(default, skip_serializing_if = "is_default")]
     pub downgrade: bool,
-    pub course: Course,
+    pub course: RolloutProgress,
     /// Why, if it was.
     #[serde(default, skip_serializing_if = "is_default")]
     pub halted: Option<String>,

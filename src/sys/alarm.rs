@@ -8,7 +8,7 @@ use std::path::Path;
 use tokio::net::unix::pipe::Receiver;
 
 /// An inotify instance, a netlink socket or a pidfd, none of which blocks.
-pub struct Alarm {
+pub(crate) struct Alarm {
     descriptor: Receiver,
     /// A copy, which is the one that closes it. It comes last, so that it is dropped last.
     _closer: Closer,
@@ -27,26 +27,26 @@ impl Drop for Closer {
 }
 
 impl Alarm {
-    pub fn new(descriptor: OwnedFd) -> io::Result<Self> {
+    pub(crate) fn new(descriptor: OwnedFd) -> io::Result<Self> {
         let _closer = Closer(Some(descriptor.try_clone()?));
         // It is no pipe, but this is how tokio takes any descriptor without `unsafe`.
         Ok(Self { descriptor: Receiver::from_owned_fd_unchecked(descriptor)?, _closer })
     }
 
     /// Asks the kernel, since the runtime may not have heard yet.
-    pub fn has_rung(&self) -> bool {
+    pub(crate) fn has_rung(&self) -> bool {
         let mut asked = [PollFd::new(&self.descriptor, PollFlags::IN)];
         poll(&mut asked, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     /// Resolves at once until the alarm is cleared.
-    pub async fn rung(&self) {
+    pub(crate) async fn rung(&self) {
         let check = || if self.has_rung() { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) };
         while self.descriptor.readable().await.is_ok() && self.descriptor.try_io(check).is_err() {}
     }
 
     /// Gives the events, as the kernel wrote them.
-    pub fn clear(&self) -> Vec<u8> {
+    pub(crate) fn clear(&self) -> Vec<u8> {
         let (mut events, mut buffer) = (Vec::new(), [0; 1024]);
         while let Ok(length @ 1..) = rustix::io::read(&self.descriptor, &mut buffer) {
             events.extend(&buffer[..length]);
@@ -57,7 +57,7 @@ impl Alarm {
 
 /// For when any of `paths`, or a file in one, may have been written, made, removed or pointed
 /// elsewhere. It follows the links and folders that are there now, so it must be made anew after it rings.
-pub fn on_paths(paths: &[impl AsRef<Path>]) -> io::Result<OwnedFd> {
+pub(crate) fn on_paths(paths: &[impl AsRef<Path>]) -> io::Result<OwnedFd> {
     let instance = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
     let itself = WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF | WatchFlags::MASK_ADD;
     let entries = itself | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;

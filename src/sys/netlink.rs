@@ -8,13 +8,13 @@ use std::os::unix::net::UnixDatagram;
 
 const HEADER_BYTES: usize = 16;
 /// Flags of a request.
-pub const ACKNOWLEDGE: u16 = 0x4;
-pub const DUMP: u16 = 0x300;
+pub(crate) const ACKNOWLEDGE: u16 = 0x4;
+pub(crate) const DUMP: u16 = 0x300;
 /// The kinds of message that end an answer, each with an error number.
 const ENDS: [u16; 2] = [2, 3];
 
 /// A socket that is told of changes in `groups`. `None` is the protocol of routes.
-pub fn subscribe(protocol: Option<Protocol>, groups: u32) -> io::Result<OwnedFd> {
+pub(crate) fn subscribe(protocol: Option<Protocol>, groups: u32) -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
     bind(&socket, &SocketAddrNetlink::new(0, groups))?;
@@ -23,7 +23,7 @@ pub fn subscribe(protocol: Option<Protocol>, groups: u32) -> io::Result<OwnedFd>
 
 /// Sends one request, and passes on the body of each message of the answer. The kernel writes that
 /// while it is being asked or read, so nothing waits.
-pub fn ask(
+pub(crate) fn ask(
     protocol: Option<Protocol>,
     kind: u16,
     flags: u16,
@@ -53,7 +53,7 @@ pub fn ask(
     }
 }
 
-pub fn delete_interface(name: &str) -> io::Result<()> {
+pub(crate) fn delete_interface(name: &str) -> io::Result<()> {
     const DELETE_LINK: u16 = 17;
     let index = rustix::net::netdevice::name_to_index(UnixDatagram::unbound()?, name)?;
     ask(
@@ -66,7 +66,7 @@ pub fn delete_interface(name: &str) -> io::Result<()> {
 }
 
 /// The value that `path` leads to, through nested attributes.
-pub fn attribute<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+pub(crate) fn attribute<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
     let Some((wanted, deeper)) = path.split_first() else { return Some(attributes) };
     loop {
         let [a, b, c, d] = *attributes.first_chunk()?;
@@ -81,6 +81,6 @@ pub fn attribute<'a>(mut attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]>
 }
 
 /// The same, for a value of a fixed size.
-pub fn fixed<const N: usize>(attributes: &[u8], path: &[u16]) -> Option<[u8; N]> {
+pub(crate) fn fixed<const N: usize>(attributes: &[u8], path: &[u16]) -> Option<[u8; N]> {
     attribute(attributes, path)?.try_into().ok()
 }

@@ -11,9 +11,25 @@ use std::time::Duration;
 /// The most that is read of any file that people write.
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
 
-/// Reads a file or pipe of at most [`MAX_FILE_BYTES`] and [`decode`]s it.
+/// Reads a file or pipe that a person wrote, of at most [`MAX_FILE_BYTES`], and [`decode`]s it.
 pub fn read(path: &Path) -> io::Result<String> {
+    read_from(File::open(path)?)
+}
+
+/// As [`read`], from standard input or any other source.
+pub(crate) fn read_from(source: impl Read) -> io::Result<String> {
+    refuse_nul(decode(&read_limited(source, MAX_FILE_BYTES)?))
+}
+
+/// As [`read`], for a file that a program wrote. A power cut can leave NUL bytes in one, and the
+/// caller takes those for damage that it mends.
+pub(crate) fn read_leniently(path: &Path) -> io::Result<String> {
     Ok(decode(&read_limited(File::open(path)?, MAX_FILE_BYTES)?))
+}
+
+pub(crate) fn refuse_nul(text: String) -> io::Result<String> {
+    const CAUSE: &str = "it has NUL bytes, so it is UTF-16 without a byte-order mark, or damaged, or not text; save it as UTF-8";
+    if text.contains('\0') { Err(io::Error::other(CAUSE)) } else { Ok(text) }
 }
 
 /// Reads to the end, giving up as soon as there is more than `limit`.
@@ -26,22 +42,28 @@ pub fn read_limited(source: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// UTF-8 or UTF-16, with or without a byte order mark and with any line ending, as plain `\n` text.
-/// Bytes of other encodings become U+FFFD, which is harmless in a comment; readers refuse it in a
-/// value.
+/// UTF-8, or the UTF-16 that a byte-order mark names, as text whose lines end in `\n`. Bytes of other
+/// encodings become U+FFFD, which is harmless in a comment; readers refuse it in a value.
 pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, 1..=0x7f, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, 0, 1..=0x7f, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
+    #[cfg(feature = "operator")]
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    #[cfg(not(feature = "operator"))]
+    let text = decode_with_std(bytes);
+    // A tool may add a second mark, or DOS's end of file.
     let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
     // Two conversions of one file leave `\r\r\n`.
     text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// What `encoding_rs` does, without the 150 KB of other encodings that it would add to the agent.
+#[cfg(any(test, not(feature = "operator")))]
+fn decode_with_std(bytes: &[u8]) -> String {
+    let (units, unit): (_, fn([u8; 2]) -> u16) = match bytes {
+        [0xff, 0xfe, rest @ ..] => (rest.as_chunks().0, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => (rest.as_chunks().0, u16::from_be_bytes),
+        _ => return String::from_utf8_lossy(bytes).into_owned(),
+    };
+    String::from_utf16_lossy(&units.iter().copied().map(unit).collect::<Vec<_>>())
 }
 
 /// `1m 30s`, or a bare number of seconds.
@@ -53,6 +75,17 @@ pub fn duration(given: &str) -> Result<Duration, String> {
     parsed.ok_or_else(|| {
         format!("{} is not a duration; write it like \"30s\" or \"5m\"", quote(given))
     })
+}
+
+/// A span in its one largest useful unit: `90s`, `12m`, `30h`, `4d`.
+#[cfg(feature = "operator")]
+pub(crate) fn span(span: Duration) -> String {
+    match span.as_secs() {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
 }
 
 /// Whether a character can move the cursor, start an escape sequence, or reorder or hide text.
@@ -160,8 +193,12 @@ mod tests {
         let saved = "\u{feff}a = \"é\"\r\nb = 2\r\n";
         let little: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let big: Vec<u8> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
-        for bytes in [saved.as_bytes(), &little, &big, &little[2..], &big[2..]] {
-            assert_eq!(decode(bytes), "a = \"é\"\nb = 2\n");
+        for bytes in [saved.as_bytes(), &little, &big, "a = \"é\"\rb = 2\r".as_bytes()] {
+            assert_eq!(read_from(bytes).unwrap(), "a = \"é\"\nb = 2\n");
+        }
+        for unmarked in [&little[2..], &big[2..]] {
+            let error = read_from(unmarked).unwrap_err().to_string();
+            assert!(error.contains("UTF-16 without a byte-order mark"), "{error}");
         }
     }
 
@@ -177,6 +214,18 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        #[cfg(feature = "operator")]
+        fn a_device_decodes_as_fleetctl_does(
+            mark in prop::sample::select(vec![&b""[..], b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"]),
+            rest: Vec<[u8; 2]>,
+        ) {
+            let bytes = [mark, rest.as_flattened()].concat();
+            let (library, ..) = encoding_rs::UTF_8.decode(&bytes);
+            let own = decode_with_std(&bytes);
+            prop_assert_eq!(own.trim_start_matches('\u{feff}'), library.trim_start_matches('\u{feff}'));
+        }
+
         #[test]
         fn escaped_json_is_printable_and_means_the_same(text in "(.|[\\x00-\\x9f\u{202e}])*") {
             let json = escape_json(&serde_json::to_string(&text).unwrap());

@@ -20,7 +20,7 @@ const SHRINK_BY: usize = STREAM_WINDOW as usize - 256 * 1024;
 /// What a stream keeps back is missing from its connection's window too, which must never run out.
 const MAX_SHRUNK: usize = CONNECTION_WINDOW as usize / 4 / SHRINK_BY;
 
-pub struct Backlog {
+pub(super) struct Backlog {
     budget: usize,
     state: Mutex<State>,
 }
@@ -37,7 +37,7 @@ struct State {
 }
 
 /// One stream's part in the backlog.
-pub struct Claim<'a> {
+pub(super) struct Claim<'a> {
     backlog: &'a Backlog,
     turn: Option<Turn>,
     /// How much of its window is yet to be kept back, once it has been behind with the budget spent.
@@ -45,26 +45,26 @@ pub struct Claim<'a> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Evicted;
+pub(super) struct Evicted;
 
 impl Backlog {
-    pub fn new(budget: usize) -> Self {
+    pub(super) fn new(budget: usize) -> Self {
         Self { budget, state: Mutex::default() }
     }
 
-    pub fn claim(&self) -> Claim<'_> {
+    pub(super) fn claim(&self) -> Claim<'_> {
         Claim { backlog: self, turn: None, shrinking: None }
     }
 
     #[cfg(feature = "operator")]
-    pub fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         lock(&self.state).total
     }
 }
 
 impl Claim<'_> {
     /// How much of what was just written the sender may send anew.
-    pub fn releasable(&mut self, written: usize) -> usize {
+    pub(super) fn releasable(&mut self, written: usize) -> usize {
         let Some(left) = &mut self.shrinking else { return written };
         let kept = written.min(*left);
         *left -= kept;
@@ -72,7 +72,12 @@ impl Claim<'_> {
     }
 
     /// Says how much this stream holds now. `waker` is woken if it is evicted.
-    pub fn hold(&mut self, bytes: usize, progressed: bool, waker: &Waker) -> Result<(), Evicted> {
+    pub(super) fn hold(
+        &mut self,
+        bytes: usize,
+        progressed: bool,
+        waker: &Waker,
+    ) -> Result<(), Evicted> {
         if bytes == 0 && self.turn.is_none() {
             return Ok(());
         }

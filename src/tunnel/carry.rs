@@ -40,19 +40,20 @@ pub struct Traffic {
 
 /// What the streams of one connection share.
 #[derive(Clone)]
-pub struct Lane {
+pub(super) struct Lane {
     unsent: Arc<Semaphore>,
     pub backlog: Arc<Backlog>,
 }
 
 impl Lane {
-    pub fn new(backlog: Arc<Backlog>) -> Self {
+    pub(super) fn new(backlog: Arc<Backlog>) -> Self {
         Self { unsent: Arc::new(Semaphore::new(UNSENT_BYTES)), backlog }
     }
 }
 
 /// Why a stream ended before both sides had finished.
 #[derive(Debug, thiserror::Error)]
+#[cfg_attr(not(feature = "operator"), expect(unreachable_pub, reason = "`operator` exports it"))]
 pub enum Break {
     #[error(transparent)]
     Refused(#[from] Refusal),
@@ -71,7 +72,7 @@ impl From<h2::Error> for Break {
 }
 
 /// The reading side of a local connection.
-pub trait Source {
+pub(super) trait Source {
     /// Ready when a read is worth a buffer.
     fn poll_readable(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
     /// Fills at most the buffer's capacity. `None` if there was nothing to read after all.
@@ -104,17 +105,17 @@ impl Source for ReadHalf<'_> {
 
 /// A local connection that ends with a reset unless it is carried to its end, even if this process
 /// is killed. So a transfer that was cut off, or never began, can't pass for a whole one.
-pub struct Local(TcpStream);
+pub(super) struct Local(TcpStream);
 
 impl Local {
-    pub fn new(socket: TcpStream) -> Self {
+    pub(super) fn new(socket: TcpStream) -> Self {
         // This fails only for a socket that is broken already.
         let _ = socket.set_zero_linger();
         Self(socket)
     }
 
     /// `answer` may still be on its way: what the socket has to say needn't wait for it.
-    pub async fn carry(
+    pub(super) async fn carry(
         mut self,
         send: SendStream<Chunk>,
         answer: impl Future<Output = Result<RecvStream, Refusal>>,
@@ -130,7 +131,7 @@ impl Local {
     }
 }
 
-pub async fn both_ways(
+pub(super) async fn both_ways(
     up: impl Future<Output = Result<(), Break>>,
     down: impl Future<Output = Result<(), Break>>,
 ) -> Result<(), Break> {
@@ -156,7 +157,10 @@ pub async fn both_ways(
 }
 
 /// How much the stream takes now, once that is anything.
-pub fn poll_room(send: &mut SendStream<Chunk>, cx: &mut Context<'_>) -> Poll<Result<usize, Break>> {
+pub(super) fn poll_room(
+    send: &mut SendStream<Chunk>,
+    cx: &mut Context<'_>,
+) -> Poll<Result<usize, Break>> {
     send.reserve_capacity(MAX_FRAME as usize);
     while send.capacity() == 0 {
         ready!(send.poll_capacity(cx)).ok_or(Break::Remote)??;
@@ -164,7 +168,7 @@ pub fn poll_room(send: &mut SendStream<Chunk>, cx: &mut Context<'_>) -> Poll<Res
     Poll::Ready(Ok(send.capacity()))
 }
 
-pub async fn upload(
+pub(super) async fn upload(
     mut source: impl Source,
     mut send: SendStream<Chunk>,
     lane: &Lane,
@@ -232,7 +236,7 @@ async fn wait_for_room(
 }
 
 /// Waits for `h2` to write the chunks that carry this mark.
-pub async fn drained(chunks: &Arc<()>) {
+pub(super) async fn drained(chunks: &Arc<()>) {
     let deadline = Instant::now() + LAST_WORDS;
     while Arc::strong_count(chunks) > 1 && Instant::now() < deadline {
         sleep(Duration::from_millis(2)).await;
@@ -279,7 +283,7 @@ impl Queue {
 }
 
 /// Takes from the stream even while the sink is blocked, so that the backlog is ours to count.
-pub async fn download(
+pub(super) async fn download(
     mut recv: RecvStream,
     mut sink: impl AsyncWrite + Unpin,
     backlog: &Backlog,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio::sync::OwnedSemaphorePermit;
 
 /// A frame of this, sealed, just fills two of loopback's segments.
-pub const LARGEST: usize = MAX_FRAME as usize - 1024;
+pub(super) const LARGEST: usize = MAX_FRAME as usize - 1024;
 /// As many as one stream can have in hand.
 const MAX_SPARES: usize = 3;
 
@@ -17,7 +17,7 @@ thread_local! {
 }
 
 #[derive(Default)]
-pub struct Chunk {
+pub(super) struct Chunk {
     pub bytes: Vec<u8>,
     sent: usize,
     /// Let go once `h2` has written it: its share of the connection's budget, and its stream's mark.
@@ -25,7 +25,7 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    pub fn with_capacity(capacity: usize) -> Self {
+    pub(super) fn with_capacity(capacity: usize) -> Self {
         let spare = if capacity == LARGEST { SPARES.with_borrow_mut(Vec::pop) } else { None };
         spare.unwrap_or_else(|| Vec::with_capacity(capacity)).into()
     }

@@ -19,14 +19,14 @@ const READ_BYTES: usize = 2 * MAX_FRAME as usize;
 /// What may wait unsent in the kernel. Beyond that, a keystroke would queue behind an upload.
 const UNSENT_BYTES: u32 = 16 * 1024;
 /// Lets rustls seal the largest frame at once. It holds no more than one, since `h2` flushes each.
-pub const TLS_BUFFER: Option<usize> = Some(2 * MAX_FRAME as usize);
+pub(super) const TLS_BUFFER: Option<usize> = Some(2 * MAX_FRAME as usize);
 
 thread_local! {
     /// Lent to whichever socket has something to read, so that an idle one holds no buffer.
     static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
-pub struct Socket {
+pub(super) struct Socket {
     stream: TcpStream,
     buffer: Vec<u8>,
     taken: usize,
@@ -34,13 +34,13 @@ pub struct Socket {
 }
 
 /// When a socket last received anything.
-pub struct Hearing {
+pub(super) struct Hearing {
     start: Instant,
     millis: AtomicU64,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream) -> Self {
+    pub(super) fn new(stream: TcpStream) -> Self {
         let options = SockRef::from(&stream);
         // Each only helps, and a kernel may lack or forbid it. BBR keeps its speed on a lossy link.
         let _ = (options.set_tcp_nodelay(true), options.set_tcp_notsent_lowat(UNSENT_BYTES));
@@ -52,7 +52,7 @@ impl Socket {
         Self { stream, buffer: Vec::new(), taken: 0, hearing }
     }
 
-    pub fn hearing(&self) -> Arc<Hearing> {
+    pub(super) fn hearing(&self) -> Arc<Hearing> {
         self.hearing.clone()
     }
 
@@ -128,7 +128,7 @@ impl Hearing {
 
     /// Pings after `interval` of silence, and resolves after as long again. Any byte counts as an
     /// answer, since on a busy link the real one can be far behind.
-    pub async fn silenced(&self, pings: Option<PingPong>, interval: impl Fn() -> Duration) {
+    pub(super) async fn silenced(&self, pings: Option<PingPong>, interval: impl Fn() -> Duration) {
         let Some(mut pings) = pings else { return std::future::pending().await };
         loop {
             let last = self.last();

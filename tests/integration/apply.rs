@@ -2,18 +2,11 @@
 
 use crate::harness::*;
 use fleet_agent::control::bucket::Bucket;
-use fleet_agent::control::{Fleet, Target, sweep};
-use fleet_agent::net::nats::Endpoint;
+use fleet_agent::control::{Fleet, sweep};
 use futures_util::future::try_join_all;
 use serde_json::json;
 use std::io::{Read, Write};
 use std::time::Duration;
-
-fn target(nats: &Nats, fleet: &str) -> Target {
-    let urls = vec![nats.url().parse().unwrap()];
-    let endpoint = Endpoint { urls, credentials: Default::default(), tls: Default::default() };
-    Target::new(endpoint, fleet.parse().unwrap())
-}
 
 fn app(name: &str, selector: &str, more: &str) -> String {
     format!(
@@ -145,7 +138,7 @@ fn a_sweep_takes_only_what_nothing_points_at_and_only_after_its_grace() {
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let bucket = runtime.block_on(async {
-        let bucket = Bucket::open(&target(&nats, "default")).await.unwrap();
+        let bucket = Bucket::open(&nats.target("default")).await.unwrap();
         assert_eq!(sweep::sweep(&bucket, sweep::GRACE).await.unwrap(), 0);
         let stale = bucket.read("head").await.unwrap().unwrap();
         bucket.announce().await.unwrap();
@@ -237,7 +230,7 @@ fn many_can_be_the_first_to_use_a_fleet_but_a_strangers_stream_is_in_the_way() {
     runtime.block_on(async {
         let mut fleets = Vec::new();
         for _ in 0..8 {
-            fleets.push(Fleet::connect(&target(&nats, "default")).await.unwrap());
+            fleets.push(Fleet::connect(&nats.target("default")).await.unwrap());
         }
         let client = fleets[0].client().clone();
         // With its last stream gone, nats-server 2.10 removes their folder under the next one.

@@ -60,6 +60,7 @@ fn the_catalogue_has_the_plans_tags_and_only_devices_that_the_plan_selects() {
         ("filter=Tags+contains+%22metric%22", 0),
         ("namespace=other", 0),
         ("namespace=default&stale=", 2),
+        ("namespace=other&namespace=default", 2),
     ] {
         assert_eq!(
             devices(&hub.wait_json(&format!("{SHOP}?{query}"), |_| true)).len(),
@@ -78,7 +79,10 @@ fn the_catalogue_has_the_plans_tags_and_only_devices_that_the_plan_selects() {
         (&groups[1]["targets"], &groups[1]["labels"]["__meta_fleet_label_example_com_rack"]),
         (&json!(["[2001:db8::1]:4000"]), &json!("7"))
     );
-    assert_eq!(hub.get("/sd?service=other").1, "[]");
+    for path in ["/sd?service=other", "/sd?service=shop&service=other", "/v1/service/"] {
+        assert_eq!(hub.get(path), (200, "[]".into()), "{path}");
+    }
+    assert_eq!(hub.get("/api/devices?epoch=&version=abc").0, 200);
 }
 
 #[test]

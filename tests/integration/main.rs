@@ -26,6 +26,7 @@ mod heartbeats;
 mod identity;
 mod images;
 mod layering;
+mod library;
 mod link;
 mod metered;
 mod outages;

@@ -290,6 +290,18 @@ fn a_paused_rollout_begins_no_wave_and_the_driver_outlasts_the_server() {
 }
 
 #[test]
+fn a_driver_that_was_suspended_fails_no_device_for_the_heartbeats_that_it_has_yet_to_read() {
+    let shops = Shops::start();
+    let mut driver = shops.spawn_apply(&slowly(&release("v2", "'ring=lab'"), 2));
+    driver.wait_stdout("1 on-probation");
+    driver.signal(Signal::STOP);
+    shops.rig.wait_beats(&shops.devices[0], 6);
+    driver.signal(Signal::CONT);
+    driver.wait().ok();
+    assert_eq!(shops.values("V"), ["v2"; 3]);
+}
+
+#[test]
 fn a_changed_secret_goes_through_the_same_waves_and_a_bad_one_is_withdrawn() {
     let shops = Shops::empty();
     let rig = &shops.rig;

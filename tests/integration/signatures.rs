@@ -12,7 +12,7 @@ struct Open {
 impl Open {
     fn start() -> Self {
         let nats = Nats::start();
-        let hub = Hub::initialised("127.0.0.1", &[], &[], &["--server", &nats.url()]);
+        let hub = Hub::initialised(FLEETCTL, "127.0.0.1", &[], &[], &["--server", &nats.url()]);
         Self { attacker: Login::open(&nats.url(), None).unwrap(), nats, hub }
     }
 

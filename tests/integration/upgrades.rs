@@ -1,56 +1,9 @@
 //! Sending the agent a release, as far as that goes without systemd. `tests/shipped` has the rest.
 
+use crate::harness::upgrade::{REQUEST, device, install, package, wait_request};
 use crate::harness::*;
 use serde_json::Value;
 use std::os::unix::fs::MetadataExt;
-
-const SETTINGS: &str = "[agent]\nheartbeat_interval = 1\nruntime_enabled = false\nstate_dir = 'state'\nallow = 'upgrade'\n";
-
-/// A package whose program is a megabyte that doesn't compress, and doesn't run.
-fn package(dir: &Dir, version: &str) -> String {
-    dir.write(
-        "tree/bin/fleet-agent",
-        std::iter::repeat_with(|| fastrand::u8(..)).take(1 << 20).collect::<Vec<_>>(),
-    );
-    let path = dir.join(&format!(
-        "fleet-agent_{version}_{}.tar.gz",
-        if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" }
-    ));
-    run(&mut command("tar", &["-czf", &path, "-C", &dir.join(""), "tree"])).ok();
-    path
-}
-
-/// An agent with the folders that its unit would give it. They outlast a restart.
-fn device(site: &Site) -> Agent {
-    let agent = site.add_with("pi", SETTINGS, &[], |dir, launch| {
-        let script = format!(
-            "cd {:?}; mkdir -p run/fleet-agent lib/fleet-agent-upgrade usr/bin usr/lib/systemd/system; cp -n {AGENT} usr/bin
-            mount --bind run /run; mount --bind lib /var/lib; exec \"$@\"",
-            dir.path()
-        );
-        let mut wrapped = command("unshare", &["--mount", "sh", "-ec", &script, "sh", AGENT]);
-        wrapped.args(launch.get_args()).env("RUNTIME_DIRECTORY", "/run/fleet-agent");
-        *launch = wrapped;
-    });
-    site.wait_device("pi", "online", |device| device["status"] == "online");
-    agent
-}
-
-const REQUEST: &str = "run/fleet-agent/upgrade-request";
-
-fn wait_request(agent: &Agent) -> Value {
-    wait_for("the request", || {
-        serde_json::from_slice(&std::fs::read(agent.dir.join(REQUEST)).ok()?).ok()
-    })
-}
-
-/// Runs the installer, and gives why it refused.
-fn install(agent: &Agent) -> String {
-    agent.in_namespace("usr/bin/fleet-agent --config config.toml install-upgrade");
-    let ledger: Value =
-        serde_json::from_str(&agent.dir.read("lib/fleet-agent-upgrade/ledger.json")).unwrap();
-    ledger["state"]["refusal"].as_str().unwrap_or_default().into()
-}
 
 fn chunk(hash: &Value) -> String {
     format!("state/default.pi/upgrade/{}", hash.as_str().unwrap())
@@ -66,7 +19,7 @@ fn chunks(site: &Site) -> Vec<Value> {
 #[test]
 fn a_download_resumes_where_it_broke_and_a_program_that_does_not_run_halts_the_upgrade() {
     let (site, dir) = (Site::start(), Dir::new());
-    let (mut agent, _unwilling) = (device(&site), site.add("other", QUICK, &[]));
+    let (mut agent, _unwilling) = (device(&site, AGENT), site.add("other", QUICK, &[]));
     site.wait_device("other", "online", |device| device["status"] == "online");
     agent.signal(Signal::STOP);
     let mut driver =
@@ -106,7 +59,7 @@ fn a_download_resumes_where_it_broke_and_a_program_that_does_not_run_halts_the_u
 #[test]
 fn the_installer_takes_nothing_on_the_agents_word() {
     let (site, other, dir) = (Site::start(), Site::start(), Dir::new());
-    let (agent, stranger) = (device(&site), device(&other));
+    let (agent, stranger) = (device(&site, AGENT), device(&other, AGENT));
     let send = |site: &Site, version| {
         site.ctl(&["upgrade", &package(&dir, version), "-l", "*", "--supersede", "--timeout", "0s"])
             .fails(1, "waits in wave 1/3")

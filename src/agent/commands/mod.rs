@@ -12,7 +12,7 @@ use crate::protocol::command::{Command, MAX_BYTES, MAX_WAIT, Reply, Request};
 use crate::protocol::event::Level;
 use crate::protocol::keys::{self, Key};
 use crate::protocol::names::DeviceId;
-use crate::protocol::signature::Forged;
+use crate::protocol::stored::Forged;
 use crate::protocol::{FORMAT, subjects};
 use crate::sys::random;
 use async_nats::{Client, Message};
@@ -50,7 +50,7 @@ impl Nonces {
     }
 }
 
-pub struct Commands<R> {
+pub(super) struct Commands<R> {
     verbs: Arc<Verbs<R>>,
     /// With their names and nonces. They end with the connection.
     sessions: Vec<(DeviceId, String, Session)>,
@@ -63,7 +63,7 @@ pub struct Commands<R> {
 }
 
 impl<R: Runtime> Commands<R> {
-    pub fn new(
+    pub(super) fn new(
         config: LiveConfig,
         status: Status,
         guard: Guard,
@@ -82,7 +82,7 @@ impl<R: Runtime> Commands<R> {
         }
     }
 
-    pub async fn run(mut self, mut connection: Connection) -> Infallible {
+    pub(super) async fn run(mut self, mut connection: Connection) -> Infallible {
         loop {
             self.sessions.clear();
             let client = connection.borrow_and_update().clone();

@@ -21,13 +21,13 @@ const PROMPT: Duration = Duration::from_secs(1);
 /// A feed that comes this long after the last frame gets an empty one.
 const ALIVE: Duration = Duration::from_secs(2);
 
-pub struct Session {
+pub(super) struct Session {
     feeds: mpsc::Sender<Feed>,
     task: Task,
 }
 
 impl Session {
-    pub fn start<F>(
+    pub(super) fn start<F>(
         client: Client,
         subject: String,
         work: impl FnOnce(mpsc::Receiver<Input>, Sink) -> F,
@@ -55,11 +55,11 @@ impl Session {
     }
 
     /// One that doesn't fit is as if NATS had lost it.
-    pub fn feed(&self, feed: Feed) {
+    pub(super) fn feed(&self, feed: Feed) {
         let _ = self.feeds.try_send(feed);
     }
 
-    pub fn has_ended(&self) -> bool {
+    pub(super) fn has_ended(&self) -> bool {
         self.task.has_ended()
     }
 }

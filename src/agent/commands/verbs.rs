@@ -1,6 +1,6 @@
 //! What each command does.
 
-use crate::agent::runtime::{Found, Life, Runtime, Sink};
+use crate::agent::runtime::{ContainerState, ObservedContainer, Runtime, Sink};
 use crate::agent::workloads::{Handle, milli_cores};
 use crate::agent::{LiveConfig, Status, reboot};
 use crate::protocol::command::{Command, Exec, Input, LogQuery, Pods, Usage};
@@ -19,13 +19,13 @@ const SAMPLE: Duration = Duration::from_secs(1);
 /// On top of its stop timeout.
 const DELETION: Duration = Duration::from_mins(2);
 
-pub struct Verbs<R> {
+pub(super) struct Verbs<R> {
     pub config: LiveConfig,
     pub status: Status,
     pub workloads: Option<Handle<R>>,
 }
 
-fn pod(Found { id, .. }: &Found) -> Pods {
+fn pod(ObservedContainer { id, .. }: &ObservedContainer) -> Pods {
     Pods {
         deployment: id.deployment.clone(),
         container: Some(id.container.clone()),
@@ -35,7 +35,7 @@ fn pod(Found { id, .. }: &Found) -> Pods {
 
 impl<R: Runtime> Verbs<R> {
     /// Gives the exit code.
-    pub async fn run(
+    pub(super) async fn run(
         &self,
         command: Command,
         signer: Option<DeviceId>,
@@ -98,7 +98,7 @@ impl<R: Runtime> Verbs<R> {
     }
 
     /// Those that have been started. The others may be of a version that is not in place yet.
-    async fn find(&self, pods: &Pods) -> Result<Vec<Found>, String> {
+    async fn find(&self, pods: &Pods) -> Result<Vec<ObservedContainer>, String> {
         let mut found = self
             .workloads()?
             .runtime()
@@ -107,7 +107,7 @@ impl<R: Runtime> Verbs<R> {
             .map_err(|fault| fault.to_string())?;
         found.retain(|one| {
             // One that is being restarted counts as created for a moment.
-            let has_run = one.life != Life::Created || one.started_at > 0;
+            let has_run = one.life != ContainerState::Created || one.started_at > 0;
             has_run && pods.covers(&one.id.container, one.id.replica)
         });
         if found.is_empty() {
@@ -148,13 +148,12 @@ impl<R: Runtime> Verbs<R> {
                 found[0].id.container
             ));
         }
-        let one = found.iter().find(|one| one.life == Life::Running).ok_or_else(|| match found
-            .iter()
-            .any(|one| one.life == Life::Changing)
-        {
-            true => format!("{pods} is stopping, and podman runs no command in it meanwhile"),
-            false => format!("{pods} is not running"),
-        })?;
+        let one = found.iter().find(|one| one.life == ContainerState::Running).ok_or_else(
+            || match found.iter().any(|one| one.life == ContainerState::Changing) {
+                true => format!("{pods} is stopping, and podman runs no command in it meanwhile"),
+                false => format!("{pods} is not running"),
+            },
+        )?;
         // Events are open to read-only operators, and arguments may hold a password.
         let program = text::quote(exec.argv.first().ok_or("there is no command")?);
         self.status.workload_event(
@@ -175,7 +174,7 @@ impl<R: Runtime> Verbs<R> {
         let found = runtime.list(None).await.map_err(|fault| fault.to_string())?;
         let mut first = Vec::new();
         // One that stops meanwhile is left out.
-        for one in found.iter().filter(|one| one.life == Life::Running) {
+        for one in found.iter().filter(|one| one.life == ContainerState::Running) {
             first.extend(
                 runtime.spent(&one.id).await.map(|spent| (one, (spent.cpu, Instant::now()))),
             );

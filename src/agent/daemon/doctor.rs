@@ -43,7 +43,7 @@ fn say(verdict: &str, step: &str, detail: impl Display) {
     let _ = writeln!(io::stdout(), "{verdict:<5}{step:<12}{detail}");
 }
 
-pub async fn examine(source: &Source) -> Result<ExitCode, Failure> {
+pub(super) async fn examine(source: &Source) -> Result<ExitCode, Failure> {
     let config = match source.load_with_files() {
         Ok(config) => config,
         Err(problems) => {

@@ -16,7 +16,7 @@ fn places(config: &Config) -> [PathBuf; 2] {
     [in_memory.into(), config.own_state_dir().join(NAME)]
 }
 
-pub fn publish(config: &Config, status: Status) -> impl Future<Output = ()> + use<> {
+pub(super) fn publish(config: &Config, status: Status) -> impl Future<Output = ()> + use<> {
     let [in_memory, on_card] = places(config);
     let is_packaged = in_memory.to_str().is_some_and(crate::agent::systemd::is_watched);
     let path = if is_packaged { in_memory } else { on_card };
@@ -38,7 +38,7 @@ pub fn publish(config: &Config, status: Status) -> impl Future<Output = ()> + us
     }
 }
 
-pub fn read(config: &Config) -> Vec<Condition> {
+pub(super) fn read(config: &Config) -> Vec<Condition> {
     let read = |path| serde_json::from_slice(&fs::read(path).ok()?).ok();
     places(config).into_iter().find_map(read).unwrap_or_default()
 }

@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use tokio::time::{Instant, sleep};
 
 /// Tries until it works.
-pub async fn keep_trying(config: &Config, settings: &Enroll, status: &Status) {
+pub(super) async fn keep_trying(config: &Config, settings: &Enroll, status: &Status) {
     let mut redial = Redial::new(config.metered);
     loop {
         status.pulse(Instant::now() + RETURN_TIME);
@@ -39,7 +39,7 @@ pub async fn keep_trying(config: &Config, settings: &Enroll, status: &Status) {
 
 #[derive(Debug, clap::Args)]
 #[group(id = "join")]
-pub struct Args {
+pub(super) struct Args {
     /// The hub. It and the token are written into the config [default: the config's]
     #[arg(short, long, requires = "given")]
     url: Option<HttpsUrl>,
@@ -84,7 +84,7 @@ impl Args {
     }
 }
 
-pub async fn once(source: &Source, args: &Args) -> Result<ExitCode, Failure> {
+pub(super) async fn once(source: &Source, args: &Args) -> Result<ExitCode, Failure> {
     args.write_config(source)?;
     let mut config = source.load()?;
     let folder = enroll::folder(&config.state_dir, &config.device_id);

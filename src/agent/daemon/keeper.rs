@@ -20,7 +20,7 @@ const SETTLE: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(15);
 
 /// A folder that remembers what it has read and written.
-pub struct Mirrored {
+pub(super) struct Mirrored {
     folder: Folder,
     /// Locked during each write.
     files: Mutex<VecMap<String, Vec<u8>>>,
@@ -72,7 +72,7 @@ impl Mirrored {
 }
 
 #[derive(Clone)]
-pub struct Keeper {
+pub(super) struct Keeper {
     pub state: Arc<Mirrored>,
     /// What enrolment left. `enroll --again` moves that, so it comes back only along with the state.
     identity: Arc<Mirrored>,
@@ -86,7 +86,7 @@ fn sandbox() -> Option<(PathBuf, PathBuf)> {
 }
 
 /// Takes back what the run before this one stashed.
-pub fn unstash() -> io::Result<()> {
+pub(super) fn unstash() -> io::Result<()> {
     let Some((state, stash)) = sandbox().filter(|(_, stash)| stash.exists()) else { return Ok(()) };
     for name in Folder(stash.clone()).names()? {
         let stashed = Mirrored::new(stash.join(&name));
@@ -97,7 +97,7 @@ pub fn unstash() -> io::Result<()> {
 }
 
 impl Keeper {
-    pub fn new(config: &Config) -> Self {
+    pub(super) fn new(config: &Config) -> Self {
         Self {
             state: Mirrored::new(config.own_state_dir()),
             identity: Mirrored::new(enroll::folder(&config.state_dir, &config.device_id)),
@@ -124,7 +124,7 @@ impl Keeper {
         state.copy_to(&state.folder)
     }
 
-    pub async fn run(self, status: Status) {
+    pub(super) async fn run(self, status: Status) {
         let mut has_failed = false;
         loop {
             let alarm = alarm::on_paths(&[&self.state.folder.0]).and_then(Alarm::new).ok();

@@ -1,6 +1,5 @@
 //! The `fleet-agent` process: its arguments, exit codes, signals, reloads and systemd.
 
-mod alone;
 mod doctor;
 mod findings;
 mod join;
@@ -9,6 +8,7 @@ mod notify;
 mod reload;
 mod run;
 mod statuscheck;
+mod tunnel_only;
 
 use crate::config::document::Problems;
 use crate::config::{self, Source};
@@ -51,7 +51,7 @@ pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    alone: alone::Args,
+    tunnel_only: tunnel_only::Args,
 }
 
 #[derive(Debug, Subcommand)]
@@ -110,8 +110,8 @@ pub fn main() -> ExitCode {
         }
         None => {
             logging::init(args.log_format);
-            match args.alone.tunnel() {
-                Some(tunnel) => block_on(alone::until_stopped(tunnel, args.debug_addr)),
+            match args.tunnel_only.tunnel() {
+                Some(tunnel) => block_on(tunnel_only::until_stopped(tunnel, args.debug_addr)),
                 None => block_on(run::until_stopped(source, args.debug_addr)),
             }
         }

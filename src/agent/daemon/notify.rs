@@ -7,7 +7,7 @@ use crate::sys::task::Task;
 use sd_notify::NotifyState;
 
 /// Ready means started, not connected: a device that boots offline has work to do.
-pub fn start(status: Status) -> Vec<Task> {
+pub(super) fn start(status: Status) -> Vec<Task> {
     if std::env::var_os("NOTIFY_SOCKET").is_none() {
         return Vec::new();
     }
@@ -15,7 +15,7 @@ pub fn start(status: Status) -> Vec<Task> {
     vec![Task::spawn(show_status(status.clone())), Task::spawn(feed_watchdog(status))]
 }
 
-pub fn reloading<T>(reload: impl FnOnce() -> T) -> T {
+pub(super) fn reloading<T>(reload: impl FnOnce() -> T) -> T {
     if let Ok(now) = NotifyState::monotonic_usec_now() {
         send(&[NotifyState::Reloading, now]);
     }
@@ -24,12 +24,12 @@ pub fn reloading<T>(reload: impl FnOnce() -> T) -> T {
     outcome
 }
 
-pub fn stopping() {
+pub(super) fn stopping() {
     send(&[NotifyState::Stopping]);
 }
 
 /// Leaves the reason where `systemctl status` shows it.
-pub fn gave_up(reason: &str) {
+pub(super) fn gave_up(reason: &str) {
     send(&[NotifyState::Status(reason)]);
 }
 

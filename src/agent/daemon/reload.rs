@@ -18,7 +18,7 @@ const SLOW_POLL: Duration = Duration::from_secs(30);
 /// A change must rest this long, since half of a file can be valid too.
 const SETTLE: Duration = Duration::from_millis(250);
 
-pub struct Reloader {
+pub(super) struct Reloader {
     source: Source,
     status: Status,
     /// The files as they were when last accepted.
@@ -26,14 +26,14 @@ pub struct Reloader {
 }
 
 impl Reloader {
-    pub fn start(source: Source, status: Status) -> Result<(Self, Config), Problems> {
+    pub(super) fn start(source: Source, status: Status) -> Result<(Self, Config), Problems> {
         let accepted = source.stamp();
         let config = source.load()?;
         Ok((Self { source, status, accepted }, config))
     }
 
     /// Resolves when the files are worth reading again.
-    pub async fn due(&self) {
+    pub(super) async fn due(&self) {
         loop {
             let alarm = alarm::on_paths(&self.source.watched()).and_then(Alarm::new).ok();
             // What a refused edit lacked may be a certificate that is about to be copied in.
@@ -55,7 +55,7 @@ impl Reloader {
     }
 
     /// The new config, if it is valid and differs from `current`.
-    pub fn reload(&mut self, current: &Config) -> Option<Config> {
+    pub(super) fn reload(&mut self, current: &Config) -> Option<Config> {
         let stamp = self.source.stamp();
         let access = |config: &Config| config.tunnel.as_ref().map(|tunnel| tunnel.access.clone());
         // New connection settings must be usable, or the edit would cut the device off.

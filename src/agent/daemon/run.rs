@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use tokio::sync::watch;
 
-pub async fn until_stopped(
+pub(super) async fn until_stopped(
     source: Source,
     debug_addr: Option<ListenAddr>,
 ) -> Result<ExitCode, Failure> {

@@ -19,7 +19,7 @@ const ONE_ATTEMPT: Duration = Duration::from_secs(20);
 const LONGEST: Duration = Duration::from_hours(24 * 365);
 
 #[derive(Debug, clap::Args)]
-pub struct Args {
+pub(super) struct Args {
     /// The gateway
     #[arg(short, long)]
     url: HttpsUrl,
@@ -40,7 +40,7 @@ pub struct Args {
     connected: bool,
 }
 
-pub async fn run(args: &Args) -> Result<ExitCode, Failure> {
+pub(super) async fn run(args: &Args) -> Result<ExitCode, Failure> {
     let say =
         |line: &str| drop(writeln!(io::stderr(), "{}", text::escape(&text::shorten(line, 1000))));
     let access =

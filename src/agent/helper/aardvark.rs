@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// It has a file for each network, with a line for each container: `ID IPV4 IPV6 NAME,ALIASES`.
-pub const FOLDER: &str = "/run/containers/networks/aardvark-dns";
+pub(super) const FOLDER: &str = "/run/containers/networks/aardvark-dns";
 const PID: &str = "/run/containers/networks/aardvark-dns/aardvark.pid";
 /// netavark holds it while it adds to those.
 const LOCK: &str = "/run/containers/networks/aardvark.lock";
@@ -21,13 +21,13 @@ fn server() -> Option<Pid> {
     super::process(&kernel::read_value(PID)?, "aardvark-dns", FOLDER)
 }
 
-pub fn reload() {
+pub(super) fn reload() {
     // If it has just ended, the next one reads the files anyway.
     let _ = server().map(|server| kill_process(server, Signal::HUP));
 }
 
 /// It has died if it left its id behind.
-pub fn watch() -> io::Result<(bool, OwnedFd)> {
+pub(super) fn watch() -> io::Result<(bool, OwnedFd)> {
     let is_dead = || server().is_none() && kernel::read_value(PID).is_some();
     // A new one may not have written its id yet.
     (0..20).take_while(|_| is_dead()).for_each(|_| std::thread::sleep(Duration::from_millis(100)));
@@ -40,11 +40,11 @@ pub fn watch() -> io::Result<(bool, OwnedFd)> {
 
 fn networks() -> impl Iterator<Item = (PathBuf, String)> {
     let files = std::fs::read_dir(FOLDER).into_iter().flatten().flatten().map(|one| one.path());
-    files.filter_map(|path| text::read(&path).ok().map(|lines| (path, lines)))
+    files.filter_map(|path| text::read_leniently(&path).ok().map(|lines| (path, lines)))
 }
 
 /// Its file would otherwise give the next network of that name the old gateway.
-pub fn forget(network: &str) {
+pub(super) fn forget(network: &str) {
     // An internal one's is marked.
     let is_its = |name: &OsStr| name.to_string_lossy().trim_end_matches("%int") == network;
     for (path, _) in networks().filter(|(path, _)| path.file_name().is_some_and(is_its)) {
@@ -67,12 +67,12 @@ fn twins(network: &str) -> impl Iterator<Item = (&str, Ipv4Addr)> {
 }
 
 /// The addresses of containers whose names lead to another address too.
-pub fn twinned() -> Vec<Ipv4Addr> {
+pub(super) fn twinned() -> Vec<Ipv4Addr> {
     networks().flat_map(|(_, lines)| Vec::from_iter(twins(&lines).map(|(_, live)| live))).collect()
 }
 
 /// Those of the container at `addresses`. Tells whether there were any.
-pub fn drop_twins(addresses: &[Ipv4Addr]) -> io::Result<bool> {
+pub(super) fn drop_twins(addresses: &[Ipv4Addr]) -> io::Result<bool> {
     if !twinned().iter().any(|live| addresses.contains(live)) {
         return Ok(false);
     }

@@ -41,7 +41,7 @@ fn judge(flow: &[u8], ports: &[Port], addresses: &[Ipv4Addr]) -> Option<Stale> {
 }
 
 /// Gives the number of inbound flows.
-pub fn forget(ports: &[Port], addresses: &[Ipv4Addr]) -> io::Result<usize> {
+pub(super) fn forget(ports: &[Port], addresses: &[Ipv4Addr]) -> io::Result<usize> {
     let mut stale = Vec::new();
     netlink::ask(Some(NETFILTER), GET, DUMP, &IPV4, &mut |message| {
         let flow = message.get(IPV4.len()..).unwrap_or_default();

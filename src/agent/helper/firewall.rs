@@ -1,13 +1,13 @@
 //! Reads which of podman's rules the host's firewall still has, and adds those that isolate a bridge.
 
-use super::forwards;
-use crate::agent::runtime::facts::Firewall;
+use super::forwards::{self, Forward};
+use super::iptables::run;
 use crate::sys::gather::Gather;
 use crate::sys::{kernel, netlink};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::process::{Command, Stdio};
 
 /// NFNLGRP_NFTABLES, as a mask.
 const RULE_CHANGES: u32 = 1 << 6;
@@ -17,28 +17,27 @@ const CHAIN: &str = "FLEET-AGENT-ISOLATED";
 const ISOLATION: [&str; 2] =
     ["-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j RETURN", "-i podman+ -o podman+ -j DROP"];
 
+/// The subnets and addresses that the firewall's rules name, by what the rules are for.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Firewall {
+    pub masqueraded: BTreeSet<String>,
+    pub published: BTreeSet<String>,
+    /// None while it forwards everything.
+    pub admitted: Option<BTreeSet<String>>,
+    /// Bridges.
+    pub isolated: BTreeSet<String>,
+    /// podman's own, unless firewalld keeps them.
+    pub forwards: Vec<Forward>,
+}
+
 /// Whether the agent could have named it.
-pub fn is_own_bridge(name: &str) -> bool {
+pub(super) fn is_own_bridge(name: &str) -> bool {
     name.strip_prefix("podman")
         .is_some_and(|rest| rest.len() == 9 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
-pub fn run(program: &str, arguments: &str) -> io::Result<String> {
-    let output = Command::new(program)
-        .args(arguments.split_whitespace())
-        .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
-        .stdin(Stdio::null())
-        .output()
-        .map_err(|error| io::Error::new(error.kind(), format!("{program}: {error}")))?;
-    let said = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
-    match output.status.success() {
-        true => Ok(said(&output.stdout)),
-        false => Err(io::Error::other(format!("{program}: {}", said(&output.stderr)))),
-    }
-}
-
 /// None where the legacy tables are in use, which tell of no change.
-pub fn alarm() -> Option<OwnedFd> {
+pub(super) fn alarm() -> Option<OwnedFd> {
     let alarm = netlink::subscribe(Some(rustix::net::netlink::NETFILTER), RULE_CHANGES).ok();
     alarm.filter(|_| !has_legacy_tables())
 }
@@ -48,14 +47,14 @@ fn has_legacy_tables() -> bool {
 }
 
 /// The rules as they are printed.
-pub struct Rules {
+pub(super) struct Rules {
     saved: String,
     netavark: String,
     firewalld: String,
 }
 
 /// None if no program here can tell.
-pub fn read() -> io::Result<Option<Rules>> {
+pub(super) fn read() -> io::Result<Option<Rules>> {
     // A table may go between two commands.
     read_once().or_else(|_| read_once())
 }
@@ -78,11 +77,11 @@ fn read_once() -> io::Result<Option<Rules>> {
 }
 
 impl Rules {
-    pub fn forwards(&self) -> Vec<forwards::Rule> {
+    pub(super) fn forwards(&self) -> Vec<forwards::Rule> {
         forwards::parse(&self.saved, &self.netavark)
     }
 
-    pub fn facts(&self) -> Firewall {
+    pub(super) fn facts(&self) -> Firewall {
         let forwards = self.forwards().into_iter().map(|(forward, ..)| forward).collect();
         Firewall {
             forwards,
@@ -148,7 +147,7 @@ fn jumps(bridge: &str) -> [String; 2] {
 }
 
 /// Tells whether any rule was missing.
-pub fn isolate(bridge: &str, ipv6: bool) -> io::Result<bool> {
+pub(super) fn isolate(bridge: &str, ipv6: bool) -> io::Result<bool> {
     super::require(is_own_bridge(bridge))?;
     let program = if ipv6 { "ip6tables" } else { "iptables" };
     let mangle = |verb, rule: &str| run(program, &format!("-w 10 -t mangle {verb} {rule}"));

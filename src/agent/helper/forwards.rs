@@ -1,14 +1,31 @@
 //! podman's rules that pass a published port on to a container. One outlives its container if podman
 //! is killed during a start, or a saved firewall is loaded, and then comes before the live one.
 
-use super::firewall::run;
-use crate::agent::runtime::facts::Forward;
+use super::iptables::run;
 use crate::protocol::spec::{MAX_RANGE, Port};
+use serde::{Deserialize, Serialize};
 use std::io;
 use std::net::Ipv4Addr;
 
+/// A rule that passes a published port on.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Forward {
+    pub port: Port,
+    pub to: Ipv4Addr,
+}
+
+impl Forward {
+    /// Whether it takes a port of the container at `addresses`, and leads elsewhere.
+    pub fn leads_astray(&self, ports: &[Port], addresses: &[Ipv4Addr]) -> bool {
+        let shift = |port: &Port| port.host.map(|host| host.wrapping_sub(port.container));
+        let mut taken = ports.iter().filter(|port| port.clashes_with(&self.port)).peekable();
+        taken.peek().is_some()
+            && !(addresses.contains(&self.to) && taken.any(|port| shift(port) == shift(&self.port)))
+    }
+}
+
 /// With the program and the arguments that remove it.
-pub type Rule = (Forward, &'static str, String);
+pub(super) type Rule = (Forward, &'static str, String);
 
 /// The word after `name`.
 fn value<'a>(rule: &'a str, name: &str) -> Option<&'a str> {
@@ -43,7 +60,7 @@ fn of_nft(chain: &str, line: &str) -> Option<Rule> {
 }
 
 /// Out of what `iptables-save` and `nft` print.
-pub fn parse(saved: &str, netavark: &str) -> Vec<Rule> {
+pub(super) fn parse(saved: &str, netavark: &str) -> Vec<Rule> {
     let mut all: Vec<_> = saved.lines().filter_map(of_iptables).collect();
     let mut chain = "";
     for line in netavark.lines() {
@@ -54,7 +71,11 @@ pub fn parse(saved: &str, netavark: &str) -> Vec<Rule> {
 }
 
 /// Removes those that lead a container's ports elsewhere, and tells whether there were any.
-pub fn remove_astray(rules: &[Rule], ports: &[Port], addresses: &[Ipv4Addr]) -> io::Result<bool> {
+pub(super) fn remove_astray(
+    rules: &[Rule],
+    ports: &[Port],
+    addresses: &[Ipv4Addr],
+) -> io::Result<bool> {
     let mut astray = rules.iter().filter(|(one, ..)| one.leads_astray(ports, addresses));
     astray.try_fold(false, |_, (_, program, removal)| run(program, removal).map(|_| true))
 }

@@ -6,7 +6,11 @@ mod aardvark;
 mod conntrack;
 mod firewall;
 mod forwards;
-pub mod resolver;
+mod iptables;
+pub(super) mod resolver;
+
+pub(super) use firewall::Firewall;
+pub(super) use forwards::Forward;
 
 use crate::protocol::spec::Port;
 use crate::sys::gather::Gather;
@@ -38,7 +42,7 @@ const LINGER: Duration = Duration::from_secs(2);
 const DEVICE_DEPTH: u32 = 3;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
+pub(super) enum Request {
     /// Gives the numbers of the device nodes at each path, and an alarm for when they change.
     Devices(Vec<String>),
     /// Gives what the firewall has for containers, and an alarm if it tells of changes.
@@ -67,7 +71,7 @@ pub enum Request {
 
 type Reply = (Value, Option<OwnedFd>);
 
-pub async fn ask<T: DeserializeOwned>(
+pub(super) async fn ask<T: DeserializeOwned>(
     request: Request,
     rootless: bool,
 ) -> io::Result<(T, Option<alarm::Alarm>)> {
@@ -105,7 +109,7 @@ fn call(mut stream: UnixStream, request: &Request) -> io::Result<Reply> {
 }
 
 /// Answers on the listening socket that is its standard input.
-pub fn serve() -> io::Result<()> {
+pub(super) fn serve() -> io::Result<()> {
     use rustix::event::{PollFd, PollFlags, Timespec, poll};
     let listener = UnixListener::from(rustix::stdio::stdin().try_clone_to_owned()?);
     let linger = Timespec::try_from(LINGER).unwrap_or_default();

@@ -7,13 +7,13 @@ use std::io::{self, Write};
 use std::net::IpAddr;
 use std::path::Path;
 
-pub const FILE: &str = "/etc/resolv.conf";
+pub(crate) const FILE: &str = "/etc/resolv.conf";
 /// The domain of a container's siblings.
 const PODMAN_DOMAIN: &str = "dns.podman";
 
 /// The host's settings without comments, or none while it has no name server.
-pub fn settings() -> Option<String> {
-    let file = text::read(Path::new(FILE)).ok()?;
+pub(crate) fn settings() -> Option<String> {
+    let file = text::read_leniently(Path::new(FILE)).ok()?;
     let lines = file.lines().map(str::trim).filter(|line| line.starts_with(char::is_alphabetic));
     let settings: String = lines.flat_map(|line| [line, "\n"]).collect();
     let has_server = values(&settings, "nameserver").next().is_some();
@@ -25,7 +25,7 @@ fn values<'a>(file: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
     lines.filter_map(move |mut words| (words.next()? == key).then_some(words)).flatten()
 }
 
-pub fn servers(file: &str) -> impl Iterator<Item = IpAddr> {
+pub(crate) fn servers(file: &str) -> impl Iterator<Item = IpAddr> {
     values(file, "nameserver").filter_map(|word| word.parse().ok())
 }
 
@@ -49,7 +49,7 @@ fn bridged(old: &str, host: &str, gateways: &[IpAddr]) -> Option<String> {
 
 pub(super) fn refresh(file: &Path, gateways: Option<&[IpAddr]>) -> io::Result<()> {
     let Some(host) = settings() else { return Ok(()) };
-    let old = text::read(file)?;
+    let old = text::read_leniently(file)?;
     let new = match gateways {
         Some(gateways) => {
             super::aardvark::reload();

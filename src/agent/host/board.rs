@@ -8,23 +8,23 @@ use std::time::{Duration, Instant};
 /// A weak supply sags under load and recovers, so one sighting keeps the condition up this long.
 const REMEMBER: Duration = Duration::from_mins(10);
 
-pub fn model(root: &Path) -> Option<String> {
+pub(super) fn model(root: &Path) -> Option<String> {
     let sources = ["sys/firmware/devicetree/base/model", "sys/class/dmi/id/product_name"];
     sources.iter().find_map(|source| read_value(root.join(source)))
 }
 
 /// A Raspberry Pi's undervoltage alarm. Other boards have none.
-pub struct PowerSupply {
+pub(super) struct PowerSupply {
     sensors: PathBuf,
     last_alarm: Option<Instant>,
 }
 
 impl PowerSupply {
-    pub fn new(root: &Path) -> Self {
+    pub(super) fn new(root: &Path) -> Self {
         Self { sensors: root.join("sys/class/hwmon"), last_alarm: None }
     }
 
-    pub fn check(&mut self, now: Instant) -> Option<String> {
+    pub(super) fn check(&mut self, now: Instant) -> Option<String> {
         // Looked up each time: the driver may load after the agent starts.
         let mut sensors = fs::read_dir(&self.sensors).into_iter().flatten().flatten();
         let says =

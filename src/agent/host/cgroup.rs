@@ -6,14 +6,14 @@ use crate::sys::kernel::read_value;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub struct Cgroup(PathBuf);
+pub(super) struct Cgroup(PathBuf);
 
 impl Cgroup {
-    pub fn new(root: &Path) -> Self {
+    pub(super) fn new(root: &Path) -> Self {
         Self(root.join("sys/fs/cgroup"))
     }
 
-    pub fn cpus(&self) -> Option<f32> {
+    pub(super) fn cpus(&self) -> Option<f32> {
         let (quota, period): (u64, u64) = match read_value(self.0.join("cpu.max")) {
             Some(both) => {
                 let (quota, period) = both.split_once(' ')?;
@@ -24,13 +24,13 @@ impl Cgroup {
         (quota > 0 && period > 0).then(|| quota as f32 / period as f32)
     }
 
-    pub fn cpu_time(&self) -> Option<Duration> {
+    pub(super) fn cpu_time(&self) -> Option<Duration> {
         let v2 = self.stat("cpu.stat", "usage_usec").map(Duration::from_micros);
         v2.or_else(|| self.number("cpuacct/cpuacct.usage").map(Duration::from_nanos))
     }
 
     /// The limit and the working set, as Kubernetes counts it.
-    pub fn memory(&self) -> Option<(u64, u64)> {
+    pub(super) fn memory(&self) -> Option<(u64, u64)> {
         let read = |limit, used, stat, idle| {
             let (limit, used) = (self.number(limit)?, self.number(used)?);
             Some((limit, used.saturating_sub(self.stat(stat, idle).unwrap_or(0))))

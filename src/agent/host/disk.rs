@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 const GIB: u64 = 1024 * MIB;
 
-pub struct Disk {
+pub(super) struct Disk {
     folder: PathBuf,
     /// A read-only filesystem is a fault only if the agent needs it, or once saw it writable.
     should_be_writable: bool,
@@ -15,7 +15,7 @@ pub struct Disk {
 }
 
 #[derive(Debug, Default)]
-pub struct Reading {
+pub(super) struct Reading {
     pub total: u64,
     pub used: u64,
     pub low: Option<String>,
@@ -23,11 +23,11 @@ pub struct Reading {
 }
 
 impl Disk {
-    pub fn new(folder: &Path, needs_writes: bool) -> Self {
+    pub(super) fn new(folder: &Path, needs_writes: bool) -> Self {
         Self { folder: folder.to_owned(), should_be_writable: needs_writes, was_low: false }
     }
 
-    pub fn read(&mut self) -> Reading {
+    pub(super) fn read(&mut self) -> Reading {
         // The folder itself need not exist.
         let Some(stat) = self.folder.ancestors().find_map(|path| statvfs(path).ok()) else {
             return Reading::default();

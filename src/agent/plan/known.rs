@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Known {
+pub(super) struct Known {
     pub generation: u64,
     pub slots: BTreeMap<DeploymentName, Slot>,
     /// None until it has been read, or found not to exist. No plan is acted on before.
@@ -21,7 +21,7 @@ pub struct Known {
 
 /// How a plan compared with what was known.
 #[derive(Debug, Default, PartialEq)]
-pub struct Merged {
+pub(super) struct Merged {
     pub changed: bool,
     /// Entries that this version can't read.
     pub foreign: Vec<DeploymentName>,
@@ -30,7 +30,7 @@ pub struct Merged {
 }
 
 impl Known {
-    pub fn merge_plan(&mut self, plan: Plan, labels: &Labels) -> Merged {
+    pub(super) fn merge_plan(&mut self, plan: Plan, labels: &Labels) -> Merged {
         let selects = |slot: &Slot| slot.live().is_some_and(|entry| entry.concerns(labels));
         let is_behind = |(name, ours): &(&DeploymentName, &Slot)| match plan.deployments.get(*name)
         {
@@ -64,7 +64,7 @@ impl Known {
     }
 
     /// Tells whether anything changed, and gives the settings of which `record` knows less.
-    pub fn merge_record(&mut self, record: &DeviceRecord) -> (bool, Vec<String>) {
+    pub(super) fn merge_record(&mut self, record: &DeviceRecord) -> (bool, Vec<String>) {
         let before = self.record.clone();
         let behind = self.record.get_or_insert_default().merge(record);
         (self.record != before, behind)

@@ -23,7 +23,7 @@ use async_nats::Subscriber;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use known::Known;
-use share::Shelf;
+use share::SpecCache;
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -32,7 +32,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 const DOCUMENT: &str = "plan";
-pub const TRUST_DOCUMENT: &str = "trust";
+pub(super) const TRUST_DOCUMENT: &str = "trust";
 /// The server repeats each write at most once, so it is asked again after this many heartbeats.
 const RECHECK_BEATS: u32 = 20;
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -44,11 +44,11 @@ const SILENCE: &str = "the server has lost this fleet's bucket, or may not serve
 
 /// Sent whenever the bucket, or the device's labels, may have changed: the labels, or none
 /// while the device is paused or its record unread.
-pub type Readings = watch::Receiver<Option<Labels>>;
+pub(super) type Readings = watch::Receiver<Option<Labels>>;
 
 type Problems = Vec<(Code, String)>;
 
-pub struct Follower {
+pub(super) struct Follower {
     config: LiveConfig,
     status: Status,
     guard: Guard,
@@ -60,7 +60,7 @@ pub struct Follower {
     documents: Option<Arc<Documents>>,
     known: Known,
     unsaved: bool,
-    shelf: Shelf,
+    specs: SpecCache,
     plan_problems: Problems,
     record_problems: Problems,
     trust_problem: Option<(Code, String)>,
@@ -72,7 +72,7 @@ pub struct Follower {
 }
 
 impl Follower {
-    pub fn new(
+    pub(super) fn new(
         config: LiveConfig,
         status: Status,
         guard: Guard,
@@ -82,8 +82,8 @@ impl Follower {
     ) -> Self {
         let known =
             documents.as_ref().and_then(|documents| documents.load(DOCUMENT)).unwrap_or_default();
-        let mut shelf = Shelf::default();
-        held.iter().for_each(|release| shelf.stock(release));
+        let mut specs = SpecCache::default();
+        held.iter().for_each(|release| specs.stock(release));
         let (plan_problems, record_problems, head) = Default::default();
         let (unsaved, incomplete) = (false, false);
         let mut follower = Self {
@@ -97,7 +97,7 @@ impl Follower {
             documents,
             known,
             unsaved,
-            shelf,
+            specs,
             plan_problems,
             record_problems,
             incomplete,
@@ -108,7 +108,7 @@ impl Follower {
         follower
     }
 
-    pub fn readings(&self) -> Readings {
+    pub(super) fn readings(&self) -> Readings {
         self.readings.subscribe()
     }
 
@@ -121,7 +121,7 @@ impl Follower {
         self.readings.send_replace(is_free.then(|| self.labels()));
     }
 
-    pub async fn run(mut self, mut connection: Connection) -> Infallible {
+    pub(super) async fn run(mut self, mut connection: Connection) -> Infallible {
         loop {
             let (fleet, guard) = (self.config().fleet.clone(), self.guard.clone());
             let (mut config, roots) = (self.config.clone(), self.config().root_keys.clone());
@@ -168,7 +168,7 @@ impl Follower {
         loop {
             if let Some(plan) = pushed.take_if(|_| caught_up) {
                 self.take_plan(plan);
-                again = self.shelf.failed();
+                again = self.specs.failed();
             }
             self.settle(source, std::mem::take(&mut again)).await;
             due = due.min(Instant::now() + self.pause(retries));
@@ -203,7 +203,7 @@ impl Follower {
                 () = tokio::time::sleep(RETRY_SAVE), if unsaved => {}
                 answered = self.recheck(source, due, must_read) => {
                     if answered {
-                        (again, pushed) = (self.shelf.failed(), None);
+                        (again, pushed) = (self.specs.failed(), None);
                     }
                     caught_up = true;
                     retries = if self.is_troubled() { retries.saturating_add(1) } else { 0 };
@@ -355,7 +355,7 @@ impl Follower {
             let answers = join_all(keys.iter().map(|key| source.get(key))).await;
             keys.into_iter()
                 .zip(answers)
-                .for_each(|(key, answer)| self.shelf.put(key, answer.required()));
+                .for_each(|(key, answer)| self.specs.put(key, answer.required()));
         }
         let held = self.guard.held();
         if let Some(documents) =
@@ -374,7 +374,7 @@ impl Follower {
 
     /// Publishes the orders and conditions as they stand, and gives the keys still to fetch.
     fn issue(&mut self) -> BTreeSet<Key> {
-        let share = self.shelf.share(&self.known, &self.config());
+        let share = self.specs.share(&self.known, &self.config());
         self.incomplete = share.incomplete;
         self.orders.send_if_modified(|orders| std::mem::replace(orders, share.orders) != *orders);
         self.status.set_plan(self.known.generation, self.known.record.as_ref());

@@ -5,8 +5,9 @@ use crate::agent::workloads::{Command, HeldSecret, Hold, Order, Orders, Release,
 use crate::config::Config;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
-use crate::protocol::plan::{Entry, Side, Slot};
-use crate::protocol::spec::{Spec, SpecHash, Surroundings};
+use crate::protocol::needs::Surroundings;
+use crate::protocol::plan::{Assignment, Entry, Slot};
+use crate::protocol::spec::{Spec, SpecHash};
 use crate::protocol::stored::{Blob, SecretValue, Stored};
 use crate::sys::gather::Gather;
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,12 +23,12 @@ enum Item {
 
 /// The immutable values that this device's entries point at.
 #[derive(Default)]
-pub struct Shelf {
+pub(super) struct SpecCache {
     items: BTreeMap<Key, Item>,
 }
 
 #[derive(Default)]
-pub struct Share {
+pub(super) struct Share {
     pub orders: Orders,
     /// To be fetched.
     pub wanted: BTreeSet<Key>,
@@ -43,8 +44,8 @@ fn refused(reason: String) -> Obstacle {
     (true, reason)
 }
 
-impl Shelf {
-    pub fn stock(&mut self, release: &Release) {
+impl SpecCache {
+    pub(super) fn stock(&mut self, release: &Release) {
         self.items.insert(Key::Spec(release.hash.clone()), Item::Spec(release.spec.clone()));
         for secret in release.secrets.values() {
             self.items.extend(
@@ -54,7 +55,7 @@ impl Shelf {
     }
 
     /// Takes in the server's answer, or why there was none.
-    pub fn put(&mut self, key: Key, answer: Result<Vec<u8>, String>) {
+    pub(super) fn put(&mut self, key: Key, answer: Result<Vec<u8>, String>) {
         let item = match (&key, answer) {
             (_, Err(cause)) => Ok(Item::Absent(format!("{key} {cause}"))),
             (Key::Spec(hash), Ok(bytes)) => {
@@ -69,7 +70,7 @@ impl Shelf {
     }
 
     /// What could not be had or used, so that it can be asked for again.
-    pub fn failed(&self) -> BTreeSet<Key> {
+    pub(super) fn failed(&self) -> BTreeSet<Key> {
         let failed = self
             .items
             .iter()
@@ -78,7 +79,7 @@ impl Shelf {
     }
 
     /// Also drops what no entry needs any more.
-    pub fn share(&mut self, known: &Known, config: &Config) -> Share {
+    pub(super) fn share(&mut self, known: &Known, config: &Config) -> Share {
         let mut share = Share::default();
         let Some(record) = &known.record else { return share };
         share.orders.cordon = Some((record.cordoned_at(), record.cordon));
@@ -103,7 +104,7 @@ impl Shelf {
                         release.map(Arc::new).map_err(hold)
                     };
                     let side = entry.side(name, device.id, &labels);
-                    if side != Side::Latest && entry.stages_on(&labels) {
+                    if side != Assignment::Latest && entry.stages_on(&labels) {
                         stage = Some(prepare(entry));
                     }
                     let mut run = |version: &Entry| {
@@ -116,10 +117,10 @@ impl Shelf {
                         })
                     };
                     match side {
-                        Side::Latest => run(entry),
-                        Side::Stable(stable) => run(stable),
-                        Side::Unreached => Command::Keep,
-                        Side::Outside => Command::Remove,
+                        Assignment::Latest => run(entry),
+                        Assignment::Stable(stable) => run(stable),
+                        Assignment::Unreached => Command::Keep,
+                        Assignment::Outside => Command::Remove,
                     }
                 }
                 Slot::Deleted(_) => {

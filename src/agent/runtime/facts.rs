@@ -1,7 +1,8 @@
 //! What a container depends on beyond its spec: facts of the host, and those that it was made with.
 //! Plain data.
 
-use super::{Found, Instance};
+use super::{Instance, ObservedContainer};
+use crate::agent::helper::Firewall;
 use crate::config::Stamp;
 use crate::protocol::is_default;
 use crate::protocol::names::NetworkName;
@@ -60,28 +61,8 @@ pub struct Route {
     pub is_broad: bool,
 }
 
-/// The subnets and addresses that the firewall's rules name, by what the rules are for.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Firewall {
-    pub masqueraded: BTreeSet<String>,
-    pub published: BTreeSet<String>,
-    /// None while it forwards everything.
-    pub admitted: Option<BTreeSet<String>>,
-    /// Bridges.
-    pub isolated: BTreeSet<String>,
-    /// podman's own, unless firewalld keeps them.
-    pub forwards: Vec<Forward>,
-}
-
-/// A rule that passes a published port on.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Forward {
-    pub port: Port,
-    pub to: Ipv4Addr,
-}
-
 /// A container's place in each of its subnets, counted from the subnet's own address.
-pub type Slots = VecMap<NetworkName, u32>;
+pub(crate) type Slots = VecMap<NetworkName, u32>;
 
 /// What a container was made with that its spec doesn't say. It is kept in a label.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -102,7 +83,7 @@ pub struct Setup {
 /// A container that exists, with what it has of the host.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Observed {
-    pub found: Found,
+    pub found: ObservedContainer,
     /// None from a runtime that can't tell.
     pub details: Option<Details>,
 }
@@ -148,19 +129,19 @@ pub enum Mend {
 }
 
 /// The paths on the host of a container's `devices`.
-pub fn device_paths(container: &Container) -> impl Iterator<Item = &str> {
+pub(crate) fn device_paths(container: &Container) -> impl Iterator<Item = &str> {
     container.devices.iter().filter_map(|node| node.0.split(':').next())
 }
 
 /// The controllers that a container's limits need.
-pub fn controllers(container: &Container) -> impl Iterator<Item = &'static str> {
+pub(crate) fn controllers(container: &Container) -> impl Iterator<Item = &'static str> {
     let Container { memory, cpus, pids, .. } = container;
     let all = [("memory", memory.is_some()), ("cpu", cpus.is_some()), ("pids", pids.is_some())];
     all.into_iter().filter_map(|(name, is_needed)| is_needed.then_some(name))
 }
 
 /// Whether it takes port 53 of every address, and so of the bridges too.
-pub fn covers_dns(port: &Port) -> bool {
+pub(crate) fn covers_dns(port: &Port) -> bool {
     let covers = |first: u16| first <= 53 && 53 - first < port.count;
     port.host.is_some_and(covers) && port.ip.is_none_or(|ip| ip == Ipv4Addr::UNSPECIFIED)
 }
@@ -192,16 +173,6 @@ impl Setup {
             }
         }
         all
-    }
-}
-
-impl Forward {
-    /// Whether it takes a port of the container at `addresses`, and leads elsewhere.
-    pub fn leads_astray(&self, ports: &[Port], addresses: &[Ipv4Addr]) -> bool {
-        let shift = |port: &Port| port.host.map(|host| host.wrapping_sub(port.container));
-        let mut taken = ports.iter().filter(|port| port.clashes_with(&self.port)).peekable();
-        taken.peek().is_some()
-            && !(addresses.contains(&self.to) && taken.any(|port| shift(port) == shift(&self.port)))
     }
 }
 

@@ -3,6 +3,7 @@
 pub(crate) mod facts;
 mod podman;
 
+pub use super::released::runtime::*;
 pub use podman::Podman;
 
 use crate::protocol::command::{Exec, Input, LogQuery, Piece};
@@ -64,9 +65,9 @@ pub struct Shape {
 
 /// A container that exists.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Found {
+pub struct ObservedContainer {
     pub id: InstanceId,
-    pub life: Life,
+    pub life: ContainerState,
     /// Differs from one run to the next, and is not above 0 before the first.
     pub started_at: i64,
     pub depth: u32,
@@ -74,12 +75,12 @@ pub struct Found {
     pub ports: Vec<Port>,
 }
 
-impl Found {
+impl ObservedContainer {
     pub fn created(Instance { id, shape }: &Instance) -> Self {
         let (depth, stop_timeout) = (shape.depth, shape.container.stop_timeout());
         Self {
             id: id.clone(),
-            life: Life::Created,
+            life: ContainerState::Created,
             started_at: 0,
             depth,
             stop_timeout,
@@ -89,7 +90,7 @@ impl Found {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Life {
+pub enum ContainerState {
     Created,
     Running,
     Exited(i32),
@@ -134,14 +135,14 @@ pub struct Reach {
 
 /// How a container ended.
 #[derive(Debug, Clone, Default)]
-pub struct Remains {
+pub struct ExitInfo {
     pub out_of_memory: bool,
     pub last_output: String,
 }
 
 /// What a running container has used.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Spent {
+pub struct ResourceUsage {
     /// Since it started.
     pub cpu: Duration,
     pub memory_bytes: u64,
@@ -174,7 +175,7 @@ pub trait Answer<T>: Future<Output = Result<T, Fault>> + Send {}
 impl<T, F: Future<Output = Result<T, Fault>> + Send> Answer<T> for F {}
 
 pub trait Runtime: Send + Sync + 'static {
-    fn list(&self, deployment: Option<&DeploymentName>) -> impl Answer<Vec<Found>>;
+    fn list(&self, deployment: Option<&DeploymentName>) -> impl Answer<Vec<ObservedContainer>>;
     /// Tells which deployment may have changed, until the runtime goes away. It starts with a
     /// `None`, since anything may have changed before.
     fn watch(&self, changed: impl Fn(Option<DeploymentName>) + Send) -> impl Answer<()>;
@@ -186,17 +187,17 @@ pub trait Runtime: Send + Sync + 'static {
 
     fn create(&self, instance: &Instance) -> impl Answer<()>;
     fn start(&self, instance: &Instance) -> impl Answer<()>;
-    fn stop(&self, found: &Found) -> impl Answer<()>;
+    fn stop(&self, found: &ObservedContainer) -> impl Answer<()>;
     /// Never removes a volume.
-    fn remove(&self, found: &Found) -> impl Answer<()>;
+    fn remove(&self, found: &ObservedContainer) -> impl Answer<()>;
     /// Removes the deployment's networks and files, but for those of `keep`.
     fn tidy(&self, deployment: &DeploymentName, keep: &[Instance]) -> impl Answer<()>;
 
-    fn remains(&self, id: &InstanceId) -> impl Answer<Remains>;
+    fn remains(&self, id: &InstanceId) -> impl Answer<ExitInfo>;
     fn reach(&self, instance: &Instance, port: u16) -> impl Answer<Reach>;
     /// Runs the container's `exec` health check, and tells whether it passed.
     fn check(&self, id: &InstanceId) -> impl Answer<bool>;
-    fn spent(&self, id: &InstanceId) -> impl Answer<Spent>;
+    fn spent(&self, id: &InstanceId) -> impl Answer<ResourceUsage>;
 
     /// Has no deadline, and nor has `exec`.
     fn logs(&self, id: &InstanceId, query: &LogQuery, sink: &Sink) -> impl Answer<()>;
@@ -276,7 +277,7 @@ pub trait Runtime: Send + Sync + 'static {
         async { Ok(None) }
     }
 
-    fn containers_of(&self, _image: &ImageRef) -> impl Answer<Vec<Found>> {
+    fn containers_of(&self, _image: &ImageRef) -> impl Answer<Vec<ObservedContainer>> {
         async { Ok(Vec::new()) }
     }
 }

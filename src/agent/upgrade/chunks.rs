@@ -10,10 +10,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 #[derive(Clone)]
-pub struct Chunks(PathBuf);
+pub(super) struct Chunks(PathBuf);
 
 /// Safe for root to call on a path that the agent controls, which could be a pipe or a device.
-pub fn read_plain(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+pub(super) fn read_plain(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
     let flags =
         OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
@@ -24,11 +24,11 @@ pub fn read_plain(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
 }
 
 impl Chunks {
-    pub fn of(config: &Config) -> Self {
+    pub(super) fn of(config: &Config) -> Self {
         Self(config.own_state_dir().join("upgrade"))
     }
 
-    pub fn read(&self, hash: &BlobHash) -> Result<Vec<u8>, String> {
+    pub(super) fn read(&self, hash: &BlobHash) -> Result<Vec<u8>, String> {
         // Compressing can make a chunk a little larger.
         let bytes = read_plain(&self.0.join(hash.as_str()), 2 * CHUNK_BYTES).ok();
         bytes
@@ -36,11 +36,11 @@ impl Chunks {
             .ok_or_else(|| "a part of the release is missing, or does not match its hash".into())
     }
 
-    pub fn write(&self, hash: &BlobHash, bytes: &[u8]) -> io::Result<()> {
+    pub(super) fn write(&self, hash: &BlobHash, bytes: &[u8]) -> io::Result<()> {
         atomic::write(&self.0.join(hash.as_str()), bytes, atomic::PRIVATE)
     }
 
-    pub fn keep_only(&self, wanted: &[BlobHash]) {
+    pub(super) fn keep_only(&self, wanted: &[BlobHash]) {
         let all = fs::read_dir(&self.0).into_iter().flatten().flatten();
         for other in all.filter(|file| !wanted.iter().any(|hash| file.file_name() == hash.as_str()))
         {
@@ -49,12 +49,12 @@ impl Chunks {
     }
 
     /// Makes the folder. Its being there says that an outcome is still to be reported.
-    pub fn open(&self) -> io::Result<()> {
+    pub(super) fn open(&self) -> io::Result<()> {
         atomic::private_folder(&self.0)
     }
 
     /// Tells whether there was anything.
-    pub fn clear(&self) -> bool {
+    pub(super) fn clear(&self) -> bool {
         fs::remove_dir_all(&self.0).is_ok()
     }
 }

@@ -12,26 +12,26 @@ use std::io;
 use std::path::Path;
 
 /// The agent's, in memory. systemd empties their folder whenever the agent stops.
-pub const REQUEST: &str = "/run/fleet-agent/upgrade-request";
+pub(super) const REQUEST: &str = "/run/fleet-agent/upgrade-request";
 /// Says that this run of the agent is connected to NATS, and could be upgraded again.
-pub const CONFIRMED: &str = "/run/fleet-agent/upgrade-confirmed";
+pub(super) const CONFIRMED: &str = "/run/fleet-agent/upgrade-confirmed";
 
 const LEDGER: &str = "/var/lib/fleet-agent-upgrade/ledger.json";
 /// A link to the last good program, for as long as another is in its place unproven.
-pub const RESCUE: &str = "/var/lib/fleet-agent-upgrade/rescue";
+pub(super) const RESCUE: &str = "/var/lib/fleet-agent-upgrade/rescue";
 
 /// A release that takes the device down with it looks like a power cut, so tries are counted.
-pub const MAX_TRIES: u32 = 3;
+pub(super) const MAX_TRIES: u32 = 3;
 
 /// A value of the bucket, exactly as the server gave it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Signed {
+pub(super) struct Signed {
     pub body: String,
     pub signature: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Request {
+pub(super) struct Request {
     /// To be installed, or undone if it is halted.
     pub order: u64,
     pub trust: Signed,
@@ -41,7 +41,7 @@ pub struct Request {
 /// What the installer remembers. Only root can write it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Ledger {
+pub(super) struct Ledger {
     /// The root key that these are under, and its fleet. The fleet's name may come from the agent's own
     /// state, so the first one is held to.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -57,7 +57,7 @@ pub struct Ledger {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Attempt {
+pub(super) struct Attempt {
     pub order: u64,
     pub undo: bool,
     pub from: String,
@@ -68,37 +68,37 @@ pub struct Attempt {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
+pub(super) enum Outcome {
     /// Under way, or cut short.
     Begun,
     Passed,
     Failed(String),
 }
 
-pub fn is_on_trial() -> bool {
+pub(super) fn is_on_trial() -> bool {
     Path::new(RESCUE).exists()
 }
 
 impl Ledger {
-    pub fn load() -> Self {
+    pub(super) fn load() -> Self {
         let bytes =
             File::open(LEDGER).and_then(|file| text::read_limited(file, text::MAX_FILE_BYTES));
         bytes.ok().and_then(|bytes| unseal(&bytes).ok()).unwrap_or_default()
     }
 
-    pub fn save(&self) -> io::Result<()> {
+    pub(super) fn save(&self) -> io::Result<()> {
         atomic::write(Path::new(LEDGER), &seal(self)?, 0o644)
     }
 
     /// What came of the last attempt, unless someone has since installed another version than `running`.
-    pub fn status(&self, running: &str) -> Option<UpgradeStatus> {
+    pub(super) fn status(&self, running: &str) -> Option<UpgradeStatus> {
         let last = self.last.as_ref()?;
         (running == if last.outcome == Outcome::Passed { &last.to } else { &last.from })
             .then(|| last.status())
     }
 
     /// Which try this would be, or none if the matter is closed.
-    pub fn next_try(&self, order: u64, undo: bool) -> Option<u32> {
+    pub(super) fn next_try(&self, order: u64, undo: bool) -> Option<u32> {
         match &self.last {
             Some(last) if (last.order, last.undo) == (order, undo) => {
                 (last.outcome == Outcome::Begun && last.tries < MAX_TRIES).then_some(last.tries + 1)
@@ -111,7 +111,7 @@ impl Ledger {
 
 impl Attempt {
     /// Once it is over.
-    pub fn status(&self) -> UpgradeStatus {
+    pub(super) fn status(&self) -> UpgradeStatus {
         let Self { order, from, to, tries, .. } = self;
         let (state, reason) = match &self.outcome {
             Outcome::Passed if self.undo => (UpgradeState::Undone, None),

@@ -1,16 +1,16 @@
-//! Replacing the agent itself, by two processes. The `courier`, in the sandboxed agent, fetches a
+//! Replacing the agent itself, by two processes. The `downloader`, in the sandboxed agent, fetches a
 //! release. The `installer`, as root, trusts none of that: it checks it all again, and tries it.
 //!
 //! They talk through the files that `handover` names.
 
 mod chunks;
-mod courier;
-mod errand;
+mod decision;
+mod downloader;
 mod handover;
 mod installer;
 
-pub use courier::Courier;
-pub use installer::{install, rehearse};
+pub(super) use downloader::Downloader;
+pub(super) use installer::{install, rehearse};
 
 use crate::protocol::upgrade::{BlobHash, Upgrade};
 

@@ -12,15 +12,15 @@ use tokio::time::{Instant, sleep};
 const TOLERANCE: u64 = 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Scale {
+pub(crate) struct Scale {
     /// The spec's `replicas` at the time. Scaling by hand changes that, and so overrules this.
     pub from: u32,
     pub to: u32,
 }
 
-pub type Scales = BTreeMap<ContainerName, Scale>;
+pub(super) type Scales = BTreeMap<ContainerName, Scale>;
 
-pub fn replicas(scales: &Scales, name: &ContainerName, container: &Container) -> u32 {
+pub(super) fn replicas(scales: &Scales, name: &ContainerName, container: &Container) -> u32 {
     let given = container.replicas();
     let chosen =
         scales.get(name).filter(|scale| scale.from == given).map_or(given, |scale| scale.to);
@@ -71,7 +71,7 @@ async fn cpu_times(
 }
 
 /// The share of a core that was used between two readings, in thousandths. None after a restart.
-pub fn milli_cores(
+pub(crate) fn milli_cores(
     (before, then): (Duration, Instant),
     (after, now): (Duration, Instant),
 ) -> Option<u32> {
@@ -79,7 +79,7 @@ pub fn milli_cores(
 }
 
 /// Watches all the copies of one container until another number is called for, and gives that with their use.
-pub async fn decide(runtime: &impl Runtime, copies: &[Instance]) -> Option<(u32, u32)> {
+pub(super) async fn decide(runtime: &impl Runtime, copies: &[Instance]) -> Option<(u32, u32)> {
     let (container, replicas) = (&copies.first()?.shape.container, copies.len() as u32);
     let (autoscale, whole) =
         (container.scaler()?, container.cpus.map_or(1000, |cpus| cpus.thousandths.max(1)));

@@ -1,7 +1,8 @@
 //! Where a container and its host no longer agree, and the smallest step that mends each. Pure.
 
-use crate::agent::runtime::facts::{Details, Forward, HostFacts, Link, Mend, Setup, Slots};
-use crate::agent::runtime::{Found, Instance, Life};
+use crate::agent::helper::Forward;
+use crate::agent::runtime::facts::{Details, HostFacts, Link, Mend, Setup, Slots};
+use crate::agent::runtime::{ContainerState, Instance, ObservedContainer};
 use crate::protocol::condition::HostCode;
 use crate::protocol::spec::{Network, NetworkMode, Port, Transport};
 use ipnet::IpNet;
@@ -10,7 +11,7 @@ use std::net::Ipv4Addr;
 use vecmap::VecSet;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub(super) enum Kind {
     Clash,
     Orphaned,
     Unplugged,
@@ -28,7 +29,7 @@ pub enum Kind {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Remedy {
+pub(super) enum Remedy {
     Mend(Mend),
     Recreate,
     /// Removes it even if it has finished or is only staged, so that its network can be made anew.
@@ -39,7 +40,7 @@ pub enum Remedy {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Drift {
+pub(super) struct Drift {
     pub kind: Kind,
     pub remedy: Remedy,
     /// What follows the container's name.
@@ -48,7 +49,7 @@ pub struct Drift {
 
 /// What the agent itself remembers of a container.
 #[derive(Debug, Clone, Default)]
-pub struct Known {
+pub(super) struct Known {
     /// The DNS settings that this run has.
     pub resolver: String,
     /// Whether this agent started it, and so has not merely read them from its state.
@@ -62,12 +63,12 @@ pub struct Known {
 
 impl Kind {
     /// Whether it may keep a sound release from working.
-    pub fn is_fault(self) -> bool {
+    pub(super) fn is_fault(self) -> bool {
         !matches!(self, Self::Limits | Self::Unpinned | Self::Flows)
     }
 
     /// The event that tells of its repair.
-    pub fn event(self) -> Option<&'static str> {
+    pub(super) fn event(self) -> Option<&'static str> {
         Some(match self {
             Self::Clash => "network-moved",
             Self::Orphaned | Self::Replugged | Self::Addresses | Self::Limits => {
@@ -85,7 +86,7 @@ impl Kind {
     }
 
     /// The condition while it lasts.
-    pub fn code(self) -> HostCode {
+    pub(super) fn code(self) -> HostCode {
         match self {
             Self::Clash => HostCode::AddressClash,
             Self::Unplugged => HostCode::DeviceMissing,
@@ -100,9 +101,9 @@ fn verb(is_sure: bool) -> &'static str {
 }
 
 /// One container against the host.
-pub struct Case<'a> {
+pub(super) struct Case<'a> {
     pub instance: &'a Instance,
-    pub container: Option<(&'a Found, &'a Details)>,
+    pub container: Option<(&'a ObservedContainer, &'a Details)>,
     pub host: &'a HostFacts,
     pub slots: Slots,
     /// The addresses that the release gives. The device may well have its name server at one.
@@ -116,7 +117,7 @@ pub struct Case<'a> {
 
 impl Case<'_> {
     /// In the order that they are to be seen to.
-    pub fn diagnose(&self) -> Vec<Drift> {
+    pub(super) fn diagnose(&self) -> Vec<Drift> {
         let mut all = Vec::new();
         let mut note = |kind, remedy, words: String| all.push(Drift { kind, remedy, words });
         let wanted = Setup::of(self.instance, self.host, self.slots.clone());
@@ -131,8 +132,8 @@ impl Case<'_> {
             );
         }
         let Some((found, details)) = self.container else { return all };
-        let (shape, is_up) = (&self.instance.shape, found.life == Life::Running);
-        if matches!(found.life, Life::Paused | Life::Changing) {
+        let (shape, is_up) = (&self.instance.shape, found.life == ContainerState::Running);
+        if matches!(found.life, ContainerState::Paused | ContainerState::Changing) {
             return all;
         }
         for (name, link) in &details.links {
@@ -285,7 +286,7 @@ impl Case<'_> {
             .filter(|link| link.address.is_some())
     }
 
-    fn lacks_rules(&self, found: &Found, details: &Details) -> bool {
+    fn lacks_rules(&self, found: &ObservedContainer, details: &Details) -> bool {
         let Some(firewall) = &self.host.firewall else { return false };
         let links = self.links(details, |network| !network.internal);
         let names: Vec<_> = links
@@ -308,7 +309,7 @@ impl Case<'_> {
             || (!names.is_empty() && !ports.all(is_published))
     }
 
-    fn is_bypassed(&self, found: &Found, Details { addresses, .. }: &Details) -> bool {
+    fn is_bypassed(&self, found: &ObservedContainer, Details { addresses, .. }: &Details) -> bool {
         let mut rules = self.host.firewall.iter().flat_map(|firewall| &firewall.forwards);
         addresses.iter().any(|address| self.host.twinned.contains(address))
             || (!addresses.is_empty()

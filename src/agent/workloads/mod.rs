@@ -4,13 +4,13 @@
 mod autoscale;
 mod drift;
 mod images;
-mod lookout;
 mod order;
 mod planner;
 mod ports;
 mod probe;
 mod progress;
 mod release;
+mod runtime_watcher;
 mod surroundings;
 mod tasks;
 mod track;
@@ -18,9 +18,9 @@ mod window;
 mod worker;
 mod workload;
 
-pub use autoscale::milli_cores;
-pub use order::{Command, Hold, Order, Orders, Stamp, Timing};
-pub use release::{HeldSecret, Release};
+pub(super) use autoscale::milli_cores;
+pub(super) use order::{Command, Hold, Order, Orders, Stamp, Timing};
+pub(super) use release::{HeldSecret, Release};
 
 use super::runtime::{InstanceId, Runtime};
 use super::store::Documents;
@@ -29,8 +29,8 @@ use crate::protocol::names::DeploymentName;
 use crate::sys::gather::Gather;
 use crate::sys::kernel;
 use images::Images;
-use lookout::Lookout;
 use progress::Progress;
+use runtime_watcher::RuntimeWatcher;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -72,14 +72,14 @@ struct Shared<R> {
 type Deletion = (InstanceId, oneshot::Sender<Result<(), &'static str>>);
 
 /// What operators' commands may use.
-pub struct Handle<R>(Arc<Shared<R>>);
+pub(super) struct Handle<R>(Arc<Shared<R>>);
 
 impl<R> Handle<R> {
-    pub fn runtime(&self) -> &R {
+    pub(super) fn runtime(&self) -> &R {
         &self.0.runtime
     }
 
-    pub async fn recreate(&self, id: &InstanceId) -> Result<(), &'static str> {
+    pub(super) async fn recreate(&self, id: &InstanceId) -> Result<(), &'static str> {
         let (tell, told) = oneshot::channel();
         self.0.deletions.send_modify(|all| {
             all.retain(|(_, waiting)| !waiting.is_closed());
@@ -89,7 +89,7 @@ impl<R> Handle<R> {
     }
 
     /// Whether the device has been told to remove the deployment, and has done so.
-    pub fn is_rid_of(&self, name: &DeploymentName) -> bool {
+    pub(super) fn is_rid_of(&self, name: &DeploymentName) -> bool {
         self.0
             .orders
             .borrow()
@@ -101,7 +101,7 @@ impl<R> Handle<R> {
 }
 
 /// Gives each deployment a worker, for as long as anything of it is wanted or left.
-pub struct Supervisor<R> {
+pub(super) struct Supervisor<R> {
     shared: Arc<Shared<R>>,
     stirs: BTreeMap<DeploymentName, Arc<Notify>>,
     workers: JoinSet<DeploymentName>,
@@ -109,7 +109,7 @@ pub struct Supervisor<R> {
 
 impl<R: Runtime> Supervisor<R> {
     /// Starts on what was saved, and gives the releases in that.
-    pub fn start(
+    pub(super) fn start(
         runtime: R,
         documents: Arc<Documents>,
         config: LiveConfig,
@@ -146,7 +146,7 @@ impl<R: Runtime> Supervisor<R> {
         (supervisor, releases)
     }
 
-    pub fn handle(&self) -> Handle<R> {
+    pub(super) fn handle(&self) -> Handle<R> {
         Handle(self.shared.clone())
     }
 
@@ -161,12 +161,13 @@ impl<R: Runtime> Supervisor<R> {
     }
 
     /// Dropping this stops the work, and leaves the containers running.
-    pub async fn run(mut self) -> Infallible {
+    pub(super) async fn run(mut self) -> Infallible {
         let (shared, stirred, working) =
             (self.shared.clone(), watch::Sender::default(), watch::Sender::default());
-        let lookout = Lookout { shared: &shared, working: working.subscribe(), stirred: &stirred };
+        let runtime_watcher =
+            RuntimeWatcher { shared: &shared, working: working.subscribe(), stirred: &stirred };
         tokio::select! {
-            never = lookout.run() => never,
+            never = runtime_watcher.run() => never,
             never = shared.follow_host() => never,
             never = self.dispatch(&stirred, &working) => never,
         }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Orders {
+pub(crate) struct Orders {
     /// A deployment without an order stays as it is. A paused device has none.
     pub each: BTreeMap<DeploymentName, Order>,
     /// With its generation. None until the device's record is known.
@@ -18,7 +18,7 @@ pub struct Orders {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Order {
+pub(crate) struct Order {
     pub stamp: Stamp,
     pub command: Command,
     /// A version whose images are to be pulled ahead, or why that can't be done.
@@ -27,7 +27,7 @@ pub struct Order {
 
 /// What decides whether an update window holds a version.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Timing {
+pub(crate) struct Timing {
     /// When it was applied. Going to one that was applied earlier is a rollback.
     pub since: u64,
     pub now: bool,
@@ -35,13 +35,13 @@ pub struct Timing {
 
 /// The generations that an order was worked out from.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
+pub(crate) struct Stamp {
     pub entry: u64,
     pub record: u64,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Command {
+pub(crate) enum Command {
     Run {
         release: Arc<Release>,
         attempt: u32,
@@ -55,7 +55,7 @@ pub enum Command {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Hold {
+pub(crate) struct Hold {
     pub spec: SpecHash,
     /// Otherwise, something is yet to arrive.
     pub refused: bool,
@@ -63,7 +63,7 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub fn report(&self) -> (WorkloadState, Option<String>) {
+    pub(crate) fn report(&self) -> (WorkloadState, Option<String>) {
         (
             if self.refused { WorkloadState::Refused } else { WorkloadState::Pending },
             Some(self.reason.clone()),
@@ -73,13 +73,13 @@ impl Hold {
 
 impl Order {
     /// Whether there is work in it for a device that has nothing of the deployment.
-    pub fn brings_work(&self) -> bool {
+    pub(crate) fn brings_work(&self) -> bool {
         self.stage.is_some() || !matches!(self.command, Command::Keep | Command::Remove)
     }
 
     /// Orders go backwards only if the device has lost its copy of the plan and the server is
     /// behind. Labels that were lost that way must not deselect the device.
-    pub fn is_older_than(&self, last: Stamp) -> bool {
+    pub(crate) fn is_older_than(&self, last: Stamp) -> bool {
         let new_version = self.stamp.entry > last.entry && self.command != Command::Remove;
         self.stamp.entry < last.entry || (self.stamp.record < last.record && !new_version)
     }

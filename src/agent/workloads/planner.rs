@@ -2,12 +2,12 @@
 
 use super::drift::Remedy;
 use crate::agent::runtime::facts::Mend;
-use crate::agent::runtime::{Found, Instance, InstanceId, Life};
+use crate::agent::runtime::{ContainerState, Instance, InstanceId, ObservedContainer};
 use crate::protocol::names::ContainerName;
 use crate::protocol::spec::Dependency;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Goal<'a> {
+pub(super) struct Goal<'a> {
     /// What should run, and nothing else. With `None`, nothing is known, and nothing is removed.
     pub run: Option<&'a [Instance]>,
     /// What should be created, ready to take over.
@@ -16,7 +16,7 @@ pub struct Goal<'a> {
 
 /// What the past says of one instance.
 #[derive(Debug, Clone, Default)]
-pub struct Standing {
+pub(super) struct Standing {
     /// The exit code of a job that is over.
     pub finished: Option<i32>,
     /// To be left alone for now: it is backing off, or waits for its image.
@@ -29,42 +29,42 @@ pub struct Standing {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Action {
+pub(super) enum Action {
     Create(Instance),
     Start(Instance),
-    Stop(Found),
-    Remove(Found),
+    Stop(ObservedContainer),
+    Remove(ObservedContainer),
     Mend(Instance, Mend),
 }
 
 impl Action {
-    pub fn id(&self) -> &InstanceId {
+    pub(super) fn id(&self) -> &InstanceId {
         match self {
             Self::Create(Instance { id, .. })
             | Self::Start(Instance { id, .. })
             | Self::Mend(Instance { id, .. }, _)
-            | Self::Stop(Found { id, .. })
-            | Self::Remove(Found { id, .. }) => id,
+            | Self::Stop(ObservedContainer { id, .. })
+            | Self::Remove(ObservedContainer { id, .. }) => id,
         }
     }
 
     /// Brings `found` to what it is once this has succeeded.
-    pub fn apply(&self, found: &mut Vec<Found>) {
+    pub(super) fn apply(&self, found: &mut Vec<ObservedContainer>) {
         let life = match self {
-            Self::Create(instance) => return found.push(Found::created(instance)),
+            Self::Create(instance) => return found.push(ObservedContainer::created(instance)),
             Self::Remove(gone) => return found.retain(|one| one.id != gone.id),
             Self::Mend(..) => return,
-            Self::Start(_) => Life::Running,
-            Self::Stop(_) => Life::Exited(143),
+            Self::Start(_) => ContainerState::Running,
+            Self::Stop(_) => ContainerState::Exited(143),
         };
         found.iter_mut().filter(|one| one.id == *self.id()).for_each(|one| one.life = life);
     }
 }
 
 /// The next actions. They don't depend on each other, so they can be done at once.
-pub fn plan(
+pub(super) fn plan(
     goal: Goal<'_>,
-    found: &[Found],
+    found: &[ObservedContainer],
     standing: &dyn Fn(&InstanceId) -> Standing,
 ) -> Vec<Action> {
     let run = goal.run.unwrap_or_default();
@@ -85,8 +85,13 @@ pub fn plan(
 }
 
 /// Stops all that runs, dependents first, and removes nothing. One that won't stop holds up no other.
-pub fn drain(found: &[Found], standing: &dyn Fn(&InstanceId) -> Standing) -> Vec<Action> {
-    let due = || found.iter().filter(|one| one.life == Life::Running && !standing(&one.id).resting);
+pub(super) fn drain(
+    found: &[ObservedContainer],
+    standing: &dyn Fn(&InstanceId) -> Standing,
+) -> Vec<Action> {
+    let due = || {
+        found.iter().filter(|one| one.life == ContainerState::Running && !standing(&one.id).resting)
+    };
     let deepest = due().map(|one| one.depth).max();
     due().filter(|one| Some(one.depth) == deepest).cloned().map(Action::Stop).collect()
 }
@@ -94,17 +99,17 @@ pub fn drain(found: &[Found], standing: &dyn Fn(&InstanceId) -> Standing) -> Vec
 struct Scene<'a> {
     run: &'a [Instance],
     stage: &'a [Instance],
-    found: &'a [Found],
-    obsolete: Vec<&'a Found>,
+    found: &'a [ObservedContainer],
+    obsolete: Vec<&'a ObservedContainer>,
     standing: &'a dyn Fn(&InstanceId) -> Standing,
 }
 
-fn is_up(found: &Found) -> bool {
-    !matches!(found.life, Life::Created | Life::Exited(_))
+fn is_up(found: &ObservedContainer) -> bool {
+    !matches!(found.life, ContainerState::Created | ContainerState::Exited(_))
 }
 
 impl Scene<'_> {
-    fn find(&self, id: &InstanceId) -> Option<&Found> {
+    fn find(&self, id: &InstanceId) -> Option<&ObservedContainer> {
         self.found.iter().find(|one| one.id == *id)
     }
 
@@ -112,7 +117,7 @@ impl Scene<'_> {
     fn stop_obsolete(&self) -> Vec<Action> {
         let up = || self.obsolete.iter().filter(|one| is_up(one));
         let deepest = up().map(|one| one.depth).max();
-        let end = |one: &&Found| match one.life == Life::Running
+        let end = |one: &&ObservedContainer| match one.life == ContainerState::Running
             && !(self.standing)(&one.id).must_recreate
         {
             true => Action::Stop((*one).clone()),
@@ -123,7 +128,7 @@ impl Scene<'_> {
 
     /// What must go, or stop, for the host's sake.
     fn clear(&self) -> Vec<Action> {
-        let clear = |found: &Found| match (self.standing)(&found.id).remedy? {
+        let clear = |found: &ObservedContainer| match (self.standing)(&found.id).remedy? {
             Remedy::Recreate | Remedy::Vacate => Some(Action::Remove(found.clone())),
             Remedy::KeepDown if is_up(found) => Some(Action::Stop(found.clone())),
             _ => None,
@@ -139,12 +144,16 @@ impl Scene<'_> {
             match found.life {
                 _ if standing.finished.is_some() => None,
                 _ if standing.must_recreate => Some(Action::Remove(found.clone())),
-                Life::Running if standing.must_restart => Some(Action::Stop(found.clone())),
+                ContainerState::Running if standing.must_restart => {
+                    Some(Action::Stop(found.clone()))
+                }
                 _ if let Some(Remedy::Mend(mend)) = standing.remedy => {
                     Some(Action::Mend(instance.clone(), mend))
                 }
                 _ if standing.remedy.is_some() => None,
-                Life::Created | Life::Exited(_) if way_is_clear && self.may_start(instance) => {
+                ContainerState::Created | ContainerState::Exited(_)
+                    if way_is_clear && self.may_start(instance) =>
+                {
                     Some(Action::Start(instance.clone()))
                 }
                 _ => None,
@@ -165,7 +174,8 @@ impl Scene<'_> {
     fn has_reached(&self, name: &ContainerName, until: Dependency) -> bool {
         self.run.iter().filter(|other| other.id.container == *name).all(|other| {
             let standing = (self.standing)(&other.id);
-            let running = self.find(&other.id).is_some_and(|one| one.life == Life::Running);
+            let running =
+                self.find(&other.id).is_some_and(|one| one.life == ContainerState::Running);
             match until {
                 Dependency::Started => running || standing.finished.is_some(),
                 Dependency::Healthy => {
@@ -214,8 +224,8 @@ mod tests {
         })
     }
 
-    fn leftovers() -> impl Strategy<Value = Vec<Found>> {
-        use Life::*;
+    fn leftovers() -> impl Strategy<Value = Vec<ObservedContainer>> {
+        use ContainerState::*;
         let life = prop::sample::select(vec![
             None,
             Some(Created),
@@ -226,8 +236,10 @@ mod tests {
         (version(), version(), prop::collection::vec(life, 16)).prop_map(
             |(first, second, lives)| {
                 let all = first.iter().chain(&second).zip(lives);
-                let mut found: Vec<Found> = all
-                    .filter_map(|(one, life)| Some(Found { life: life?, ..Found::created(one) }))
+                let mut found: Vec<ObservedContainer> = all
+                    .filter_map(|(one, life)| {
+                        Some(ObservedContainer { life: life?, ..ObservedContainer::created(one) })
+                    })
                     .collect();
                 found.sort_by(|a, b| a.id.cmp(&b.id));
                 found.dedup_by(|a, b| a.id == b.id);
@@ -252,7 +264,7 @@ mod tests {
             mut found in leftovers(),
             luck in prop::collection::vec(any::<bool>(), 0..30),
         ) {
-            found.retain(|one| one.life != Life::Paused || !has(&run, &one.id));
+            found.retain(|one| one.life != ContainerState::Paused || !has(&run, &one.id));
             let (goal, mut luck) = (Goal { run: Some(&run), stage: &[] }, luck.into_iter());
             for _ in 0..60 {
                 let before = found.clone();
@@ -274,7 +286,7 @@ mod tests {
                 }
             }
             prop_assert_eq!(found.len(), run.len());
-            prop_assert!(found.iter().all(|one| has(&run, &one.id) && one.life == Life::Running));
+            prop_assert!(found.iter().all(|one| has(&run, &one.id) && one.life == ContainerState::Running));
             prop_assert_eq!(plan(goal, &found, &well), []);
         }
 

@@ -6,7 +6,7 @@ use crate::protocol::spec::Port;
 use vecmap::VecMap;
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Claim {
+pub(super) struct Claim {
     /// Those of the version in place, running or not, and those that a way back needs.
     pub held: Vec<Port>,
     /// Those of a version that waits for nothing else.
@@ -15,14 +15,17 @@ pub struct Claim {
     pub is_proven: bool,
 }
 
-pub type Claims = VecMap<DeploymentName, Claim>;
+pub(super) type Claims = VecMap<DeploymentName, Claim>;
 
-pub fn first_clash(ours: &[Port], theirs: &[Port]) -> Option<Port> {
+pub(super) fn first_clash(ours: &[Port], theirs: &[Port]) -> Option<Port> {
     ours.iter().copied().find(|port| theirs.iter().any(|other| port.clashes_with(other)))
 }
 
 /// Who stands in the way of what `name` wants. Deployments that trade ports go together.
-pub fn holder<'a>(name: &DeploymentName, claims: &'a Claims) -> Option<(Port, &'a DeploymentName)> {
+pub(super) fn holder<'a>(
+    name: &DeploymentName,
+    claims: &'a Claims,
+) -> Option<(Port, &'a DeploymentName)> {
     let blocker = |name: &DeploymentName, going: &[&DeploymentName]| {
         let wanted = &claims.get(name)?.wanted;
         claims.iter().filter(|(other, _)| *other != name).find_map(|(other, theirs)| {

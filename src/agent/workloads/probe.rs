@@ -20,7 +20,7 @@ const EAGER: Backoff = Backoff { first: Duration::from_millis(100), cap: Duratio
 /// How long a proxy gets to hang up, as it does when nothing listens behind it.
 const PROXY_HANG_UP: Duration = Duration::from_millis(80);
 
-pub struct Probe<'a, R> {
+pub(super) struct Probe<'a, R> {
     pub runtime: &'a R,
     pub instance: &'a Instance,
     /// How long the first pass may take.
@@ -29,7 +29,7 @@ pub struct Probe<'a, R> {
 
 impl<R: Runtime> Probe<'_, R> {
     /// Checks until the container is unhealthy, and tells of each change.
-    pub async fn run<F: Future<Output = ()>>(self, tell: impl Fn(Checkup) -> F) {
+    pub(super) async fn run<F: Future<Output = ()>>(self, tell: impl Fn(Checkup) -> F) {
         let Some(health) = &self.instance.shape.container.health else { return };
         let (started, mut reach) = (Instant::now(), None);
         let (mut checkup, mut failures) = (Checkup::Starting, 0u32);

@@ -16,7 +16,7 @@ use vecmap::VecMap;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Wanted {
+pub(super) enum Wanted {
     /// No order has been seen, so whatever exists is left alone.
     #[default]
     Unknown,
@@ -25,7 +25,7 @@ pub enum Wanted {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Failure {
+pub(super) struct Failure {
     pub release: String,
     pub reason: String,
 }
@@ -33,7 +33,7 @@ pub struct Failure {
 /// Releases are named by id, so that each is stored once.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Progress {
+pub(super) struct Progress {
     pub stamp: Stamp,
     pub wanted: Wanted,
     pub attempt: u32,
@@ -78,11 +78,11 @@ fn images(release: &Release) -> impl Iterator<Item = ImageRef> {
 }
 
 impl Progress {
-    pub fn release(&self, id: Option<&String>) -> Option<&Arc<Release>> {
+    pub(super) fn release(&self, id: Option<&String>) -> Option<&Arc<Release>> {
         self.releases.iter().find(|release| Some(&release.id) == id)
     }
 
-    pub fn wanted_id(&self) -> Option<&String> {
+    pub(super) fn wanted_id(&self) -> Option<&String> {
         match &self.wanted {
             Wanted::Release(id) => Some(id),
             _ => None,
@@ -90,26 +90,26 @@ impl Progress {
     }
 
     /// Why the wanted release failed, if it has.
-    pub fn wanted_failure(&self) -> Option<&str> {
+    pub(super) fn wanted_failure(&self) -> Option<&str> {
         let failure =
             self.failure.as_ref().filter(|failure| Some(&failure.release) == self.wanted_id());
         failure.map(|failure| failure.reason.as_str())
     }
 
     /// The release to get in place: the wanted one, unless a failure calls for the good one.
-    pub fn target(&self) -> Option<&String> {
+    pub(super) fn target(&self) -> Option<&String> {
         let failed = self.failure.as_ref().map(|failure| &failure.release);
         let go_back =
             failed.is_some() && (failed == self.wanted_id() || failed == self.active.as_ref());
         self.good.as_ref().filter(|_| go_back).or(self.wanted_id())
     }
 
-    pub fn is_on_probation(&self) -> bool {
+    pub(super) fn is_on_probation(&self) -> bool {
         self.active.is_some() && self.active != self.good
     }
 
     /// Tells whether that is news.
-    pub fn want(&mut self, release: &Arc<Release>, attempt: u32) -> bool {
+    pub(super) fn want(&mut self, release: &Arc<Release>, attempt: u32) -> bool {
         if self.wanted_id() == Some(&release.id) && self.attempt == attempt {
             return false;
         }
@@ -122,7 +122,7 @@ impl Progress {
     }
 
     /// Gives up a version that is still on its way, and tells whether there was one.
-    pub fn stay(&mut self) -> bool {
+    pub(super) fn stay(&mut self) -> bool {
         let is_coming = self.wanted_id().is_some_and(|id| Some(id) != self.active.as_ref())
             && self.wanted_failure().is_none();
         if is_coming {
@@ -133,7 +133,7 @@ impl Progress {
     }
 
     /// Tells whether that is news.
-    pub fn look_ahead(&mut self, release: Option<&Arc<Release>>) -> bool {
+    pub(super) fn look_ahead(&mut self, release: Option<&Arc<Release>>) -> bool {
         let id = release.map(|release| release.id.clone());
         let is_news = std::mem::replace(&mut self.ahead, id) != self.ahead;
         release.into_iter().for_each(|release| self.keep(release));
@@ -147,7 +147,7 @@ impl Progress {
         }
     }
 
-    pub fn pass(&mut self) {
+    pub(super) fn pass(&mut self) {
         if let Some(previous) = self.release(self.good.as_ref()) {
             let current: BTreeSet<_> =
                 self.release(self.active.as_ref()).into_iter().flat_map(|r| images(r)).gather();
@@ -162,7 +162,7 @@ impl Progress {
         self.forget_unused();
     }
 
-    pub fn forget_unused(&mut self) {
+    pub(super) fn forget_unused(&mut self) {
         self.unconfirmed.take_if(|_| self.failure.is_none());
         let used =
             [self.wanted_id().cloned(), self.active.clone(), self.good.clone(), self.ahead.clone()];
@@ -170,7 +170,7 @@ impl Progress {
     }
 
     /// What must not be pruned.
-    pub fn images(&self) -> Kept {
+    pub(super) fn images(&self) -> Kept {
         let mut kept = Kept { spare: self.spare_images.clone(), ..Kept::default() };
         for release in &self.releases {
             let id = Some(&release.id);
@@ -184,7 +184,7 @@ impl Progress {
         kept
     }
 
-    pub fn redact(&self, text: String) -> String {
+    pub(super) fn redact(&self, text: String) -> String {
         super::release::redact(&self.releases, text)
     }
 }

@@ -20,14 +20,14 @@ use std::sync::Arc;
 const SHORTEST_SECRET: usize = 4;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct HeldSecret {
+pub(crate) struct HeldSecret {
     /// Names this version. Hashes cover it rather than the value, which could be guessed from them.
     pub key: String,
     pub value: Blob,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Release {
+pub(crate) struct Release {
     pub id: String,
     pub hash: SpecHash,
     pub spec: Arc<Spec>,
@@ -46,7 +46,7 @@ fn digest_of(mut bytes: Vec<u8>, restarted: u64, digits: usize) -> String {
 }
 
 impl Release {
-    pub fn new(
+    pub(crate) fn new(
         hash: SpecHash,
         spec: Arc<Spec>,
         values: BTreeMap<String, String>,
@@ -59,11 +59,11 @@ impl Release {
     }
 
     /// Fails if a secret doesn't suit its use.
-    pub fn instances(&self, deployment: &DeploymentName) -> Result<Vec<Instance>, String> {
+    pub(crate) fn instances(&self, deployment: &DeploymentName) -> Result<Vec<Instance>, String> {
         self.scaled_instances(deployment, &Scales::new())
     }
 
-    pub fn scaled_instances(
+    pub(crate) fn scaled_instances(
         &self,
         deployment: &DeploymentName,
         scales: &Scales,
@@ -99,7 +99,7 @@ impl Release {
     }
 
     /// Its images, each with what it is pulled with.
-    pub fn logins(&self) -> impl Iterator<Item = (ImageRef, Option<Login>)> {
+    pub(crate) fn logins(&self) -> impl Iterator<Item = (ImageRef, Option<Login>)> {
         let containers = self.spec.containers.values();
         containers.map(|one| (one.image.exact(), self.login_of(one).ok().flatten()))
     }
@@ -153,7 +153,7 @@ impl Release {
 }
 
 /// `text` without any line of these releases' secrets.
-pub fn redact(releases: &[Arc<Release>], text: String) -> String {
+pub(super) fn redact(releases: &[Arc<Release>], text: String) -> String {
     let held = releases.iter().flat_map(|release| release.secrets.values());
     let values: Vec<_> = held.map(|held| String::from_utf8_lossy(&held.value.0)).collect();
     let mut lines: Vec<&str> =
@@ -169,7 +169,7 @@ pub(super) mod tests {
     use super::*;
     use serde_json::Value;
 
-    pub fn release(spec: Value) -> Release {
+    pub(crate) fn release(spec: Value) -> Release {
         let hash = SpecHash::of(spec.to_string().as_bytes());
         let secret =
             HeldSecret { key: "secret.fleet.db.1".into(), value: Blob(b"hunter2\n".into()) };

@@ -21,7 +21,7 @@ const LOOKUP: Duration = Duration::from_secs(5);
 
 /// The host as it was at one time.
 #[derive(Debug, PartialEq)]
-pub struct Sight {
+pub(super) struct Sight {
     pub facts: HostFacts,
     pub needs: Needs,
     /// When the look began.
@@ -29,7 +29,7 @@ pub struct Sight {
 }
 
 #[derive(Default)]
-pub struct Surroundings {
+pub(super) struct Surroundings {
     needs: watch::Sender<VecMap<DeploymentName, Needs>>,
     pub sight: watch::Sender<Option<Arc<Sight>>>,
     /// Where the fleet's servers were found to be. Locked during a look.
@@ -37,7 +37,7 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
-    pub fn need(&self, name: &DeploymentName, needs: Option<Needs>) {
+    pub(super) fn need(&self, name: &DeploymentName, needs: Option<Needs>) {
         self.needs.send_if_modified(|all| match needs {
             Some(needs) => all.insert(name.clone(), needs.clone()) != Some(needs),
             None => all.remove(name).is_some(),
@@ -53,7 +53,7 @@ impl<R: Runtime> Shared<R> {
     }
 
     /// Afterwards the sight is newer than this call.
-    pub async fn look(&self) {
+    pub(super) async fn look(&self) {
         let (asked, own) = (Instant::now(), &self.surroundings);
         let servers = own.servers.lock().await;
         if own.sight.borrow().as_ref().is_some_and(|sight| sight.at > asked) {
@@ -88,7 +88,7 @@ impl<R: Runtime> Shared<R> {
         }
     }
 
-    pub async fn follow_host(&self) -> Infallible {
+    pub(super) async fn follow_host(&self) -> Infallible {
         let mut needs = self.surroundings.needs.subscribe();
         loop {
             let _ = needs.wait_for(|all| !all.is_empty()).await;

@@ -3,20 +3,24 @@
 use super::images::{Healing, Pull};
 use super::probe::Probe;
 use super::track::Checkup;
-use super::worker::RETRY;
 use super::workload::Job;
 use super::{Shared, autoscale, window};
 use crate::agent::runtime::{Fault, Instance, InstanceId, Runtime};
+use crate::net::backoff::Backoff;
 use crate::protocol::spec::{ImageRef, Port};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
+/// For a runtime that is down, and for a disk that is full.
+pub(super) const RETRY: Backoff =
+    Backoff { first: Duration::from_secs(1), cap: Duration::from_secs(30) };
+
 /// The kernel has no way to tell when a port is let go.
 const PORTS_EVERY: Duration = Duration::from_secs(3);
 
-pub enum News {
+pub(super) enum News {
     Fetched(ImageRef, Result<bool, Fault>),
     AwaitsRegistry(ImageRef, bool),
     Healed(ImageRef, Healing),
@@ -28,7 +32,7 @@ pub enum News {
     Scale(Vec<Instance>, u32, u32),
 }
 
-pub async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mpsc::Sender<News>) {
+pub(super) async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mpsc::Sender<News>) {
     // The worker outlives its jobs, so sending can't fail.
     let tell = |item| async { drop(news.send(item).await) };
     match job {

@@ -1,7 +1,7 @@
 //! The recent past of one instance, kept in memory: its run, its health and its backoff.
 
 use super::drift::{Kind, Known};
-use crate::agent::runtime::Life;
+use crate::agent::runtime::ContainerState;
 use crate::net::backoff::Backoff;
 use crate::protocol::condition::HostCode;
 use std::collections::BTreeMap;
@@ -10,7 +10,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 use vecmap::VecMap;
 
-pub const RETRY: Backoff = Backoff { first: Duration::from_secs(1), cap: Duration::from_mins(5) };
+pub(super) const RETRY: Backoff =
+    Backoff { first: Duration::from_secs(1), cap: Duration::from_mins(5) };
 /// A run this long forgives the crashes before it.
 const STEADY: Duration = Duration::from_mins(2);
 /// An exit that may be someone's doing (a shutdown, `podman rm`) waits this long to be judged.
@@ -27,34 +28,34 @@ const MENDED: Duration = Duration::from_secs(30);
 const FUTILE: u32 = 3;
 
 /// Words for what stands in the way, with the condition that it raises, if any.
-pub type Problem = (Option<HostCode>, String);
+pub(super) type Problem = (Option<HostCode>, String);
 
 /// The attempts at one kind of repair.
 #[derive(Debug)]
-pub struct Repair {
+pub(super) struct Repair {
     tries: u32,
     pub rests_until: Instant,
     error: Option<String>,
 }
 
 impl Repair {
-    pub fn new(now: Instant) -> Self {
+    pub(super) fn new(now: Instant) -> Self {
         Self { tries: 0, rests_until: now, error: None }
     }
 
-    pub fn note(&mut self, error: Option<String>, now: Instant) {
+    pub(super) fn note(&mut self, error: Option<String>, now: Instant) {
         let earlier = if now > self.rests_until + MENDED { 0 } else { self.tries };
         // The first may be followed at once by another.
         let rest = REPAIRS.delay(earlier) * u32::from(earlier > 0 || error.is_some());
         *self = Self { tries: earlier.saturating_add(1), rests_until: now + rest, error };
     }
 
-    pub fn is_futile(&self) -> bool {
+    pub(super) fn is_futile(&self) -> bool {
         self.tries >= FUTILE
     }
 
     /// Why the fault is still there, unless it is too early to say.
-    pub fn setback(&self, now: Instant) -> Option<String> {
+    pub(super) fn setback(&self, now: Instant) -> Option<String> {
         let failed = self.error.as_ref().map(|error| format!("can't be mended: {error}"));
         let futile = self.is_futile().then(|| "mending that doesn't last".into());
         failed.or(futile).filter(|_| now <= self.rests_until + MENDED)
@@ -62,7 +63,7 @@ impl Repair {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub enum Checkup {
+pub(super) enum Checkup {
     /// Has not passed a check in this run.
     #[default]
     Starting,
@@ -74,13 +75,13 @@ pub enum Checkup {
 
 /// The end of a run, not judged yet.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Ending {
+pub(super) enum Ending {
     Exited(i32),
     Unhealthy(String),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Trouble {
+pub(super) enum Trouble {
     /// The release's own.
     Crash(String),
     /// The device's.
@@ -88,7 +89,7 @@ pub enum Trouble {
 }
 
 #[derive(Debug, Default)]
-pub struct Track {
+pub(super) struct Track {
     /// Counts the runs that this agent has seen.
     pub run: u32,
     pub up_since: Option<Instant>,
@@ -123,14 +124,20 @@ pub struct Track {
 
 impl Track {
     /// Takes in a listing. Unless it was `watched`, a failed run may be the runtime's doing.
-    pub fn see(&mut self, life: Option<Life>, stop_timeout: Duration, watched: bool, now: Instant) {
-        self.stuck_at = (life == Some(Life::Changing))
+    pub(super) fn see(
+        &mut self,
+        life: Option<ContainerState>,
+        stop_timeout: Duration,
+        watched: bool,
+        now: Instant,
+    ) {
+        self.stuck_at = (life == Some(ContainerState::Changing))
             .then(|| self.stuck_at.unwrap_or(now + stop_timeout + STUCK));
         self.must_recreate |= self.stuck_at.is_some_and(|at| at <= now);
         match life {
-            Some(Life::Running) if self.up_since.is_none() => self.started(now),
-            Some(Life::Running | Life::Paused | Life::Changing) => {}
-            Some(Life::Exited(code)) => {
+            Some(ContainerState::Running) if self.up_since.is_none() => self.started(now),
+            Some(ContainerState::Running | ContainerState::Paused | ContainerState::Changing) => {}
+            Some(ContainerState::Exited(code)) => {
                 let expected = self.must_restart;
                 if self.stopped(now) && !expected && (watched || code == 0) {
                     let grace = if matches!(code, 0 | 137 | 143) { GRACE } else { Duration::ZERO };
@@ -138,7 +145,7 @@ impl Track {
                         (Some((Ending::Exited(code), now + grace)), Some(now));
                 }
             }
-            Some(Life::Created) | None => {
+            Some(ContainerState::Created) | None => {
                 self.stopped(now);
                 self.ending = None;
                 self.must_recreate &= life.is_some();
@@ -147,14 +154,14 @@ impl Track {
     }
 
     /// Someone may have restarted it between two listings, and then it has another address.
-    pub fn see_start(&mut self, started_at: i64, now: Instant) {
+    pub(super) fn see_start(&mut self, started_at: i64, now: Instant) {
         if self.up_since.is_some() && self.started_at.is_some_and(|known| known != started_at) {
             self.started(now);
         }
         self.started_at = Some(started_at);
     }
 
-    pub fn started(&mut self, now: Instant) {
+    pub(super) fn started(&mut self, now: Instant) {
         self.restarts += u32::from(self.run > 0);
         self.run += 1;
         (self.addresses, self.started_at) = Default::default();
@@ -166,7 +173,7 @@ impl Track {
     }
 
     /// Tells whether it was up.
-    pub fn stopped(&mut self, now: Instant) -> bool {
+    pub(super) fn stopped(&mut self, now: Instant) -> bool {
         self.must_restart = false;
         let Some(since) = self.up_since.take() else { return false };
         if now - since >= STEADY && !self.never_worked {
@@ -175,13 +182,13 @@ impl Track {
         true
     }
 
-    pub fn succeeded(&mut self) {
+    pub(super) fn succeeded(&mut self) {
         self.failures = 0;
         self.trouble.take_if(|trouble| matches!(trouble, Trouble::Obstacle(_)));
     }
 
     /// The first restart is immediate.
-    pub fn crashed(&mut self, reason: String, now: Instant) {
+    pub(super) fn crashed(&mut self, reason: String, now: Instant) {
         if self.up_since.is_some_and(|since| now - since >= STEADY) && !self.never_worked {
             self.crashes = 0;
         }
@@ -190,14 +197,14 @@ impl Track {
         self.trouble = Some(Trouble::Crash(reason));
     }
 
-    pub fn failed(&mut self, trouble: Trouble, now: Instant) {
+    pub(super) fn failed(&mut self, trouble: Trouble, now: Instant) {
         self.rests_until = Some(now + RETRY.delay(self.failures));
         self.failures = self.failures.saturating_add(1);
         self.must_recreate = self.failures.is_multiple_of(RECREATE_EVERY);
         self.trouble = Some(trouble);
     }
 
-    pub fn obstacle(&self) -> Option<&Problem> {
+    pub(super) fn obstacle(&self) -> Option<&Problem> {
         match &self.trouble {
             Some(Trouble::Obstacle(problem)) => Some(problem),
             _ => None,
@@ -205,11 +212,11 @@ impl Track {
     }
 
     /// A new order gets a fresh chance at once.
-    pub fn forgive(&mut self) {
+    pub(super) fn forgive(&mut self) {
         (self.crashes, self.failures, self.rests_until, self.trouble) = (0, 0, None, None);
     }
 
-    pub fn timers(&self) -> impl Iterator<Item = Instant> {
+    pub(super) fn timers(&self) -> impl Iterator<Item = Instant> {
         [self.rests_until, self.stuck_at, self.ending.as_ref().map(|(_, due)| *due)]
             .into_iter()
             .flatten()

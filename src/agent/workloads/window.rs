@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 const LOOK_EVERY: Duration = Duration::from_secs(20);
 
 /// Tells, at first and at each change, why the window is closed, or none while it is open.
-pub async fn watch<F: Future>(mut live: LiveConfig, tell: impl Fn(Option<String>) -> F) {
+pub(super) async fn watch<F: Future>(mut live: LiveConfig, tell: impl Fn(Option<String>) -> F) {
     let (mut told, mut synchronised) = (None, false);
     loop {
         let config = live.borrow_and_update().clone();

@@ -5,12 +5,11 @@ use super::planner::Action;
 use super::ports::{Claim, Claims};
 use super::progress::Progress;
 use super::surroundings::Sight;
-use super::tasks::{News, work};
+use super::tasks::{News, RETRY, work};
 use super::workload::{Job, Saved, Step, Workload};
 use super::{Deletion, Order, Orders, Shared, document};
 use crate::agent::LiveConfig;
 use crate::agent::runtime::{Fault, Runtime};
-use crate::net::backoff::Backoff;
 use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
 use crate::protocol::names::DeploymentName;
@@ -22,8 +21,6 @@ use std::time::Duration;
 use tokio::sync::{Notify, OwnedSemaphorePermit, mpsc, watch};
 use tokio::time::Instant;
 
-/// For a runtime that is down, and for a disk that is full.
-pub const RETRY: Backoff = Backoff { first: Duration::from_secs(1), cap: Duration::from_secs(30) };
 /// How long one step may hold up other deployments. A stop mostly waits for the container, not for podman.
 const STOP_TURN: Duration = Duration::from_secs(3);
 const TURN: Duration = Duration::from_secs(30);
@@ -50,7 +47,7 @@ impl Retry {
     }
 }
 
-pub struct Worker<R> {
+pub(super) struct Worker<R> {
     name: DeploymentName,
     shared: Arc<Shared<R>>,
     workload: Workload,
@@ -71,7 +68,7 @@ pub struct Worker<R> {
 }
 
 impl<R: Runtime> Worker<R> {
-    pub fn new(name: DeploymentName, progress: Progress, shared: Arc<Shared<R>>) -> Self {
+    pub(super) fn new(name: DeploymentName, progress: Progress, shared: Arc<Shared<R>>) -> Self {
         let (config, orders) = (shared.config.clone(), shared.orders.clone());
         let workload = Workload::new(
             name.clone(),
@@ -102,7 +99,7 @@ impl<R: Runtime> Worker<R> {
     }
 
     /// Works until nothing is left of the deployment. `stir` says that its containers may have changed.
-    pub async fn run(mut self, stir: Arc<Notify>) {
+    pub(super) async fn run(mut self, stir: Arc<Notify>) {
         loop {
             self.take_instructions();
             for (id, tell) in self.deleting.extract_if(.., |(id, _)| !self.workload.is_deleting(id))
@@ -207,7 +204,7 @@ impl<R: Runtime> Worker<R> {
         let work = async {
             match action {
                 Action::Create(instance) | Action::Start(instance)
-                    if shared.images.is_unsynced(&instance.image()) =>
+                    if shared.images.is_withheld(&instance.image()) =>
                 {
                     return Err(Fault::NoImage);
                 }

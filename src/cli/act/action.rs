@@ -1,19 +1,20 @@
 //! One action, done by the same calls as the verb that it stands for.
 
 use super::Args;
-use crate::cli::cordon::Verb;
-use crate::cli::rollout::drive;
-use crate::cli::{apply, deployments, devices, edit, observe, pods, remote};
-use crate::control::census::Census;
-use crate::control::edit::Edit;
-use crate::control::goal::{DeploymentGoal, DeviceGoal, Goal};
-use crate::control::resolve::Pinning;
-use crate::control::rollout::Manner;
-use crate::control::{Target, deploy, why};
+use crate::cli::flags::words;
+use crate::cli::ui::outcome;
+use crate::cli::ui::terminal::{self, Terminal};
+use crate::cli::workload::edit::given_keys;
+use crate::cli::workload::{apply, pods};
+use crate::control::deployment::edit::Edit;
+use crate::control::ops::device::{CordonAction, Devices};
+use crate::control::ops::{self, Event, Observer, Risk};
+use crate::control::state::explain::explain;
+use crate::control::state::wait::{Condition, DeviceCondition};
+use crate::control::store::target::Target;
 use crate::protocol::names::{DeploymentName, DeviceId};
-use crate::protocol::plan::Entry;
 use crate::sys::text;
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -32,7 +33,7 @@ enum Type {
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Action {
+pub(super) struct Action {
     action_type: Type,
     deployment: Option<String>,
     replicas: Option<u32>,
@@ -60,61 +61,103 @@ fn need<'a, T>(field: &'a Option<T>, name: &str) -> Result<&'a T> {
     field.as_ref().with_context(|| format!("this action needs {name}"))
 }
 
+/// Prints nothing but a warning of a damaged plan, and takes a risk only with `--yes`.
+struct Unattended {
+    yes: bool,
+}
+
+impl Observer for Unattended {
+    fn notify(&mut self, event: Event<'_>) -> Result<()> {
+        match event {
+            Event::PlanDamaged(_) => Terminal::default().notify(event),
+            _ => Ok(()),
+        }
+    }
+
+    fn approve(&mut self, risks: &[Risk]) -> Result<()> {
+        match risks.first().filter(|_| !self.yes) {
+            None => Ok(()),
+            Some(Risk::Deselects(name, ids)) => bail!(
+                "that would remove {name} from {} devices, which needs `act --yes`",
+                ids.len()
+            ),
+            Some(risk) => bail!("{} It needs `act --yes`", terminal::describe(risk)),
+        }
+    }
+}
+
 impl Action {
-    pub async fn perform(&self, target: &Target, args: &Args) -> Result<Value> {
-        let deployment = || edit::part(need(&self.deployment, "deployment")?);
-        match self.action_type {
+    pub(super) async fn perform(&self, target: &Target, args: &Args) -> Result<Value> {
+        let deployment = || need(&self.deployment, "deployment");
+        let observer = &mut Unattended { yes: args.yes };
+        let (name, edit) = match self.action_type {
             Type::Scale => {
-                let (name, container) = deployment()?;
-                change(
-                    target,
-                    &name,
-                    Edit::Scale(container, *need(&self.replicas, "replicas")?),
-                    args,
-                )
-                .await
+                let (name, container) = words::container(deployment()?)?;
+                (name, Edit::Scale(container, *need(&self.replicas, "replicas")?))
             }
             Type::SetHpa => {
-                let (name, container) = deployment()?;
-                let keys = edit::given_keys(
-                    json!({ "min": self.min_replicas, "max": self.max_replicas, "cpu_percent": self.cpu_target_percent }),
-                );
-                change(target, &name, Edit::Autoscale(container, keys), args).await
+                let (name, container) = words::container(deployment()?)?;
+                let keys = json!({
+                    "min": self.min_replicas,
+                    "max": self.max_replicas,
+                    "cpu_percent": self.cpu_target_percent,
+                });
+                (name, Edit::Autoscale(container, given_keys(keys)))
             }
-            Type::Patch => {
-                let (name, edit) = self.edit()?;
-                change(target, &name, edit, args).await
-            }
+            Type::Patch => self.edit()?,
             Type::RolloutRestart => {
-                let name =
-                    deployments::name(need(&self.deployment, "deployment")?).map_err(Error::msg)?;
-                let mut census = deployments::census_with(target, &name).await?;
-                deploy::restart(&mut census, std::slice::from_ref(&name), &Manner::default())
-                    .await?;
-                drive::quietly(&mut census, &name, args.timeout).await?;
-                Ok(json!({ "deployment": name, "effect": "restarted" }))
+                let name = words::deployment(deployment()?).map_err(Error::msg)?;
+                let pending =
+                    ops::deploy::restart(target, &name, &Default::default(), observer).await?;
+                outcome::conclude(ops::wait::drive(pending, Some(args.timeout), observer).await?)?;
+                return Ok(json!({ "deployment": name, "effect": "restarted" }));
             }
             Type::DeletePod => {
                 let (id, pods) =
-                    remote::place(std::slice::from_ref(need(&self.pod_name, "pod_name")?))?;
-                Ok(json!({ "deleted": pods::recreate(target, &id, pods).await? }))
+                    pods::parse(std::slice::from_ref(need(&self.pod_name, "pod_name")?))?;
+                return Ok(json!({ "deleted": ops::remote::recreate(target, &id, pods).await? }));
             }
-            Type::DrainNode => {
-                let id: DeviceId =
-                    need(&self.node_name, "node_name")?.parse().map_err(Error::msg)?;
-                let mut census = Census::of(target, Some(&id)).await?;
-                if census.find(&id).is_none() {
-                    return Err(devices::unknown(target, &id).await);
-                }
-                let away =
-                    Verb::Drain.apply(&mut census, std::slice::from_ref(&id), args.timeout).await?;
-                Ok(
-                    json!({ "node": id, "effect": if away.is_empty() { "drained" } else { "drains when back online" } }),
-                )
+            Type::DrainNode => return self.drain(target, args).await,
+            Type::Describe => return self.describe(target, args).await,
+            Type::Wait => return self.wait(target, args).await,
+        };
+        let applied =
+            ops::deploy::edit(target, &name, &edit, &Default::default(), observer).await?;
+        outcome::conclude(ops::wait::drive(applied.pending, Some(args.timeout), observer).await?)?;
+        let preview = &applied.deployments[0].preview;
+        Ok(json!({
+            "deployment": name,
+            "effect": apply::effect(preview),
+            "spec_hash": preview.hash,
+            "notes": apply::remarks(preview),
+        }))
+    }
+
+    async fn drain(&self, target: &Target, args: &Args) -> Result<Value> {
+        let id: DeviceId = need(&self.node_name, "node_name")?.parse().map_err(Error::msg)?;
+        let device = Devices::Named(vec![id.clone()]);
+        let drained =
+            ops::device::cordon(target, CordonAction::Drain, device, args.timeout, |_| Ok(()))
+                .await?;
+        let effect = if drained.offline.is_empty() { "drained" } else { "drains when back online" };
+        Ok(json!({ "node": id, "effect": effect }))
+    }
+
+    async fn wait(&self, target: &Target, args: &Args) -> Result<Value> {
+        match self.subject()? {
+            Some(("nodes", id)) => {
+                let ids = vec![id.parse().map_err(Error::msg)?];
+                let condition = Condition::Devices(ids, DeviceCondition::Online);
+                ops::wait::until(target, &condition, args.timeout).await?;
             }
-            Type::Describe => self.describe(target, args).await,
-            Type::Wait => self.wait(target, args).await,
+            Some(("deployments", name)) => {
+                ops::wait::until_ready(target, Some(words::container(name)?.0), args.timeout)
+                    .await?
+            }
+            Some(_) => bail!("only a node or a deployment can be waited for"),
+            None => ops::wait::until_ready(target, None, args.timeout).await?,
         }
+        Ok(json!({ "effect": "reached" }))
     }
 
     /// The list and the name that `resource_type` and `name` give, or else the field that is set.
@@ -150,12 +193,16 @@ impl Action {
             Value::String(text) => serde_json::from_str(text).context("the patch is not JSON")?,
             patch => patch.clone(),
         };
-        let (name, container) = edit::part(name)?;
+        let (name, container) = words::container(name)?;
         let edit = match list {
             "deployments" if container.is_none() => Edit::Patch(patch),
             "deployments" => Edit::Container(container, patch),
             "configmaps" => {
-                let data = patch["data"].as_object().context("a configmap's patch is {\"data\": {…}}, with variables by name and files by path")?;
+                let Some(data) = patch["data"].as_object() else {
+                    bail!(
+                        "a configmap's patch is {{\"data\": {{…}}}}, with variables by name and files by path"
+                    );
+                };
                 let mut keys = json!({ "env": {}, "files": {} });
                 for (key, value) in data {
                     match value {
@@ -174,7 +221,8 @@ impl Action {
     /// The snapshot's item, with its events and with why each deployment is or isn't running.
     async fn describe(&self, target: &Target, args: &Args) -> Result<Value> {
         let (list, name) = self.subject()?.context("this action needs resource_type and name")?;
-        let snapshot = observe::snapshot(target, &args.snapshot).await?;
+        let overview = args.snapshot.overview(target).await?;
+        let snapshot = args.snapshot.snapshot(&overview);
         let items = |list: &str| snapshot[list].as_array().into_iter().flatten();
         let item = items(list)
             .find(|item| item["name"] == name)
@@ -198,66 +246,22 @@ impl Action {
             })
             .cloned()
             .collect();
-        let (census, mut reasons) = (Census::take(target).await?, Vec::new());
-        let names = census.deployments();
-        for member in census.members() {
-            for name in
-                names.iter().filter(|name| is_about(member.id().as_str(), Some(name.as_str())))
-            {
-                let (state, reason) = why::explain(&census, &member, name);
-                reasons.push(json!({ "device_id": member.id(), "deployment": name, "state": state, "reason": reason }));
+        let fleet = overview.fleet.snapshot();
+        let names = fleet.deployments();
+        let mut reasons = Vec::new();
+        for member in fleet.members() {
+            let id = member.id();
+            for name in names.iter().filter(|name| is_about(id.as_str(), Some(name.as_str()))) {
+                let why = explain(fleet, &member, name);
+                reasons.push(json!({
+                    "device_id": id,
+                    "deployment": name,
+                    "state": why.word(),
+                    "reason": why.reason,
+                }));
             }
         }
         item["why"] = reasons.into();
         Ok(item)
     }
-
-    async fn wait(&self, target: &Target, args: &Args) -> Result<Value> {
-        let mut census = Census::take(target).await?;
-        let goal = match self.subject()? {
-            Some(("nodes", id)) => {
-                Goal::Devices(vec![id.parse().map_err(Error::msg)?], DeviceGoal::Online)
-            }
-            Some(("deployments", name)) => {
-                let (name, _) = edit::part(name)?;
-                deployments::require(&census, &name)?;
-                Goal::Deployments(vec![name], DeploymentGoal::Ready)
-            }
-            Some(_) => bail!("only a node or a deployment can be waited for"),
-            None => {
-                let is_somewhere =
-                    |entry: &Entry| census.selected(&entry.selector).any(|member| member.can_run());
-                Goal::Deployments(
-                    census
-                        .plan
-                        .entries()
-                        .filter(|(_, entry)| is_somewhere(entry))
-                        .map(|(name, _)| name.clone())
-                        .collect(),
-                    DeploymentGoal::Ready,
-                )
-            }
-        };
-        goal.wait(&mut census, args.timeout).await?;
-        Ok(json!({ "effect": "reached" }))
-    }
-}
-
-async fn change(target: &Target, name: &DeploymentName, edit: Edit, args: &Args) -> Result<Value> {
-    let mut census = deployments::census_with(target, name).await?;
-    let (preview, manner) =
-        edit.preview(&mut census, name, Manner::default(), &Pinning::default()).await?;
-    ensure!(
-        args.yes || preview.lose.is_empty(),
-        "that would remove {name} from {} devices, which needs `act --yes`",
-        preview.lose.len()
-    );
-    if let Some(hazard) = edit.hazard(&census, name).filter(|_| !args.yes) {
-        bail!("{hazard} It needs `act --yes`");
-    }
-    deploy::apply(&mut census, std::slice::from_ref(&preview), &manner, &edit.cause()).await?;
-    drive::quietly(&mut census, name, args.timeout).await?;
-    Ok(
-        json!({ "deployment": name, "effect": apply::effect(&preview), "spec_hash": preview.hash, "notes": apply::remarks(&preview) }),
-    )
 }

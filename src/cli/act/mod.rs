@@ -1,9 +1,10 @@
 //! `fleetctl act`: JSON actions in, one a line, and an answer out for each.
 
 mod action;
+pub(super) mod observe;
 
-use super::{observe, output};
-use crate::control::Target;
+use super::ui::{failure, output};
+use crate::control::store::target::Target;
 use crate::sys::text::{self, MAX_FILE_BYTES};
 use action::Action;
 use anyhow::{Context, Result, anyhow};
@@ -28,7 +29,8 @@ pub struct Args {
 
 /// The next line, or why it can't be an action. None at the end.
 async fn next_line(input: &mut (impl AsyncBufRead + Unpin)) -> Result<Option<Result<String>>> {
-    let (mut line, mut is_too_long) = (Vec::new(), false);
+    let mut line = Vec::new();
+    let mut is_too_long = false;
     loop {
         let length = input
             .take(MAX_FILE_BYTES)
@@ -50,8 +52,9 @@ async fn next_line(input: &mut (impl AsyncBufRead + Unpin)) -> Result<Option<Res
     })
 }
 
-pub async fn run(target: &Target, args: Args) -> Result<()> {
-    let (mut input, mut step) = (BufReader::new(tokio::io::stdin()), 0u64);
+pub(super) async fn run(target: &Target, args: Args) -> Result<()> {
+    let mut input = BufReader::new(tokio::io::stdin());
+    let mut step = 0u64;
     while let Some(line) = next_line(&mut input).await? {
         if line.as_ref().is_ok_and(|line| line.trim().is_empty()) {
             continue;
@@ -64,9 +67,8 @@ pub async fn run(target: &Target, args: Args) -> Result<()> {
                 .await
         }
         .await;
-        let snapshot = observe::snapshot(target, &args.snapshot).await;
-        let error =
-            |result: &Result<Value>| result.as_ref().err().map(|error| text::chain(error.as_ref()));
+        let snapshot = args.snapshot.overview(target).await.map(|all| args.snapshot.snapshot(&all));
+        let error = |result: &Result<Value>| result.as_ref().err().map(failure::message);
         output::json_line(&json!({
             "step": step,
             "ok": outcome.is_ok(),

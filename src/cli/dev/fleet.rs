@@ -2,12 +2,12 @@
 
 use super::process::Processes;
 use crate::config::TomlWriter;
-use crate::control::Fleet;
-use crate::control::bucket::Bucket;
-use crate::control::bundle::{self, CONFIG, File, Wishes};
 use crate::control::context::Context as Saved;
 use crate::control::identity::init::{self, Layout};
-use crate::control::identity::issue;
+use crate::control::provision::bundle::{self, CONFIG, DeviceOptions, File};
+use crate::control::provision::issue;
+use crate::control::store::bucket::Bucket;
+use crate::control::store::connection::Connection;
 use crate::net::address::HostPort;
 use crate::protocol::names::FleetName;
 use crate::protocol::permission::Permission;
@@ -21,18 +21,19 @@ use tokio::time::sleep;
 
 const POLL: Duration = Duration::from_millis(20);
 
-pub fn free_address() -> Result<HostPort> {
+pub(super) fn free_address() -> Result<HostPort> {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
     Ok(HostPort { host: Ipv4Addr::LOCALHOST.to_string(), port })
 }
 
-pub async fn start_servers(
+pub(super) async fn start_servers(
     fleet: &FleetName,
     keys: &Path,
     page: &HostPort,
     processes: &mut Processes,
 ) -> Result<Saved> {
-    let (hub, nats) = (free_address()?, free_address()?);
+    let hub = free_address()?;
+    let nats = free_address()?;
     let layout = Layout {
         fleet: fleet.clone(),
         hosts: vec![hub.host.clone()],
@@ -41,12 +42,12 @@ pub async fn start_servers(
         server_home: keys.into(),
     };
     init::init(keys, &layout, false)?;
-    let (context, config) =
-        (layout.context(keys)?, keys.join(layout.server_configs().collect::<String>()));
+    let context = layout.context(keys)?;
+    let config = keys.join(layout.server_configs().collect::<String>());
     processes.start("nats-server", "nats-server", &["-c", &config.to_string_lossy()])?;
     let mut fleet = loop {
         processes.check()?;
-        match Fleet::connect(&context.target).await {
+        match Connection::connect(&context.target).await {
             Ok(fleet) => break fleet,
             Err(_) => sleep(POLL).await,
         }
@@ -72,7 +73,7 @@ pub async fn start_servers(
     Ok(context)
 }
 
-pub async fn start_agent(
+pub(super) async fn start_agent(
     number: u8,
     context: &Saved,
     bucket: &Bucket,
@@ -80,15 +81,16 @@ pub async fn start_agent(
     folder: &Path,
     processes: &mut Processes,
 ) -> Result<()> {
-    let (id, health) = (format!("demo-{number}"), free_address()?);
+    let id = format!("demo-{number}");
+    let health = free_address()?;
     let places = [("paris", "edge"), ("paris", "lab"), ("oslo", "edge")];
     let (site, tier) = places[usize::from(number - 1) % places.len()];
-    let wishes = Wishes {
+    let options = DeviceOptions {
         labels: [("site".into(), site.into()), ("tier".into(), tier.into())].into(),
         allow: vec![Permission::TunnelServices, Permission::Exec],
         // Its own health endpoint is a target that every machine can offer.
         targets: [("health".parse().map_err(Error::msg)?, health.clone())].into(),
-        ..Wishes::default()
+        ..DeviceOptions::default()
     };
     let mut more = TomlWriter::new(Secrets::Hidden);
     more.section("agent");
@@ -99,15 +101,17 @@ pub async fn start_agent(
     more.section("health");
     more.text("listen", health);
     more.section("runtime");
-    socket.iter().for_each(|socket| more.path("socket", socket));
+    if let Some(socket) = socket {
+        more.path("socket", socket);
+    }
     let (mut bundle, _) =
-        issue::device(context, Some(bucket), &id.parse().map_err(Error::msg)?, &wishes).await?;
+        issue::device(context, Some(bucket), &id.parse().map_err(Error::msg)?, &options).await?;
     bundle.files.push(File::private("config.d/demo.toml", more.finish()));
     bundle::put(&bundle.files, &folder.join(&id))?;
     processes.start(&id, "fleet-agent", &["--config", &format!("{id}/{CONFIG}")]).map(drop)
 }
 
-pub async fn wait_for_tunnels(context: &Saved, devices: usize) -> Result<()> {
+pub(super) async fn wait_for_tunnels(context: &Saved, devices: usize) -> Result<()> {
     let operator = Operator::new(context.gateway.clone().context("the demo has no gateway")?);
     while operator.tunnels().await?.len() < devices {
         sleep(POLL).await;

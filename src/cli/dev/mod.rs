@@ -5,11 +5,11 @@ mod podman;
 mod process;
 mod sample;
 
-use super::devices;
-use super::output::{self, Format};
-use crate::control::bucket::Bucket;
+use super::ui::output::{self, Format};
+use super::ui::tables;
 use crate::control::context::{Contexts, HOME_VARIABLE};
-use crate::control::watch::FleetWatch;
+use crate::control::state::watch::FleetWatch;
+use crate::control::store::bucket::Bucket;
 use crate::net::address::HostPort;
 use crate::protocol::names::FleetName;
 use crate::sys::random;
@@ -33,7 +33,7 @@ pub struct Args {
     devices: u8,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub(super) async fn run(args: Args) -> Result<()> {
     let mut signals = Signals::catch()?;
     let private = fs::Permissions::from_mode(0o700);
     let folder = tempfile::Builder::new().prefix("fleetctl-dev-").permissions(private).tempdir()?;
@@ -71,8 +71,8 @@ impl Demo<'_> {
     async fn host(&self, processes: &mut Processes) -> Result<Infallible> {
         let started = timeout(START_DEADLINE, self.start(processes)).await;
         let (watch, port) = started.context("the fleet did not come up in time")??;
-        let mut table = devices::table(Format::Table);
-        watch.view.devices().for_each(|device| table.row(devices::row(device, watch.now())));
+        let mut table = tables::devices(Format::Table);
+        watch.view.devices().for_each(|device| table.row(tables::device_row(device, watch.now())));
         drop(watch);
         table.print()?;
         output::print(next_steps(self.folder, &self.page, port)?)?;
@@ -84,7 +84,8 @@ impl Demo<'_> {
         let context =
             fleet::start_servers(&self.fleet, &self.folder.join("keys"), &self.page, processes)
                 .await?;
-        let (target, bucket) = (context.target.clone(), Bucket::open(&context.target).await?);
+        let target = context.target.clone();
+        let bucket = Bucket::open(&context.target).await?;
         Contexts::at(self.folder).save(&"dev".parse().map_err(Error::msg)?, &context)?;
         let socket = self.podman.start(processes).await.map(|()| self.podman.socket());
         let socket = socket

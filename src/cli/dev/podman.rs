@@ -8,23 +8,24 @@ use std::process::Stdio;
 use std::time::Duration;
 use tokio::process::Command;
 
-pub const IMAGE: &str = "localhost/fleet-demo:1";
+pub(super) const IMAGE: &str = "localhost/fleet-demo:1";
 /// For hosts where podman's defaults don't work.
 const RESTRICTED: &str = include_str!("../../../scripts/containers.conf");
 
-pub struct Podman {
+pub(super) struct Podman {
     folder: PathBuf,
-    /// The demo's own, since networks are shared with the user's other podman storage.
+    /// The demo's fleet, which labels its networks. podman shares networks among all of a user's
+    /// storage.
     fleet: String,
 }
 
 impl Podman {
-    pub fn new(folder: &Path, fleet: &str) -> Self {
+    pub(super) fn new(folder: &Path, fleet: &str) -> Self {
         // podman takes no more than 50 bytes for the path of its run folder.
         Self { folder: folder.join("p"), fleet: fleet.into() }
     }
 
-    pub fn socket(&self) -> PathBuf {
+    pub(super) fn socket(&self) -> PathBuf {
         self.folder.join("socket")
     }
 
@@ -60,7 +61,7 @@ impl Podman {
     }
 
     /// Fails, saying why, where podman can't run a container.
-    pub async fn start(&self, processes: &mut Processes) -> Result<()> {
+    pub(super) async fn start(&self, processes: &mut Processes) -> Result<()> {
         if self.try_out().await.is_err() {
             self.clear().await;
             fs::create_dir_all(&self.folder)?;
@@ -90,7 +91,7 @@ impl Podman {
 
     /// Removes the containers, their networks and the storage. `podman system reset` would take
     /// other networks along.
-    pub async fn clear(&self) {
+    pub(super) async fn clear(&self) {
         let _ = self.run(&["rm", "--all", "--force", "--time=0"]).await;
         let ours = format!("--filter=label=fleet-agent.fleet={}", self.fleet);
         for network in self

@@ -11,18 +11,18 @@ use tokio::time::timeout;
 
 const STOP_DEADLINE: Duration = Duration::from_secs(5);
 
-pub struct Processes {
+pub(super) struct Processes {
     folder: PathBuf,
     children: Vec<(String, Child)>,
 }
 
 impl Processes {
-    pub fn new(folder: &Path) -> Self {
+    pub(super) fn new(folder: &Path) -> Self {
         Self { folder: folder.to_owned(), children: Vec::new() }
     }
 
     /// Runs `program` in the folder with its output in `NAME.log`, and gives its process id.
-    pub fn start(&mut self, name: &str, program: &str, args: &[&str]) -> Result<u32> {
+    pub(super) fn start(&mut self, name: &str, program: &str, args: &[&str]) -> Result<u32> {
         let path = find(program).with_context(|| {
             format!("{program} is not installed; `make demo` installs what is missing")
         })?;
@@ -31,7 +31,7 @@ impl Processes {
         self.spawn(name, command)
     }
 
-    pub fn spawn(&mut self, name: &str, mut command: Command) -> Result<u32> {
+    pub(super) fn spawn(&mut self, name: &str, mut command: Command) -> Result<u32> {
         let log = File::create(self.log(name))?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).kill_on_drop(true);
         let child = command.spawn().with_context(|| format!("can't run {name}"))?;
@@ -51,20 +51,20 @@ impl Processes {
     }
 
     /// Fails if any has ended.
-    pub fn check(&mut self) -> Result<()> {
+    pub(super) fn check(&mut self) -> Result<()> {
         let ended =
             self.children.iter_mut().position(|(_, child)| !matches!(child.try_wait(), Ok(None)));
         ended.map_or(Ok(()), |index| Err(self.failure(index)))
     }
 
     /// Waits for the server to end. Agents may: killing one is a fair thing to try.
-    pub async fn server_failure(&mut self) -> Error {
+    pub(super) async fn server_failure(&mut self) -> Error {
         let _ = self.children[0].1.wait().await;
         self.failure(0)
     }
 
     /// The newest first, so that the agents can say goodbye to the server.
-    pub async fn stop(&mut self) {
+    pub(super) async fn stop(&mut self) {
         while let Some((_, mut child)) = self.children.pop() {
             if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
                 let _ = kill_process(pid, Signal::TERM);
@@ -77,7 +77,7 @@ impl Processes {
 }
 
 /// Beside this program, on `PATH`, or in `/usr/sbin`, where Debian puts nats-server.
-pub fn find(program: &str) -> Option<PathBuf> {
+pub(super) fn find(program: &str) -> Option<PathBuf> {
     let beside = std::env::current_exe().ok().and_then(|own| Some(own.parent()?.to_owned()));
     let path = std::env::var_os("PATH").unwrap_or_default();
     let folders =

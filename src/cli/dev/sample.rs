@@ -1,12 +1,11 @@
 //! The deployment that the demo starts with, and a bad release of it to try.
 
 use super::podman::IMAGE;
-use crate::cli::output;
-use crate::control::census::Census;
+use crate::cli::ui::output;
 use crate::control::context::HOME_VARIABLE;
 use crate::control::manifest::{self, Options};
-use crate::control::outlook::{self, Phase};
-use crate::control::{Target, deploy};
+use crate::control::ops;
+use crate::control::store::target::Target;
 use anyhow::Result;
 use std::path::Path;
 
@@ -32,30 +31,31 @@ tags = ["traefik.http.routers.web.rule=Host(`web.localhost`)"]
 }
 
 /// Gives the port on which the first device serves it, unless it fails there.
-pub async fn deploy(target: &Target, folder: &Path) -> Result<Option<u16>> {
-    let (file, good) = (folder.join("web.toml"), manifest(r#"["httpd", "-f", "-h", "/www"]"#));
+pub(super) async fn deploy(target: &Target, folder: &Path) -> Result<Option<u16>> {
+    let file = folder.join("web.toml");
+    let good = manifest(r#"["httpd", "-f", "-h", "/www"]"#);
     std::fs::write(&file, &good)?;
     std::fs::write(
         folder.join("broken.toml"),
         manifest(r#"["sh", "-c", "echo no database; exit 1"]"#),
     )?;
-    let deployment = manifest::parse(&file, &good, &Options::default())?.deployment;
-    let (name, mut census) = (deployment.name.clone(), Census::take(target).await?);
-    let preview = deploy::preview(&mut census, deployment).await?;
-    deploy::apply(&mut census, &[preview], &Default::default(), "dev").await?;
-    while outlook::survey(&census, &name).any(|(_, outlook)| outlook.phase == Phase::Working) {
-        census.watch.next().await;
-    }
-    if let Some(reason) = outlook::survey(&census, &name).find_map(|(_, outlook)| outlook.reason) {
-        output::note(format_args!("note: the demo's container does not run here: {reason}"));
+    let manifest = manifest::parse(&file, &good, &Options::default())?;
+    let name = manifest.deployment.name.clone();
+    let applied = ops::deploy::apply(target, vec![manifest], &Default::default(), &mut ()).await?;
+    let outcome = ops::wait::settle(applied.pending, None, &mut ()).await?;
+    let mut failed = outcome.deployments.iter().flat_map(|one| one.unfinished());
+    if let Some((_, status)) = failed.next() {
+        output::note(format_args!("note: the demo's container does not run here: {status}"));
         return Ok(None);
     }
-    Ok(census
-        .members()
-        .find_map(|member| member.workload(&name)?.pods.first()?.ports.first()?.host))
+    let watch = ops::query::devices(target, None).await?;
+    let workloads = watch.view.devices().flat_map(|device| &device.info.workloads);
+    Ok(workloads
+        .filter(|one| one.name == name)
+        .find_map(|one| one.pods.first()?.ports.first()?.host))
 }
 
-pub fn next_steps(port: u16) -> String {
+pub(super) fn next_steps(port: u16) -> String {
     format!(
         "  curl http://127.0.0.1:{port}
   fleetctl get pods

@@ -4,8 +4,8 @@
 //! so a client can have the server's own answer written over the plan. Devices and read-only
 //! operators therefore have accounts of their own, which import only what they need.
 
-use super::jwt;
-use crate::control::jetstream::{API, VIEW_API};
+use crate::control::store::jetstream::{API, VIEW_API};
+pub use crate::control::store::target::READ_ONLY_TAG;
 use crate::protocol::keys;
 use crate::protocol::names::FleetName;
 use crate::protocol::subjects::{self, Report};
@@ -13,8 +13,8 @@ use anyhow::Result;
 use nkeys::KeyPair;
 use serde_json::{Value, json};
 
-/// Marks a login that can't ask the bucket's leader, and so reads by direct gets.
-pub const READ_ONLY_TAG: &str = "read-only";
+use super::jwt;
+
 /// The server puts the user's name in its place.
 const NAME: &str = "{{name()}}";
 const DEVICE_SUBSCRIPTIONS: u32 = 64;
@@ -165,7 +165,8 @@ impl Account {
             _ => json!({ "subs": -1, "data": -1, "payload": -1 }),
         };
         if self == Self::Viewers {
-            // The imports confine it already. This makes the server say so, rather than stay silent.
+            // The imports confine it already. With permissions too, the server answers a forbidden
+            // request with an error.
             let allowed: Value =
                 with_viewers(fleet).into_iter().map(|(subject, _)| as_viewed(&subject)).collect();
             nats["pub"] = json!({ "allow": allowed });

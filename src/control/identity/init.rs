@@ -1,15 +1,16 @@
 //! Fills a fleet's folder with whichever of its keys and configs are missing. It replaces none.
 
 use super::accounts::Account;
+use super::authority::{self, Authority, CA, Filler, OPERATOR, PUBLIC};
 use super::keyring::{ACCOUNTS, Accounts, Keyring, OPERATOR_KEY, issuer_file, read_key};
-use super::register::{Holder, Ledger, Member};
+use super::register::{Holder, LocalRegister, Principal};
 use super::server;
-use super::signer::{ROOT_KEY, SIGNING_KEY, Signer};
+use super::signer::{ROOT_KEY, SIGNING_KEY};
 use crate::config::tunnel::Access;
-use crate::control::Target;
-use crate::control::authority::{self, ADMIN, Authority, CA, Filler, OPERATOR, PUBLIC};
-use crate::control::bucket::unix_millis;
 use crate::control::context::{self, Context};
+use crate::control::store::signer::{ADMIN, Signer};
+use crate::control::store::target::Target;
+use crate::control::store::value::unix_millis;
 use crate::net::address::{HostPort, HttpsUrl};
 use crate::net::nats::{Credentials, Endpoint};
 use crate::net::tls::TlsFiles;
@@ -21,7 +22,7 @@ use anyhow::{Error, Result, bail, ensure};
 use nkeys::KeyPair;
 use std::path::{Path, PathBuf};
 
-/// For keys that day-to-day work doesn't need.
+/// The folder for keys that day-to-day work doesn't need.
 pub const OFFLINE: &str = "offline";
 /// How the hub reaches NATS, in the format of a context.
 const HUB_CONTEXT: &str = "hub.toml";
@@ -40,7 +41,7 @@ const NATS_ROOT: &str = "offline/nats-root.nk";
 
 pub struct Layout {
     pub fleet: FleetName,
-    /// The hub's first.
+    /// The names by which devices reach the servers. The first is the hub's.
     pub hosts: Vec<String>,
     pub gateway_port: u16,
     /// One NATS server, or a cluster's.
@@ -50,7 +51,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The first operator's, with the NATS that the folder configures.
+    /// The first operator's context, which uses the NATS that the folder configures.
     pub fn context(&self, folder: &Path) -> Result<Context> {
         let gateway = Access {
             url: HttpsUrl(HostPort { host: self.hosts[0].clone(), port: self.gateway_port }),
@@ -75,7 +76,8 @@ impl Layout {
         Ok(Target { replicas: self.nodes.len() as u8, ..Target::new(nats, self.fleet.clone()) })
     }
 
-    /// Goes by the servers that the folder has configs for already. If `is_told`, they must be these.
+    /// Replaces `nodes` with the servers that the folder configures already. With `is_told`, a
+    /// difference is an error.
     pub fn keep_nodes(&mut self, folder: &Path, is_told: bool) -> Result<()> {
         if folder.join(ACCOUNTS).exists()
             && let Some(target) = hub_target(folder)?
@@ -96,7 +98,8 @@ impl Layout {
     }
 }
 
-/// Gives the names of the files that it made. With `own_nats`, the fleet has a server already, and gets none.
+/// Gives the names of the files that it made. With `own_nats`, the fleet has a server already, and
+/// gets none.
 pub fn init(folder: &Path, layout: &Layout, own_nats: bool) -> Result<Vec<String>> {
     if folder.join(ACCOUNTS).exists() {
         let known = Keyring::open(folder)?.known.fleet;
@@ -108,7 +111,8 @@ pub fn init(folder: &Path, layout: &Layout, own_nats: bool) -> Result<Vec<String
     }
     let mut filler = Filler::new(folder)?;
     Authority::init(&mut filler, &layout.hosts)?;
-    // A second first key would come with a list that drops all others.
+    // The first signing key is made only once: another would carry a list of keys without those
+    // added since.
     if !folder.join(ROOT).exists() {
         if !folder.join(SIGNING_KEY).exists() {
             filler.ensure(ROOT_KEY, PRIVATE, || seed(KeyPair::new_operator()))?;
@@ -160,12 +164,11 @@ fn nats(filler: &mut Filler<'_>, layout: &Layout) -> Result<()> {
     })?;
     for (file, name) in [(OPERATOR_CREDS, ADMIN), (HUB_CREDS, "hub")] {
         filler.ensure(file, PRIVATE, || {
-            let ((user, creds), member) = (
-                keyring.creds(Account::Control, name)?,
-                Member { role: Role::Operator, name: name.parse().map_err(Error::msg)? },
-            );
-            Ledger::at(folder)
-                .note(&member, Holder::new(unix_millis()).with_login(Account::Control, user))?;
+            let (user, creds) = keyring.creds(Account::Control, name)?;
+            let principal =
+                Principal { role: Role::Operator, name: name.parse().map_err(Error::msg)? };
+            LocalRegister::at(folder)
+                .note(&principal, Holder::new(unix_millis()).with_login(Account::Control, user))?;
             Ok::<_, Error>(creds)
         })?;
     }

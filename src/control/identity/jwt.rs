@@ -7,13 +7,14 @@ use nkeys::KeyPair;
 use serde_json::{Value, json};
 use std::time::SystemTime;
 
-pub fn claims(name: &str, subject: &str, kind: &str, mut nats: Value) -> Value {
-    (nats["type"], nats["version"]) = (kind.into(), 2.into());
+pub(super) fn claims(name: &str, subject: &str, kind: &str, mut nats: Value) -> Value {
+    nats["type"] = kind.into();
+    nats["version"] = 2.into();
     json!({ "name": name, "sub": subject, "nats": nats })
 }
 
 /// Dates it after any earlier version: between two of one second, a server may keep either.
-pub fn sign(mut claims: Value, key: &KeyPair) -> Result<String> {
+pub(super) fn sign(mut claims: Value, key: &KeyPair) -> Result<String> {
     let now = clock::since_epoch(SystemTime::now()).as_secs();
     claims["iat"] = now.max(claims["iat"].as_u64().unwrap_or(0) + 1).into();
     claims["iss"] = key.public_key().into();
@@ -24,7 +25,7 @@ pub fn sign(mut claims: Value, key: &KeyPair) -> Result<String> {
 }
 
 /// The claims about `subject`, provided that `key` signed them.
-pub fn open(jwt: &str, subject: &str, key: &KeyPair) -> Result<Value> {
+pub(super) fn open(jwt: &str, subject: &str, key: &KeyPair) -> Result<Value> {
     let (signed, signature) = jwt.trim().rsplit_once('.').context("it is no JWT")?;
     key.verify(signed.as_bytes(), &BASE64URL_NOPAD.decode(signature.as_bytes())?)
         .context("another key signed it")?;

@@ -45,7 +45,8 @@ pub struct Known {
 }
 
 impl Accounts {
-    /// The accounts' own keys are dropped: their issuers sign the users, and `signer` any change.
+    /// The accounts' own keys are not kept. Each account's issuer signs its users, and `signer`
+    /// signs changes to it.
     pub(super) fn new(
         fleet: &FleetName,
         operator: &KeyPair,

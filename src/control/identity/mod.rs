@@ -2,8 +2,8 @@
 //! register in the bucket of what has been issued and revoked. `docs/security.md` has the reasons.
 
 pub mod accounts;
+pub(crate) mod authority;
 pub mod init;
-pub mod issue;
 mod jwt;
 pub mod keyring;
 pub mod register;
@@ -11,3 +11,5 @@ pub mod revocation;
 pub mod server;
 pub mod signer;
 pub mod tokens;
+
+pub use super::released::identity::*;

@@ -1,9 +1,11 @@
 //! The identities that have been issued, which is what revoking needs to know, and what keeps a
 //! token from taking an id. It holds public keys only.
 
+pub use crate::control::released::register::*;
+
 use super::accounts::Account;
-use crate::control::Error;
-use crate::control::bucket::{Bucket, for_each};
+use crate::control::error::StoreError;
+use crate::control::store::bucket::{Bucket, for_each};
 use crate::protocol::FORMAT;
 use crate::protocol::enroll::TokenId;
 use crate::protocol::names::DeviceId;
@@ -18,12 +20,12 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Member {
+pub struct Principal {
     pub role: Role,
     pub name: DeviceId,
 }
 
-impl Member {
+impl Principal {
     pub fn device(name: &DeviceId) -> Self {
         Self { role: Role::Device, name: name.clone() }
     }
@@ -44,7 +46,7 @@ impl Member {
     }
 }
 
-impl fmt::Display for Member {
+impl fmt::Display for Principal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.role, self.name)
     }
@@ -94,63 +96,64 @@ impl Stored for Identities {
 
 /// The folder's own copy of what it has issued. It lets `device add` work before there is a server, and
 /// outlives a wiped one.
-pub struct Ledger(PathBuf);
+pub struct LocalRegister(PathBuf);
 
-impl Ledger {
+impl LocalRegister {
     pub fn at(folder: &Path) -> Self {
         Self(folder.join("issued"))
     }
 
-    pub fn read(&self, member: &Member) -> Result<Identities> {
-        read_local(&self.0.join(member.to_string()))
+    pub fn read(&self, principal: &Principal) -> Result<Identities> {
+        read_local(&self.0.join(principal.to_string()))
     }
 
-    pub fn note(&self, member: &Member, holder: Holder) -> Result<()> {
-        let mut all = self.read(member)?;
+    pub fn note(&self, principal: &Principal, holder: Holder) -> Result<()> {
+        let mut all = self.read(principal)?;
         all.holders.insert(holder);
-        write_local(&self.0.join(member.to_string()), &all)
+        write_local(&self.0.join(principal.to_string()), &all)
     }
 
-    fn members(&self) -> Vec<Member> {
+    fn members(&self) -> Vec<Principal> {
         let entries = std::fs::read_dir(&self.0).into_iter().flatten().flatten();
-        entries.filter_map(|entry| Member::parse(entry.file_name().to_str()?)).collect()
+        entries.filter_map(|entry| Principal::parse(entry.file_name().to_str()?)).collect()
     }
 
-    /// Gives all that the server and the folder know of `member` between them, and tells the server.
-    pub async fn publish(&self, bucket: &Bucket, member: &Member) -> Result<Identities> {
-        Ok(merge(bucket, member, &self.read(member)?).await?)
+    /// Gives all that the server and the folder know of `principal` between them, and tells the server.
+    pub async fn publish(&self, bucket: &Bucket, principal: &Principal) -> Result<Identities> {
+        Ok(merge(bucket, principal, &self.read(principal)?).await?)
     }
 
     /// Tells the server of every name that it doesn't have.
     pub async fn publish_missing(&self, bucket: &Bucket) -> Result<()> {
-        let known: BTreeSet<Member> = members(bucket).await?.into_iter().collect();
-        let missing = self.members().into_iter().filter(|member| !known.contains(member));
-        let missing =
-            missing.map(|member| Ok((self.read(&member)?, member))).collect::<Result<Vec<_>>>()?;
-        for_each(&missing, |(own, member)| merge(bucket, member, own)).await?;
+        let known: BTreeSet<Principal> = members(bucket).await?.into_iter().collect();
+        let missing = self.members().into_iter().filter(|principal| !known.contains(principal));
+        let missing = missing
+            .map(|principal| Ok((self.read(&principal)?, principal)))
+            .collect::<Result<Vec<_>>>()?;
+        for_each(&missing, |(own, principal)| merge(bucket, principal, own)).await?;
         Ok(())
     }
 }
 
 pub async fn merge(
     bucket: &Bucket,
-    member: &Member,
+    principal: &Principal,
     more: &Identities,
-) -> Result<Identities, Error> {
-    let merged = bucket.update(member.key(), |all: &mut Identities| {
+) -> Result<Identities, StoreError> {
+    let merged = bucket.update(principal.key(), |all: &mut Identities| {
         all.holders.extend(more.holders.iter().cloned());
         Ok(all.clone())
     });
     merged.await
 }
 
-pub async fn members(bucket: &Bucket) -> Result<Vec<Member>, Error> {
+pub async fn members(bucket: &Bucket) -> Result<Vec<Principal>, StoreError> {
     let keys = bucket.keys(&format!("{PREFIX}>")).await?;
     Ok(keys.iter().filter_map(|key| member_of(key)).collect())
 }
 
-pub fn member_of(key: &str) -> Option<Member> {
-    Member::parse(key.strip_prefix(PREFIX)?)
+pub fn member_of(key: &str) -> Option<Principal> {
+    Principal::parse(key.strip_prefix(PREFIX)?)
 }
 
 /// A missing file is an empty value.
@@ -178,7 +181,7 @@ mod tests {
 
     #[test]
     fn whatever_parses_reads_back_the_same() {
-        let parse = |given: &str| Member::parse(given).ok_or("no member");
+        let parse = |given: &str| Principal::parse(given).ok_or("no member");
         mangle::check_word(&["device.a", "operator.b"], parse, |one| {
             parse(&one.to_string()) == Ok(one)
         });

@@ -5,9 +5,12 @@ use super::accounts::Account;
 use super::init::SYSTEM_CREDS;
 use super::jwt;
 use super::keyring::Keyring;
-use super::register::{Holder, Identities, Ledger, Member, read_local, write_local};
-use crate::control::bucket::{Bucket, unix_millis};
-use crate::control::{Error, Fleet, Target};
+use super::register::{Holder, Identities, LocalRegister, Principal, read_local, write_local};
+use crate::control::error::StoreError;
+use crate::control::store::bucket::Bucket;
+use crate::control::store::connection::Connection;
+use crate::control::store::target::Target;
+use crate::control::store::value::unix_millis;
 use crate::net::nats::Credentials;
 use crate::protocol::FORMAT;
 use crate::protocol::stored::{Stored, next_generation};
@@ -22,7 +25,7 @@ pub const KEY: &str = "revoked";
 pub const FILE: &str = "revoked.json";
 /// NATS refuses a login issued up to the time given, which is here the year 3000.
 const FOR_GOOD: u64 = 32_503_680_000;
-/// Pushes of an account that others are pushing too.
+/// How often to update NATS' accounts while other operators are updating them too.
 const ATTEMPTS: u32 = 5;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -45,30 +48,30 @@ impl Stored for Revoked {
 }
 
 impl Revoked {
-    pub fn through(&self, member: &Member) -> Option<u64> {
-        self.through.get(&member.to_string()).copied()
+    pub fn through(&self, principal: &Principal) -> Option<u64> {
+        self.through.get(&principal.to_string()).copied()
     }
 
-    pub fn covers(&self, member: &Member, generation: u64) -> bool {
-        Some(generation) <= self.through(member)
+    pub fn covers(&self, principal: &Principal, generation: u64) -> bool {
+        Some(generation) <= self.through(principal)
     }
 
     pub fn valid<'a>(
         &'a self,
-        member: &'a Member,
+        principal: &'a Principal,
         all: &'a Identities,
     ) -> impl Iterator<Item = &'a Holder> {
-        all.holders.iter().filter(|holder| !self.covers(member, holder.generation))
+        all.holders.iter().filter(|holder| !self.covers(principal, holder.generation))
     }
 
-    /// For a new identity of `member`.
-    pub fn next_generation(&self, member: &Member) -> u64 {
-        next_generation(self.through(member).unwrap_or(0), unix_millis())
+    /// For a new identity of `principal`.
+    pub fn next_generation(&self, principal: &Principal) -> u64 {
+        next_generation(self.through(principal).unwrap_or(0), unix_millis())
     }
 
     pub fn merge(&mut self, other: &Self) {
-        for (member, theirs) in &other.through {
-            let ours = self.through.entry(member.clone()).or_default();
+        for (principal, theirs) in &other.through {
+            let ours = self.through.entry(principal.clone()).or_default();
             *ours = (*ours).max(*theirs);
         }
         for (account, users) in &other.logins {
@@ -76,17 +79,18 @@ impl Revoked {
         }
     }
 
-    fn add(&mut self, member: &Member, all: &Identities) {
+    fn add(&mut self, principal: &Principal, all: &Identities) {
         let newest =
             all.holders.iter().map(|holder| holder.generation).fold(unix_millis(), u64::max);
-        self.through.insert(member.to_string(), newest.max(self.through(member).unwrap_or(0)));
+        self.through
+            .insert(principal.to_string(), newest.max(self.through(principal).unwrap_or(0)));
         for (account, user) in all.holders.iter().filter_map(|holder| holder.login.clone()) {
             self.logins.entry(account).or_default().insert(user);
         }
     }
 
     /// Tells the server of this copy, and takes in the server's.
-    pub async fn exchange(&mut self, bucket: &Bucket) -> Result<(), Error> {
+    pub async fn exchange(&mut self, bucket: &Bucket) -> Result<(), StoreError> {
         let merged = bucket.update(KEY, |stored: &mut Self| {
             stored.merge(self);
             Ok(stored.clone())
@@ -97,7 +101,7 @@ impl Revoked {
 }
 
 /// The folder's list, exchanged with the server's if that can be reached.
-pub(super) async fn known(folder: &Path, bucket: Option<&Bucket>) -> Result<Revoked> {
+pub(crate) async fn known(folder: &Path, bucket: Option<&Bucket>) -> Result<Revoked> {
     let mut revoked: Revoked = read_local(&folder.join(FILE))?;
     if let Some(bucket) = bucket {
         revoked.exchange(bucket).await?;
@@ -106,9 +110,9 @@ pub(super) async fn known(folder: &Path, bucket: Option<&Bucket>) -> Result<Revo
 }
 
 /// Saves it in the folder alone, where a hub that runs from there sees it without any server.
-pub fn revoke_locally(folder: &Path, member: &Member, all: &Identities) -> Result<()> {
+pub fn revoke_locally(folder: &Path, principal: &Principal, all: &Identities) -> Result<()> {
     let mut revoked: Revoked = read_local(&folder.join(FILE))?;
-    revoked.add(member, all);
+    revoked.add(principal, all);
     write_local(&folder.join(FILE), &revoked)
 }
 
@@ -117,10 +121,10 @@ pub async fn revoke(
     target: &Target,
     bucket: &Bucket,
     folder: &Path,
-    member: &Member,
+    principal: &Principal,
 ) -> Result<usize> {
-    let all = Ledger::at(folder).publish(bucket, member).await?;
-    revoke_locally(folder, member, &all)?;
+    let all = LocalRegister::at(folder).publish(bucket, principal).await?;
+    revoke_locally(folder, principal, &all)?;
     spread(target, bucket, folder).await?;
     Ok(all.holders.iter().filter(|holder| holder.login.is_some()).count())
 }
@@ -135,13 +139,14 @@ pub async fn spread(target: &Target, bucket: &Bucket, folder: &Path) -> Result<(
     let Some(keyring) = Keyring::behind(folder, &target.nats.credentials)? else { return Ok(()) };
     let mut system = target.clone();
     system.nats.credentials = Credentials::Creds(folder.join(SYSTEM_CREDS));
-    let system = Fleet::connect(&system).await?;
+    let system = Connection::connect(&system).await?;
     for _ in 0..ATTEMPTS {
         let mut pushed = false;
         for (account, users) in &revoked.logins {
             pushed |= push(system.client(), &keyring, *account, users).await?;
         }
-        // Another operator's push may have crossed this one. Each saves its list first, so the last to look has both.
+        // Another operator's push may have crossed this one. Each saves its list first, so the last
+        // to look has both.
         let before = revoked.clone();
         revoked.exchange(bucket).await?;
         if !pushed && revoked == before {
@@ -151,7 +156,7 @@ pub async fn spread(target: &Target, bucket: &Bucket, folder: &Path) -> Result<(
     bail!("NATS doesn't keep the revocation; run this again")
 }
 
-/// Tells whether the account lacked any.
+/// Adds `users` to the account's revocations on the server, and tells whether any was missing.
 async fn push(
     system: &Client,
     keyring: &Keyring,

@@ -19,9 +19,11 @@ fn quoted(text: impl ToString) -> String {
     serde_json::Value::from(text.to_string()).to_string()
 }
 
-/// `home` is where the server finds its files. It takes relative paths from where it was started, so there are none.
+/// `home` is where the server finds its files. It takes relative paths from where it was started,
+/// so there are none.
 pub fn config(keyring: &Keyring, nodes: &[HostPort], node: usize, home: &Path) -> Result<String> {
-    let (fleet, own) = (&keyring.known.fleet, &nodes[node]);
+    let fleet = &keyring.known.fleet;
+    let own = &nodes[node];
     let path = |name: &str| quoted(home.join(name).display());
     let suffix = if nodes.len() == 1 { String::new() } else { format!("-{}", node + 1) };
     // A fleet that is only tried out on this machine is not offered to the network.

@@ -1,10 +1,13 @@
 //! Join tokens in the bucket, and spending one on a device.
 
+pub use crate::control::released::tokens::*;
+
 use super::accounts::Account;
-use super::register::{Holder, Identities, Member};
+use super::register::{Holder, Identities, Principal};
 use super::revocation::Revoked;
-use crate::control::Error;
-use crate::control::bucket::{Bucket, for_each, unix_millis};
+use crate::control::error::StoreError;
+use crate::control::store::bucket::{Bucket, for_each};
+use crate::control::store::value::unix_millis;
 use crate::protocol::FORMAT;
 use crate::protocol::enroll::{Application, KEYS_REVOKED, TokenId};
 use crate::protocol::labels::Labels;
@@ -19,7 +22,7 @@ const PREFIX: &str = "token.";
 /// A token's terms. The bucket has only a hash of its secret.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Terms {
+pub struct JoinToken {
     pub v: u32,
     pub sha256: String,
     /// The holder of the signing key that it was made with.
@@ -30,7 +33,7 @@ pub struct Terms {
     pub expires: u64,
     pub revoked: bool,
     pub labels: Labels,
-    /// In place of the hub's own, if there are any.
+    /// The NATS URLs that enrolled devices get. If there are none, they get the hub's.
     pub nats_urls: Vec<String>,
     /// The one id that it is good for.
     pub replace: Option<DeviceId>,
@@ -38,7 +41,7 @@ pub struct Terms {
     pub pending: BTreeSet<String>,
 }
 
-impl Stored for Terms {
+impl Stored for JoinToken {
     const MAX_BYTES: usize = 256 * 1024;
 }
 
@@ -50,11 +53,11 @@ pub fn id_of(key: &str) -> Option<TokenId> {
     key.strip_prefix(PREFIX)?.parse().ok()
 }
 
-fn refused<T>(reason: impl Into<String>) -> Result<T, Error> {
-    Err(Error::Refused(reason.into()))
+fn refused<T>(reason: impl Into<String>) -> Result<T, StoreError> {
+    Err(StoreError::Refused(reason.into()))
 }
 
-impl Terms {
+impl JoinToken {
     /// Why it can't be used, in a word or two.
     pub fn spent(&self, now: u64) -> Option<&'static str> {
         let reasons = [
@@ -65,7 +68,7 @@ impl Terms {
         reasons.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
     }
 
-    /// The uses whose devices are in the register for sure.
+    /// How many uses are complete, with their devices in the register.
     fn settled(&self) -> usize {
         (self.used as usize).saturating_sub(self.pending.len())
     }
@@ -75,10 +78,10 @@ pub async fn create(
     bucket: &Bucket,
     id: &TokenId,
     secret: &str,
-    terms: Terms,
-) -> Result<(), Error> {
-    let terms = Terms { v: FORMAT, sha256: digest::sha256(secret.as_bytes()), ..terms };
-    let created = bucket.update(key(id), |stored: &mut Terms| match stored.v {
+    terms: JoinToken,
+) -> Result<(), StoreError> {
+    let terms = JoinToken { v: FORMAT, sha256: digest::sha256(secret.as_bytes()), ..terms };
+    let created = bucket.update(key(id), |stored: &mut JoinToken| match stored.v {
         0 => {
             stored.clone_from(&terms);
             Ok(())
@@ -88,7 +91,7 @@ pub async fn create(
     created.await
 }
 
-pub async fn list(bucket: &Bucket) -> Result<Vec<(TokenId, Terms)>, Error> {
+pub async fn list(bucket: &Bucket) -> Result<Vec<(TokenId, JoinToken)>, StoreError> {
     let ids = bucket.keys(&format!("{PREFIX}*")).await?;
     let all = for_each(ids.iter().filter_map(|key| id_of(key)), |id| async move {
         Ok(bucket.get_leniently(key(&id)).await?.map(|terms| (id, terms)))
@@ -96,8 +99,8 @@ pub async fn list(bucket: &Bucket) -> Result<Vec<(TokenId, Terms)>, Error> {
     Ok(all.await?.into_iter().flatten().collect())
 }
 
-pub async fn revoke(bucket: &Bucket, id: &TokenId) -> Result<(), Error> {
-    let revoked = bucket.update(key(id), |terms: &mut Terms| match terms.v {
+pub async fn revoke(bucket: &Bucket, id: &TokenId) -> Result<(), StoreError> {
+    let revoked = bucket.update(key(id), |terms: &mut JoinToken| match terms.v {
         0 => refused(format!("there is no token {id}; `fleetctl token list` shows them")),
         _ => {
             terms.revoked = true;
@@ -107,7 +110,8 @@ pub async fn revoke(bucket: &Bucket, id: &TokenId) -> Result<(), Error> {
     revoked.await
 }
 
-/// Registers the applicant, or finds that it was before. [`Error::Refused`] is for the applicant to read.
+/// Registers the applicant, or finds that it was before. [`StoreError::Refused`] is for the
+/// applicant to read.
 ///
 /// Each step is a compare-and-swap, and the use is taken first, under a mark that a second try finds.
 /// So hubs may race or die at any point: no token admits too many, and no retry pays twice.
@@ -116,18 +120,16 @@ pub async fn redeem(
     revoked: &Revoked,
     application: &Application,
     with_login: bool,
-) -> Result<(Holder, Terms), Error> {
+) -> Result<(Holder, JoinToken), StoreError> {
     let Application { token, secret, device_id: id, tls_key, nats_key, .. } = application;
     // Hashes are compared, so the time that it takes tells nothing of the secret.
-    let terms = bucket.get_leniently::<Terms>(key(token)).await?;
+    let terms = bucket.get_leniently::<JoinToken>(key(token)).await?;
     let Some(terms) = terms.filter(|terms| terms.sha256 == digest::sha256(secret.as_bytes()))
     else {
         return refused("the token is not known");
     };
-    let (member, mark) = (
-        Member::device(id),
-        digest::short(&[format!("{id} {nats_key} ").as_bytes(), &tls_key.0].concat(), 32),
-    );
+    let principal = Principal::device(id);
+    let mark = digest::short(&[format!("{id} {nats_key} ").as_bytes(), &tls_key.0].concat(), 32);
     let own = |all: &Identities| {
         all.holders
             .iter()
@@ -141,12 +143,12 @@ pub async fn redeem(
     };
     let replaces = terms.replace.as_ref() == Some(id);
     let is_free = |all: &Identities| match replaces {
-        true => revoked.valid(&member, all).next().is_none(),
-        false => all.holders.is_empty() && revoked.through(&member).is_none(),
+        true => revoked.valid(&principal, all).next().is_none(),
+        false => all.holders.is_empty() && revoked.through(&principal).is_none(),
     };
-    let known = bucket.get::<Identities>(member.key()).await?.unwrap_or_default();
+    let known = bucket.get::<Identities>(principal.key()).await?.unwrap_or_default();
     match (own(&known), &terms.replace) {
-        (Some(holder), _) if revoked.covers(&member, holder.generation) => {
+        (Some(holder), _) if revoked.covers(&principal, holder.generation) => {
             return refused(KEYS_REVOKED);
         }
         (Some(holder), _) => return Ok((holder, terms)),
@@ -165,7 +167,7 @@ pub async fn redeem(
     let mut settled = terms.settled();
     loop {
         let paid =
-            bucket.update(key(token), |terms: &mut Terms| match terms.spent(unix_millis()) {
+            bucket.update(key(token), |terms: &mut JoinToken| match terms.spent(unix_millis()) {
                 _ if terms.pending.contains(&mark) && !terms.revoked => Ok(true),
                 _ if std::mem::replace(&mut settled, terms.settled()) != settled => Ok(false),
                 Some(reason) => refused(format!("the token is {reason}")),
@@ -178,24 +180,24 @@ pub async fn redeem(
         if paid.await? {
             break;
         }
-        if let Some(holder) = bucket.get(member.key()).await?.as_ref().and_then(own) {
+        if let Some(holder) = bucket.get(principal.key()).await?.as_ref().and_then(own) {
             return Ok((holder, terms));
         }
     }
     let login = with_login.then(|| (Account::Devices, nats_key.to_string()));
     let new = Holder {
-        generation: revoked.next_generation(&member),
+        generation: revoked.next_generation(&principal),
         login,
         enrolled: Some((token.clone(), mark.clone())),
     };
-    let entered = bucket.update(member.key(), |all: &mut Identities| {
+    let entered = bucket.update(principal.key(), |all: &mut Identities| {
         if own(all).is_none() && is_free(all) {
             all.holders.insert(new.clone());
         }
         Ok(own(all))
     });
     let holder = entered.await?;
-    let settled = bucket.update(key(token), |terms: &mut Terms| {
+    let settled = bucket.update(key(token), |terms: &mut JoinToken| {
         if terms.pending.remove(&mark) && holder.is_none() {
             terms.used = terms.used.saturating_sub(1);
         }

@@ -14,7 +14,7 @@ const MAX_ENTRIES: usize = 1000;
 const CLUTTER: [&str; 3] = [".git", ".DS_Store", "Thumbs.db"];
 
 #[derive(Default)]
-pub struct Carrier {
+pub(super) struct Carrier {
     /// Every file read, by its real path.
     pub paths: BTreeSet<PathBuf>,
     entries: usize,
@@ -23,7 +23,7 @@ pub struct Carrier {
 
 impl Carrier {
     /// Puts a file, or a folder with all in it, at `target`.
-    pub fn carry(
+    pub(super) fn carry(
         &mut self,
         container: &mut Container,
         source: &Path,

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
-pub const RESTARTS: [(&str, Restart); 5] = [
+pub(super) const RESTARTS: [(&str, Restart); 5] = [
     ("always", Restart::Always),
     ("unless-stopped", Restart::Always),
     ("on-failure", Restart::OnFailure),
@@ -16,9 +16,9 @@ pub const RESTARTS: [(&str, Restart); 5] = [
     ("no", Restart::Never),
 ];
 
-pub const POLICY_KEYS: &[&str] = &["waves", "max_failures", "deadline"];
+pub(super) const POLICY_KEYS: &[&str] = &["waves", "max_failures", "deadline"];
 
-pub fn policy(field: &Field<'_>) -> Policy {
+pub(super) fn policy(field: &Field<'_>) -> Policy {
     let table = field.table(POLICY_KEYS);
     let waves =
         table.require("waves", "add some, such as [\"1\", \"10%\", \"100%\"]").and_then(|field| {
@@ -32,15 +32,15 @@ pub fn policy(field: &Field<'_>) -> Policy {
     }
 }
 
-pub fn string(field: &Field<'_>) -> Option<String> {
+pub(super) fn string(field: &Field<'_>) -> Option<String> {
     field.text().map(Into::into)
 }
 
-pub fn flag(field: &Field<'_>) -> bool {
+pub(super) fn flag(field: &Field<'_>) -> bool {
     field.boolean().unwrap_or_default()
 }
 
-pub fn each<'a, T, C: FromIterator<T>>(
+pub(super) fn each<'a, T, C: FromIterator<T>>(
     field: &Field<'a>,
     read: impl FnMut(&Field<'a>) -> Option<T>,
 ) -> C {
@@ -48,7 +48,7 @@ pub fn each<'a, T, C: FromIterator<T>>(
 }
 
 /// A table whose keys are names.
-pub fn named<'a, K, T>(
+pub(super) fn named<'a, K, T>(
     field: &Field<'a>,
     mut read: impl FnMut(&K, &Field<'a>) -> Option<T>,
 ) -> BTreeMap<K, T>
@@ -64,7 +64,7 @@ where
 }
 
 /// A table of names, or a list of them, whose items have no settings.
-pub fn named_or_listed<'a, K, T>(
+pub(super) fn named_or_listed<'a, K, T>(
     field: &Field<'a>,
     mut read: impl FnMut(&K, Option<&Field<'a>>) -> Option<T>,
 ) -> BTreeMap<K, T>
@@ -80,7 +80,7 @@ where
 }
 
 /// A table, or a list of `KEY=VALUE`. A key without a value has `None`.
-pub fn pairs<'a>(
+pub(super) fn pairs<'a>(
     field: &Field<'a>,
     separators: &[char],
 ) -> Vec<(String, Option<String>, Field<'a>)> {
@@ -110,7 +110,7 @@ pub fn pairs<'a>(
 }
 
 /// [`pairs`] that all have values.
-pub fn settings(field: &Field<'_>, separators: &[char]) -> BTreeMap<String, String> {
+pub(super) fn settings(field: &Field<'_>, separators: &[char]) -> BTreeMap<String, String> {
     let pairs = pairs(field, separators).into_iter();
     pairs
         .filter_map(|(key, value, at)| {
@@ -123,13 +123,13 @@ pub fn settings(field: &Field<'_>, separators: &[char]) -> BTreeMap<String, Stri
 }
 
 /// Host names with their addresses.
-pub fn hosts(field: &Field<'_>) -> BTreeMap<String, String> {
+pub(super) fn hosts(field: &Field<'_>) -> BTreeMap<String, String> {
     let hosts = settings(field, &['=', ':']).into_iter();
     hosts.map(|(name, address)| (name, address.trim_matches(['[', ']']).into())).collect()
 }
 
 /// A list of arguments, or one text to split as a shell would.
-pub fn arguments(field: &Field<'_>) -> Vec<String> {
+pub(super) fn arguments(field: &Field<'_>) -> Vec<String> {
     match field.scalar() {
         // A # inside a command is no comment.
         Some(line) => match shlex::split(&line.replace('#', "\u{e000}")) {
@@ -140,22 +140,22 @@ pub fn arguments(field: &Field<'_>) -> Vec<String> {
     }
 }
 
-pub fn shell(line: &str) -> Vec<String> {
+pub(super) fn shell(line: &str) -> Vec<String> {
     ["/bin/sh", "-c", line].map(String::from).into()
 }
 
-pub fn target(field: &Field<'_>, path: &str) -> Option<ContainerPath> {
+pub(super) fn target(field: &Field<'_>, path: &str) -> Option<ContainerPath> {
     field.check(ContainerPath::tidy(path))
 }
 
 /// `PATH[:OPTIONS]`.
-pub fn tmpfs(field: &Field<'_>) -> Option<String> {
+pub(super) fn tmpfs(field: &Field<'_>) -> Option<String> {
     let given = field.text()?;
     let (path, options) = given.split_at(given.find(':').unwrap_or(given.len()));
     Some(format!("{}{options}", target(field, path)?))
 }
 
-pub fn ulimits(field: &Field<'_>) -> BTreeMap<String, Limit> {
+pub(super) fn ulimits(field: &Field<'_>) -> BTreeMap<String, Limit> {
     named(field, |_, value| {
         if !value.is_table() {
             return value.parse();
@@ -167,7 +167,7 @@ pub fn ulimits(field: &Field<'_>) -> BTreeMap<String, Limit> {
 }
 
 /// A signal's number on Linux, from that or its name.
-pub fn signal(field: &Field<'_>) -> Option<u8> {
+pub(super) fn signal(field: &Field<'_>) -> Option<u8> {
     const NAMES: [(&str, u8); 11] = [
         ("HUP", 1),
         ("INT", 2),

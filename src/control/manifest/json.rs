@@ -1,14 +1,14 @@
 //! A manifest as JSON, which is what a patch applies to.
 
-use super::{Manifest, Options, native};
+use super::{Deployment, Manifest, Options, native};
 use crate::config::document::{self, Node, Place, Problems};
-use crate::control::deploy::Deployment;
 use serde_json::{Value, json};
 use std::path::Path;
 
 pub fn to_json(Deployment { name, selector, spec, policy }: &Deployment) -> Value {
     let mut manifest = json!(spec);
-    (manifest["name"], manifest["selector"]) = (json!(name), json!(selector));
+    manifest["name"] = json!(name);
+    manifest["selector"] = json!(selector);
     if !policy.waves.is_empty() {
         manifest["rollout"] = json!(policy);
     }

@@ -13,7 +13,6 @@ mod tests;
 pub use json::{from_json, to_json};
 pub use render::render;
 
-use super::deploy::Deployment;
 use crate::config::document::{Field, Place, Problem, Problems, parse_toml, read_source};
 use crate::protocol::FORMAT;
 use crate::protocol::names::{ContainerName, DeploymentName};
@@ -28,6 +27,15 @@ use std::path::{Path, PathBuf};
 const COMPOSE_FILES: [&str; 4] =
     ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"];
 const MAX_MANIFESTS: usize = 1000;
+
+/// What to run, where, and through which waves.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Deployment {
+    pub name: DeploymentName,
+    pub selector: Selector,
+    pub spec: Spec,
+    pub policy: Policy,
+}
 
 /// What comes from outside the file.
 #[derive(Debug, Clone, Default)]
@@ -118,7 +126,8 @@ impl Draft<'_> {
         };
         let places =
             self.origins.into_iter().map(|(at, field)| (at, field.node.place.clone())).collect();
-        let (place, carried) = (root.node.place.clone(), self.carrier.paths);
+        let place = root.node.place.clone();
+        let carried = self.carrier.paths;
         self.notes.sort();
         self.notes.dedup();
         Some(Manifest { deployment, place, notes: self.notes, places, carried })
@@ -151,7 +160,8 @@ pub fn load(path: &Path, options: &Options) -> Result<Vec<Manifest>, Problems> {
     // A TOML file that a manifest carries as a config file is no manifest itself.
     let carried: BTreeSet<PathBuf> =
         outcomes.iter().flatten().flat_map(|one| one.carried.clone()).collect();
-    let (mut manifests, mut problems) = (Vec::new(), Vec::new());
+    let mut manifests = Vec::new();
+    let mut problems = Vec::new();
     for (file, outcome) in files.iter().zip(outcomes) {
         match outcome {
             Ok(manifest) => manifests.push(manifest),

@@ -25,7 +25,7 @@ const OTHER_NAMES: [(&str, &str); 10] = [
     ("mounts", "volumes"),
 ];
 
-pub fn read(document: Node, folder: &Path, options: &Options) -> Result<Manifest, Problems> {
+pub(super) fn read(document: Node, folder: &Path, options: &Options) -> Result<Manifest, Problems> {
     let reader = Reader::new(folder);
     let root = reader.root(&document);
     let table = root.map();

@@ -1,6 +1,6 @@
 //! A deployment as a manifest that reads back the same.
 
-use crate::control::deploy::Deployment;
+use super::Deployment;
 use crate::protocol::spec::{Container, Service};
 use serde_json::Value;
 use std::fmt::Write;

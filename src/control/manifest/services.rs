@@ -30,7 +30,7 @@ fn limit_tags(field: &Field<'_>, tags: Vec<String>) -> Vec<String> {
     tags
 }
 
-pub fn limit_services(field: &Field<'_>, spec: &Spec) {
+pub(super) fn limit_services(field: &Field<'_>, spec: &Spec) {
     if spec.services.len() > MAX_SERVICES {
         field.fail::<()>(format_args!("a deployment has at most {MAX_SERVICES} services"));
     }
@@ -61,9 +61,11 @@ fn routers(tags: &[String]) -> impl Iterator<Item = &str> {
         .filter_map(|tag| tag.split('=').next()?.split_once(".routers.")?.1.split('.').next())
 }
 
-/// Opens the way to the service's port where that is the tunnel, and otherwise checks that there is one.
+/// Opens the way to the service's port where that is the tunnel, and otherwise checks that there is
+/// one.
 fn connect(name: &PortName, service: &Service, container: &mut Container) -> Result<(), String> {
-    let (port, own) = (service.port, service.tags_of_canaries());
+    let port = service.port;
+    let own = service.tags_of_canaries();
     if port == 0 {
         return Err("ports start at 1".into());
     } else if let Some(router) = routers(own)
@@ -97,7 +99,7 @@ fn only_port(container: &Container) -> Option<u16> {
     }
 }
 
-pub fn read(field: &Field<'_>, spec: &mut Spec) {
+pub(super) fn read(field: &Field<'_>, spec: &mut Spec) {
     let names: Vec<ContainerName> = spec.containers.keys().cloned().collect();
     spec.services = named(field, |name, whole| {
         let table = whole.map();
@@ -127,11 +129,11 @@ pub fn read(field: &Field<'_>, spec: &mut Spec) {
 }
 
 /// The keys of a Compose service's `x-fleet` that go with its labels.
-pub const EXTENSION_KEYS: [&str; 4] = ["service", "via", "canary", "canary_tags"];
+pub(super) const EXTENSION_KEYS: [&str; 4] = ["service", "via", "canary", "canary_tags"];
 
 /// Moves a Compose service's `traefik.*` labels into a service, so that changing one restarts nothing.
 /// Gives that with anything to note. `default_name` is the one that Traefik would give it under Docker.
-pub fn from_labels(
+pub(super) fn from_labels(
     whole: &Field<'_>,
     ours: &Table<'_>,
     name: &ContainerName,
@@ -168,7 +170,8 @@ pub fn from_labels(
         _ => return at.fail("these name several ports, and a service has one; write a manifest with a [services.NAME] for each"),
     };
     let mut service = Service { container: Some(name.clone()), port, ..settings(ours) };
-    // A router may name that Traefik service, so it must still be defined. An empty port is the instance's own.
+    // A router may name that Traefik service, so it must still be defined. An empty port is the
+    // instance's own.
     let tags = others
         .iter()
         .map(|(key, value)| format!("{key}={value}"))

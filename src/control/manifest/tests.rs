@@ -31,8 +31,12 @@ fn web(manifest: &Manifest) -> Value {
 
 #[test]
 fn the_manuals_manifests_are_valid_name_every_key_and_render_back_to_themselves() {
-    let pages =
-        [include_str!("../../../docs/workloads.md"), include_str!("../../../README.md")].concat();
+    let pages = [
+        include_str!("../../../docs/workloads.md"),
+        include_str!("../../../docs/manifest.md"),
+        include_str!("../../../README.md"),
+    ]
+    .concat();
     let examples = pages.split("```toml\n").skip(1).filter_map(|rest| rest.split("```").next());
     let examples: Vec<&str> = examples.filter(|example| example.starts_with("name = ")).collect();
     assert!(examples.len() >= 2);
@@ -221,6 +225,12 @@ fn pasted_yaml_is_told_what_came_with_it() {
     );
     let spaced = SERVICE.replace("image: ", "image:\u{a0}") + "    user: a\n";
     assert!(read("a.yaml", &spaced, &[]).unwrap_err().contains("a no-break space"));
+}
+
+#[test]
+fn a_volume_whose_path_ends_in_a_space_is_refused() {
+    let compose = format!("{SERVICE}    volumes: ['/srv:/data $UNSET']\n");
+    assert!(read("compose.yaml", &compose, &[]).unwrap_err().contains("ends in a space"));
 }
 
 #[test]

@@ -1,141 +1,86 @@
-//! Follows rollouts to their ends, and drives them if asked to. It outlasts the loss of NATS.
+//! Follows rollouts to their ends, and drives them if asked to. It goes on after a loss of NATS.
 
-use super::gates::{self, Queue};
-use super::judge::{self, Judge, Terms};
+use super::judge::{self, Deadlines, Judge};
 use super::lease;
-use super::subject::{Step, Subject};
-use crate::control::census::{Census, Member};
-use crate::control::outlook::{Outlook, Phase};
-use crate::control::view::Liveness;
-use crate::control::{Error, deploy};
+use super::report::{Ending, RolloutReport, WaveStatus};
+use super::step::{self, Step};
+use super::subject::RolloutSubject;
+use super::waves::{self, Queue};
+use crate::control::error::{OpResult, StoreError};
+use crate::control::state::live::LiveFleet;
+use crate::control::state::snapshot::{FleetSnapshot, Member};
+use crate::control::state::status::{DeploymentStatus, Phase};
+use crate::control::state::view::Liveness;
 use crate::net::redial::RETURN_TIME;
 use crate::protocol::names::DeviceId;
-use crate::protocol::rollout::{Course, State, Wave};
-use crate::sys::text;
+use crate::protocol::rollout::{RolloutProgress, State, Wave};
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 const READ_EVERY: Duration = Duration::from_secs(1);
+/// A turn this long means that this process or NATS was held up, and that heartbeats may be unread.
+const STALL: Duration = Duration::from_millis(1500);
+const CATCH_UP: Duration = Duration::from_millis(500);
 /// For a pull or a download, on top of the probation.
 const DEFAULT_DEADLINE: Duration = Duration::from_mins(15);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    Done,
-    Halted,
-    /// Someone halted it, replaced it or deleted its deployment.
-    Taken,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct WaveReport {
-    pub wave: Wave,
-    pub has_begun: bool,
-    pub devices: Vec<(DeviceId, Outlook)>,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Report {
-    pub subject: Subject,
-    pub id: u64,
-    pub state: State,
-    pub max_failures: u32,
-    pub waves: Vec<WaveReport>,
-    /// Devices whose wave has not begun.
-    pub unreached: usize,
-    pub is_driven: bool,
-    pub ending: Option<Ending>,
-}
-
-impl Report {
-    pub fn in_phase(&self, phase: Phase) -> impl Iterator<Item = &(DeviceId, Outlook)> {
-        self.waves
-            .iter()
-            .flat_map(|wave| &wave.devices)
-            .filter(move |(_, outlook)| outlook.phase == phase)
-    }
-
-    /// For the history.
-    fn first_failure(&self) -> String {
-        let mut failures = self.in_phase(Phase::Failed);
-        let Some((id, Outlook { state, reason, .. })) = failures.next() else {
-            return String::new();
-        };
-        let first = format!(
-            "{id} {state}{}",
-            reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default()
-        );
-        let others = Some(failures.count())
-            .filter(|count| *count > 0)
-            .map(|count| format!(", and {count} more"));
-        format!("{}{}", text::shorten(&first, 600), others.unwrap_or_default())
-    }
-}
-
-pub struct Follower {
+#[derive(Clone)]
+pub(crate) struct RolloutDriver {
     drives: bool,
     judge: Judge,
     reached: BTreeSet<DeviceId>,
     deadline: Duration,
     lease_due: Instant,
-    pub report: Report,
+    pub report: RolloutReport,
 }
 
-impl Follower {
-    /// For the subject's course in the census, if it has one.
-    pub async fn new(
-        census: &mut Census,
-        subject: &Subject,
+impl RolloutDriver {
+    /// None if the subject has no rollout.
+    pub(crate) async fn new(
+        fleet: &mut LiveFleet,
+        subject: &RolloutSubject,
         drives: bool,
-    ) -> Result<Option<Self>, Error> {
-        if let Subject::Deployment(name) = subject
-            && census.plan.entry(name).is_some_and(|entry| {
+    ) -> Result<Option<Self>, StoreError> {
+        if let RolloutSubject::Deployment(name) = subject
+            && fleet.plan.entry(name).is_some_and(|entry| {
                 entry.stable().is_some_and(|stable| stable.secrets != entry.secrets)
             })
         {
-            census.load_records(|_| true).await?;
+            fleet.load_records(|_| true).await?;
         }
-        let Some(course) = subject.course(census) else { return Ok(None) };
-        let probation = match subject {
-            Subject::Deployment(name) => {
-                deploy::current(census, name).await?.map(|one| one.spec.probation())
-            }
-            Subject::Agent => census
-                .upgrades
-                .orders
-                .last()
-                .map(|order| order.probation.0 + order.connect_within.0),
+        let Some(course) = subject.progress(fleet.snapshot()) else { return Ok(None) };
+        let probation = match (subject, fleet.upgrades.orders.last()) {
+            (RolloutSubject::Deployment(name), _) => fleet.probation(name).await?,
+            (RolloutSubject::Agent, Some(order)) => order.probation.0 + order.connect_within.0,
+            (RolloutSubject::Agent, None) => Duration::ZERO,
         };
-        let deadline = course
-            .policy
-            .deadline
-            .map_or(probation.unwrap_or_default() + DEFAULT_DEADLINE, |span| span.0);
+        let deadline = course.policy.deadline.map_or(probation + DEFAULT_DEADLINE, |span| span.0);
         let is_driven =
-            drives || (course.is_under_way() && lease::is_held(census, course.id).await?);
-        Ok(Some(Self { drives, ..Self::onlooker(census, subject, course, is_driven, deadline) }))
+            drives || (course.is_under_way() && lease::is_held(fleet, course.id).await?);
+        let watcher = Self::watcher(fleet.snapshot(), subject, course, is_driven, deadline);
+        Ok(Some(Self { drives, ..watcher }))
     }
 
-    fn onlooker(
-        census: &Census,
-        subject: &Subject,
-        course: &Course,
+    pub(super) fn watcher(
+        fleet: FleetSnapshot<'_>,
+        subject: &RolloutSubject,
+        course: &RolloutProgress,
         is_driven: bool,
         deadline: Duration,
     ) -> Self {
-        let (id, state, max_failures) = (course.id, course.state, course.policy.max_failures);
-        let report = Report {
+        let report = RolloutReport {
             subject: subject.clone(),
-            id,
-            state,
-            max_failures,
+            id: course.id,
+            state: course.state,
+            max_failures: course.policy.max_failures,
             waves: Vec::new(),
             unreached: 0,
             is_driven,
             ending: None,
         };
-        let mut follower = Self {
+        let mut driver = Self {
             drives: false,
             judge: Judge::default(),
             reached: BTreeSet::new(),
@@ -143,24 +88,32 @@ impl Follower {
             lease_due: Instant::now(),
             report,
         };
-        follower.look(census, SystemTime::UNIX_EPOCH);
-        follower
+        driver.look(fleet, SystemTime::UNIX_EPOCH);
+        driver
     }
 
-    /// How the subject's course stands in the census. Without a past, it holds no slowness against a device.
-    pub fn glance(census: &Census, subject: &Subject, is_driven: bool) -> Option<Report> {
+    /// How the subject's rollout stands now. One look can't tell that a device is too slow.
+    pub(crate) fn glance(
+        fleet: FleetSnapshot<'_>,
+        subject: &RolloutSubject,
+        is_driven: bool,
+    ) -> Option<RolloutReport> {
         Some(
-            Self::onlooker(census, subject, subject.course(census)?, is_driven, Duration::MAX)
+            Self::watcher(fleet, subject, subject.progress(fleet)?, is_driven, Duration::MAX)
                 .report,
         )
     }
 
     /// Brings the report up to date, and gives the step that it calls for.
-    fn look(&mut self, census: &Census, heard_since: SystemTime) -> Option<Step> {
+    pub(super) fn look(
+        &mut self,
+        fleet: FleetSnapshot<'_>,
+        heard_since: SystemTime,
+    ) -> Option<Step> {
         let Self { report, judge, reached, .. } = self;
         let subject = &report.subject;
-        let Some(course) = subject.course(census).filter(|course| course.id == report.id) else {
-            report.ending = Some(if subject.has_finished(census, report.id) {
+        let Some(course) = subject.progress(fleet).filter(|course| course.id == report.id) else {
+            report.ending = Some(if subject.has_finished(fleet, report.id) {
                 Ending::Done
             } else {
                 Ending::Taken
@@ -175,16 +128,18 @@ impl Follower {
         if report.ending.is_some() && !report.waves.is_empty() {
             return None;
         }
-        (report.state, report.max_failures, report.unreached) =
-            (course.state, course.policy.max_failures, 0);
+        report.state = course.state;
+        report.max_failures = course.policy.max_failures;
+        report.unreached = 0;
         report.waves = blank_waves(course);
-        let terms = Terms {
-            now: census.watch.now(),
+        let deadlines = Deadlines {
+            now: fleet.now,
             heard_since,
-            blackout: subject.blackout(census),
+            blackout: subject.blackout(fleet),
             deadline: self.deadline,
         };
-        let (members, mut phases) = (subject.members(census, reached), Vec::new());
+        let members = subject.members(fleet, reached);
+        let mut phases = Vec::new();
         for member in &members {
             let gate = course.gate(subject.salt(), member.id(), &member.labels);
             let Some((gate, wave)) =
@@ -193,17 +148,20 @@ impl Follower {
                 report.unreached += 1;
                 continue;
             };
-            let outlook = match gates::sidelined(subject.salt(), member) {
-                Some(word) => Outlook::new(Phase::Offline, word, None),
-                None => {
-                    judge.weigh(member.device, gate, subject.reported(census, member, gate), &terms)
-                }
+            let status = match waves::cordoned(subject.salt(), member) {
+                Some(state) => DeploymentStatus::new(Phase::Offline, state),
+                None => judge.weigh(
+                    member.device,
+                    gate,
+                    subject.reported(fleet, member, gate),
+                    &deadlines,
+                ),
             };
             if !reached.contains(member.id()) {
                 reached.insert(member.id().clone());
             }
-            phases.push((gate.wave, outlook.phase));
-            wave.devices.push((member.id().clone(), outlook));
+            phases.push((gate.wave, status.phase));
+            wave.devices.push((member.id().clone(), status));
         }
         let is_back = |member: &Member<'_>| {
             member.liveness == Liveness::Online
@@ -213,41 +171,44 @@ impl Follower {
             _ if !course.is_under_way() => None,
             Step::Halt(_) => Some(Step::Halt(report.first_failure())),
             // Until each has been heard since an outage, it is not known who can be in a wave.
-            _ if terms.now < heard_since && !members.iter().all(is_back) => None,
+            _ if deadlines.now < heard_since && !members.iter().all(is_back) => None,
             step => Some(step),
         }
     }
 
-    async fn advance(&mut self, census: &mut Census, heard_since: SystemTime) -> Result<(), Error> {
-        let (step, id) = (self.look(census, heard_since), self.report.id);
+    async fn advance(&mut self, fleet: &mut LiveFleet, heard_since: SystemTime) -> OpResult<()> {
+        let step = self.look(fleet.snapshot(), heard_since);
+        let id = self.report.id;
         if self.report.ending.is_some() {
             return Ok(());
         } else if self.lease_due <= Instant::now() {
             match self.drives {
-                true => lease::renew(&census.bucket, id).await?,
-                false => self.report.is_driven = lease::is_held(census, id).await?,
+                true => lease::renew(&fleet.bucket, id).await?,
+                false => self.report.is_driven = lease::is_held(fleet, id).await?,
             }
             self.lease_due = Instant::now() + lease::RENEW_EVERY;
         }
         if let Some(step) = step.filter(|_| self.drives) {
-            self.report.subject.step(census, id, &step).await?;
-            // Whichever driver's write it was, the reasons are these.
-            if matches!(step, Step::Halt(_)) && self.report.subject.is_halted(census, id) {
-                (self.report.state, self.report.ending) = (State::Halted, Some(Ending::Halted));
+            step::take(fleet, &self.report.subject, id, &step).await?;
+            // Another driver may have written the halt first, but for the same failures.
+            if matches!(step, Step::Halt(_)) && self.report.subject.is_halted(fleet.snapshot(), id)
+            {
+                self.report.state = State::Halted;
+                self.report.ending = Some(Ending::Halted);
             }
         }
         Ok(())
     }
 }
 
-fn blank_waves(course: &Course) -> Vec<WaveReport> {
+fn blank_waves(course: &RolloutProgress) -> Vec<WaveStatus> {
     let waves =
         if course.policy.waves.is_empty() { &[Wave::ALL][..] } else { &course.policy.waves };
     let begun = course.gates.last().map_or(0, |gate| gate.wave + 1);
     waves
         .iter()
         .enumerate()
-        .map(|(index, wave)| WaveReport {
+        .map(|(index, wave)| WaveStatus {
             wave: wave.clone(),
             has_begun: index < begun,
             devices: Vec::new(),
@@ -255,54 +216,86 @@ fn blank_waves(course: &Course) -> Vec<WaveReport> {
         .collect()
 }
 
-async fn advance_all(
-    census: &mut Census,
-    followers: &mut [Follower],
+/// Paces drivers of one kind of subject, and carries them through a loss of NATS.
+pub(crate) struct Pacer {
+    /// Before this, a device's silence may have been the server's.
     heard_since: SystemTime,
-    read: bool,
-) -> Result<(), Error> {
-    // All are of one kind.
-    if let Some(follower) = followers.first().filter(|_| read) {
-        follower.report.subject.reload(census).await?;
-    }
-    for follower in followers.iter_mut().filter(|one| one.report.ending.is_none()) {
-        follower.advance(census, heard_since).await?;
-    }
-    Ok(())
+    listened_at: Instant,
+    read_due: Instant,
+    reports_lost: Option<StoreError>,
+    bucket_lost: Option<StoreError>,
 }
 
-/// Goes on until every rollout has ended, or `show` gives false. That is called several times a
-/// second, with the reason for any outage.
-pub async fn follow<E: From<Error>>(
-    census: &mut Census,
-    followers: &mut [Follower],
-    mut show: impl FnMut(&[Follower], Option<&Error>) -> Result<bool, E>,
-) -> Result<(), E> {
-    let (mut heard_since, mut read_due) = (census.watch.now(), Instant::now() + READ_EVERY);
-    let (mut feed_lost, mut bucket_lost): (Option<Error>, Option<Error>) = (None, None);
-    loop {
-        let read = read_due <= Instant::now();
-        if feed_lost.is_none() && (read || bucket_lost.is_none()) {
-            let work = async {
-                if bucket_lost.is_some() {
-                    census.bucket.reopen().await?;
+impl Pacer {
+    pub(crate) fn new(fleet: &LiveFleet) -> Self {
+        Self {
+            heard_since: fleet.watch.now(),
+            listened_at: Instant::now(),
+            read_due: Instant::now() + READ_EVERY,
+            reports_lost: None,
+            bucket_lost: None,
+        }
+    }
+
+    /// Why NATS can't be reached, while that lasts.
+    pub(crate) fn outage(&self) -> Option<&StoreError> {
+        self.reports_lost.as_ref().or(self.bucket_lost.as_ref())
+    }
+
+    /// Lets each driver look at the fleet, and take a step.
+    pub(crate) async fn advance(
+        &mut self,
+        fleet: &mut LiveFleet,
+        drivers: &mut [RolloutDriver],
+    ) -> OpResult<()> {
+        let is_read_due = self.read_due <= Instant::now();
+        if self.reports_lost.is_none() && (is_read_due || self.bucket_lost.is_none()) {
+            self.bucket_lost = match self.advance_all(fleet, drivers, is_read_due).await {
+                Ok(()) => None,
+                Err(error) => {
+                    Some(error.store_error().filter(|one| one.is_passing()).cloned().ok_or(error)?)
                 }
-                advance_all(census, followers, heard_since, read).await
-            };
-            bucket_lost = match work.await {
-                Err(error) if !error.is_passing() => return Err(error.into()),
-                outcome => outcome.err(),
             };
         }
-        if read {
-            read_due = Instant::now() + READ_EVERY;
+        if is_read_due {
+            self.read_due = Instant::now() + READ_EVERY;
         }
-        let outage = feed_lost.as_ref().or(bucket_lost.as_ref());
-        if !show(followers, outage)? || followers.iter().all(|one| one.report.ending.is_some()) {
-            return Ok(());
-        } else if outage.is_some() {
-            heard_since = census.watch.now() + RETURN_TIME;
+        Ok(())
+    }
+
+    async fn advance_all(
+        &mut self,
+        fleet: &mut LiveFleet,
+        drivers: &mut [RolloutDriver],
+        is_read_due: bool,
+    ) -> OpResult<()> {
+        if self.bucket_lost.is_some() {
+            fleet.bucket.reopen().await?;
         }
-        census.watch.follow_for(LOOK_EVERY, |update| update.note_loss(&mut feed_lost)).await;
+        if is_read_due && let Some(driver) = drivers.first() {
+            driver.report.subject.reload(fleet).await?;
+        }
+        for driver in drivers {
+            if self.listened_at.elapsed() > STALL {
+                self.listen_for(fleet, CATCH_UP).await;
+            }
+            if driver.report.ending.is_none() && self.reports_lost.is_none() {
+                driver.advance(fleet, self.heard_since).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes in heartbeats until it is time for the next look.
+    pub(crate) async fn listen(&mut self, fleet: &mut LiveFleet) {
+        self.listen_for(fleet, LOOK_EVERY).await;
+    }
+
+    async fn listen_for(&mut self, fleet: &mut LiveFleet, span: Duration) {
+        self.listened_at = Instant::now();
+        if self.outage().is_some() {
+            self.heard_since = fleet.watch.now() + RETURN_TIME;
+        }
+        fleet.watch.follow_for(span, |update| update.note_loss(&mut self.reports_lost)).await;
     }
 }

@@ -1,11 +1,12 @@
-//! Holds silence and slowness against a change, and says what a rollout calls for next. Pure.
+//! Counts a device that is silent or slow for too long as failed, and picks a rollout's next step.
+//! Pure.
 
-use super::gates::Queue;
-use super::subject::Step;
-use crate::control::outlook::{Outlook, Phase};
-use crate::control::view::{Device, Liveness};
+use super::step::Step;
+use super::waves::Queue;
+use crate::control::state::status::{DeploymentState, DeploymentStatus, Phase};
+use crate::control::state::view::{Device, Liveness};
 use crate::protocol::names::DeviceId;
-use crate::protocol::rollout::{Course, Gate, State};
+use crate::protocol::rollout::{Gate, RolloutProgress, State};
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -13,22 +14,24 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 const PATIENCE: Duration = Duration::from_mins(2);
 
 /// The times that a device is judged by, all on the server's clock.
-pub struct Terms {
+pub(super) struct Deadlines {
     pub now: SystemTime,
     /// Before this, silence may have been the server's.
     pub heard_since: SystemTime,
+    /// How much longer than usual a device may be silent.
     pub blackout: Duration,
+    /// How long a device may work on the change.
     pub deadline: Duration,
 }
 
-#[derive(Default)]
-pub struct Judge {
+#[derive(Clone, Default)]
+pub(super) struct Judge {
     busy_since: BTreeMap<DeviceId, SystemTime>,
     struggling_since: BTreeMap<DeviceId, SystemTime>,
 }
 
-/// For how long `holds` has, without a break.
-fn time(
+/// How long `holds` has been true of the device, without a break.
+fn unbroken(
     since: &mut BTreeMap<DeviceId, SystemTime>,
     id: &DeviceId,
     holds: bool,
@@ -43,69 +46,67 @@ fn time(
 
 impl Judge {
     /// `reported` is from the last heartbeat of a device that `gate` let in.
-    pub fn weigh(
+    pub(super) fn weigh(
         &mut self,
         device: &Device,
         gate: &Gate,
-        reported: Outlook,
-        terms: &Terms,
-    ) -> Outlook {
-        let (id, liveness) = (&device.info.device_id, device.liveness(terms.now));
+        reported: DeploymentStatus,
+        deadlines: &Deadlines,
+    ) -> DeploymentStatus {
+        let id = &device.info.device_id;
+        let liveness = device.liveness(deadlines.now);
         // A report from before an outage may be stale, so both times start afresh after one.
         let is_busy = liveness == Liveness::Online
-            && terms.now >= terms.heard_since
+            && deadlines.now >= deadlines.heard_since
             && matches!(reported.phase, Phase::Working | Phase::Struggling);
-        let busy = time(&mut self.busy_since, id, is_busy, terms.now);
-        let struggling = time(
+        let busy = unbroken(&mut self.busy_since, id, is_busy, deadlines.now);
+        let struggling = unbroken(
             &mut self.struggling_since,
             id,
             is_busy && reported.phase == Phase::Struggling,
-            terms.now,
+            deadlines.now,
         );
         let opened = UNIX_EPOCH + Duration::from_millis(gate.opened.min(u64::MAX >> 16));
         let left = device.last_seen
             + if liveness == Liveness::Stopped { Duration::ZERO } else { device.silence_limit() };
-        let given_up =
-            device.last_seen.max(terms.heard_since) + device.silence_limit() + terms.blackout;
+        let given_up = device.last_seen.max(deadlines.heard_since)
+            + device.silence_limit()
+            + deadlines.blackout;
         match (liveness, reported.phase) {
             (_, Phase::Failed) => reported,
             (Liveness::Online, _) if struggling > PATIENCE => {
-                Outlook { phase: Phase::Failed, ..reported }
+                DeploymentStatus { phase: Phase::Failed, ..reported }
             }
-            (Liveness::Online, _) if busy > terms.deadline => {
-                let state = format!(
-                    "still {} after {}",
-                    reported.state,
-                    humantime::format_duration(terms.deadline)
-                );
-                Outlook { phase: Phase::Failed, state, ..reported }
+            (Liveness::Online, _) if busy > deadlines.deadline => {
+                let state = DeploymentState::Overdue(Box::new(reported.state), deadlines.deadline);
+                DeploymentStatus { phase: Phase::Failed, state, ..reported }
             }
             // A device that has passed, and then says goodbye, was switched off.
             (Liveness::Online, _) | (Liveness::Stopped, Phase::Done) => reported,
             (_, phase)
                 if left < opened
                     || ((liveness, phase) == (Liveness::Stopped, Phase::Held)
-                        && terms.now > given_up) =>
+                        && deadlines.now > given_up) =>
             {
-                Outlook::new(Phase::Offline, liveness.as_str(), None)
+                DeploymentStatus::new(Phase::Offline, DeploymentState::Away(liveness))
             }
-            _ if terms.now <= given_up => Outlook::new(Phase::Working, "silent", None),
-            _ => Outlook::new(
-                Phase::Failed,
-                "went silent",
-                Some(format!("it was last heard {}", reported.state)),
-            ),
+            _ if deadlines.now <= given_up => {
+                DeploymentStatus::new(Phase::Working, DeploymentState::Silent)
+            }
+            _ => DeploymentStatus::new(Phase::Failed, DeploymentState::WentSilent)
+                .because(format!("it was last heard {}", reported.state)),
         }
     }
 }
 
 /// `phases` are those of all the devices that the rollout has reached, by wave.
-pub fn next_step(
-    course: &Course,
+pub(super) fn next_step(
+    course: &RolloutProgress,
     phases: &[(usize, Phase)],
     queue: impl Fn() -> Queue,
 ) -> Option<Step> {
-    let (wave, gates) = (course.gates.last()?.wave, course.gates.len());
+    let wave = course.gates.last()?.wave;
+    let gates = course.gates.len();
     let count = |from, wanted| {
         phases.iter().filter(|(own, phase)| *own >= from && *phase == wanted).count()
     };
@@ -117,8 +118,9 @@ pub fn next_step(
     } else if course.state != State::Running || phases.iter().any(is_pending) {
         return None;
     }
-    // However many failures are tolerated, they are no reason to go on to more devices.
-    let (failed, is_proven) = (count(wave, Phase::Failed), count(0, Phase::Done) > 0);
+    // At least one device of a wave must pass before the next wave starts.
+    let failed = count(wave, Phase::Failed);
+    let is_proven = count(0, Phase::Done) > 0;
     if count(wave, Phase::Done) == 0 && (failed > 0 || !is_proven) {
         let is_ranked = course.gates.last()?.through.is_some();
         match queue().widen(wave, failed) {
@@ -138,7 +140,7 @@ pub fn next_step(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::control::view::FleetView;
+    use crate::control::state::view::FleetView;
     use crate::protocol::rollout::Policy;
     use Phase::*;
 
@@ -154,12 +156,11 @@ mod tests {
         heard_since: u64,
         now: u64,
     ) -> Phase {
-        let (mut view, beat) = (
-            FleetView::default(),
-            format!(r#"{{"device_id":"d","instance":"a","interval_s":10,"state":"{state}"}}"#),
-        );
+        let mut view = FleetView::default();
+        let beat =
+            format!(r#"{{"device_id":"d","instance":"a","interval_s":10,"state":"{state}"}}"#);
         view.apply("fleet.f.up.info.d", beat.as_bytes(), at(seen));
-        let terms = Terms {
+        let deadlines = Deadlines {
             now: at(now),
             heard_since: at(heard_since),
             blackout: Duration::ZERO,
@@ -167,7 +168,12 @@ mod tests {
         };
         let gate = Gate { opened: 1_000_000, ..Gate::default() };
         judge
-            .weigh(view.devices().next().unwrap(), &gate, Outlook::new(reported, "", None), &terms)
+            .weigh(
+                view.devices().next().unwrap(),
+                &gate,
+                DeploymentStatus::new(reported, DeploymentState::Waiting),
+                &deadlines,
+            )
             .phase
     }
 
@@ -202,13 +208,18 @@ mod tests {
         }
     }
 
-    /// The next step in the second of three waves, with one failure tolerated and a device left to reach.
+    /// The next step in the second of three waves, with one failure tolerated and a device left to
+    /// reach.
     fn step(wave: &str, phases: &[(usize, Phase)]) -> String {
         let waves = ["1", wave, "100%"].map(|wave| wave.parse().unwrap());
         let queue = || Queue(vec![(1, true), (2, true), (3, false)]);
         let gates = vec![Gate::default(), queue().gate(1, &waves[1])];
         let policy = Policy { waves: waves.into(), max_failures: 1, deadline: None };
-        match next_step(&Course { id: 1, state: State::Running, policy, gates }, phases, queue) {
+        match next_step(
+            &RolloutProgress { id: 1, state: State::Running, policy, gates },
+            phases,
+            queue,
+        ) {
             Some(Step::Open(_, gate)) => format!("wave {}", gate.wave),
             other => format!("{other:?}"),
         }

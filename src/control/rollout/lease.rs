@@ -1,27 +1,27 @@
-//! Tells whether anyone is driving a rollout. It is only ever shown: no write depends on it.
+//! Tells whether anyone is driving a rollout. That is only for display: it locks nothing.
 
-use crate::control::Error;
-use crate::control::bucket::Bucket;
-use crate::control::census::Census;
+use crate::control::error::StoreError;
+use crate::control::state::live::LiveFleet;
+use crate::control::store::bucket::Bucket;
 use crate::protocol::keys::Key;
 use std::time::{Duration, SystemTime};
 
 pub(super) const RENEW_EVERY: Duration = Duration::from_secs(3);
 const LASTS: Duration = Duration::from_secs(10);
 
-pub(super) async fn renew(bucket: &Bucket, id: u64) -> Result<(), Error> {
+pub(super) async fn renew(bucket: &Bucket, id: u64) -> Result<(), StoreError> {
     bucket.put(&Key::Driver(id), b"{}").await
 }
 
-pub async fn end(bucket: &Bucket, id: u64) -> Result<(), Error> {
+pub async fn end(bucket: &Bucket, id: u64) -> Result<(), StoreError> {
     bucket.remove(&Key::Driver(id)).await
 }
 
 /// By the server's clock.
-pub async fn ends(bucket: &Bucket, id: u64) -> Result<Option<SystemTime>, Error> {
+pub async fn ends(bucket: &Bucket, id: u64) -> Result<Option<SystemTime>, StoreError> {
     Ok(bucket.read(Key::Driver(id)).await?.map(|lease| lease.time + LASTS))
 }
 
-pub async fn is_held(census: &Census, id: u64) -> Result<bool, Error> {
-    Ok(ends(&census.bucket, id).await? > Some(census.watch.now()))
+pub async fn is_held(fleet: &LiveFleet, id: u64) -> Result<bool, StoreError> {
+    Ok(ends(&fleet.bucket, id).await? > Some(fleet.watch.now()))
 }

@@ -1,14 +1,16 @@
-//! Taking a change through the fleet in waves. All that a rollout is stands in the bucket, so any
+//! Takes a change through the fleet in waves. A rollout's whole state is in the bucket, so any
 //! number of drivers can come and go.
 
-mod change;
-mod driver;
-mod gates;
+pub(crate) mod driver;
+pub(crate) mod history;
 mod judge;
 pub mod lease;
-mod subject;
+pub(crate) mod propose;
+pub(crate) mod report;
+pub(crate) mod step;
+pub(crate) mod subject;
+#[cfg(test)]
+mod tests;
+pub(crate) mod waves;
 
-pub use change::{Manner, propose, rewrite};
-pub use driver::{Ending, Follower, Report, WaveReport, follow};
-pub use gates::begin;
-pub use subject::{Step, Subject};
+pub use super::released::rollout::*;

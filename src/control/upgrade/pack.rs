@@ -1,6 +1,6 @@
 //! Takes the program and its units out of packages, and cuts them into chunks.
 
-use crate::control::package::{Format, Package, Packages};
+use crate::control::provision::package::{Format, Package, Packages};
 use crate::protocol::FORMAT;
 use crate::protocol::stored::Stored;
 use crate::protocol::upgrade::{BlobHash, CHUNK_BYTES, Files, MAX_RELEASE_BYTES, PROGRAM, Release};
@@ -10,29 +10,30 @@ use std::io::Read;
 
 /// All that the server is to hold for one version.
 #[derive(Default)]
-pub struct Shipment {
+pub struct PackedRelease {
     pub version: String,
     /// By architecture, with the bytes that a device fetches.
     pub releases: BTreeMap<String, (BlobHash, usize)>,
     pub blobs: BTreeMap<BlobHash, Vec<u8>>,
 }
 
-impl Shipment {
-    /// Of the newest version among `packages`. A `.deb` and a tarball hold the same files, so either will do.
+impl PackedRelease {
+    /// Of the newest version among `packages`. A `.deb` and a tarball hold the same files, so
+    /// either will do.
     pub fn pack(packages: &Packages) -> Result<Self> {
-        let mut shipment = Self::default();
+        let mut packed = Self::default();
         for package in packages.newest() {
             let arch = if package.arch == "armhf" { "armv6" } else { &package.arch };
-            if !shipment.releases.contains_key(arch) {
-                let release = unpack(package).and_then(|files| shipment.add(&files));
-                shipment.releases.insert(
+            if !packed.releases.contains_key(arch) {
+                let release = unpack(package).and_then(|files| packed.add(&files));
+                packed.releases.insert(
                     arch.into(),
                     release.with_context(|| package.path.display().to_string())?,
                 );
-                shipment.version = package.version.to_string();
+                packed.version = package.version.to_string();
             }
         }
-        Ok(shipment)
+        Ok(packed)
     }
 
     fn put(&mut self, bytes: Vec<u8>) -> BlobHash {
@@ -81,8 +82,8 @@ fn from_deb(bytes: &[u8]) -> Result<Files> {
 
 /// Both kinds have everything under one folder: `usr`, or the package's name.
 fn from_tar(source: impl Read) -> Result<Files> {
-    let (mut archive, mut files) =
-        (tar::Archive::new(source.take(MAX_RELEASE_BYTES as u64)), Files::new());
+    let mut archive = tar::Archive::new(source.take(MAX_RELEASE_BYTES as u64));
+    let mut files = Files::new();
     for entry in archive.entries()? {
         let mut entry = entry?;
         let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
@@ -92,7 +93,7 @@ fn from_tar(source: impl Read) -> Result<Files> {
             entry.read_to_end(files.entry(path).or_default())?;
         }
     }
-    // The checksum comes last.
+    // The compressed stream's checksum is at its end, so read on to have it checked.
     let mut rest = archive.into_inner();
     std::io::copy(&mut rest, &mut std::io::sink())?;
     ensure!(rest.limit() > 0, "it holds more than {} MiB", MAX_RELEASE_BYTES >> 20);
@@ -110,10 +111,10 @@ mod tests {
         fn what_is_cut_up_is_put_together_the_same(size in 0..3 * CHUNK_BYTES, unit: Vec<u8>) {
             let program = std::iter::repeat_with(|| fastrand::u8(..)).take(size).collect();
             let files = Files::from([(PROGRAM.parse().unwrap(), program), ("lib/systemd/system/fleet-agent.service".parse().unwrap(), unit)]);
-            let mut shipment = Shipment::default();
-            let (hash, _) = shipment.add(&files).unwrap();
-            let release = Release::decode(&shipment.blobs[&hash]).unwrap();
-            prop_assert!(release.assemble(&|hash| Ok(shipment.blobs[hash].clone())) == Ok(files));
+            let mut packed = PackedRelease::default();
+            let (hash, _) = packed.add(&files).unwrap();
+            let release = Release::decode(&packed.blobs[&hash]).unwrap();
+            prop_assert!(release.assemble(&|hash| Ok(packed.blobs[hash].clone())) == Ok(files));
         }
     }
 }

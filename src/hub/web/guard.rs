@@ -11,13 +11,13 @@ use hyper::{HeaderMap, StatusCode};
 
 const MIN_TOKEN_BYTES: usize = 16;
 
-pub struct Guard {
+pub(crate) struct Guard {
     /// The token's hash. How long a comparison of hashes takes tells nothing of the token.
     token: Option<String>,
 }
 
 impl Guard {
-    pub fn new(address: ListenAddr, token: Option<&Secret>) -> Result<Self> {
+    pub(crate) fn new(address: ListenAddr, token: Option<&Secret>) -> Result<Self> {
         ensure!(
             token.is_some() || address.is_loopback(),
             "{address} is not loopback, so --http needs a token; pass --http-token-file"
@@ -33,7 +33,7 @@ impl Guard {
     }
 
     /// The page's own files need no token, since it is the page that asks for one.
-    pub fn admit(
+    pub(crate) fn admit(
         &self,
         headers: &HeaderMap,
         is_asset: bool,

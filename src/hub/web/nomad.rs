@@ -1,21 +1,23 @@
 //! The part of Nomad's HTTP API that Traefik's provider reads. The fleet is a namespace, a
 //! deployment is a job, and each of its services is a task group.
 
-use super::{Answer, Body, Query, json, not_loaded};
-use crate::hub::catalogue::Catalogue;
-use crate::hub::lookout::Lookout;
+use super::{Params, Refusal, not_found, not_loaded};
+use crate::hub::cache::FleetCache;
+use crate::hub::discovery::catalogue::Catalogue;
 use crate::sys::text;
-use bytes::Bytes;
+use axum::body::Body;
+use axum::extract::{Path, Query, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
 use futures_util::stream;
-use http_body_util::{BodyExt, StreamBody};
 use hyper::StatusCode;
-use hyper::body::Frame;
-use hyper::header::HeaderValue;
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
-
-pub const STREAM: &str = "/v1/event/stream";
+use std::convert::Infallible;
+use std::sync::Arc;
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
@@ -35,92 +37,131 @@ struct Registration<'a> {
 }
 
 /// The tag that `Tags contains "…"` asks for.
-fn wanted_tag(filter: &str) -> Result<String, (StatusCode, String)> {
+fn wanted_tag(filter: &str) -> Result<String, String> {
     let quoted = filter
         .trim()
         .strip_prefix("Tags")
         .and_then(|rest| rest.trim_start().strip_prefix("contains"));
     let tag = quoted.and_then(|quoted| serde_json::from_str(quoted).ok());
     tag.ok_or_else(|| {
-        (
-            StatusCode::BAD_REQUEST,
-            format!("the only filter here is Tags contains \"…\", not {}", text::quote(filter)),
-        )
+        format!("the only filter here is Tags contains \"…\", not {}", text::quote(filter))
     })
 }
 
-fn services(catalogue: &Catalogue, namespace: &str) -> Value {
+type Cache = State<Arc<FleetCache>>;
+type Headers = [(&'static str, String); 3];
+type Answer = Result<Response, Refusal>;
+
+pub(super) fn routes() -> Router<Arc<FleetCache>> {
+    const HINT: &str =
+        "try /v1/services, /v1/service/NAME, /v1/jobs, /v1/job/ID or /v1/event/stream";
+    Router::new()
+        .route("/services", get(services))
+        .route("/service/", get(|cache, params| service(cache, Path(String::new()), params)))
+        .route("/service/{name}", get(service))
+        .route("/jobs", get(jobs))
+        .route("/job/{id}", get(job))
+        .fallback(async || not_found(HINT))
+}
+
+/// The headers that Nomad's client fails without, and the catalogue. Another namespace's is empty.
+fn open(cache: &FleetCache, params: &Params) -> Result<(Headers, Arc<Catalogue>), Refusal> {
+    let own = cache.catalogue.borrow().clone().ok_or_else(|| not_loaded(cache.why_not_loaded()))?;
+    let headers = [
+        ("x-nomad-index", own.index.to_string()),
+        ("x-nomad-lastcontact", "0".into()),
+        ("x-nomad-knownleader", "true".into()),
+    ];
+    let is_own = params
+        .get("namespace")
+        .is_none_or(|asked| [cache.fleet.as_str(), "*", ""].contains(&asked.as_str()));
+    Ok((headers, if is_own { own } else { Arc::default() }))
+}
+
+async fn services(State(cache): Cache, Query(params): Query<Params>) -> Answer {
+    let (headers, catalogue) = open(&cache, &params)?;
     let stubs = catalogue.services.iter().map(|(name, instances)| {
         // Most instances share one list.
         let mut lists: Vec<_> = instances.iter().map(|one| &one.tags).collect();
-        lists.dedup_by(|a, b| std::sync::Arc::ptr_eq(a, b));
-        json!({ "ServiceName": name, "Tags": BTreeSet::from_iter(lists.into_iter().flat_map(|tags| tags.iter())) })
+        lists.dedup_by(|a, b| Arc::ptr_eq(a, b));
+        let tags = BTreeSet::from_iter(lists.into_iter().flat_map(|tags| tags.iter()));
+        json!({ "ServiceName": name, "Tags": tags })
     });
     let stubs: Vec<_> = stubs.collect();
-    Value::from_iter(
-        (!stubs.is_empty()).then(|| json!({ "Namespace": namespace, "Services": stubs })),
-    )
+    let namespace =
+        (!stubs.is_empty()).then(|| json!({ "Namespace": cache.fleet, "Services": stubs }));
+    Ok((headers, Json(namespace.as_slice())).into_response())
+}
+
+async fn service(
+    State(cache): Cache,
+    Path(name): Path<String>,
+    Query(params): Query<Params>,
+) -> Answer {
+    let (headers, catalogue) = open(&cache, &params)?;
+    let tag = params
+        .get("filter")
+        .map(String::as_str)
+        .filter(|filter| !filter.is_empty())
+        .map(wanted_tag);
+    let tag = tag.transpose().map_err(|cause| Refusal(StatusCode::BAD_REQUEST, cause))?;
+    let all =
+        name.parse().ok().and_then(|name| catalogue.services.get(&name)).into_iter().flatten();
+    let wanted = all.filter(|one| tag.as_ref().is_none_or(|tag| one.tags.contains(tag)));
+    let listed = wanted.map(|one| Registration {
+        id: &one.id,
+        service_name: &name,
+        namespace: cache.fleet.as_str(),
+        node_id: one.device.as_str(),
+        job_id: one.deployment.as_str(),
+        datacenter: cache.fleet.as_str(),
+        tags: &one.tags,
+        address: &one.address,
+        port: one.port,
+    });
+    Ok((headers, Json(listed.collect::<Vec<_>>())).into_response())
+}
+
+/// What every job has, and one more `key`.
+fn job_with(cache: &FleetCache, id: &str, key: &str, value: Value) -> Value {
+    json!({ "ID": id, "Name": id, "Namespace": cache.fleet, "Type": "service", key: value })
+}
+
+async fn jobs(State(cache): Cache, Query(params): Query<Params>) -> Answer {
+    let (headers, catalogue) = open(&cache, &params)?;
+    let all = catalogue
+        .declared
+        .keys()
+        .map(|id| job_with(&cache, id.as_str(), "Status", "running".into()));
+    Ok((headers, Json(Value::from_iter(all))).into_response())
 }
 
 /// A group without instances has a count of 0, so that Traefik keeps its route and answers 503.
-fn job(catalogue: &Catalogue, namespace: &str, id: &str) -> Option<Value> {
-    let groups = catalogue.declared.get(&id.parse().ok()?)?.iter().map(|(name, (tags, count))| {
-        json!({ "Name": name, "Count": count, "Scaling": { "Enabled": true }, "Services": [{ "Name": name, "Provider": "nomad", "Tags": tags }], "Tasks": [] })
-    });
-    Some(
-        json!({ "ID": id, "Name": id, "Namespace": namespace, "Type": "service", "TaskGroups": Value::from_iter(groups) }),
-    )
-}
-
-pub fn answer(lookout: &Lookout, path: &str, query: &Query) -> Answer {
-    let (own, namespace) = (
-        lookout.catalogue.borrow().clone().ok_or_else(|| not_loaded(lookout.why_not_loaded()))?,
-        lookout.fleet.as_str(),
-    );
-    let (is_own, none) = (
-        query.get("namespace").is_none_or(|asked| [namespace, "*", ""].contains(&asked.as_str())),
-        Catalogue::default(),
-    );
-    let catalogue = if is_own { &own } else { &none };
-    let mut response = match path.split('/').skip(2).collect::<Vec<_>>()[..] {
-        ["services"] => json(&services(catalogue, namespace)),
-        ["service", name] => {
-            let tag = query.get("filter").filter(|filter| !filter.is_empty()).map(|filter| wanted_tag(filter)).transpose()?;
-            let all = name.parse().ok().and_then(|name| catalogue.services.get(&name)).into_iter().flatten();
-            let listed = all.filter(|one| tag.as_ref().is_none_or(|tag| one.tags.contains(tag))).map(|one| Registration {
-                id: &one.id,
-                service_name: name,
-                namespace,
-                node_id: one.device.as_str(),
-                job_id: one.deployment.as_str(),
-                datacenter: namespace,
-                tags: &one.tags,
-                address: &one.address,
-                port: one.port,
-            });
-            json(&listed.collect::<Vec<_>>())
-        }
-        ["jobs"] => json(&Value::from_iter(catalogue.declared.keys().map(|id| json!({ "ID": id, "Name": id, "Namespace": namespace, "Type": "service", "Status": "running" })))),
-        ["job", id] => json(&job(catalogue, namespace, id).ok_or((StatusCode::NOT_FOUND, "job not found".into()))?),
-        _ if path == STREAM => json(&()),
-        _ => return Err((StatusCode::NOT_FOUND, "try /v1/services, /v1/service/NAME, /v1/jobs, /v1/job/ID or /v1/event/stream".into())),
-    };
-    // Nomad's client fails without these.
-    let headers = response.headers_mut();
-    headers.insert("x-nomad-index", own.index.into());
-    headers.insert("x-nomad-lastcontact", 0.into());
-    headers.insert("x-nomad-knownleader", HeaderValue::from_static("true"));
-    Ok(response)
+async fn job(State(cache): Cache, Path(id): Path<String>, Query(params): Query<Params>) -> Answer {
+    let (headers, catalogue) = open(&cache, &params)?;
+    let declared = id.parse().ok().and_then(|name| catalogue.declared.get(&name));
+    let groups =
+        declared.ok_or_else(|| not_found("job not found"))?.iter().map(|(name, (tags, count))| {
+            json!({
+                "Name": name,
+                "Count": count,
+                "Scaling": { "Enabled": true },
+                "Services": [{ "Name": name, "Provider": "nomad", "Tags": tags }],
+                "Tasks": [],
+            })
+        });
+    Ok((headers, Json(job_with(&cache, &id, "TaskGroups", groups.collect()))).into_response())
 }
 
 /// A line for each change from now on. A slow reader gets only the latest.
-pub fn changes(lookout: &Lookout) -> Body {
-    let lines = stream::unfold(lookout.catalogue.subscribe(), |mut catalogue| async move {
+pub(super) async fn changes(State(cache): Cache, Query(params): Query<Params>) -> Answer {
+    let (headers, _) = open(&cache, &params)?;
+    let lines = stream::unfold(cache.catalogue.subscribe(), |mut catalogue| async move {
         catalogue.changed().await.ok()?;
         let index = catalogue.borrow_and_update().as_ref()?.index;
-        Some((Ok(Frame::data(Bytes::from(format!("{{\"Index\":{index}}}\n")))), catalogue))
+        Some((Ok::<_, Infallible>(format!("{{\"Index\":{index}}}\n")), catalogue))
     });
-    StreamBody::new(lines).boxed_unsync()
+    Ok((headers, [(CONTENT_TYPE, "application/json")], Body::from_stream(lines)).into_response())
 }
 
 #[cfg(test)]
@@ -142,9 +183,8 @@ mod tests {
 
     #[test]
     fn damaged_text_is_read_or_plainly_refused() {
-        let parse = |given: &str| wanted_tag(given).map_err(|(_, words)| words);
-        mangle::check_word(&[r#"Tags contains "a.enable=true""#], parse, |tag| {
-            parse(&format!("Tags contains {}", json!(tag))) == Ok(tag)
+        mangle::check_word(&[r#"Tags contains "a.enable=true""#], wanted_tag, |tag| {
+            wanted_tag(&format!("Tags contains {}", json!(tag))) == Ok(tag)
         });
     }
 }

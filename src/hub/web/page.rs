@@ -1,25 +1,31 @@
 //! What the page asks for. It ships with the page, and is no interface for others.
 
-use super::{Answer, Query, json, not_loaded};
-use crate::control::events::DatedEvent;
-use crate::control::outlook::{self, Outlook, Phase};
-use crate::control::rollout::{Follower, Subject};
-use crate::control::view::Device;
-use crate::control::why;
-use crate::hub::catalogue::Catalogue;
-use crate::hub::lookout::{Board, Health, Lookout, Row, memory_percent};
+use super::{Params, Refusal, not_found, not_loaded};
+use crate::control::rollout::driver::RolloutDriver;
+use crate::control::rollout::subject::RolloutSubject;
+use crate::control::state::events::DatedEvent;
+use crate::control::state::explain::explain;
+use crate::control::state::status::{self, DeploymentStatus, Phase};
+use crate::control::state::view::Device;
+use crate::hub::cache::{Board, FleetCache, Health, Row, memory_percent};
+use crate::hub::discovery::catalogue::Catalogue;
 use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Entry;
 use crate::protocol::selector::Selector;
 use crate::sys::clock;
+use axum::extract::{Path, Query, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
 use hyper::StatusCode;
 use serde::Serialize;
 use serde_json::{Value, json};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::SystemTime;
 
-/// Of the devices that something is wrong with, in each list.
+/// How many devices in trouble each list names.
 const TROUBLED: usize = 10;
 
 fn millis(time: SystemTime) -> u64 {
@@ -40,7 +46,8 @@ struct Line<'a> {
 }
 
 fn line<'a>(device: &'a Device, row: &'a Row) -> Line<'a> {
-    let (info, usage) = (&device.info, &device.info.usage);
+    let info = &device.info;
+    let usage = &device.info.usage;
     Line {
         id: &info.device_id,
         health: row.health,
@@ -64,33 +71,34 @@ struct Changes<'a> {
     devices: Vec<Line<'a>>,
 }
 
-/// The devices that have changed since the `version` of the asker, or all if its `epoch` is another.
-fn changes<'a>(board: &'a Board, query: &Query) -> Changes<'a> {
-    let number = |name| query.get(name).and_then(|given| given.parse::<u64>().ok());
+/// The devices that have changed since the page's `version`, or all if its `epoch` is another.
+fn changes<'a>(board: &'a Board, seen: &Params) -> Changes<'a> {
+    let number = |name: &str| seen.get(name)?.parse::<u64>().ok();
     let since =
         number("version").filter(|_| number("epoch") == Some(board.epoch.into())).unwrap_or(0);
     let changed = board.rows.iter().filter(|(_, row)| row.version > since);
     Changes {
-        fleet: board.census.bucket.fleet.as_str(),
+        fleet: board.fleet.bucket.fleet.as_str(),
         epoch: board.epoch,
         version: board.version,
-        now: millis(board.census.watch.now()),
+        now: millis(board.fleet.watch.now()),
         is_cut_off: board.is_cut_off,
         devices: changed
-            .filter_map(|(id, row)| Some(line(board.census.watch.view.device(id)?, row)))
+            .filter_map(|(id, row)| Some(line(board.fleet.watch.view.device(id)?, row)))
             .collect(),
     }
 }
 
 fn device(board: &Board, id: &str) -> Option<Value> {
     let id = id.parse().ok()?;
-    let (member, row) = (board.census.find(&id)?, board.rows.get(&id)?);
-    let planned = board.census.plan.entries().map(|(name, _)| name);
+    let member = board.fleet.snapshot().find(&id)?;
+    let row = board.rows.get(&id)?;
+    let planned = board.fleet.plan.entries().map(|(name, _)| name);
     let names: BTreeSet<_> =
         planned.chain(member.device.info.workloads.iter().map(|one| &one.name)).collect();
     let deployments = names.into_iter().map(|name| {
-        let (state, reason) = why::explain(&board.census, &member, name);
-        json!({ "name": name, "state": state, "reason": reason })
+        let why = explain(board.fleet.snapshot(), &member, name);
+        json!({ "name": name, "state": why.word(), "reason": why.reason })
     });
     Some(json!({
         "line": line(member.device, row),
@@ -109,36 +117,36 @@ fn events<'a>(all: impl Iterator<Item = &'a DatedEvent>) -> Value {
 }
 
 /// Devices counted by phase and state, with the first few that are in trouble.
-fn tally<'a>(devices: impl Iterator<Item = (&'a DeviceId, &'a Outlook)>) -> Value {
-    let (mut counts, mut troubled) = (BTreeMap::<_, u32>::new(), Vec::new());
-    for (id, outlook) in devices {
-        *counts.entry((std::cmp::Reverse(outlook.phase), &outlook.state)).or_default() += 1;
-        if outlook.phase <= Phase::Struggling && troubled.len() < TROUBLED {
-            troubled.push(json!({ "id": id, "state": outlook.state, "reason": outlook.reason }));
-        }
-    }
-    let counts = counts
-        .iter()
-        .map(|((phase, state), count)| json!({ "phase": phase.0, "state": state, "count": count }));
-    json!({ "counts": Value::from_iter(counts), "troubled": troubled })
+fn tally(devices: &[(DeviceId, DeploymentStatus)]) -> Value {
+    let counts = status::tally(devices.iter().map(|(_, status)| status))
+        .into_iter()
+        .map(|(phase, state, count)| json!({ "phase": phase, "state": state, "count": count }));
+    let troubled =
+        devices.iter().filter(|(_, status)| status.phase <= Phase::Struggling).take(TROUBLED).map(
+            |(id, one)| json!({ "id": id, "state": one.state.to_string(), "reason": one.reason }),
+        );
+    json!({ "counts": Value::from_iter(counts), "troubled": Value::from_iter(troubled) })
 }
 
-fn rollout(board: &Board, subject: &Subject) -> Option<Value> {
-    let report = Follower::glance(
-        &board.census,
-        subject,
-        board.is_driven(subject.course(&board.census)?.id),
-    )?;
-    let waves = report.waves.iter().map(|wave| json!({ "wave": wave.wave, "begun": wave.has_begun, "tally": tally(wave.devices.iter().map(|(id, outlook)| (id, outlook))) }));
-    Some(
-        json!({ "state": report.state, "driven": report.is_driven, "waves": Value::from_iter(waves), "unreached": report.unreached }),
-    )
+fn rollout(board: &Board, subject: &RolloutSubject) -> Option<Value> {
+    let fleet = board.fleet.snapshot();
+    let report =
+        RolloutDriver::glance(fleet, subject, board.is_driven(subject.progress(fleet)?.id))?;
+    let waves = report.waves.iter().map(
+        |wave| json!({ "wave": wave.wave, "begun": wave.has_begun, "tally": tally(&wave.devices) }),
+    );
+    Some(json!({
+        "state": report.state,
+        "driven": report.is_driven,
+        "waves": Value::from_iter(waves),
+        "unreached": report.unreached,
+    }))
 }
 
 fn deployment(board: &Board, catalogue: &Catalogue, name: &DeploymentName, entry: &Entry) -> Value {
-    let outlooks: Vec<_> = outlook::survey(&board.census, name)
-        .map(|(member, outlook)| (member.id(), outlook))
-        .collect();
+    let statuses = status::statuses(board.fleet.snapshot(), name);
+    let statuses: Vec<_> = statuses.map(|(member, status)| (member.id().clone(), status)).collect();
+    let images = board.planned().outline(entry).into_iter().flat_map(|outline| &outline.images);
     let services = catalogue
         .declared
         .get(name)
@@ -149,10 +157,10 @@ fn deployment(board: &Board, catalogue: &Catalogue, name: &DeploymentName, entry
         "name": name,
         "selector": entry.selector,
         "version": entry.spec.short(),
-        "images": Value::from_iter(board.planned().outline(entry).into_iter().flat_map(|outline| &outline.images).map(|image| image.brief())),
+        "images": Value::from_iter(images.map(|image| image.brief())),
         "services": Value::from_iter(services),
-        "tally": tally(outlooks.iter().map(|(id, outlook)| (*id, outlook))),
-        "rollout": rollout(board, &Subject::Deployment(name.clone())),
+        "tally": tally(&statuses),
+        "rollout": rollout(board, &RolloutSubject::Deployment(name.clone())),
         "halted": board.planned().halts.get(name),
     })
 }
@@ -169,11 +177,20 @@ fn deployments(board: &Board, catalogue: &Catalogue, only_moving: bool) -> Value
         .last()
         .filter(|order| order.course.is_under_way() || order.halted.is_some());
     let upgrade = order.map(|order| {
-        let rollout = rollout(board, &Subject::Agent).filter(|_| order.halted.is_none());
-        json!({ "name": "fleet-agent", "selector": order.selector, "version": order.version, "images": [], "services": [], "tally": null, "rollout": rollout, "halted": order.halted })
+        let rollout = rollout(board, &RolloutSubject::Agent).filter(|_| order.halted.is_none());
+        json!({
+            "name": "fleet-agent",
+            "selector": order.selector,
+            "version": order.version,
+            "images": [],
+            "services": [],
+            "tally": null,
+            "rollout": rollout,
+            "halted": order.halted,
+        })
     });
     board
-        .census
+        .fleet
         .plan
         .entries()
         .filter(is_wanted)
@@ -182,31 +199,49 @@ fn deployments(board: &Board, catalogue: &Catalogue, only_moving: bool) -> Value
         .collect()
 }
 
-pub fn answer(lookout: &Lookout, path: &str, query: &Query) -> Answer {
-    let catalogue = lookout.catalogue.borrow().clone().unwrap_or_default();
-    let read = |board: &Board| {
-        Ok(match path.split('/').skip(2).collect::<Vec<_>>()[..] {
-            ["devices"] => json(&changes(board, query)),
-            ["devices", id] => json(
-                &device(board, id)
-                    .ok_or((StatusCode::NOT_FOUND, "this fleet has no such device".into()))?,
-            ),
-            ["select"] => {
-                let selector: Selector = query
-                    .get("selector")
-                    .map_or("", String::as_str)
-                    .parse()
-                    .map_err(|cause| (StatusCode::BAD_REQUEST, cause))?;
-                let all = board.census.watch.view.devices().map(|device| &device.info);
-                json(&Vec::from_iter(
-                    all.filter(|info| selector.matches(&info.labels)).map(|info| &info.device_id),
-                ))
-            }
-            ["deployments"] => json(&deployments(board, &catalogue, false)),
-            ["rollouts"] => json(&deployments(board, &catalogue, true)),
-            ["events"] => json(&events(board.events.iter())),
-            _ => return Err((StatusCode::NOT_FOUND, "no such page".into())),
-        })
+type Cache = State<Arc<FleetCache>>;
+type Answer<T = Json<Value>> = Result<T, Refusal>;
+
+pub(super) fn routes() -> Router<Arc<FleetCache>> {
+    Router::new()
+        .route("/devices", get(get_changes))
+        .route("/devices/{id}", get(get_device))
+        .route("/select", get(get_selection))
+        .route("/deployments", get(|cache| get_deployments(cache, false)))
+        .route("/rollouts", get(|cache| get_deployments(cache, true)))
+        .route("/events", get(get_events))
+        .fallback(async || not_found("no such page"))
+}
+
+async fn get_changes(State(cache): Cache, Query(seen): Query<Params>) -> Answer<Response> {
+    cache.read(|board| Json(changes(board, &seen)).into_response()).map_err(not_loaded)
+}
+
+async fn get_device(State(cache): Cache, Path(id): Path<String>) -> Answer {
+    let found = cache.read(|board| device(board, &id)).map_err(not_loaded)?;
+    found.map(Json).ok_or_else(|| not_found("this fleet has no such device"))
+}
+
+async fn get_selection(State(cache): Cache, Query(given): Query<Params>) -> Answer {
+    let selector: Selector = given
+        .get("selector")
+        .map_or("", String::as_str)
+        .parse()
+        .map_err(|cause| Refusal(StatusCode::BAD_REQUEST, cause))?;
+    let ids = |board: &Board| {
+        let all = board.fleet.watch.view.devices().map(|device| &device.info);
+        all.filter(|info| selector.matches(&info.labels))
+            .map(|info| info.device_id.as_str())
+            .collect()
     };
-    lookout.read(read).map_err(not_loaded)?
+    cache.read(ids).map(Json).map_err(not_loaded)
+}
+
+async fn get_deployments(State(cache): Cache, only_moving: bool) -> Answer {
+    let catalogue = cache.catalogue.borrow().clone().unwrap_or_default();
+    cache.read(|board| Json(deployments(board, &catalogue, only_moving))).map_err(not_loaded)
+}
+
+async fn get_events(State(cache): Cache) -> Answer {
+    cache.read(|board| Json(events(board.events.iter()))).map_err(not_loaded)
 }

@@ -1,48 +1,62 @@
 //! The catalogue as Prometheus' HTTP service discovery, and the fleet as metrics.
 
-use super::{Answer, Query, json, not_loaded};
-use crate::control::view::Liveness;
-use crate::hub::catalogue::Instance;
-use crate::hub::lookout::{Board, Lookout, plain};
+use super::{Params, Refusal, not_loaded};
+use crate::control::state::view::Liveness;
+use crate::hub::cache::{Basis, Board, FleetCache, plain};
+use crate::hub::discovery::catalogue::Instance;
 use crate::net::address::HostPort;
 use crate::protocol::labels::Labels;
+use crate::protocol::names::PortName;
 use crate::protocol::rollout::State;
 use crate::sys::clock;
+use axum::Json;
+use axum::extract::{self, Query};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
+use std::sync::Arc;
 
-pub const DISCOVERY: &str = "/sd";
-
-/// `service` and `tag` narrow it.
-pub fn discover(lookout: &Lookout, query: &Query) -> Answer {
+/// The parameters `service` and `tag` each narrow the targets.
+pub(super) async fn discover(
+    extract::State(cache): extract::State<Arc<FleetCache>>,
+    Query(filter): Query<Params>,
+) -> Result<Json<Value>, Refusal> {
     let catalogue =
-        lookout.catalogue.borrow().clone().ok_or_else(|| not_loaded(lookout.why_not_loaded()))?;
-    let services = catalogue
+        cache.catalogue.borrow().clone().ok_or_else(|| not_loaded(cache.why_not_loaded()))?;
+    let wanted = catalogue
         .services
         .iter()
-        .filter(|(name, _)| query.get("service").is_none_or(|wanted| wanted == name.as_str()));
-    let all = services.flat_map(|(name, instances)| instances.iter().map(move |one| (name, one)));
-    let wanted = all.filter(|(_, one)| query.get("tag").is_none_or(|tag| one.tags.contains(tag)));
-    let groups = lookout.read(|board| {
-        let group = |(service, one): (_, &Instance)| {
-            let own = [
-                ("name", lookout.fleet.to_string()),
-                ("service", ToString::to_string(service)),
-                ("deployment", one.deployment.to_string()),
-                ("device", one.device.to_string()),
-                ("canary", one.is_canary.to_string()),
-                ("tags", format!(",{},", one.tags.join(","))),
-            ];
-            let of_device = board.census.watch.view.device(&one.device).into_iter().flat_map(|device| &device.info.labels);
-            let of_device = of_device.map(|(key, value)| (format!("__meta_fleet_label_{}", key.replace(|c: char| !c.is_ascii_alphanumeric(), "_")), value.clone()));
-            let labels: Labels = own.into_iter().map(|(name, value)| (format!("__meta_fleet_{name}"), value)).chain(of_device).collect();
-            json!({ "targets": [HostPort { host: one.address.clone(), port: one.port }.to_string()], "labels": labels })
-        };
-        Value::from_iter(wanted.map(group))
-    });
-    Ok(json(&groups.map_err(not_loaded)?))
+        .filter(|(name, _)| filter.get("service").is_none_or(|wanted| wanted == name.as_str()))
+        .flat_map(|(name, instances)| instances.iter().map(move |one| (name, one)))
+        .filter(|(_, one)| filter.get("tag").is_none_or(|tag| one.tags.contains(tag)));
+    let groups = cache.read(|board| wanted.map(|(name, one)| group(board, name, one)).collect());
+    groups.map(Json).map_err(not_loaded)
+}
+
+fn group(board: &Board, service: &PortName, one: &Instance) -> Value {
+    let own = [
+        ("name", board.fleet.bucket.fleet.to_string()),
+        ("service", service.to_string()),
+        ("deployment", one.deployment.to_string()),
+        ("device", one.device.to_string()),
+        ("canary", one.is_canary.to_string()),
+        ("tags", format!(",{},", one.tags.join(","))),
+    ];
+    let mut labels = Labels::from(own.map(|(name, value)| (format!("__meta_fleet_{name}"), value)));
+    for (key, value) in board
+        .fleet
+        .watch
+        .view
+        .device(&one.device)
+        .into_iter()
+        .flat_map(|device| &device.info.labels)
+    {
+        let key = key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        labels.insert(format!("__meta_fleet_label_{key}"), value.clone());
+    }
+    let target = HostPort { host: one.address.clone(), port: one.port };
+    json!({ "targets": [target.to_string()], "labels": labels })
 }
 
 type Gauges<const N: usize> = Family<[(&'static str, String); N], Gauge>;
@@ -62,8 +76,8 @@ fn gauges<const N: usize>(
     }
 }
 
-pub fn register(lookout: &Lookout, registry: &mut Registry) {
-    let is_current = lookout.read(|board| {
+pub(super) fn register(cache: &FleetCache, registry: &mut Registry) {
+    let is_current = cache.read(|board| {
         devices(board, registry);
         rollouts(board, registry);
         !board.is_cut_off
@@ -80,7 +94,7 @@ pub fn register(lookout: &Lookout, registry: &mut Registry) {
         ["deployment", "service"],
     );
     for (deployment, services) in
-        lookout.catalogue.borrow().iter().flat_map(|catalogue| &catalogue.declared)
+        cache.catalogue.borrow().iter().flat_map(|catalogue| &catalogue.declared)
     {
         services.iter().for_each(|(service, (_, count))| {
             instances([deployment.as_str(), service.as_str()], *count as i64)
@@ -113,7 +127,8 @@ fn devices(board: &Board, registry: &mut Registry) {
         .into_iter()
         .for_each(|status| totals([status.as_str()], 0));
     for (id, row) in &board.rows {
-        let (Some(device), Some((liveness, ..))) = (board.census.watch.view.device(id), row.basis)
+        let (Some(device), Some(Basis { liveness, .. })) =
+            (board.fleet.watch.view.device(id), row.basis)
         else {
             continue;
         };
@@ -132,7 +147,7 @@ fn devices(board: &Board, registry: &mut Registry) {
                 .info
                 .workloads
                 .iter()
-                .filter(|one| board.census.plan.entry(&one.name).is_some());
+                .filter(|one| board.fleet.plan.entry(&one.name).is_some());
             planned.for_each(|one| workloads([one.name.as_str(), &one.state.to_string()], 1));
         }
     }
@@ -145,10 +160,8 @@ fn rollouts(board: &Board, registry: &mut Registry) {
         "Rollouts that are staged, running, undriven, paused, or halted with nothing applied since",
         ["name", "state"],
     );
-    let (planned, agent) = (
-        board.planned(),
-        board.planned().upgrades.orders.last().map(|order| ("fleet-agent", &order.course)),
-    );
+    let planned = board.planned();
+    let agent = board.planned().upgrades.orders.last().map(|order| ("fleet-agent", &order.course));
     for (name, course) in planned
         .plan
         .entries()

@@ -5,15 +5,14 @@
 mod check;
 mod image;
 mod mount;
-mod needs;
 mod port;
 pub mod template;
 mod values;
 
+pub use super::released::spec::*;
 pub use check::{Flaw, MAX_REPLICAS};
 pub use image::ImageRef;
 pub use mount::{DeviceNode, Mount, Source};
-pub use needs::Surroundings;
 pub(crate) use port::MAX_RANGE;
 pub use port::{Port, Transport};
 pub(super) use values::is_hex;

@@ -27,7 +27,7 @@ pub(super) use travels_as_text;
 
 travels_as_text!(Span, Size, Cpus, Limit, Subnet, Capability);
 
-pub fn is_hex(given: &str, digits: usize) -> bool {
+pub(crate) fn is_hex(given: &str, digits: usize) -> bool {
     given.len() == digits && given.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 

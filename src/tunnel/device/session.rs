@@ -32,7 +32,11 @@ struct Session {
 }
 
 /// Serves until the connection ends, and gives the reason. After `stop`, it drains first.
-pub async fn serve(link: Link, client: &Client, mut stop: watch::Receiver<bool>) -> &'static str {
+pub(super) async fn serve(
+    link: Link,
+    client: &Client,
+    mut stop: watch::Receiver<bool>,
+) -> &'static str {
     const LOST: &str = "the connection was lost";
     const SILENT: &str = "the gateway stopped answering";
     let hearing = link.get_ref().0.hearing();
@@ -79,7 +83,7 @@ pub async fn serve(link: Link, client: &Client, mut stop: watch::Receiver<bool>)
     LOST
 }
 
-pub async fn stopped(stop: &mut watch::Receiver<bool>) {
+pub(super) async fn stopped(stop: &mut watch::Receiver<bool>) {
     let _ = stop.wait_for(|stop| *stop).await;
 }
 

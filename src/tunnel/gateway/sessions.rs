@@ -23,7 +23,7 @@ use tokio::time::timeout;
 const MAX_SESSIONS: usize = 4;
 const MAX_ABOUT_BYTES: usize = 64 * 1024;
 
-pub struct Session {
+pub(super) struct Session {
     device: DeviceId,
     address: SocketAddr,
     since: SystemTime,
@@ -54,7 +54,7 @@ pub struct Listing {
 
 /// Each device's sessions, the newest last.
 #[derive(Default)]
-pub struct Sessions(Mutex<BTreeMap<DeviceId, Vec<Arc<Session>>>>);
+pub(super) struct Sessions(Mutex<BTreeMap<DeviceId, Vec<Arc<Session>>>>);
 
 /// A session's place among them, for as long as it takes new visitors.
 struct Listed<'a>(&'a Sessions, Arc<Session>);
@@ -70,7 +70,7 @@ impl Sessions {
         Listed(self, session)
     }
 
-    pub fn newest(&self, device: &DeviceId) -> Result<Arc<Session>, Refusal> {
+    pub(super) fn newest(&self, device: &DeviceId) -> Result<Arc<Session>, Refusal> {
         let newest = lock(&self.0).get(device).and_then(|own| own.last().cloned());
         newest.ok_or_else(|| {
             Refusal::new(
@@ -80,15 +80,15 @@ impl Sessions {
         })
     }
 
-    pub fn has(&self, device: &DeviceId) -> bool {
+    pub(super) fn has(&self, device: &DeviceId) -> bool {
         lock(&self.0).contains_key(device)
     }
 
-    pub fn count(&self) -> usize {
+    pub(super) fn count(&self) -> usize {
         lock(&self.0).len()
     }
 
-    pub fn list(&self) -> Vec<Listing> {
+    pub(super) fn list(&self) -> Vec<Listing> {
         let listing = |own: &Vec<Arc<Session>>| {
             let newest = own.last()?;
             let About { version, targets, .. } = lock(&newest.about).clone();
@@ -159,7 +159,7 @@ impl Session {
         }))
     }
 
-    pub fn open(
+    pub(super) fn open(
         &self,
         target: &TargetName,
     ) -> Result<(SendStream<Chunk>, impl Future<Output = Result<RecvStream, Refusal>>), Refusal>
@@ -168,14 +168,14 @@ impl Session {
     }
 
     /// Whether the device has such a target.
-    pub async fn probe(&self, target: &TargetName) -> Result<(), Refusal> {
+    pub(super) async fn probe(&self, target: &TargetName) -> Result<(), Refusal> {
         self.ask(Request::connect(target.as_str()).header(wire::PROBE, "1"), false)?
             .1
             .await
             .map(drop)
     }
 
-    pub async fn get(&self, path: &str) -> Result<RecvStream, Refusal> {
+    pub(super) async fn get(&self, path: &str) -> Result<RecvStream, Refusal> {
         self.ask(Request::get(format!("https://device{path}")), false)?.1.await
     }
 

@@ -4,6 +4,8 @@ use std::process::Command;
 
 /// A real gateway, with an operator's saved context.
 pub struct Hub {
+    /// The program that commands run from now on, and the gateway from its next start.
+    pub fleetctl: &'static str,
     pub dir: Dir,
     pub host: String,
     pub port: u16,
@@ -22,10 +24,17 @@ impl Hub {
 
     /// With a NATS that is never started.
     pub fn stopped(host: &str, forwards: &[(u16, &str)], flags: &[&str]) -> Self {
-        Self::initialised(host, forwards, flags, &["--nats-port", &free_port().to_string()])
+        Self::initialised(
+            FLEETCTL,
+            host,
+            forwards,
+            flags,
+            &["--nats-port", &free_port().to_string()],
+        )
     }
 
     pub fn initialised(
+        fleetctl: &'static str,
         host: &str,
         forwards: &[(u16, &str)],
         flags: &[&str],
@@ -40,7 +49,15 @@ impl Hub {
         ];
         args.extend(forwards.iter().map(|(port, target)| format!("--forward={port}={target}")));
         args.extend(flags.iter().map(ToString::to_string));
-        let hub = Self { dir: Dir::new(), host: host.into(), port, health, args, process: None };
+        let hub = Self {
+            fleetctl,
+            dir: Dir::new(),
+            host: host.into(),
+            port,
+            health,
+            args,
+            process: None,
+        };
         let init =
             ["init", &hub.dir.join("keys"), "--host", host, "--gateway-port", &port.to_string()];
         hub.ctl(&[&init, init_flags].concat()).ok();
@@ -65,7 +82,7 @@ impl Hub {
     }
 
     pub fn ctl_command(&self, args: &[&str]) -> Command {
-        let mut command = command(FLEETCTL, args);
+        let mut command = command(self.fleetctl, args);
         command.env("FLEETCTL_HOME", self.dir.path());
         command
     }

@@ -17,6 +17,7 @@ mod rig;
 mod site;
 mod sshd;
 mod terminal;
+pub mod upgrade;
 mod web;
 mod wire;
 

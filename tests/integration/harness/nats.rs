@@ -1,4 +1,6 @@
 use super::*;
+use fleet_agent::control::ops::Target;
+use fleet_agent::net::nats::Endpoint;
 use serde_json::Value;
 use std::process::Command;
 
@@ -61,6 +63,13 @@ impl Nats {
         self.stop();
         std::fs::remove_dir_all(self.dir.join("store")).unwrap();
         self.resume();
+    }
+
+    /// For the library.
+    pub fn target(&self, fleet: &str) -> Target {
+        let urls = vec![self.url().parse().unwrap()];
+        let endpoint = Endpoint { urls, credentials: Default::default(), tls: Default::default() };
+        Target::new(endpoint, fleet.parse().unwrap())
     }
 
     pub fn url(&self) -> String {

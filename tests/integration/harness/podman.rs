@@ -87,6 +87,39 @@ impl Podman {
         });
     }
 
+    /// Another socket for the service, on which requests of this method and part of a path are late.
+    pub fn delaying(&self, method: &'static str, part: &'static str, delay: Duration) -> String {
+        use std::io::{Read, Write, copy};
+        use std::net::Shutdown;
+        use std::os::unix::net::{UnixListener, UnixStream};
+        let (real, own) = (self.socket(), self.dir.join("slow.sock"));
+        let listener = UnixListener::bind(&own).unwrap();
+        let relay = move |client: &UnixStream, mut service: &UnixStream| {
+            std::thread::scope(|scope| {
+                scope.spawn(move || {
+                    let _ = copy(&mut { service }, &mut { client });
+                    client.shutdown(Shutdown::Both)
+                });
+                let mut buffer = [0; 8192];
+                while let Ok(length @ 1..) = { client }.read(&mut buffer) {
+                    let request = String::from_utf8_lossy(&buffer[..length]);
+                    if request.starts_with(method) && request.contains(part) {
+                        std::thread::sleep(delay);
+                    }
+                    let _ = service.write_all(&buffer[..length]);
+                }
+                service.shutdown(Shutdown::Both)
+            })
+        };
+        std::thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let Ok(service) = UnixStream::connect(&real) else { break };
+                std::thread::spawn(move || relay(&client, &service));
+            }
+        });
+        own
+    }
+
     /// The containers live on.
     pub fn kill_service(&mut self) {
         self.service = None;

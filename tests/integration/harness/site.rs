@@ -21,23 +21,38 @@ impl Site {
 
     /// With more flags for the hub.
     pub fn serving(hub_flags: &[&str]) -> Self {
-        Self::with("127.0.0.1", vec![free_port()], &[], hub_flags)
+        Self::made_by(FLEETCTL, hub_flags)
+    }
+
+    pub fn made_by(fleetctl: &'static str, hub_flags: &[&str]) -> Self {
+        Self::with(fleetctl, "127.0.0.1", vec![free_port()], &[], hub_flags)
     }
 
     #[allow(dead_code, reason = "for the tests on a whole machine")]
     pub fn at(host: &str) -> Self {
-        Self::with(host, vec![free_port()], &[], &[])
+        Self::with(FLEETCTL, host, vec![free_port()], &[], &[])
     }
 
     /// Three nodes, on ports that follow each other.
     pub fn cluster(hub_flags: &[&str]) -> Self {
-        Self::with("127.0.0.1", free_ports_for_cluster(), &["--cluster"], hub_flags)
+        Self::with(FLEETCTL, "127.0.0.1", free_ports_for_cluster(), &["--cluster"], hub_flags)
     }
 
-    fn with(host: &str, ports: Vec<u16>, flags: &[&str], hub_flags: &[&str]) -> Self {
+    fn with(
+        fleetctl: &'static str,
+        host: &str,
+        ports: Vec<u16>,
+        flags: &[&str],
+        hub_flags: &[&str],
+    ) -> Self {
         let port = ports[0].to_string();
-        let hub =
-            Hub::initialised(host, &[], hub_flags, &[&["--nats-port", &port], flags].concat());
+        let hub = Hub::initialised(
+            fleetctl,
+            host,
+            &[],
+            hub_flags,
+            &[&["--nats-port", &port], flags].concat(),
+        );
         let mut site = Self { hub, servers: ports.iter().map(|_| None).collect(), ports };
         (0..site.ports.len()).for_each(|node| site.start_nats(node));
         // Now and then nats-server 2.10 leaves a node out of a new cluster until it is restarted.

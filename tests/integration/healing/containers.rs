@@ -86,10 +86,12 @@ fn podman_sleeps_beside_a_workload_and_a_crash_wakes_it() {
         "shop",
         &(web(port, "shop") + "health = { http = '/', port = 80, interval = '200ms' }"),
     ));
-    wait_until("podman to sleep", || activator.service().is_none());
-    let wakes = activator.wakes();
-    std::thread::sleep(seconds(4.0));
-    assert_eq!(activator.wakes(), wakes);
+    // The agent tidies up once it has saved its state, which on a busy disk is after podman's first sleep.
+    wait_until("podman to stay asleep", || {
+        let before = (activator.wakes(), None);
+        std::thread::sleep(seconds(4.0));
+        (activator.wakes(), activator.service()) == before
+    });
 
     let before = rig.podman.running(".shop.");
     kill(before[0].1);

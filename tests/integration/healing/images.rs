@@ -26,11 +26,15 @@ fn rig_on(mount: &str) -> Rig {
     Rig { nats: Nats::start(), podman, dir: Dir::new() }
 }
 
+/// podman syncs at each step, and the agent syncs the whole filesystem after a pull. On the machine's
+/// own disk, both would wait for whatever else is being written there.
+const IN_MEMORY: &str = "mount -t tmpfs none root";
+
 const EMPTY_A_FILE: &str = "rm diff/bin/busybox; install /dev/null diff/bin/busybox";
 
 #[test]
 fn a_damaged_image_is_fetched_again_once_the_registry_is_back_and_the_volume_stays() {
-    let (rig, mut registry, port) = (rig_on("true"), Registry::start(false), free_port());
+    let (rig, mut registry, port) = (rig_on(IN_MEMORY), Registry::start(false), free_port());
     let mut device = rig.device("a", "");
     let (tag, pinned) = registry.push("shop:1", "shop");
     rig.deploy(&serving("shop", &tag, port));
@@ -54,9 +58,25 @@ fn a_damaged_image_is_fetched_again_once_the_registry_is_back_and_the_volume_sta
     assert_eq!(rig.podman.exec(".shop.", "cat /data/file"), "kept\n");
 }
 
+/// As on a worn card, a failing container comes round again while podman is still removing its image.
+#[test]
+fn a_repair_gets_through_when_podman_is_slow_to_remove_the_image() {
+    let (rig, registry, port) = (rig_on(IN_MEMORY), Registry::start(false), free_port());
+    let (id, config) = rig.config("a", "");
+    let slow = rig.podman.delaying("DELETE", "/images/", seconds(10.0));
+    let mut device = rig.adopt(id, Agent::start(&config.replace(&rig.podman.socket(), &slow)));
+    rig.deploy(&serving("shop", &registry.push("shop:1", "shop").0, port));
+
+    in_layer(&rig, "bin/busybox", EMPTY_A_FILE);
+    rig.reboot(&mut device);
+    wait_page(port, "shop");
+    rig.wait_event("image-repaired");
+    assert!(!device.log().contains("can't be removed"), "{}", device.log());
+}
+
 #[test]
 fn a_damaged_layer_is_not_blamed_on_a_later_release_nor_mended_under_what_works() {
-    let (rig, registry, port) = (rig_on("true"), Registry::start(false), free_port());
+    let (rig, registry, port) = (rig_on(IN_MEMORY), Registry::start(false), free_port());
     let device = rig.device("a", "");
     let [one, two] =
         ["one", "two"].map(|page| registry.push_layer(&format!("shop:{page}"), page, 0).0);
@@ -79,7 +99,7 @@ fn a_damaged_layer_is_not_blamed_on_a_later_release_nor_mended_under_what_works(
 #[test]
 fn deployments_that_share_a_damaged_image_and_only_fail_their_checks_download_it_once() {
     let (rig, registry, ports) =
-        (rig_on("true"), Registry::start(false), [free_port(), free_port()]);
+        (rig_on(IN_MEMORY), Registry::start(false), [free_port(), free_port()]);
     let device = rig.device("a", "");
     let (tag, _) = registry.push("shop:1", "shop");
     for (name, port) in ["a", "b"].into_iter().zip(ports) {
@@ -109,7 +129,7 @@ fn deployments_that_share_a_damaged_image_and_only_fail_their_checks_download_it
 
 #[test]
 fn a_crash_loop_on_a_sound_image_downloads_nothing() {
-    let (rig, registry, port) = (rig_on("true"), Registry::start(false), free_port());
+    let (rig, registry, port) = (rig_on(IN_MEMORY), Registry::start(false), free_port());
     let device = rig.device("a", "");
     rig.deploy(&serving("shop", &registry.push("shop:1", "shop").0, port));
     let (requests, mut last) = (registry.log().lines().count(), 0);

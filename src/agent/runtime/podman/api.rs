@@ -25,12 +25,12 @@ const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// For reading.
 const QUICK: Duration = Duration::from_secs(15);
 /// For making and removing things, which can mean copying a volume's files on a slow card.
-pub const SLOW: Duration = Duration::from_mins(5);
+pub(super) const SLOW: Duration = Duration::from_mins(5);
 
 /// Each takes podman's locks, so more would only make all of them late.
 const READS_AT_ONCE: usize = 4;
 
-pub struct Api {
+pub(super) struct Api {
     candidates: Vec<PathBuf>,
     /// The first that answered. Falling back on another podman later would run everything twice.
     chosen: OnceLock<Peer>,
@@ -39,7 +39,7 @@ pub struct Api {
 
 /// The podman at the other end.
 #[derive(Debug, Clone, Default)]
-pub struct Peer {
+pub(super) struct Peer {
     pub socket: PathBuf,
     pub is_rootless: bool,
     /// Its processes have the same ids here.
@@ -70,7 +70,7 @@ impl Peer {
 }
 
 /// An older one answers the same requests in other words.
-pub fn check_version(version: &str) -> Result<(), Error> {
+pub(super) fn check_version(version: &str) -> Result<(), Error> {
     match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
         Some(..4) => Err(Error::Down(format!(
             "podman {} is too old; install 4.3 or later",
@@ -108,7 +108,7 @@ impl From<io::Error> for Error {
 }
 
 /// Takes one status for success, and tells whether it was another success.
-pub fn unless<T>(status: StatusCode, outcome: Result<T, Error>) -> Result<bool, Error> {
+pub(super) fn unless<T>(status: StatusCode, outcome: Result<T, Error>) -> Result<bool, Error> {
     match outcome {
         Err(error) if error.is(status) => Ok(false),
         outcome => outcome.map(|_| true),
@@ -116,11 +116,11 @@ pub fn unless<T>(status: StatusCode, outcome: Result<T, Error>) -> Result<bool, 
 }
 
 /// Text as one part of a path or a query.
-pub fn encode(part: impl ToString) -> String {
+pub(super) fn encode(part: impl ToString) -> String {
     utf8_percent_encode(&part.to_string(), NON_ALPHANUMERIC).to_string()
 }
 
-pub fn request(method: Method, path: &str) -> Builder {
+pub(super) fn request(method: Method, path: &str) -> Builder {
     let request = Request::builder().method(method).uri(format!("/v4.0.0/libpod/{path}"));
     request.header(HOST, "podman").header(CONTENT_TYPE, "application/json")
 }
@@ -144,18 +144,18 @@ fn usual_sockets() -> Vec<PathBuf> {
 }
 
 impl Api {
-    pub fn new(socket: Option<&Path>) -> Self {
+    pub(super) fn new(socket: Option<&Path>) -> Self {
         let candidates = socket.map_or_else(usual_sockets, |socket| vec![socket.into()]);
         Self { candidates, chosen: OnceLock::new(), reads: Semaphore::new(READS_AT_ONCE) }
     }
 
     /// Known once any request has been made.
-    pub fn chosen(&self) -> Option<&Peer> {
+    pub(super) fn chosen(&self) -> Option<&Peer> {
         self.chosen.get()
     }
 
     /// The same, for which it connects if it never has.
-    pub async fn peer(&self) -> Peer {
+    pub(super) async fn peer(&self) -> Peer {
         if self.chosen().is_none() {
             // The next request reports a failure.
             let _ = self.connect().await;
@@ -164,7 +164,7 @@ impl Api {
     }
 
     /// Wakes nothing: the kernel refuses a datagram socket in other words if a listener is there.
-    pub fn is_listened_to(&self) -> bool {
+    pub(super) fn is_listened_to(&self) -> bool {
         let knock =
             |peer: &Peer| std::os::unix::net::UnixDatagram::unbound()?.connect(&peer.socket);
         let refusal = self.chosen().and_then(|peer| knock(peer).err()?.raw_os_error());
@@ -194,7 +194,7 @@ impl Api {
     }
 
     /// An answer to be read as it comes. The deadline is the caller's.
-    pub async fn open(&self, request: Builder, body: Bytes) -> Result<Reply, Error> {
+    pub(super) async fn open(&self, request: Builder, body: Bytes) -> Result<Reply, Error> {
         let request = request.body(body).map_err(io::Error::other)?;
         let again = (request.method() == Method::GET).then(|| request.clone());
         let reply = match (http_client::send(self.connect().await?, request).await, again) {
@@ -219,7 +219,7 @@ impl Api {
     }
 
     /// A null body is sent as none.
-    pub async fn call(
+    pub(super) async fn call(
         &self,
         method: Method,
         path: &str,
@@ -233,18 +233,18 @@ impl Api {
         .await
     }
 
-    pub async fn read(&self, path: &str) -> Result<Vec<u8>, Error> {
+    pub(super) async fn read(&self, path: &str) -> Result<Vec<u8>, Error> {
         let _turn = self.reads.acquire().await;
         self.call(Method::GET, path, Value::Null, QUICK).await
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
+    pub(super) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {
         serde_json::from_slice(&self.read(path).await?)
             .map_err(|error| Error::Down(format!("podman's answer makes no sense: {error}")))
     }
 
     /// What is gone already counts as removed.
-    pub async fn delete(&self, path: &str, limit: Duration) -> Result<(), Error> {
+    pub(super) async fn delete(&self, path: &str, limit: Duration) -> Result<(), Error> {
         unless(StatusCode::NOT_FOUND, self.call(Method::DELETE, path, Value::Null, limit).await)
             .map(drop)
     }

@@ -24,7 +24,7 @@ const TORN_LINE: &str = "is not a valid container log line";
 
 /// Takes apart output in which each piece follows eight bytes: its stream, three zeros and its length.
 #[derive(Default)]
-pub struct Unframer {
+pub(super) struct Unframer {
     header: Vec<u8>,
     stderr: bool,
     left: usize,
@@ -32,7 +32,7 @@ pub struct Unframer {
 
 impl Unframer {
     /// The next text in `rest`, and whether it is of standard error. A piece may span calls.
-    pub fn next<'a>(&mut self, rest: &mut &'a [u8]) -> Option<(bool, &'a [u8])> {
+    pub(super) fn next<'a>(&mut self, rest: &mut &'a [u8]) -> Option<(bool, &'a [u8])> {
         while self.left == 0 {
             self.header.push(*rest.split_off_first()?);
             if let [stream, _, _, _, a, b, c, d] = self.header[..] {
@@ -53,7 +53,7 @@ impl Unframer {
 }
 
 /// podman skips what it had not read of a log that starts afresh, and says nothing. `folder` rings for that.
-pub async fn logs(
+pub(super) async fn logs(
     api: &Api,
     path: &str,
     query: &LogQuery,
@@ -102,7 +102,7 @@ async fn open_log(api: &Api, path: &str) -> Result<Reply, Error> {
 }
 
 /// Gives the session's id.
-pub async fn prepare(api: &Api, path: &str, exec: &Exec) -> Result<String, Error> {
+pub(super) async fn prepare(api: &Api, path: &str, exec: &Exec) -> Result<String, Error> {
     let body = json!({ "Cmd": exec.argv, "AttachStdin": exec.stdin, "AttachStdout": true, "AttachStderr": true, "Tty": exec.tty.is_some() });
     let made: Value = serde_json::from_slice(&api.call(Method::POST, path, body, SLOW).await?)
         .unwrap_or_default();
@@ -110,7 +110,7 @@ pub async fn prepare(api: &Api, path: &str, exec: &Exec) -> Result<String, Error
 }
 
 /// Ends a session's monitor once it is dropped and its command is over. Each would stay for five minutes.
-pub struct Monitor {
+pub(super) struct Monitor {
     pub api: Arc<Api>,
     pub session: String,
 }
@@ -135,7 +135,7 @@ impl Drop for Monitor {
     }
 }
 
-pub async fn exec(
+pub(super) async fn exec(
     api: &Api,
     session: &str,
     exec: &Exec,

@@ -14,7 +14,7 @@ const CPU_PERIOD_MICROS: u32 = 100_000;
 /// What podman's own command line keeps writable in a read-only container.
 const SCRATCH: [&str; 3] = ["/run", "/tmp", "/var/tmp"];
 
-pub struct Creation<'a> {
+pub(super) struct Creation<'a> {
     pub owner: &'a Owner,
     pub files: &'a Files,
     pub instance: &'a Instance,
@@ -36,7 +36,7 @@ impl Creation<'_> {
         &self.instance.shape.container
     }
 
-    pub fn body(&self) -> Value {
+    pub(super) fn body(&self) -> Value {
         let one = self.container();
         let (mounts, volumes) = self.storage();
         let mode = match one.network {

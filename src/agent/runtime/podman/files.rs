@@ -13,7 +13,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-pub struct Files {
+pub(super) struct Files {
     /// Private, so that what is under it can be readable by any user of a container.
     pub state: PathBuf,
 }
@@ -46,13 +46,16 @@ impl Files {
     }
 
     /// What to mount where.
-    pub fn mounts<'a>(&self, Instance { id, shape }: &'a Instance) -> Vec<(PathBuf, &'a str)> {
+    pub(super) fn mounts<'a>(
+        &self,
+        Instance { id, shape }: &'a Instance,
+    ) -> Vec<(PathBuf, &'a str)> {
         let loose = contents(shape).map(|(path, ..)| path).filter(|path| !in_folder(shape, path));
         let paths = shape.container.folders.iter().map(|folder| folder.as_str()).chain(loose);
         paths.map(|path| (under(&self.of_instance(id), path), path)).collect()
     }
 
-    pub async fn lay_out(&self, instance: &Instance) -> io::Result<()> {
+    pub(super) async fn lay_out(&self, instance: &Instance) -> io::Result<()> {
         if self.mounts(instance).is_empty() {
             return Ok(());
         }
@@ -64,7 +67,11 @@ impl Files {
         .await
     }
 
-    pub async fn tidy(&self, deployment: &DeploymentName, keep: &[Instance]) -> io::Result<()> {
+    pub(super) async fn tidy(
+        &self,
+        deployment: &DeploymentName,
+        keep: &[Instance],
+    ) -> io::Result<()> {
         let keep: BTreeSet<PathBuf> =
             keep.iter().map(|instance| self.of_instance(&instance.id)).gather();
         let folder = self.of_deployment(deployment);

@@ -3,9 +3,9 @@
 
 use super::api::{Api, SLOW};
 use super::routes;
-use crate::agent::helper::{self, Request, resolver};
+use crate::agent::helper::{self, Firewall, Request, resolver};
 use crate::agent::runtime::Fault;
-use crate::agent::runtime::facts::{Firewall, HostFacts, Needs, Route};
+use crate::agent::runtime::facts::{HostFacts, Needs, Route};
 use crate::config::Stamp;
 use crate::protocol::spec::{Port, Transport};
 use crate::sys::alarm::{self, Alarm};
@@ -47,7 +47,7 @@ struct Answers {
 }
 
 #[derive(Default)]
-pub struct Host {
+pub(super) struct Host {
     fixed: OnceCell<Fixed>,
     answers: Mutex<Answers>,
     /// Each holds a thread.
@@ -93,7 +93,7 @@ impl Host {
         self.fixed.get_or_try_init(read).await.ok()
     }
 
-    pub async fn look(&self, api: &Api, needs: &Needs) -> HostFacts {
+    pub(super) async fn look(&self, api: &Api, needs: &Needs) -> HostFacts {
         let (mut facts, peer) = (HostFacts::default(), api.peer().await);
         if needs.controllers {
             facts.lacking =
@@ -147,7 +147,7 @@ impl Host {
         facts
     }
 
-    pub async fn changed(&self) {
+    pub(super) async fn changed(&self) {
         let mut looks = self.alarms.subscribe();
         loop {
             let alarms = looks.borrow_and_update().clone();
@@ -167,7 +167,7 @@ impl Host {
     }
 
     /// podman syncs its lists of layers, but not their files.
-    pub async fn flush(&self, api: &Api) -> Result<(), Fault> {
+    pub(super) async fn flush(&self, api: &Api) -> Result<(), Fault> {
         let storage = self.storage(api).await.cloned();
         let _turn = self.flushing.lock().await;
         let flushed = task::blocking(move || {
@@ -187,7 +187,7 @@ impl Host {
         flushed.await.map_err(|error| Fault::Passing(format!("can't write it to disk: {error}")))
     }
 
-    pub async fn free_bytes(&self, api: &Api) -> Option<u64> {
+    pub(super) async fn free_bytes(&self, api: &Api) -> Option<u64> {
         let storage = self.storage(api).await?;
         let disk = storage.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
         Some(disk.f_bavail.saturating_mul(disk.f_frsize))
@@ -213,7 +213,7 @@ fn listener(line: &str, transport: Transport) -> Option<Port> {
 }
 
 /// Binding would tell too, but the sandboxed agent may not bind a low port.
-pub fn first_taken(ports: &[Port]) -> Option<Port> {
+pub(super) fn first_taken(ports: &[Port]) -> Option<Port> {
     let tables = [("tcp", Transport::Tcp), ("udp", Transport::Udp)].into_iter();
     let tables =
         tables.filter(|(_, transport)| ports.iter().any(|port| port.transport == *transport));

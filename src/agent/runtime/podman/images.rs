@@ -43,11 +43,11 @@ const DAMAGE: &[&str] = &[
 async fn inspect(api: &Api, image: &ImageRef) -> Result<Value, Fault> {
     match api.get(&format!("images/{}/json", encode(image))).await {
         Err(error) if error.is(StatusCode::NOT_FOUND) => Err(Fault::NoImage),
-        answer => answer.map_err(super::blame),
+        answer => answer.map_err(super::classify),
     }
 }
 
-pub async fn stored(api: &Api, image: &ImageRef) -> Result<StoredImage, Fault> {
+pub(super) async fn stored(api: &Api, image: &ImageRef) -> Result<StoredImage, Fault> {
     let about = inspect(api, image).await?;
     let base = about["RootFS"]["Layers"][0].as_str().unwrap_or_default().into();
     Ok(StoredImage { base, bytes: about["Size"].as_u64().unwrap_or(0) })
@@ -55,7 +55,7 @@ pub async fn stored(api: &Api, image: &ImageRef) -> Result<StoredImage, Fault> {
 
 /// To export an image, podman rebuilds each layer and checks each file. It has written all of that
 /// to its temporary folder by the time that it answers, so the answer's body is left unread.
-pub async fn damage(api: &Api, image: &ImageRef) -> Result<Option<String>, Fault> {
+pub(super) async fn damage(api: &Api, image: &ImageRef) -> Result<Option<String>, Fault> {
     let path = format!("images/{}/get?format=docker-archive", encode(image));
     let export = timeout(CHECK, api.open(api::request(Method::GET, &path), Bytes::new())).await;
     let has =
@@ -70,14 +70,17 @@ pub async fn damage(api: &Api, image: &ImageRef) -> Result<Option<String>, Fault
     }
 }
 
-pub async fn declared_volumes(api: &Api, image: &ImageRef) -> Result<Vec<ContainerPath>, Fault> {
+pub(super) async fn declared_volumes(
+    api: &Api,
+    image: &ImageRef,
+) -> Result<Vec<ContainerPath>, Fault> {
     let image = inspect(api, image).await?;
     let paths =
         image["Config"]["Volumes"].as_object().into_iter().flat_map(|volumes| volumes.keys());
     Ok(paths.filter_map(|path| ContainerPath::tidy(path).ok()).collect())
 }
 
-pub async fn pull(
+pub(super) async fn pull(
     api: &Api,
     image: &ImageRef,
     login: Option<&Login>,
@@ -146,7 +149,7 @@ async fn follow_pull(
     Err(Fault::Passing("podman ended the pull without an image".into()))
 }
 
-pub async fn remove(api: &Api, image: &ImageRef) -> Result<(), Fault> {
+pub(super) async fn remove(api: &Api, image: &ImageRef) -> Result<(), Fault> {
     let found = match inspect(api, image).await {
         Err(Fault::NoImage) => return Ok(()),
         // A damaged one can be removed, though it can't be described.

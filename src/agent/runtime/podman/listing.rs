@@ -8,7 +8,7 @@ use super::api::{self, Error};
 use super::naming::{self, Listed};
 use super::{Podman, networks};
 use crate::agent::runtime::facts::{Details, Observed};
-use crate::agent::runtime::{Fault, Found, Life};
+use crate::agent::runtime::{ContainerState, Fault, ObservedContainer};
 use crate::protocol::labels::Labels;
 use crate::protocol::names::DeploymentName;
 use crate::sys::alarm::Alarm;
@@ -39,8 +39,8 @@ const UNKNOWN_EXIT: i32 = -1;
 /// By podman's name for the network.
 type Addresses = VecMap<String, Ipv4Addr>;
 
-pub struct Entry {
-    pub found: Found,
+pub(super) struct Entry {
+    pub found: ObservedContainer,
     pub listed: Listed,
     is_orphaned: bool,
 }
@@ -52,7 +52,7 @@ struct Process {
 }
 
 #[derive(Default)]
-pub struct Processes {
+pub(super) struct Processes {
     each: Mutex<VecMap<i32, Process>>,
     ended: watch::Sender<BTreeSet<DeploymentName>>,
 }
@@ -82,13 +82,13 @@ impl Processes {
         true
     }
 
-    pub fn forget_addresses(&self) {
+    pub(super) fn forget_addresses(&self) {
         task::lock(&self.each).values_mut().for_each(|process| process.addresses = None);
     }
 }
 
 /// Of a container as podman describes it.
-pub fn addresses(about: &Value) -> Addresses {
+pub(super) fn addresses(about: &Value) -> Addresses {
     let networks = about["NetworkSettings"]["Networks"].as_object().into_iter().flatten();
     let address = |network: &Value| network["IPAddress"].as_str()?.parse().ok();
     networks.filter_map(|(name, network)| Some((name.clone(), address(network)?))).gather()
@@ -126,7 +126,7 @@ impl Podman {
     async fn explain_end(&self, entry: &mut Entry) {
         let (id, pid) = (entry.found.id.clone(), entry.listed.pid);
         let state = async || self.inspect(&id).await.unwrap_or_default()["State"].take();
-        entry.found.life = Life::Changing;
+        entry.found.life = ContainerState::Changing;
         let before = state().await;
         // A live monitor is about to note the end, and its own is then the time to ask again.
         let monitor = before["ConmonPid"].as_i64().filter(|_| before["Pid"] == pid);
@@ -135,15 +135,16 @@ impl Podman {
         }
         let after = state().await;
         if monitor.is_some() && after["Pid"] == pid {
-            (entry.found.life, entry.is_orphaned) = (Life::Exited(UNKNOWN_EXIT), true);
+            (entry.found.life, entry.is_orphaned) = (ContainerState::Exited(UNKNOWN_EXIT), true);
         } else if after["Pid"] == 0 {
-            entry.found.life = Life::Exited(after["ExitCode"].as_i64().unwrap_or(0) as i32);
+            entry.found.life =
+                ContainerState::Exited(after["ExitCode"].as_i64().unwrap_or(0) as i32);
         }
     }
 
     async fn addresses_of(&self, Entry { found, listed, .. }: &Entry) -> Result<Addresses, Fault> {
         let each = || task::lock(&self.processes.each);
-        if found.life != Life::Running || listed.networks.iter().all(Vec::is_empty) {
+        if found.life != ContainerState::Running || listed.networks.iter().all(Vec::is_empty) {
             return Ok(Addresses::new());
         } else if let Some(known) = each().get(&listed.pid).and_then(|one| one.addresses.clone()) {
             return Ok(known);

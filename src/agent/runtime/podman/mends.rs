@@ -4,7 +4,9 @@ use super::api::{Error, SLOW};
 use super::{Podman, listing, networks, routes};
 use crate::agent::helper::{self, Request};
 use crate::agent::runtime::facts::{HostFacts, Slots};
-use crate::agent::runtime::{Fault, Found, Instance, InstanceId, Life, Runtime};
+use crate::agent::runtime::{
+    ContainerState, Fault, Instance, InstanceId, ObservedContainer, Runtime,
+};
 use crate::protocol::spec::{NetworkMode, Port, Transport};
 use crate::sys::alarm::Alarm;
 use hyper::Method;
@@ -108,7 +110,8 @@ impl Podman {
     /// Its published ports, and where they are to lead. No ports if it is gone or down.
     async fn published(&self, id: &InstanceId) -> Result<(Vec<Port>, Vec<Ipv4Addr>), Fault> {
         let mut all = self.list(Some(&id.deployment)).await?.into_iter();
-        let Some(found) = all.find(|one| one.id == *id && one.life == Life::Running) else {
+        let Some(found) = all.find(|one| one.id == *id && one.life == ContainerState::Running)
+        else {
             return Ok(Default::default());
         };
         Ok((found.ports, listing::addresses(&self.inspect(id).await?).into_values().collect()))
@@ -152,8 +155,8 @@ impl Podman {
     }
 
     /// For whatever takes its ports next, which need not be a container on a bridge.
-    pub(super) async fn release_flows(&self, found: &Found) {
-        if found.life != Life::Created
+    pub(super) async fn release_flows(&self, found: &ObservedContainer) {
+        if found.life != ContainerState::Created
             && found.ports.iter().any(|port| port.transport == Transport::Udp)
         {
             // The container is down all the same.

@@ -2,7 +2,7 @@
 //! die with the agent's cgroup.
 
 mod api;
-mod blame;
+mod classify;
 mod console;
 mod create;
 mod files;
@@ -15,7 +15,9 @@ mod networks;
 mod routes;
 
 use super::facts::{HostFacts, Mend, Needs, Observed, Setup, StoredImage};
-use super::{Fault, Found, Instance, InstanceId, Reach, Remains, Runtime, Sink, Spent};
+use super::{
+    ExitInfo, Fault, Instance, InstanceId, ObservedContainer, Reach, ResourceUsage, Runtime, Sink,
+};
 use crate::agent::helper::Request;
 use crate::config::Config;
 use crate::protocol::command::{Exec, Input, LogQuery};
@@ -24,7 +26,7 @@ use crate::protocol::names::DeploymentName;
 use crate::protocol::spec::{ImageRef, NetworkMode, Port, Source};
 use crate::sys::kernel;
 use api::{Api, SLOW, encode, unless};
-use blame::blame;
+use classify::classify;
 use create::Creation;
 use files::Files;
 use hyper::{Method, StatusCode};
@@ -125,7 +127,10 @@ impl Podman {
 }
 
 impl Runtime for Podman {
-    async fn list(&self, deployment: Option<&DeploymentName>) -> Result<Vec<Found>, Fault> {
+    async fn list(
+        &self,
+        deployment: Option<&DeploymentName>,
+    ) -> Result<Vec<ObservedContainer>, Fault> {
         Ok(self.listing(deployment).await?.into_iter().map(|one| one.found).collect())
     }
 
@@ -178,7 +183,7 @@ impl Runtime for Podman {
         images::damage(&self.api, image).await
     }
 
-    async fn containers_of(&self, image: &ImageRef) -> Result<Vec<Found>, Fault> {
+    async fn containers_of(&self, image: &ImageRef) -> Result<Vec<ObservedContainer>, Fault> {
         let is_of = |name: &str| name.parse::<ImageRef>().is_ok_and(|name| name.exact() == *image);
         let all = self.listing(None).await?.into_iter();
         Ok(all.filter(|one| is_of(&one.listed.image)).map(|one| one.found).collect())
@@ -256,7 +261,7 @@ impl Runtime for Podman {
             }
             created => created,
         };
-        let created = created.map_err(blame)?;
+        let created = created.map_err(classify)?;
         let created: Value = serde_json::from_slice(&created).unwrap_or_default();
         for warning in
             created["Warnings"].as_array().into_iter().flatten().filter_map(Value::as_str)
@@ -276,10 +281,10 @@ impl Runtime for Podman {
         {
             self.reclaim_ports(&instance.shape.container.ports).await;
         }
-        started.map(drop).map_err(blame)
+        started.map(drop).map_err(classify)
     }
 
-    async fn stop(&self, found: &Found) -> Result<(), Fault> {
+    async fn stop(&self, found: &ObservedContainer) -> Result<(), Fault> {
         let path = self.path(&found.id, "/stop");
         let stopped =
             self.api.call(Method::POST, &path, Value::Null, found.stop_timeout + SLOW).await;
@@ -288,7 +293,7 @@ impl Runtime for Podman {
         Ok(())
     }
 
-    async fn remove(&self, found: &Found) -> Result<(), Fault> {
+    async fn remove(&self, found: &ObservedContainer) -> Result<(), Fault> {
         let path = self.path(&found.id, "?force=true");
         let remove = || self.api.delete(&path, found.stop_timeout + SLOW);
         match remove().await {
@@ -308,7 +313,7 @@ impl Runtime for Podman {
         files.map_err(|error| Fault::Passing(format!("can't remove old files: {error}")))
     }
 
-    async fn remains(&self, id: &InstanceId) -> Result<Remains, Fault> {
+    async fn remains(&self, id: &InstanceId) -> Result<ExitInfo, Fault> {
         let about = self.inspect(id).await?;
         let logs = self.path(id, &format!("/logs?stdout=true&stderr=true&tail={LAST_LINES}"));
         let (frames, mut output) =
@@ -318,7 +323,7 @@ impl Runtime for Podman {
             output.extend(text);
         }
         let last_output = String::from_utf8_lossy(&output).into_owned();
-        Ok(Remains { out_of_memory: about["State"]["OOMKilled"] == true, last_output })
+        Ok(ExitInfo { out_of_memory: about["State"]["OOMKilled"] == true, last_output })
     }
 
     async fn reach(&self, instance: &Instance, port: u16) -> Result<Reach, Fault> {
@@ -349,7 +354,7 @@ impl Runtime for Podman {
             .is_ok_and(|answer| answer["Status"] == "healthy"))
     }
 
-    async fn spent(&self, id: &InstanceId) -> Result<Spent, Fault> {
+    async fn spent(&self, id: &InstanceId) -> Result<ResourceUsage, Fault> {
         let path = format!("containers/stats?stream=false&containers={}", self.owner.container(id));
         let answer: Value = self.api.get(&path).await?;
         let number = |name| {
@@ -357,7 +362,7 @@ impl Runtime for Podman {
                 .as_u64()
                 .ok_or_else(|| Fault::Passing("podman has no figures for it".into()))
         };
-        Ok(Spent {
+        Ok(ResourceUsage {
             cpu: Duration::from_nanos(number("CPUNano")?),
             memory_bytes: match number("MemUsage")? {
                 0 => self.resident_bytes(id).await,

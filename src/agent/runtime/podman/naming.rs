@@ -3,7 +3,7 @@
 
 use super::api::encode;
 use crate::agent::runtime::facts::Setup;
-use crate::agent::runtime::{Found, Instance, InstanceId, Life};
+use crate::agent::runtime::{ContainerState, Instance, InstanceId, ObservedContainer};
 use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, DeviceId, FleetName, NetworkName};
 use crate::protocol::spec::{Network, Port, Source, Transport};
@@ -17,7 +17,7 @@ use std::time::Duration;
 
 const PREFIX: &str = "fleet-agent.";
 
-pub struct Owner {
+pub(super) struct Owner {
     pub fleet: FleetName,
     pub device: DeviceId,
 }
@@ -25,7 +25,7 @@ pub struct Owner {
 /// A container as podman lists it.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Listed {
+pub(super) struct Listed {
     #[serde(default)]
     pub pid: i32,
     #[serde(default)]
@@ -53,18 +53,18 @@ struct Published {
 
 impl Listed {
     /// One that an earlier agent made has none.
-    pub fn setup(&self) -> Setup {
+    pub(super) fn setup(&self) -> Setup {
         let label = self.labels.as_ref().and_then(|labels| label::<String>(labels, "setup"));
         label.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
     }
 
     /// Whether podman takes its process to be there.
-    pub fn has_process(&self) -> bool {
+    pub(super) fn has_process(&self) -> bool {
         self.pid > 0 && matches!(self.state.as_str(), "running" | "stopping" | "paused")
     }
 }
 
-pub fn label<T: FromStr>(labels: &Labels, name: &str) -> Option<T> {
+pub(super) fn label<T: FromStr>(labels: &Labels, name: &str) -> Option<T> {
     labels.get(&format!("{PREFIX}{name}"))?.parse().ok()
 }
 
@@ -73,12 +73,12 @@ impl Owner {
         format!("{}.{}.{rest}", self.fleet, self.device)
     }
 
-    pub fn container(&self, id: &InstanceId) -> String {
+    pub(super) fn container(&self, id: &InstanceId) -> String {
         self.name(format_args!("{}.{id}", id.deployment))
     }
 
     /// podman can't alter a network, so one with other settings has another name.
-    pub fn network(
+    pub(super) fn network(
         &self,
         deployment: &DeploymentName,
         name: &NetworkName,
@@ -92,17 +92,21 @@ impl Owner {
     }
 
     /// The other way round.
-    pub fn network_in_spec(&self, deployment: &DeploymentName, name: &str) -> Option<NetworkName> {
+    pub(super) fn network_in_spec(
+        &self,
+        deployment: &DeploymentName,
+        name: &str,
+    ) -> Option<NetworkName> {
         name.strip_prefix(&self.volume_prefix(deployment))?.split('.').next()?.parse().ok()
     }
 
     /// No name that leads up to it has a dot, so it starts no other deployment's volume.
-    pub fn volume_prefix(&self, deployment: &DeploymentName) -> String {
+    pub(super) fn volume_prefix(&self, deployment: &DeploymentName) -> String {
         self.name(format_args!("{deployment}."))
     }
 
     /// The volume behind a mount at `target`, unless it is a host path.
-    pub fn volume(&self, id: &InstanceId, source: &Source, target: &str) -> Option<String> {
+    pub(super) fn volume(&self, id: &InstanceId, source: &Source, target: &str) -> Option<String> {
         let InstanceId { deployment, container, replica, .. } = id;
         Some(match source {
             Source::Host(_) => return None,
@@ -117,21 +121,25 @@ impl Owner {
     }
 
     /// The labels of all that is ours, or all of one deployment.
-    pub fn labels(&self, deployment: Option<&DeploymentName>) -> Labels {
+    pub(super) fn labels(&self, deployment: Option<&DeploymentName>) -> Labels {
         let own = [("fleet", self.fleet.as_str()), ("device", self.device.as_str())];
         let all = own.into_iter().chain(deployment.map(|name| ("deployment", name.as_str())));
         all.map(|(name, value)| (format!("{PREFIX}{name}"), value.into())).gather()
     }
 
     /// A query for what has [`Owner::labels`].
-    pub fn filter(&self, deployment: Option<&DeploymentName>) -> String {
+    pub(super) fn filter(&self, deployment: Option<&DeploymentName>) -> String {
         let labels =
             self.labels(deployment).into_iter().map(|(name, value)| format!("{name}={value}"));
         format!("filters={}", encode(json!({ "label": labels.collect::<Vec<_>>() })))
     }
 
     /// They say enough to stop the container properly when its spec is long gone.
-    pub fn container_labels(&self, Instance { id, shape }: &Instance, setup: &Setup) -> Labels {
+    pub(super) fn container_labels(
+        &self,
+        Instance { id, shape }: &Instance,
+        setup: &Setup,
+    ) -> Labels {
         let mut labels = shape.container.labels.clone();
         labels.extend(self.labels(Some(&id.deployment)));
         let own = [
@@ -147,7 +155,7 @@ impl Owner {
     }
 
     /// The name must be ours as well: an image committed from our container passes the labels on.
-    pub fn recognise(&self, listed: &Listed) -> Option<Found> {
+    pub(super) fn recognise(&self, listed: &Listed) -> Option<ObservedContainer> {
         let labels = listed.labels.as_ref()?;
         let id = InstanceId {
             deployment: label(labels, "deployment")?,
@@ -157,17 +165,17 @@ impl Owner {
                 .filter(|hash: &String| hash.chars().all(|c| c.is_ascii_hexdigit()))?,
         };
         let life = match listed.state.as_str() {
-            "created" | "configured" | "initialized" => Life::Created,
-            "running" => Life::Running,
-            "exited" | "stopped" => Life::Exited(listed.exit_code),
-            "paused" => Life::Paused,
-            _ => Life::Changing,
+            "created" | "configured" | "initialized" => ContainerState::Created,
+            "running" => ContainerState::Running,
+            "exited" | "stopped" => ContainerState::Exited(listed.exit_code),
+            "paused" => ContainerState::Paused,
+            _ => ContainerState::Changing,
         };
         let mut ports: Vec<Port> = listed.ports.iter().flatten().map(Published::port).collect();
         // They go into the heartbeat, which nobody could read with a port that is none.
         ports.retain(|port| port.to_string().parse::<Port>().is_ok());
         ports.sort();
-        listed.names.contains(&self.container(&id)).then(|| Found {
+        listed.names.contains(&self.container(&id)).then(|| ObservedContainer {
             id,
             life,
             started_at: listed.started_at,

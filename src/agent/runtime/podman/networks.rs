@@ -18,10 +18,10 @@ use vecmap::VecMap;
 /// Where a bridge goes when podman's own choice would hide something.
 const POOLS: [&str; 3] = ["10.90.0.0/15", "172.26.0.0/15", "192.168.128.0/17"];
 
-pub type Subnets = VecMap<NetworkName, Ipv4Net>;
+pub(super) type Subnets = VecMap<NetworkName, Ipv4Net>;
 
 /// Each with its name in the spec, and in podman.
-pub fn of<'a>(
+pub(super) fn of<'a>(
     owner: &'a Owner,
     Instance { id, shape }: &'a Instance,
 ) -> impl Iterator<Item = (&'a NetworkName, String, &'a Network)> {
@@ -30,22 +30,26 @@ pub fn of<'a>(
 }
 
 /// podman's own numbering is per storage, and clashes where a host has two.
-pub fn bridge(network: &str) -> String {
+pub(super) fn bridge(network: &str) -> String {
     format!("podman{}", digest::short(network.as_bytes(), 9))
 }
 
 /// Of a network as podman describes it.
-pub fn subnet(network: &Value) -> Option<Ipv4Net> {
+pub(super) fn subnet(network: &Value) -> Option<Ipv4Net> {
     network["subnets"][0]["subnet"].as_str()?.parse().ok()
 }
 
-pub fn address(subnet: Ipv4Net, slot: u32) -> Option<Ipv4Addr> {
+pub(super) fn address(subnet: Ipv4Net, slot: u32) -> Option<Ipv4Addr> {
     let address = Ipv4Addr::from_bits(subnet.network().to_bits().checked_add(slot)?);
     (address < subnet.broadcast()).then_some(address)
 }
 
 /// How a container joins a network: at the spec's address, or else at `kept`, or else at any.
-pub fn attachment(instance: &Instance, network: &NetworkName, kept: Option<Ipv4Addr>) -> Value {
+pub(super) fn attachment(
+    instance: &Instance,
+    network: &NetworkName,
+    kept: Option<Ipv4Addr>,
+) -> Value {
     let container = &instance.shape.container;
     let mut given = container.attachments().remove(network).unwrap_or_default();
     given.aliases.push(instance.id.container.to_string());
@@ -72,7 +76,7 @@ fn free_subnet(host: &HostFacts, taken: &[Ipv4Net]) -> Option<Ipv4Net> {
 
 /// netavark leaves a bridge in place while anything is on it, even the remains of a start that broke
 /// off, and gives its subnet only to a new one.
-pub async fn drop_bridge(api: &Api, name: &str, is_removed: bool) {
+pub(super) async fn drop_bridge(api: &Api, name: &str, is_removed: bool) {
     let (bridge, peer) = (bridge(name), api.peer().await);
     if peer.shares_host && !peer.is_rootless && routes::has_interface(&bridge) {
         let request = Request::DropBridge { bridge, network: is_removed.then(|| name.into()) };
@@ -88,12 +92,12 @@ async fn remove(api: &Api, name: &str) -> Result<(), Error> {
 }
 
 /// Of a network as podman describes it.
-pub fn link(name: &str, network: &Value, address: Option<Ipv4Addr>) -> Link {
+pub(super) fn link(name: &str, network: &Value, address: Option<Ipv4Addr>) -> Link {
     let has_gateway = network["subnets"][0]["gateway"].is_string();
     Link { bridge: bridge(name), subnet: subnet(network), has_gateway, address }
 }
 
-pub async fn ensure(
+pub(super) async fn ensure(
     api: &Api,
     owner: &Owner,
     instance: &Instance,
@@ -145,7 +149,7 @@ pub async fn ensure(
     Ok(subnets)
 }
 
-pub async fn tidy(
+pub(super) async fn tidy(
     api: &Api,
     owner: &Owner,
     deployment: &DeploymentName,

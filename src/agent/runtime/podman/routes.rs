@@ -32,16 +32,16 @@ const PODMAN: [&str; 2] = ["podman", "cni-podman"];
 /// Docker's bridges come and go with its networks, and nobody asks for DNS there.
 const DOCKER: [&str; 2] = ["docker", "br-"];
 
-pub fn alarm() -> io::Result<OwnedFd> {
+pub(super) fn alarm() -> io::Result<OwnedFd> {
     netlink::subscribe(None, CHANGES)
 }
 
-pub fn has_interface(name: &str) -> bool {
+pub(super) fn has_interface(name: &str) -> bool {
     UnixDatagram::unbound().is_ok_and(|socket| name_to_index(&socket, name).is_ok())
 }
 
 /// `host` with the routes, the addresses and the bridges, if they can be read.
-pub async fn facts(host: HostFacts) -> HostFacts {
+pub(super) async fn facts(host: HostFacts) -> HostFacts {
     let mut routed = host.clone();
     // It waits for the kernel's lock on all networking.
     let routed = task::blocking(move || read(&mut routed).map(|()| routed)).await;

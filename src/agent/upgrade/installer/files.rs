@@ -16,7 +16,7 @@ const FOLDERS: [&str; 2] = ["bin", "lib/systemd/system"];
 /// These are the way back, so they are replaced only once the new agent has passed.
 const OWN_UNITS: &str = "fleet-agent-upgrade.";
 
-pub struct Installation {
+pub(super) struct Installation {
     prefix: PathBuf,
 }
 
@@ -53,12 +53,12 @@ fn list(set: &Path) -> io::Result<Vec<ReleasePath>> {
 }
 
 impl Installation {
-    pub fn own() -> io::Result<Self> {
+    pub(super) fn own() -> io::Result<Self> {
         Self::above(&std::env::current_exe()?, 2)
     }
 
     /// From the program in its `kept` set.
-    pub fn rescued_by(program: &Path) -> io::Result<Self> {
+    pub(super) fn rescued_by(program: &Path) -> io::Result<Self> {
         Self::above(program, 5)
     }
 
@@ -83,11 +83,11 @@ impl Installation {
         Ok(set)
     }
 
-    pub fn new_program(&self) -> PathBuf {
+    pub(super) fn new_program(&self) -> PathBuf {
         self.set("new").join(PROGRAM)
     }
 
-    pub fn previous(&self) -> io::Result<Files> {
+    pub(super) fn previous(&self) -> io::Result<Files> {
         let (set, mut files) = (self.set("previous"), Files::new());
         for path in list(&set)? {
             files.insert(path.clone(), fs::read(set.join(path.as_str()))?);
@@ -95,7 +95,7 @@ impl Installation {
         Ok(files)
     }
 
-    pub fn stage(&self, files: &Files) -> io::Result<()> {
+    pub(super) fn stage(&self, files: &Files) -> io::Result<()> {
         // A link that dangles must not come alive with the new `kept`.
         absent_is_fine(fs::remove_file(RESCUE))?;
         let (new, kept) = (self.empty_set("new")?, self.empty_set("kept")?);
@@ -119,7 +119,7 @@ impl Installation {
     }
 
     /// From here on, systemd sees to it that the trial is concluded.
-    pub fn arm(&self) -> io::Result<()> {
+    pub(super) fn arm(&self) -> io::Result<()> {
         std::os::unix::fs::symlink(self.set("kept").join(PROGRAM), RESCUE)?;
         sync_parent(Path::new(RESCUE))
     }
@@ -131,11 +131,11 @@ impl Installation {
         paths.try_for_each(|path| link(&new.join(path.as_str()), &self.prefix.join(path.as_str())))
     }
 
-    pub fn swap(&self) -> io::Result<()> {
+    pub(super) fn swap(&self) -> io::Result<()> {
         self.lay(false)
     }
 
-    pub fn restore(&self) -> io::Result<()> {
+    pub(super) fn restore(&self) -> io::Result<()> {
         let kept = self.set("kept");
         let old = list(&kept)?;
         old.iter().try_for_each(|path| {
@@ -148,7 +148,7 @@ impl Installation {
         added.try_for_each(|path| absent_is_fine(fs::remove_file(self.prefix.join(path.as_str()))))
     }
 
-    pub fn commit(&self) -> io::Result<()> {
+    pub(super) fn commit(&self) -> io::Result<()> {
         self.lay(true)?;
         let (kept, previous) = (self.set("kept"), self.empty_set("previous")?);
         list(&kept)?
@@ -157,7 +157,7 @@ impl Installation {
         Ok(rustix::fs::syncfs(File::open(&previous)?)?)
     }
 
-    pub fn disarm(&self) -> io::Result<()> {
+    pub(super) fn disarm(&self) -> io::Result<()> {
         absent_is_fine(fs::remove_file(RESCUE))?;
         sync_parent(Path::new(RESCUE))?;
         self.discard();
@@ -165,7 +165,7 @@ impl Installation {
     }
 
     /// The next upgrade clears away whatever this leaves.
-    pub fn discard(&self) {
+    pub(super) fn discard(&self) {
         ["new", "kept"].into_iter().for_each(|name| drop(fs::remove_dir_all(self.set(name))));
     }
 }

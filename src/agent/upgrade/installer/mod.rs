@@ -18,7 +18,7 @@ use verify::Warrant;
 const MAX_REQUEST_BYTES: usize = 512 * 1024;
 
 /// Clears up after an interrupted run, or else answers the agent's request.
-pub fn install(source: &Source) -> io::Result<()> {
+pub(crate) fn install(source: &Source) -> io::Result<()> {
     let mut ledger = Ledger::load();
     if handover::is_on_trial() {
         tracing::warn!("an upgrade was cut short");
@@ -55,7 +55,7 @@ pub fn install(source: &Source) -> io::Result<()> {
 
 /// Shows the installer before this one that this one could take its place: it checks the request on
 /// standard input, and changes nothing.
-pub fn rehearse(source: &Source) -> io::Result<()> {
+pub(crate) fn rehearse(source: &Source) -> io::Result<()> {
     let request = text::read_limited(io::stdin(), MAX_REQUEST_BYTES as u64)?;
     Installation::own()?;
     verify::order(source, &request, &mut Ledger::load()).map(drop).map_err(io::Error::other)

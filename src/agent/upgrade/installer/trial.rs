@@ -37,7 +37,7 @@ fn ask(program: &mut Command, input: &[u8]) -> io::Result<String> {
 }
 
 /// Whether the program runs here at all, is the version that it was sent as, and could be upgraded in turn.
-pub fn introduce(
+pub(super) fn introduce(
     program: &Path,
     version: &str,
     source: &Source,
@@ -62,14 +62,14 @@ pub fn introduce(
 }
 
 /// The agent's unit pulls the watcher in, but that unit may be what a release breaks.
-pub fn watch_at_boot(on: bool) -> io::Result<()> {
+pub(super) fn watch_at_boot(on: bool) -> io::Result<()> {
     systemctl(&[if on { "enable" } else { "disable" }, "--quiet", "fleet-agent-upgrade.path"])?;
     rustix::fs::sync();
     Ok(())
 }
 
 /// Starts it with a clean record, and without the last run's confirmation.
-pub fn restart() -> io::Result<()> {
+pub(super) fn restart() -> io::Result<()> {
     systemctl(&["daemon-reload"])?;
     // Both fail for a unit whose file is broken, and then starting it says so.
     let _ = systemctl(&["stop", UNIT]);
@@ -79,7 +79,7 @@ pub fn restart() -> io::Result<()> {
 }
 
 /// Passes an agent that reaches NATS in time, and then stays connected for the probation.
-pub fn watch(Warrant { connect_within, probation, .. }: &Warrant) -> Result<(), String> {
+pub(super) fn watch(Warrant { connect_within, probation, .. }: &Warrant) -> Result<(), String> {
     let (mut deadline, mut confirmed_at, mut ending) =
         (Instant::now() + *connect_within, None, String::new());
     let last_chance = Instant::now() + (*connect_within + *probation) * 3;

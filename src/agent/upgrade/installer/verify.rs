@@ -17,7 +17,7 @@ use crate::sys;
 use std::time::Duration;
 
 /// What a sound request asks for.
-pub struct Warrant {
+pub(super) struct Warrant {
     pub order: u64,
     pub undo: bool,
     pub tries: u32,
@@ -48,7 +48,7 @@ fn advance(highest: &mut u64, generation: u64, key: &Key) -> Result<(), String> 
 }
 
 /// The order that a request is for, if it is sound.
-pub fn order(
+pub(super) fn order(
     source: &Source,
     request: &[u8],
     ledger: &mut Ledger,
@@ -92,7 +92,7 @@ pub fn order(
     Ok((config, upgrades.order(request.order).ok_or("there is no such order")?.clone()))
 }
 
-pub fn request(
+pub(super) fn request(
     source: &Source,
     request: &[u8],
     ledger: &mut Ledger,

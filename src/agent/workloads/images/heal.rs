@@ -3,8 +3,8 @@
 //! podman fetches a layer only if no image has it. So each image with the damaged layer must go
 //! first, and that is done only if all of them can be had just then and nothing that works uses one.
 
-use super::{Pull, Shared};
-use crate::agent::runtime::{Fault, Found, Life, Runtime};
+use super::{Pull, Shared, Work};
+use crate::agent::runtime::{ContainerState, Fault, ObservedContainer, Runtime};
 use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
 use crate::protocol::login::Login;
@@ -20,17 +20,17 @@ const TRUSTED_FOR: Duration = Duration::from_hours(1);
 const MAX_DAMAGE_BYTES: usize = 200;
 
 #[derive(Clone, PartialEq)]
-pub enum Finding {
+pub(super) enum Finding {
     Sound,
     Damaged(String),
     Replaced,
 }
 
 /// The last word on each image that was checked, and its time.
-pub type Findings = VecMap<ImageRef, (Finding, Instant)>;
+pub(super) type Findings = VecMap<ImageRef, (Finding, Instant)>;
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Healing {
+pub(crate) enum Healing {
     Sound,
     Unchecked(String),
     Mended,
@@ -43,7 +43,7 @@ pub enum Healing {
 
 impl Healing {
     /// Why `image` is still damaged, if it is.
-    pub fn obstacle(&self, image: &ImageRef, detail: &str) -> Option<String> {
+    pub(crate) fn obstacle(&self, image: &ImageRef, detail: &str) -> Option<String> {
         let cause = match self {
             Self::Waiting(cause) | Self::Futile(cause) => cause.clone(),
             Self::Failed(fault) => {
@@ -66,7 +66,7 @@ impl From<Fault> for Healing {
 
 impl<R: Runtime> Shared<R> {
     /// For a failure at `since`, which another deployment's repair may have mended by now.
-    pub async fn heal(&self, how: &Pull<'_>, since: Instant) -> Healing {
+    pub(crate) async fn heal(&self, how: &Pull<'_>, since: Instant) -> Healing {
         let (image, deployment) = (how.instance.image(), &how.instance.id.deployment);
         let findings = &mut *self.images.findings.lock().await;
         let raise =
@@ -166,7 +166,7 @@ impl<R: Runtime> Shared<R> {
     }
 
     /// Running, unless it has crashed and is not ready again.
-    fn works(&self, found: &Found) -> bool {
+    fn works(&self, found: &ObservedContainer) -> bool {
         let state = self.status.state();
         let workload = state.workloads.get(&found.id.deployment);
         let mut pods = workload.into_iter().flat_map(|workload| &workload.pods);
@@ -177,16 +177,19 @@ impl<R: Runtime> Shared<R> {
         });
         let is_failing = has_crashed
             && pod.is_some_and(|pod| pod.restarts > 0 && pod.state != PodState::Running);
-        !matches!(found.life, Life::Created | Life::Exited(_)) && !is_failing
+        !matches!(found.life, ContainerState::Created | ContainerState::Exited(_)) && !is_failing
     }
 
-    async fn idle_containers(&self, images: &[ImageRef]) -> Result<Vec<Found>, Healing> {
+    async fn idle_containers(
+        &self,
+        images: &[ImageRef],
+    ) -> Result<Vec<ObservedContainer>, Healing> {
         let mut all = Vec::new();
         for image in images {
             all.extend(self.runtime.containers_of(image).await?);
         }
         match all.iter().find(|one| self.works(one)) {
-            Some(Found { id, .. }) => Err(Healing::Waiting(format!(
+            Some(ObservedContainer { id, .. }) => Err(Healing::Waiting(format!(
                 "can't be replaced while {}/{} runs on the same layer",
                 id.deployment, id.container
             ))),
@@ -208,7 +211,8 @@ impl<R: Runtime> Shared<R> {
             self.runtime.pull(one, self.login(one).as_ref(), how.limit).await?;
         }
         // Whoever misses one meanwhile waits for it. One that is busy already is being waited for.
-        let _busy: Vec<_> = damaged.iter().filter_map(|one| self.images.try_occupy(one)).collect();
+        let _busy: Vec<_> =
+            damaged.iter().filter_map(|one| self.images.try_occupy(one, Work::Replace)).collect();
         for container in self.idle_containers(&damaged).await? {
             self.runtime.remove(&container).await?;
         }

@@ -5,7 +5,7 @@
 
 mod heal;
 
-pub use heal::Healing;
+pub(super) use heal::Healing;
 
 use super::Shared;
 use crate::agent::runtime::{Fault, Instance, Runtime};
@@ -31,31 +31,37 @@ const MEGABYTE: u64 = 1_000_000;
 
 /// What one deployment keeps from being pruned.
 #[derive(Default)]
-pub struct Kept {
+pub(super) struct Kept {
     /// Of the wanted, the active and the last good version.
     pub needed: VecMap<ImageRef, Option<Login>>,
     /// These go when the card is full.
     pub spare: BTreeSet<ImageRef>,
 }
 
-pub struct Images {
+pub(super) struct Images {
     pulled: Mutex<BTreeSet<ImageRef>>,
     /// Each with the boot in which its pull began.
     unsynced: std::sync::Mutex<VecMap<ImageRef, String>>,
     kept: std::sync::Mutex<VecMap<DeploymentName, Kept>>,
     /// Held while one is checked or mended.
     findings: Mutex<heal::Findings>,
-    /// Those that are being fetched, or replaced. Each is so by one task at a time.
-    busy: watch::Sender<BTreeSet<ImageRef>>,
+    /// One task at a time may work on an image.
+    busy: watch::Sender<VecMap<ImageRef, Work>>,
     pulls: Semaphore,
 }
 
 /// How a fetch is to be made.
-pub struct Pull<'a> {
+pub(super) struct Pull<'a> {
     pub instance: &'a Instance,
     pub limit: Duration,
     /// Told whether the registry keeps it waiting.
     pub is_waiting: &'a (dyn Fn(bool) + Sync),
+}
+
+#[derive(PartialEq)]
+enum Work {
+    Fetch,
+    Replace,
 }
 
 /// Marks an image as busy until it is dropped.
@@ -63,28 +69,30 @@ struct Busy<'a>(&'a Images, ImageRef);
 
 impl Drop for Busy<'_> {
     fn drop(&mut self) {
-        self.0.busy.send_modify(|all| all.retain(|image| *image != self.1));
+        self.0.busy.send_modify(|all| all.retain(|image, _| *image != self.1));
     }
 }
 
 impl Images {
-    fn try_occupy(&self, image: &ImageRef) -> Option<Busy<'_>> {
+    fn try_occupy(&self, image: &ImageRef, work: Work) -> Option<Busy<'_>> {
         self.busy
-            .send_if_modified(|all| all.insert(image.clone()))
+            .send_if_modified(|all| {
+                !all.contains_key(image) && all.insert(image.clone(), work).is_none()
+            })
             .then(|| Busy(self, image.clone()))
     }
 
     async fn occupy(&self, image: &ImageRef) -> Busy<'_> {
         let mut changes = self.busy.subscribe();
         loop {
-            if let Some(busy) = self.try_occupy(image) {
+            if let Some(busy) = self.try_occupy(image, Work::Fetch) {
                 return busy;
             }
             let _ = changes.changed().await;
         }
     }
 
-    pub fn load(documents: &Documents) -> Self {
+    pub(super) fn load(documents: &Documents) -> Self {
         Self {
             pulled: Mutex::new(documents.load(PULLED).unwrap_or_default()),
             unsynced: documents.load::<VecMap<_, _>>(UNSYNCED).unwrap_or_default().into(),
@@ -95,7 +103,7 @@ impl Images {
         }
     }
 
-    pub fn keep(&self, deployment: &DeploymentName, kept: Option<Kept>) {
+    pub(super) fn keep(&self, deployment: &DeploymentName, kept: Option<Kept>) {
         let mut all = task::lock(&self.kept);
         match kept {
             Some(kept) => all.insert(deployment.clone(), kept),
@@ -103,7 +111,13 @@ impl Images {
         };
     }
 
-    pub fn is_unsynced(&self, image: &ImageRef) -> bool {
+    /// Whether no container may be made or started from it yet. podman won't remove an image that a
+    /// container uses, so a crash loop could otherwise keep a repair from ever succeeding.
+    pub(super) fn is_withheld(&self, image: &ImageRef) -> bool {
+        self.is_unsynced(image) || self.busy.borrow().get(image) == Some(&Work::Replace)
+    }
+
+    fn is_unsynced(&self, image: &ImageRef) -> bool {
         task::lock(&self.unsynced).contains_key(image)
     }
 
@@ -166,7 +180,7 @@ impl<R: Runtime> Shared<R> {
     }
 
     /// Tells whether it had to pull.
-    pub async fn fetch(&self, how: &Pull<'_>) -> Result<bool, Fault> {
+    pub(super) async fn fetch(&self, how: &Pull<'_>) -> Result<bool, Fault> {
         let image = how.instance.image();
         let _busy = self.images.occupy(&image).await;
         let must_pull = !self.runtime.has_image(&image).await?;
@@ -219,7 +233,7 @@ impl<R: Runtime> Shared<R> {
     }
 
     /// Gives up the spare images, and tells whether there were any.
-    pub async fn make_room(&self, deployment: &DeploymentName) -> bool {
+    pub(super) async fn make_room(&self, deployment: &DeploymentName) -> bool {
         let removed = self.remove_images(|image| self.images.is_needed(image)).await;
         for image in &removed {
             self.status.workload_event(
@@ -232,7 +246,7 @@ impl<R: Runtime> Shared<R> {
         !removed.is_empty()
     }
 
-    pub async fn prune(&self) {
+    pub(super) async fn prune(&self) {
         self.remove_images(|image| self.images.is_kept(image)).await;
         if let Ok(mut findings) = self.images.findings.try_lock() {
             findings.retain(|image, _| self.images.is_kept(image));

@@ -26,7 +26,7 @@ impl Workload {
     }
 
     /// The conditions that this deployment raises.
-    pub fn conditions(&self) -> Vec<(HostCode, String)> {
+    pub(crate) fn conditions(&self) -> Vec<(HostCode, String)> {
         let unmended = self.unmended(&self.running).chain(self.unmended(&self.staged));
         let mut all: Vec<_> = unmended.map(|(kind, words)| (kind.code(), words)).collect();
         let (host, needs) = (self.host(), self.needs());

@@ -8,7 +8,7 @@ use crate::agent::workloads::autoscale;
 const LOOP: u32 = 3;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Window {
+pub(super) enum Window {
     /// The device has none.
     None,
     /// It is watched only while a swap waits for it.
@@ -19,7 +19,7 @@ pub enum Window {
 
 impl Workload {
     /// To be called before each step, so that a window that was once open doesn't stay so.
-    pub fn set_has_window(&mut self, has_window: bool) {
+    pub(crate) fn set_has_window(&mut self, has_window: bool) {
         if !has_window {
             self.window = Window::None;
         } else if !self.awaits_window() {
@@ -28,7 +28,7 @@ impl Workload {
     }
 
     /// Takes why the window is closed, or none if it is open.
-    pub fn saw_window(&mut self, closed: Option<String>) {
+    pub(crate) fn saw_window(&mut self, closed: Option<String>) {
         if self.window != Window::None {
             self.window = closed.map_or(Window::Open, Window::Closed);
         }

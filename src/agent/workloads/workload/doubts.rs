@@ -8,7 +8,7 @@ use crate::protocol::event::Level;
 use crate::protocol::spec::ImageRef;
 use tokio::time::Instant;
 
-pub struct Doubt {
+pub(super) struct Doubt {
     /// For its login.
     instance: Instance,
     /// None for one from before the agent started.
@@ -34,7 +34,7 @@ impl Workload {
         Some(Job::Heal { instance: doubt.instance.clone(), limit: doubt.retry.limit(), since })
     }
 
-    pub fn healed(&mut self, image: &ImageRef, outcome: Healing, now: Instant) {
+    pub(crate) fn healed(&mut self, image: &ImageRef, outcome: Healing, now: Instant) {
         self.is_checking = false;
         let was_damaged = self.doubts.get(image).is_some_and(|doubt| doubt.retry.problem.is_some());
         let costs = match &outcome {

@@ -1,7 +1,7 @@
 //! What changes a workload other than a new version: a cordon, a deleted pod and the autoscaler.
 
 use super::{Job, Workload};
-use crate::agent::runtime::{Instance, InstanceId, Life};
+use crate::agent::runtime::{ContainerState, Instance, InstanceId};
 use crate::agent::workloads::autoscale::Scale;
 use crate::agent::workloads::progress::Wanted;
 use crate::protocol::event::Level;
@@ -9,7 +9,7 @@ use crate::protocol::record::Cordon;
 
 impl Workload {
     /// One from an earlier `generation` comes of a record that was lost, and lifts nothing.
-    pub fn set_cordon(&mut self, generation: u64, cordon: Cordon) {
+    pub(crate) fn set_cordon(&mut self, generation: u64, cordon: Cordon) {
         if generation < self.progress.cordoned_at || cordon == self.progress.cordon {
             return;
         }
@@ -36,23 +36,23 @@ impl Workload {
             && self.running.iter().any(|old| old.id == *id)
             && !self.staged.iter().any(|new| new.id == *id);
         is_leaving
-            && self.life(id) != Some(Life::Running)
+            && self.life(id) != Some(ContainerState::Running)
             && self.fetches.is_empty()
             && self.obstacle().is_none()
             && !self.is_deferred()
             && !self.progress.cordon.paused
     }
 
-    pub fn is_deleting(&self, id: &InstanceId) -> bool {
+    pub(crate) fn is_deleting(&self, id: &InstanceId) -> bool {
         self.tracks.get(id).is_some_and(|track| track.must_recreate) && !self.is_drained()
     }
 
-    pub fn has(&self, id: &InstanceId) -> bool {
+    pub(crate) fn has(&self, id: &InstanceId) -> bool {
         self.life(id).is_some()
     }
 
     /// Has the container removed, and then made anew. That is no crash, and a job runs again.
-    pub fn recreate(&mut self, id: &InstanceId) -> Result<(), &'static str> {
+    pub(crate) fn recreate(&mut self, id: &InstanceId) -> Result<(), &'static str> {
         if self.is_drained() {
             return Err("the device is drained");
         } else if self.life(id).is_none() || !self.running.iter().any(|one| one.id == *id) {
@@ -79,7 +79,7 @@ impl Workload {
         containers.filter(is_due).map(|copies| Job::Scale(copies.into()))
     }
 
-    pub fn scale(&mut self, copies: &[Instance], to: u32, percent: u32) {
+    pub(crate) fn scale(&mut self, copies: &[Instance], to: u32, percent: u32) {
         let Some(Instance { id, shape }) =
             copies.first().filter(|_| self.scalings().any(|job| job == Job::Scale(copies.into())))
         else {

@@ -22,7 +22,7 @@ const QUICK_RETRIES: u32 = 2;
 
 /// What goes on in the background for as long as it is asked for.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Job {
+pub(crate) enum Job {
     /// Gets this instance's image.
     Fetch {
         instance: Instance,
@@ -57,7 +57,7 @@ pub enum Job {
 }
 
 impl Job {
-    pub fn image(&self) -> Option<ImageRef> {
+    pub(crate) fn image(&self) -> Option<ImageRef> {
         match self {
             Self::Fetch { instance, .. } => Some(instance.image()),
             _ => None,
@@ -65,7 +65,7 @@ impl Job {
     }
 
     /// Whether `other`, which is under way, makes this one needless.
-    pub fn is_served_by(&self, other: &Self) -> bool {
+    pub(crate) fn is_served_by(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Fetch { instance: ours, .. }, Self::Fetch { instance: theirs, .. }) => {
                 self.image() == other.image() && ours.shape.login == theirs.shape.login
@@ -88,7 +88,7 @@ impl Job {
 
 /// An image that is needed and has not arrived.
 #[derive(Debug, Default)]
-pub struct Fetch {
+pub(super) struct Fetch {
     failures: u32,
     /// Those that spent bytes on a metered link.
     pub costly_failures: u32,
@@ -99,11 +99,11 @@ pub struct Fetch {
 }
 
 impl Fetch {
-    pub fn limit(&self) -> Duration {
+    pub(super) fn limit(&self) -> Duration {
         FIRST_PULL_LIMIT * (1 << self.failures.min(6))
     }
 
-    pub fn failed(&mut self, problem: Problem, costs: bool, now: Instant) {
+    pub(super) fn failed(&mut self, problem: Problem, costs: bool, now: Instant) {
         let delay = match self.costly_failures.checked_sub(QUICK_RETRIES) {
             Some(failures) if costs => METERED_PULLS.delay(failures),
             _ => RETRY.delay(self.failures),
@@ -117,7 +117,7 @@ impl Fetch {
 
 impl Workload {
     /// One fetch for each release, so that a stalled update holds up no recovery.
-    pub fn jobs(&self) -> Vec<Job> {
+    pub(crate) fn jobs(&self) -> Vec<Job> {
         if self.is_drained() {
             return self.check().into_iter().collect();
         }

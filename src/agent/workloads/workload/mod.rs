@@ -19,7 +19,7 @@ mod tests;
 mod versions;
 mod waits;
 
-pub use jobs::Job;
+pub(super) use jobs::Job;
 
 use super::drift::{Drift, Remedy};
 use super::order::{Command, Hold, Order, Timing};
@@ -29,7 +29,7 @@ use super::progress::{Progress, Wanted};
 use super::surroundings::Sight;
 use super::track::{Checkup, Ending, Track};
 use crate::agent::runtime::facts::{Details, Observed};
-use crate::agent::runtime::{Fault, Found, Instance, InstanceId, Life};
+use crate::agent::runtime::{ContainerState, Fault, Instance, InstanceId, ObservedContainer};
 use crate::protocol::event::Level;
 use crate::protocol::names::{DeploymentName, NetworkName};
 use crate::protocol::permission::Permission;
@@ -39,12 +39,16 @@ use doubts::Doubt;
 use jobs::Fetch;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::time::Instant;
 use vecmap::VecMap;
 
+/// After a repair or a full disk, a crash may still be the host's doing.
+const AFTERMATH: Duration = Duration::from_secs(15);
+
 /// What the shell is to do now, before it asks again.
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub(super) enum Step {
     Act(Vec<Action>),
     /// Find out how this one ended.
     Examine(InstanceId),
@@ -60,13 +64,13 @@ pub enum Step {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Saved {
+pub(super) enum Saved {
     Yes,
     NotYet,
     Failed,
 }
 
-pub struct Workload {
+pub(super) struct Workload {
     name: DeploymentName,
     pub progress: Progress,
     pub saved: Saved,
@@ -94,7 +98,7 @@ pub struct Workload {
     is_start_untold: bool,
     is_failure_untold: bool,
 
-    found: Vec<Found>,
+    found: Vec<ObservedContainer>,
     details: VecMap<InstanceId, Details>,
     sight: Option<Arc<Sight>>,
     drifts: VecMap<InstanceId, Vec<Drift>>,
@@ -128,7 +132,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(
+    pub(super) fn new(
         name: DeploymentName,
         progress: Progress,
         allow: BTreeSet<Permission>,
@@ -188,7 +192,7 @@ impl Workload {
         workload
     }
 
-    pub fn order(&mut self, order: &Order) {
+    pub(super) fn order(&mut self, order: &Order) {
         if order.is_older_than(self.progress.stamp) {
             return;
         }
@@ -238,20 +242,20 @@ impl Workload {
         }
     }
 
-    pub fn set_metered(&mut self, is_metered: bool) {
+    pub(super) fn set_metered(&mut self, is_metered: bool) {
         if std::mem::replace(&mut self.is_metered, is_metered) && !is_metered {
             self.fetches.values_mut().for_each(|fetch| *fetch = Fetch::default());
         }
     }
 
-    pub fn set_allow(&mut self, allow: &BTreeSet<Permission>) {
+    pub(super) fn set_allow(&mut self, allow: &BTreeSet<Permission>) {
         if self.allow != *allow {
             self.allow = allow.clone();
             self.retarget();
         }
     }
 
-    pub fn observe(&mut self, listing: Result<Vec<Observed>, Fault>, now: Instant) {
+    pub(super) fn observe(&mut self, listing: Result<Vec<Observed>, Fault>, now: Instant) {
         let all = match listing {
             Ok(all) => all,
             Err(fault) => return self.lose_runtime(&fault),
@@ -279,7 +283,7 @@ impl Workload {
             track.see(life, container.stop_timeout(), watched, now);
             track.see_start(started_at, now);
             // A job that ended while the agent was not running.
-            if let Some(Life::Exited(code)) = life
+            if let Some(ContainerState::Exited(code)) = life
                 && (track.run == 0 && unseen)
                 && is_final(container.restart, code)
                 && (code == 0 || !reordered)
@@ -300,11 +304,11 @@ impl Workload {
         self.tracks.values_mut().for_each(|track| track.is_pristine = false);
     }
 
-    pub fn is_cut_off(&self) -> bool {
+    pub(super) fn is_cut_off(&self) -> bool {
         self.outage.is_some()
     }
 
-    pub fn step(&mut self, now: Instant) -> Step {
+    pub(super) fn step(&mut self, now: Instant) -> Step {
         let step = self.next_step(now);
         self.is_idle = matches!(step, Step::Wait(_));
         self.has_waited |= self.is_idle;
@@ -384,12 +388,12 @@ impl Workload {
     }
 
     fn adopt(&mut self, id: &InstanceId, now: Instant) {
-        if self.life(id) == Some(Life::Running) && self.track_mut(id).up_since.is_none() {
+        if self.life(id) == Some(ContainerState::Running) && self.track_mut(id).up_since.is_none() {
             self.track_mut(id).started(now);
         }
     }
 
-    pub fn take_events(&mut self) -> Vec<(Level, &'static str, String)> {
+    pub(super) fn take_events(&mut self) -> Vec<(Level, &'static str, String)> {
         std::mem::take(&mut self.events)
     }
 
@@ -401,7 +405,7 @@ impl Workload {
         self.running.iter().chain(&self.staged).find(|instance| instance.id == *id)
     }
 
-    fn life(&self, id: &InstanceId) -> Option<Life> {
+    fn life(&self, id: &InstanceId) -> Option<ContainerState> {
         self.found.iter().find(|one| one.id == *id).map(|one| one.life)
     }
 
@@ -418,7 +422,10 @@ impl Workload {
     }
 
     fn standing(&self, id: &InstanceId) -> Standing {
-        let is_down = matches!(self.life(id), None | Some(Life::Created | Life::Exited(_)));
+        let is_down = matches!(
+            self.life(id),
+            None | Some(ContainerState::Created | ContainerState::Exited(_))
+        );
         let instance = self.instance(id);
         let lacks_image =
             is_down && instance.is_some_and(|one| self.fetches.contains_key(&one.image()));
@@ -459,7 +466,7 @@ impl Workload {
         let healthy = shape.container.health.is_none() || self.standing(id).healthy;
         self.finished(id) == Some(0)
             || succeeding
-            || (self.life(id) == Some(Life::Running) && healthy)
+            || (self.life(id) == Some(ContainerState::Running) && healthy)
     }
 
     fn touch(&mut self) {

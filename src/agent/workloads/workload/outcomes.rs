@@ -1,7 +1,7 @@
 //! What follows from an action, a fetch, a health check or the end of a run.
 
-use super::{Workload, is_final};
-use crate::agent::runtime::{Fault, InstanceId, Remains};
+use super::{AFTERMATH, Workload, is_final};
+use crate::agent::runtime::{ExitInfo, Fault, InstanceId};
 use crate::agent::workloads::planner::Action;
 use crate::agent::workloads::progress::Wanted;
 use crate::agent::workloads::track::{Checkup, Ending, Trouble};
@@ -48,7 +48,7 @@ impl Workload {
     }
 
     /// `outcome` tells whether there was anything to do.
-    pub fn acted(&mut self, action: &Action, outcome: Result<bool, Fault>, now: Instant) {
+    pub(crate) fn acted(&mut self, action: &Action, outcome: Result<bool, Fault>, now: Instant) {
         self.acted = true;
         self.repaired(action, &outcome, now);
         let id = action.id();
@@ -61,6 +61,9 @@ impl Workload {
             Action::Mend(..) => "mend",
         };
         let reason = format!("can't {verb} {}: {}", pod(id), self.cause(&fault));
+        if fault.is_lack_of_room() {
+            self.disturbed_until = Some(now + AFTERMATH);
+        }
         match (&fault, action) {
             (_, Action::Mend(..)) => {}
             (Fault::NoImage, Action::Create(instance) | Action::Start(instance)) => {
@@ -145,7 +148,7 @@ impl Workload {
     }
 
     /// `outcome` tells whether the image had to be pulled.
-    pub fn fetched(&mut self, image: &ImageRef, outcome: Result<bool, Fault>, now: Instant) {
+    pub(crate) fn fetched(&mut self, image: &ImageRef, outcome: Result<bool, Fault>, now: Instant) {
         let costs = outcome.as_ref().is_err_and(|fault| self.has_cost_bytes(image, fault));
         let outcome = outcome.map_err(|fault| {
             (code_of(&fault), format!("can't pull {}: {}", image.brief(), self.cause(&fault)))
@@ -161,11 +164,11 @@ impl Workload {
         }
     }
 
-    pub fn awaits_registry(&mut self, image: &ImageRef, is_waiting: bool) {
+    pub(crate) fn awaits_registry(&mut self, image: &ImageRef, is_waiting: bool) {
         self.fetches.get_mut(image).into_iter().for_each(|fetch| fetch.is_waiting = is_waiting);
     }
 
-    pub fn checked(&mut self, id: &InstanceId, run: u32, checkup: Checkup, now: Instant) {
+    pub(crate) fn checked(&mut self, id: &InstanceId, run: u32, checkup: Checkup, now: Instant) {
         let current =
             self.tracks.get_mut(id).filter(|track| track.run == run && track.up_since.is_some());
         let Some(track) = current else { return };
@@ -177,13 +180,13 @@ impl Workload {
         track.checkup = checkup;
     }
 
-    pub fn located(&mut self, id: &InstanceId, run: u32, port: u16, address: SocketAddr) {
+    pub(crate) fn located(&mut self, id: &InstanceId, run: u32, port: u16, address: SocketAddr) {
         if let Some(track) = self.tracks.get_mut(id).filter(|track| track.run == run) {
             track.addresses.insert(port, address);
         }
     }
 
-    pub fn examined(&mut self, id: &InstanceId, remains: Remains, now: Instant) {
+    pub(crate) fn examined(&mut self, id: &InstanceId, remains: ExitInfo, now: Instant) {
         let Some((ending, _)) = self.track_mut(id).ending.take() else { return };
         let restart = self.instance(id).map(|one| one.shape.container.restart).unwrap_or_default();
         let memory = self.instance(id).and_then(|one| one.shape.container.memory);

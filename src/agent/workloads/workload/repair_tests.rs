@@ -1,7 +1,7 @@
 //! The ladder, and who is blamed.
 
 use super::tests::World;
-use crate::agent::runtime::Life;
+use crate::agent::runtime::ContainerState;
 use crate::agent::runtime::facts::Route;
 use crate::agent::workloads::images::Healing;
 use crate::protocol::condition::HostCode;
@@ -52,7 +52,7 @@ fn a_release_goes_back_at_once_but_is_not_blamed_for_a_damaged_image_even_across
     for _ in 0..2 {
         let status = world.run(100);
         assert_eq!((status.state, status.verdict), (WorkloadState::Retrying, Verdict::Pending));
-        assert!(status.running.is_some() && world.found[0].life == Life::Running);
+        assert!(status.running.is_some() && world.found[0].life == ContainerState::Running);
         world.restart("boot");
     }
     world.healings = vec![Healing::Mended];
@@ -152,14 +152,14 @@ fn a_given_subnet_that_hides_the_lan_stops_its_containers_until_that_is_over() {
         (world.run(100).state, codes(&world)),
         (WorkloadState::Retrying, vec![HostCode::AddressClash])
     );
-    assert_ne!(world.found[0].life, Life::Running);
+    assert_ne!(world.found[0].life, ContainerState::Running);
     world.host.routes.clear();
     assert_eq!((world.run(1).state, world.starts), (WorkloadState::Running, 2));
 }
 
 fn exit_of(world: &mut World, name: &str, code: i32) {
     let named = world.found.iter_mut().filter(|one| one.id.container.as_str() == name);
-    named.for_each(|one| one.life = Life::Exited(code));
+    named.for_each(|one| one.life = ContainerState::Exited(code));
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Keeps containers in step with the host: which repair is due, and how often one may be tried.
 
-use super::Workload;
+use super::{AFTERMATH, Workload};
 use crate::agent::runtime::facts::{self, HostFacts, Mend, Needs, Setup};
-use crate::agent::runtime::{Fault, Instance, InstanceId, Life};
+use crate::agent::runtime::{ContainerState, Fault, Instance, InstanceId};
 use crate::agent::workloads::drift::{Case, Drift, Kind, Known, Remedy};
 use crate::agent::workloads::planner::Action;
 use crate::agent::workloads::surroundings::Sight;
@@ -14,16 +14,13 @@ use std::collections::BTreeSet;
 use std::mem::take;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::time::Duration;
 use tokio::time::Instant;
 
-/// After a repair, a crash may still be the host's doing.
-const AFTERMATH: Duration = Duration::from_secs(15);
 /// Stands for DNS settings that differ between containers, or may be any.
 const MIXED: &str = "mixed";
 
 impl Workload {
-    pub fn needs(&self) -> Needs {
+    pub(crate) fn needs(&self) -> Needs {
         let containers = || self.running.iter().chain(&self.staged).map(|one| &one.shape.container);
         let registry = |image: &str| image.split(':').next()?.parse::<Ipv4Addr>().ok();
         Needs {
@@ -37,13 +34,13 @@ impl Workload {
         }
     }
 
-    pub fn host(&self) -> &HostFacts {
+    pub(crate) fn host(&self) -> &HostFacts {
         static UNKNOWN: std::sync::LazyLock<HostFacts> =
             std::sync::LazyLock::new(HostFacts::default);
         self.sight.as_ref().map_or(&UNKNOWN, |sight| &sight.facts)
     }
 
-    pub fn see_host(&mut self, sight: &Arc<Sight>) {
+    pub(crate) fn see_host(&mut self, sight: &Arc<Sight>) {
         let (old, new) = (self.host(), &sight.facts);
         let is_replugged = |path: &String| old.nodes.get(path) != new.nodes.get(path);
         // What failed for lack of these need not wait out its backoff.
@@ -96,7 +93,7 @@ impl Workload {
             || self.running.iter().any(has_ended)
     }
 
-    pub fn setup(&self, instance: &Instance) -> Setup {
+    pub(crate) fn setup(&self, instance: &Instance) -> Setup {
         Setup::of(instance, self.host(), self.slots(instance))
     }
 
@@ -186,7 +183,7 @@ impl Workload {
         let is_due = |drift: &&Drift| {
             self.repair(id, drift).is_none_or(|repair| !self.is_future(Some(repair.rests_until)))
         };
-        let is_up = self.life(id) == Some(Life::Running);
+        let is_up = self.life(id) == Some(ContainerState::Running);
         let mut drifts = self.drifts.get(id)?.iter();
         match is_up {
             true => drifts.filter(|drift| drift.remedy != Remedy::Wait).find(is_due),
@@ -305,7 +302,7 @@ impl Workload {
 
     /// Whether it runs, and is a job that must not run twice.
     fn is_on_only_run(&self, id: &InstanceId) -> bool {
-        self.life(id) == Some(Life::Running)
+        self.life(id) == Some(ContainerState::Running)
             && self.instance(id).is_some_and(|one| one.shape.container.restart == Restart::Never)
     }
 }

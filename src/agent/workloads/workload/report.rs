@@ -2,7 +2,7 @@
 
 use super::waits::Wait;
 use super::{Saved, Workload};
-use crate::agent::runtime::{Instance, Life};
+use crate::agent::runtime::{ContainerState, Instance};
 use crate::agent::status::Services;
 use crate::agent::workloads::progress::Wanted;
 use crate::agent::workloads::track::{Checkup, Trouble};
@@ -12,7 +12,7 @@ use crate::protocol::workload::{Pod, PodState, Staging, Verdict, WorkloadState, 
 
 impl Workload {
     /// None while there is no sign that the deployment has anything to do with this device.
-    pub fn status(&self) -> Option<WorkloadStatus> {
+    pub(crate) fn status(&self) -> Option<WorkloadStatus> {
         let progress = &self.progress;
         if self.is_absent() && !self.is_cut_off() {
             return None;
@@ -106,7 +106,7 @@ impl Workload {
         (state, Some(format!("{doing}; the new version failed: {failure}")))
     }
 
-    pub fn services(&self) -> Services {
+    pub(crate) fn services(&self) -> Services {
         let mut services = Services::new();
         for instance in &self.running {
             let track = self.tracks.get(&instance.id).filter(|track| {
@@ -207,7 +207,10 @@ impl Workload {
     }
 
     fn undrained(&self) -> Option<String> {
-        let up = self.found.iter().find(|one| matches!(one.life, Life::Running | Life::Changing));
+        let up = self
+            .found
+            .iter()
+            .find(|one| matches!(one.life, ContainerState::Running | ContainerState::Changing));
         self.outage.clone().or(up.map(|one| {
             self.obstacle().unwrap_or_else(|| format!("{} is stopping", one.id.container))
         }))
@@ -235,7 +238,9 @@ impl Workload {
                     && copies.any(|copy| self.finished(&copy.id).is_none())
             };
             match (self.life(id), shape.container.depends_on.iter().find(unfinished)) {
-                (Some(Life::Paused), _) => Some(format!("{} is paused in podman", id.container)),
+                (Some(ContainerState::Paused), _) => {
+                    Some(format!("{} is paused in podman", id.container))
+                }
                 (_, job) => {
                     job.map(|(job, _)| format!("{} waits for {job} to complete", id.container))
                 }
@@ -265,10 +270,10 @@ impl Workload {
         let state = match (self.finished(id), self.life(id)) {
             (Some(0), _) => PodState::Done,
             (Some(_), _) => PodState::Failed,
-            (_, Some(Life::Running)) if self.is_ready(instance) => PodState::Running,
-            (_, Some(Life::Running)) if unhealthy => PodState::Unhealthy,
-            (_, Some(Life::Running)) => PodState::Starting,
-            (_, Some(Life::Paused)) => PodState::Paused,
+            (_, Some(ContainerState::Running)) if self.is_ready(instance) => PodState::Running,
+            (_, Some(ContainerState::Running)) if unhealthy => PodState::Unhealthy,
+            (_, Some(ContainerState::Running)) => PodState::Starting,
+            (_, Some(ContainerState::Paused)) => PodState::Paused,
             _ if self.is_drained() => PodState::Stopped,
             _ if crashed => PodState::Backoff,
             _ => PodState::Waiting,
@@ -279,7 +284,7 @@ impl Workload {
             state,
             restarts: track.map_or(0, |track| track.restarts),
             ports: found
-                .filter(|one| one.life == Life::Running)
+                .filter(|one| one.life == ContainerState::Running)
                 .map(|one| one.ports.clone())
                 .unwrap_or_default(),
         }

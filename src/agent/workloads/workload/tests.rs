@@ -1,7 +1,7 @@
 //! The state machine against a model of a runtime, with time in hand.
 
 use super::*;
-use crate::agent::runtime::Remains;
+use crate::agent::runtime::ExitInfo;
 use crate::agent::runtime::facts::{HostFacts, Setup};
 use crate::agent::store;
 use crate::agent::workloads::images::Healing;
@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 use std::time::Duration;
 
 /// Containers of an image named `bad` exit as soon as they start.
-pub struct World {
+pub(super) struct World {
     pub workload: Workload,
-    pub found: Vec<Found>,
+    pub found: Vec<ObservedContainer>,
     setups: BTreeMap<InstanceId, Setup>,
     pub host: HostFacts,
     /// What each check of an image finds, the last first. After these, it is sound.
@@ -35,7 +35,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         let workload = Workload::new(
             "d".parse().unwrap(),
             Progress::default(),
@@ -60,7 +60,7 @@ impl World {
         }
     }
 
-    pub fn order(&mut self, container: Value, attempt: u32) {
+    pub(super) fn order(&mut self, container: Value, attempt: u32) {
         self.order_timed(container, attempt, Timing { since: self.generation + 1, now: false });
     }
 
@@ -68,7 +68,7 @@ impl World {
         self.send(json!({ "containers": { "web": container } }), attempt, timing);
     }
 
-    pub fn order_spec(&mut self, spec: Value) {
+    pub(super) fn order_spec(&mut self, spec: Value) {
         self.send(spec, 1, Timing::default());
     }
 
@@ -82,19 +82,19 @@ impl World {
         });
     }
 
-    pub fn restart(&mut self, boot: &str) {
+    pub(super) fn restart(&mut self, boot: &str) {
         self.workload =
             Workload::new("d".parse().unwrap(), self.disk.clone(), BTreeSet::new(), boot.into());
     }
 
-    pub fn exit(&mut self, code: i32) {
+    pub(super) fn exit(&mut self, code: i32) {
         self.found
             .iter_mut()
-            .filter(|one| one.life == Life::Running)
-            .for_each(|one| one.life = Life::Exited(code));
+            .filter(|one| one.life == ContainerState::Running)
+            .for_each(|one| one.life = ContainerState::Exited(code));
     }
 
-    pub fn run(&mut self, seconds: u64) -> WorkloadStatus {
+    pub(super) fn run(&mut self, seconds: u64) -> WorkloadStatus {
         let end = self.now + Duration::from_secs(seconds);
         self.look();
         self.list();
@@ -104,7 +104,7 @@ impl World {
                 Step::Wait(_) if self.show_window() || self.do_jobs() => {}
                 Step::Look => self.look(),
                 Step::Act(actions) => actions.iter().for_each(|action| self.perform(action)),
-                Step::Examine(id) => self.workload.examined(&id, Remains::default(), self.now),
+                Step::Examine(id) => self.workload.examined(&id, ExitInfo::default(), self.now),
                 Step::List => self.list(),
                 Step::Tidy(_) => {}
                 Step::Wait(_) if self.workload.saved != Saved::Yes => {
@@ -124,7 +124,7 @@ impl World {
     }
 
     fn list(&mut self) {
-        let observe = |found: &Found| {
+        let observe = |found: &ObservedContainer| {
             let links = [("default".parse().unwrap(), Default::default())].into();
             let details =
                 Details { setup: self.setups[&found.id].clone(), links, ..Details::default() };
@@ -188,7 +188,7 @@ impl World {
                 self.found
                     .iter_mut()
                     .filter(|one| one.id == instance.id)
-                    .for_each(|one| one.life = Life::Exited(1));
+                    .for_each(|one| one.life = ContainerState::Exited(1));
             }
         }
         self.workload.acted(action, Ok(true), self.now);
@@ -236,6 +236,20 @@ fn a_container_that_podman_died_on_is_made_anew_before_its_release_is_blamed() {
         world.start_faults.push(Fault::Down("podman broke off".into()));
         world.run(1);
         assert_eq!(world.run(100).verdict, verdict);
+    }
+}
+
+#[test]
+fn a_crash_just_after_the_disk_was_full_costs_no_release_its_probation() {
+    let mut world = World::new();
+    world.order(json!({ "image": "a" }), 1);
+    world.run(100);
+    for (image, seconds, verdict) in [("b", 5, Verdict::Passed), ("c", 30, Verdict::Failed)] {
+        world.start_faults = vec![Fault::Passing("no space left on device".into())];
+        world.order(json!({ "image": image }), 1);
+        world.run(seconds);
+        world.exit(1);
+        assert_eq!(world.run(200).verdict, verdict, "{image}");
     }
 }
 
@@ -364,12 +378,12 @@ fn the_end_of_a_drain_starts_the_latest_version_alone_and_a_lost_record_ends_non
     let (mut world, drained) = (World::new(), Cordon { drained: true, paused: false });
     world.order(json!({ "image": "a", "replicas": 2 }), 1);
     world.run(60);
-    world.found[0].life = Life::Paused;
+    world.found[0].life = ContainerState::Paused;
     world.workload.set_cordon(5, drained);
     world.order(json!({ "image": "b" }), 2);
     assert_eq!(
         (world.run(60).state, world.found[1].life),
-        (WorkloadState::Drained, Life::Exited(143))
+        (WorkloadState::Drained, ContainerState::Exited(143))
     );
     world.restart("next boot");
     world.workload.set_cordon(0, Cordon::default());
@@ -434,7 +448,7 @@ proptest! {
         let expected = [(WorkloadState::Running, Verdict::Passed), (WorkloadState::RolledBack, Verdict::Failed)];
         prop_assert_eq!((status.state, status.verdict), expected[last as usize]);
         prop_assert!(!world.found.is_empty() && world.found.len() == status.pods.len());
-        prop_assert!(world.found.iter().all(|one| one.life == Life::Running));
+        prop_assert!(world.found.iter().all(|one| one.life == ContainerState::Running));
         let starts = world.starts;
         prop_assert_eq!((world.run(1000), world.starts), (status, starts));
     }

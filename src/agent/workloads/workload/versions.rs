@@ -1,7 +1,7 @@
 //! Moving between releases: staging, the swap, probation and the way back.
 
 use super::{Fetch, Saved, Workload};
-use crate::agent::runtime::{Found, Instance, InstanceId, Life};
+use crate::agent::runtime::{ContainerState, Instance, InstanceId, ObservedContainer};
 use crate::agent::workloads::progress::Failure;
 use crate::agent::workloads::track::Checkup;
 use crate::protocol::event::Level;
@@ -135,15 +135,17 @@ impl Workload {
     }
 
     /// A container of no wanted version that has yet to stop.
-    pub(super) fn lingering(&self) -> Option<&Found> {
-        let is_up = |one: &&Found| !matches!(one.life, Life::Created | Life::Exited(_));
+    pub(super) fn lingering(&self) -> Option<&ObservedContainer> {
+        let is_up = |one: &&ObservedContainer| {
+            !matches!(one.life, ContainerState::Created | ContainerState::Exited(_))
+        };
         self.found.iter().filter(is_up).find(|one| self.instance(&one.id).is_none())
     }
 
     /// Whether the last good version is in place, and up.
     pub(super) fn is_back(&self) -> bool {
         let is_up = |one: &Instance| {
-            self.life(&one.id) == Some(Life::Running) || self.finished(&one.id).is_some()
+            self.life(&one.id) == Some(ContainerState::Running) || self.finished(&one.id).is_some()
         };
         self.progress.active == self.progress.good && self.running.iter().all(is_up)
     }

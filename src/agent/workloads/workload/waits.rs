@@ -1,14 +1,14 @@
 //! What a swap waits for last: its ports, and its turn among the device's deployments.
 
 use super::{Job, Workload};
-use crate::agent::runtime::{Instance, Life};
+use crate::agent::runtime::{ContainerState, Instance};
 use crate::agent::workloads::drift::Kind;
 use crate::agent::workloads::ports::{self, Claim, Claims};
 use crate::protocol::spec::{NetworkMode, Port};
 use std::sync::Arc;
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Wait {
+pub(super) enum Wait {
     /// To hear whether a process of the host has one of these, or for it to let go.
     Listeners(Vec<Port>),
     /// For the deployment that has a port.
@@ -22,14 +22,17 @@ impl Workload {
         all.copied().filter(|port| port.host.is_some()).collect()
     }
 
-    pub fn set_claims(&mut self, claims: Arc<Claims>) {
+    pub(crate) fn set_claims(&mut self, claims: Arc<Claims>) {
         self.claims = claims;
     }
 
-    pub fn claim(&self) -> Claim {
+    pub(crate) fn claim(&self) -> Claim {
         let mut held = Self::ports_of(&self.running);
         held.extend(
-            self.found.iter().filter(|one| one.life == Life::Running).flat_map(|one| &one.ports),
+            self.found
+                .iter()
+                .filter(|one| one.life == ContainerState::Running)
+                .flat_map(|one| &one.ports),
         );
         // Not while it waits for a port itself, or two that trade theirs would wait for each other.
         if self.progress.is_on_probation()
@@ -58,14 +61,14 @@ impl Workload {
         });
         others.find_map(|(name, claim)| {
             let port = ports::first_clash(&instance.shape.container.ports, &claim.held)?;
-            (self.life(&instance.id) != Some(Life::Running))
+            (self.life(&instance.id) != Some(ContainerState::Running))
                 .then(|| taken(port, format_args!("the deployment {name}")))
         })
     }
 
     /// With nothing to lose, the start itself finds out. Whose the old version's own are can't be told on the host's network.
     fn wait_for_listeners(&self) -> Option<Wait> {
-        let is_up = |one: &&Instance| self.life(&one.id) == Some(Life::Running);
+        let is_up = |one: &&Instance| self.life(&one.id) == Some(ContainerState::Running);
         let mut up = self.running.iter().filter(is_up).peekable();
         up.peek()?;
         if self.is_going_back() || up.any(|one| one.shape.container.network == NetworkMode::Host) {
@@ -74,7 +77,7 @@ impl Workload {
         let own: Vec<Port> = self
             .found
             .iter()
-            .filter(|one| one.life == Life::Running)
+            .filter(|one| one.life == ContainerState::Running)
             .flat_map(|one| one.ports.clone())
             .collect();
         let mut ports: Vec<Port> = self
@@ -104,10 +107,9 @@ impl Workload {
             })
             .or_else(|| {
                 let is_replaced = |old: &Instance| !self.staged.iter().any(|new| new.id == old.id);
-                let stops_one = self
-                    .running
-                    .iter()
-                    .any(|old| is_replaced(old) && self.life(&old.id) == Some(Life::Running));
+                let stops_one = self.running.iter().any(|old| {
+                    is_replaced(old) && self.life(&old.id) == Some(ContainerState::Running)
+                });
                 (stops_one && !self.has_turn).then_some(Wait::Turn)
             })
     }
@@ -120,11 +122,11 @@ impl Workload {
         }
     }
 
-    pub fn saw_listeners(&mut self, ports: Vec<Port>, taken: Option<Port>) {
+    pub(crate) fn saw_listeners(&mut self, ports: Vec<Port>, taken: Option<Port>) {
         self.listeners = Some((ports, taken));
     }
 
-    pub fn awaits_port(&self) -> bool {
+    pub(crate) fn awaits_port(&self) -> bool {
         self.port_problem().is_some()
     }
 

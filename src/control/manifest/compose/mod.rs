@@ -66,13 +66,14 @@ fn only_values(table: &Table<'_>, key: &str, honoured: &[&str]) {
     }
 }
 
-pub fn read(
+pub(super) fn read(
     file: &Path,
     source: &str,
     folder: &Path,
     options: &Options,
 ) -> Result<Manifest, Problems> {
-    let (mut document, mut problems) = (yaml::parse(file, source)?, Vec::new());
+    let mut document = yaml::parse(file, source)?;
+    let mut problems = Vec::new();
     let mut variables = Variables::load(folder, &options.environment)?;
     variables.fill_all(&mut document, &mut problems);
     if !problems.is_empty() {
@@ -100,8 +101,9 @@ pub fn read(
             named(&field, |name, value| service::read(&mut project, name, value));
         service::link(&mut project, &field.map());
     }
-    let (Project { mut draft, variables, .. }, sound) = (project, reader.is_sound());
-    draft.notes.extend(variables.notes);
+    let Project { mut draft, variables, .. } = project;
+    let sound = reader.is_sound();
+    draft.notes.extend(variables.blanks.iter().cloned());
     for extension in ["override.yaml", "override.yml"]
         .map(|end| file.with_extension(end))
         .iter()
@@ -126,14 +128,10 @@ pub fn read(
             .fail("a Compose file has no selector; pass -l SELECTOR, or -l '*' for every device"),
     });
     // A blank variable is the likeliest cause of whatever else is wrong.
-    let blanks: Vec<_> = draft
-        .notes
-        .iter()
-        .filter(|note| note.message.ends_with(variables::BLANK))
-        .cloned()
-        .collect();
+
     reader.finish(draft.finish(&whole, sound)).map_err(|Problems(problems)| {
-        let causes = blanks
+        let causes = variables
+            .blanks
             .into_iter()
             .filter(|blank| problems.iter().any(|problem| problem.place == blank.place));
         Problems([causes.collect(), problems].concat())

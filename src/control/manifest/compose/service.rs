@@ -61,7 +61,7 @@ const KEYS: [(&str, &str); 46] = [
     ("healthcheck", "health"),
 ];
 
-pub fn read<'a>(
+pub(super) fn read<'a>(
     project: &mut Project<'a, '_>,
     name: &ContainerName,
     whole: &Field<'a>,
@@ -242,7 +242,7 @@ fn add_alias(container: &mut Container, alias: &str) {
 }
 
 /// `links`, which give another service a name and wait for it.
-pub fn link(project: &mut Project<'_, '_>, services: &Table<'_>) {
+pub(super) fn link(project: &mut Project<'_, '_>, services: &Table<'_>) {
     let containers = &mut project.draft.spec.containers;
     for name in containers.keys().cloned().collect::<Vec<_>>() {
         let links = services
@@ -368,8 +368,8 @@ fn health(field: &Field<'_>) -> Option<Health> {
         _ => return test.fail("start the list with CMD, CMD-SHELL or NONE"),
     };
     let span = |key, seconds| Span::or(table.get(key).and_then(|field| field.parse()), seconds);
-    let (interval, retries) =
-        (span("interval", 30), table.get("retries").and_then(|field| field.number()));
+    let interval = span("interval", 30);
+    let retries = table.get("retries").and_then(|field| field.number());
     // Docker gives a starting container its retries on top of the start period.
     let start = span("start_period", 0) + interval.saturating_mul(retries.unwrap_or(3).min(10_000));
     Some(Health {

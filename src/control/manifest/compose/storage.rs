@@ -8,7 +8,7 @@ use crate::protocol::spec::{Container, DeviceNode, File, Mount, Size, template};
 use crate::sys::text::quote;
 use std::path::Path;
 
-pub fn check_declarations(root: &Table<'_>) {
+pub(super) fn check_declarations(root: &Table<'_>) {
     let all = |section| root.section(section).entries().map(|(_, field)| field).collect::<Vec<_>>();
     for volume in all("volumes") {
         only_values(&only(&volume, &["name", "external", "driver"]), "driver", &["local"]);
@@ -33,7 +33,7 @@ fn declared<'a>(
         .or_else(|| user.fail(format_args!("{} is not among the top-level {section}", quote(name))))
 }
 
-pub fn volume(
+pub(super) fn volume(
     project: &mut Project<'_, '_>,
     container: &mut Container,
     field: &Field<'_>,
@@ -73,7 +73,12 @@ pub fn volume(
         }
         source = name.unwrap_or(source);
     }
-    container.volumes.push(field.check(Mount::new(&source, target, options))?);
+    let mount = field.check(Mount::new(&source, target, options))?;
+    // A manifest drops such a space, so a later patch would move the volume.
+    if mount.to_string().ends_with(char::is_whitespace) {
+        return field.fail(format_args!("{} ends in a space; is a variable unset?", quote(target)));
+    }
+    container.volumes.push(mount);
     Some(())
 }
 
@@ -180,7 +185,7 @@ fn reference<'a>(field: &Field<'a>) -> Option<(&'a str, Option<&'a str>, Option<
     ))
 }
 
-pub fn config(
+pub(super) fn config(
     project: &mut Project<'_, '_>,
     container: &mut Container,
     field: &Field<'_>,
@@ -209,7 +214,10 @@ pub fn config(
 }
 
 /// A secret's value never goes into a spec, so the fleet's secret of that name stands in for it.
-pub fn secret(project: &mut Project<'_, '_>, field: &Field<'_>) -> Option<(String, SecretName)> {
+pub(super) fn secret(
+    project: &mut Project<'_, '_>,
+    field: &Field<'_>,
+) -> Option<(String, SecretName)> {
     let (key, target, _) = reference(field)?;
     let declaration = declared(project, "secrets", key, field)?;
     let name: SecretName =
@@ -232,7 +240,7 @@ pub fn secret(project: &mut Project<'_, '_>, field: &Field<'_>) -> Option<(Strin
     Some((fields::target(field, &path.to_string_lossy())?.to_string(), name))
 }
 
-pub fn device(field: &Field<'_>) -> Option<DeviceNode> {
+pub(super) fn device(field: &Field<'_>) -> Option<DeviceNode> {
     if !field.is_table() {
         return field.parse();
     }

@@ -8,13 +8,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 const MAX_NESTING: usize = 16;
-/// Ends the note on a variable that has no value.
-pub const BLANK: &str = "is not set, so it is blank";
 
-pub struct Variables {
+pub(super) struct Variables {
     /// The shell's, over those of `.env`.
     pub values: BTreeMap<String, String>,
-    pub notes: Vec<Problem>,
+    /// A note for each use of a variable that has no value.
+    pub blanks: Vec<Problem>,
     /// Bytes that values may still add.
     room: usize,
 }
@@ -35,9 +34,9 @@ fn braced(text: &str) -> Option<(&str, &str)> {
 }
 
 impl Variables {
-    pub fn load(folder: &Path, shell: &BTreeMap<String, String>) -> Result<Self, Problem> {
+    pub(super) fn load(folder: &Path, shell: &BTreeMap<String, String>) -> Result<Self, Problem> {
         let mut variables =
-            Self { values: shell.clone(), notes: Vec::new(), room: 4 * MAX_FILE_BYTES as usize };
+            Self { values: shell.clone(), blanks: Vec::new(), room: 4 * MAX_FILE_BYTES as usize };
         let file = folder.join(".env");
         // A folder of that name is usually Python's.
         if file.is_file() {
@@ -51,7 +50,7 @@ impl Variables {
     }
 
     /// Fills in every value under `node`.
-    pub fn fill_all(&mut self, node: &mut Node, problems: &mut Vec<Problem>) {
+    pub(super) fn fill_all(&mut self, node: &mut Node, problems: &mut Vec<Problem>) {
         match &mut node.value {
             Value::Scalar(text) => match self.fill(text, &BTreeMap::new(), &node.place, 0) {
                 Ok(filled) => *text = filled,
@@ -72,7 +71,8 @@ impl Variables {
         place: &Place,
         depth: usize,
     ) -> Result<String, Problem> {
-        let (mut filled, mut rest) = (String::new(), text);
+        let mut filled = String::new();
+        let mut rest = text;
         while let Some((before, after)) = rest.split_once('$') {
             filled.push_str(before);
             let expression;
@@ -136,7 +136,7 @@ impl Variables {
             ))),
             (None, value) if rest.is_empty() && !strict && !name.is_empty() => Ok(value
                 .unwrap_or_else(|| {
-                    self.notes.push(place.problem(format!("{name} {BLANK}")));
+                    self.blanks.push(place.problem(format!("{name} is not set, so it is blank")));
                     String::new()
                 })),
             _ => Err(place.problem(
@@ -146,9 +146,11 @@ impl Variables {
     }
 
     /// `NAME=value` lines. Messages never quote them, since they hold passwords.
-    pub fn read_file(&mut self, file: &Path) -> Result<BTreeMap<String, String>, Problem> {
-        let (source, mut found) = (read_source(file)?, BTreeMap::new());
-        let (mut rest, mut place) = (source.as_str(), Place { line: 1, ..Place::whole(file) });
+    pub(super) fn read_file(&mut self, file: &Path) -> Result<BTreeMap<String, String>, Problem> {
+        let source = read_source(file)?;
+        let mut found = BTreeMap::new();
+        let mut rest = source.as_str();
+        let mut place = Place { line: 1, ..Place::whole(file) };
         while !rest.is_empty() {
             let line = rest.split_inclusive('\n').next().unwrap_or(rest);
             let mut length = line.len();
@@ -210,7 +212,8 @@ impl Variables {
 
 /// The text up to the closing `mark`, and the length with that.
 fn unquote(text: &str, mark: char) -> Option<(String, usize)> {
-    let (mut inside, mut chars) = (String::new(), text.char_indices());
+    let mut inside = String::new();
+    let mut chars = text.char_indices();
     loop {
         match chars.next()? {
             (at, c) if c == mark => return Some((inside, at + 1)),

@@ -3,6 +3,7 @@
 use crate::config::document::{Node, Place, Problem, Value};
 use saphyr_parser::{Event, Parser, ScalarStyle, Tag};
 use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,29 +11,11 @@ const MAX_DEPTH: usize = 32;
 /// Roughly in bytes. Aliases of aliases can make a small file stand for a vast one.
 const MAX_WEIGHT: usize = 8 << 20;
 
-pub fn parse(file: &Path, source: &str) -> Result<Node, Problem> {
-    build(file, &plain_indentation(source)).map_err(|mut problem| {
-        // The parser may notice only on the next line.
-        let near =
-            || source.lines().take(problem.place.line).skip(problem.place.line.saturating_sub(2));
-        let advice = match () {
-            () if !problem.message.starts_with("not valid YAML") => "",
-            () if near().any(|line| line.starts_with("```")) => {
-                "; remove the ``` lines that came with the pasted text"
-            }
-            () if near().any(|line| line.trim_start().contains('\u{a0}')) => {
-                "; there is a no-break space here, so retype it"
-            }
-            () => "",
-        };
-        problem.message.push_str(advice);
-        problem
-    })
-}
-
-fn build(file: &Path, source: &str) -> Result<Node, Problem> {
+pub(super) fn parse(file: &Path, source: &str) -> Result<Node, Problem> {
+    let plain = plain_indentation(source);
     let mut builder = Builder {
-        events: Parser::new_from_str(source),
+        events: Parser::new_from_str(&plain),
+        source,
         file: file.into(),
         anchors: HashMap::new(),
         weight: 0,
@@ -65,24 +48,36 @@ fn plain_indentation(source: &str) -> String {
     lines.collect()
 }
 
-struct Builder<I> {
+struct Builder<'a, I> {
     events: I,
+    /// As it was written, for advice on a syntax error.
+    source: &'a str,
     file: Arc<Path>,
     anchors: HashMap<usize, (Node, usize)>,
     weight: usize,
 }
 
 impl<'a, I: Iterator<Item = Result<(Event<'a>, saphyr_parser::Span), saphyr_parser::ScanError>>>
-    Builder<I>
+    Builder<'a, I>
 {
+    fn syntax_error(&self, line: usize, cause: impl Display) -> Problem {
+        // The parser may notice only on the next line.
+        let near = || self.source.lines().take(line).skip(line.saturating_sub(2));
+        let advice = if near().any(|line| line.starts_with("```")) {
+            "; remove the ``` lines that came with the pasted text"
+        } else if near().any(|line| line.trim_start().contains('\u{a0}')) {
+            "; there is a no-break space here, so retype it"
+        } else {
+            ""
+        };
+        Place { file: self.file.clone(), line }.problem(format!("not valid YAML: {cause}{advice}"))
+    }
+
     fn next(&mut self) -> Result<(Event<'a>, Place), Problem> {
         let place = |line| Place { file: self.file.clone(), line };
         match self.events.next() {
             Some(Ok((event, span))) => Ok((event, place(span.start.line()))),
-            Some(Err(error)) => {
-                Err(place(error.marker().line())
-                    .problem(format!("not valid YAML: {}", error.info())))
-            }
+            Some(Err(error)) => Err(self.syntax_error(error.marker().line(), error.info())),
             None => Ok((Event::StreamEnd, place(0))),
         }
     }
@@ -107,7 +102,7 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, saphyr_parser::Span), saphyr_pars
             }
             Event::SequenceStart(anchor, tag) => (self.sequence(depth)?, anchor, tag),
             Event::MappingStart(anchor, tag) => (self.mapping(depth)?, anchor, tag),
-            _ => return Err(place.problem("not valid YAML: it ends too soon")),
+            _ => return Err(self.syntax_error(place.line, "it ends too soon")),
         };
         if let Some(Tag { suffix, .. }) = tag.as_deref().filter(|tag| !tag.is_yaml_core_schema()) {
             return Err(place.problem(format!("the tag !{suffix} is not supported; `docker compose config` prints a file without it")));
@@ -138,7 +133,9 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, saphyr_parser::Span), saphyr_pars
     }
 
     fn mapping(&mut self, depth: usize) -> Result<Value, Problem> {
-        let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut entries = Vec::new();
+        let mut merged = Vec::new();
+        let mut seen = HashSet::new();
         loop {
             let (key, place) = match self.next()? {
                 (Event::MappingEnd, _) => break,

@@ -1,0 +1,59 @@
+//! `fleetctl get events`.
+
+use crate::cli::ui::output::{self, Format};
+use crate::cli::ui::tables;
+use crate::cli::ui::terminal::Terminal;
+use crate::control::ops;
+use crate::control::ops::query::EventQuery;
+use crate::control::state::events::DatedEvent;
+use crate::control::store::target::Target;
+use crate::protocol::names::{DeploymentName, DeviceId};
+use anyhow::Result;
+
+#[derive(Debug, clap::Args)]
+pub struct GetArgs {
+    /// Only this device's
+    #[arg(short, long, value_name = "ID")]
+    device: Option<DeviceId>,
+    /// Only those about this deployment
+    #[arg(long, value_name = "NAME")]
+    deployment: Option<DeploymentName>,
+    /// How many of the latest to show
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    tail: usize,
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Format,
+    /// Then print new ones as they arrive. With -o json, one object a line
+    #[arg(short, long)]
+    watch: bool,
+}
+
+pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
+    let query = EventQuery {
+        device: args.device.as_ref(),
+        deployment: args.deployment.as_ref(),
+        limit: args.tail,
+    };
+    if args.watch {
+        return follow(target, &query, args.output).await;
+    }
+    let events = ops::query::events(target, &query).await?;
+    match args.output {
+        Format::Json => output::json(&events.iter().map(DatedEvent::json).collect::<Vec<_>>()),
+        _ => tables::events(&events).print_or("No events."),
+    }
+}
+
+async fn follow(target: &Target, query: &EventQuery<'_>, format: Format) -> Result<()> {
+    let mut table = tables::events(&[]);
+    let show = |events: &[DatedEvent]| {
+        for event in events {
+            match format {
+                Format::Json => output::json_line(&event.json())?,
+                _ => table.row(tables::event_row(event)),
+            }
+        }
+        table.print()
+    };
+    match ops::query::watch_events(target, query, show, &mut Terminal::default()).await? {}
+}

@@ -1,0 +1,10 @@
+//! The commands about devices.
+
+pub(super) mod cordon;
+pub(super) mod describe;
+pub(super) mod events;
+pub(super) mod list;
+pub(super) mod ping;
+pub(super) mod records;
+pub(super) mod tunnels;
+pub(super) mod upgrade;

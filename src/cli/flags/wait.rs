@@ -1,0 +1,29 @@
+//! `--wait` and `--timeout`, for the commands that change deployments.
+
+use crate::cli::ui::outcome;
+use crate::cli::ui::terminal::Terminal;
+use crate::control::ops::wait::{self, Pending};
+use crate::sys::text;
+use anyhow::Result;
+use std::time::Duration;
+
+#[derive(Debug, clap::Args)]
+#[group(id = "waiting")]
+pub struct WaitFlags {
+    /// Wait until every online device has done it, and fail with the reasons of those that can't
+    #[arg(long)]
+    wait: bool,
+    /// Stop waiting after this long [default: the probation and 15m, and for a rollout never]
+    #[arg(long, value_name = "DURATION", value_parser = text::duration)]
+    timeout: Option<Duration>,
+}
+
+impl WaitFlags {
+    /// Drives the change's rollouts, and waits for the rest of it if asked to.
+    pub async fn finish(&self, pending: Pending, terminal: &mut Terminal) -> Result<()> {
+        outcome::conclude(match self.wait || self.timeout.is_some() {
+            true => wait::settle(pending, self.timeout, terminal).await?,
+            false => wait::drive(pending, None, terminal).await?,
+        })
+    }
+}

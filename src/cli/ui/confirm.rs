@@ -1,0 +1,31 @@
+//! Asks before a change that removes something.
+
+use super::output;
+use anyhow::{Result, bail};
+use std::io::{self, IsTerminal, Write};
+
+#[derive(Debug, Clone, Copy, Default, clap::Args)]
+pub struct Consent {
+    /// Don't ask before removing or replacing anything
+    #[arg(short, long)]
+    yes: bool,
+}
+
+impl Consent {
+    /// Says what would be lost, and fails unless that is agreed to.
+    pub fn require(self, losses: &[String]) -> Result<()> {
+        losses.iter().for_each(output::note);
+        if losses.is_empty() || self.yes {
+            return Ok(());
+        } else if !io::stdin().is_terminal() {
+            bail!("nothing was changed; pass --yes to go ahead");
+        }
+        write!(io::stderr(), "Go ahead? [y/N] ")?;
+        let mut answer = String::new();
+        io::stdin().read_line(&mut answer)?;
+        if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+            bail!("nothing was changed");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,12 @@
+//! What fleetctl prints and asks. Only this module writes to the terminal.
+
+pub(super) mod confirm;
+pub(super) mod failure;
+pub(super) mod notices;
+pub(super) mod outcome;
+pub(super) mod output;
+pub(super) mod printer;
+pub(super) mod sheet;
+pub(super) mod tables;
+pub(super) mod terminal;
+pub(super) mod waves;

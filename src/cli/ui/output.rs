@@ -1,0 +1,190 @@
+//! Everything that fleetctl prints goes through here, so that devices' text is escaped and a
+//! closed pipe ends the command quietly.
+
+use crate::sys::{clock, text};
+use anyhow::Result;
+use comfy_table::{ColumnConstraint, Width, presets};
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+/// One device's long text must not make every row as wide.
+const MAX_CELL_BYTES: usize = 80;
+const GAP: u16 = 3;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Wide,
+    Json,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
+pub(crate) struct PipeClosed;
+
+/// Prints lines to standard output. Any control character but the line end is spelt out.
+pub(crate) fn print(lines: impl Display) -> Result<()> {
+    let lines = lines.to_string();
+    let escaped: String =
+        lines.split('\n').flat_map(|line| [text::escape(line), "\n".into()]).collect();
+    match io::stdout().write_all(escaped.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(PipeClosed.into()),
+        written => Ok(written?),
+    }
+}
+
+/// A remark on standard error, where it can't disturb a script.
+pub(crate) fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", text::escape(&line.to_string()));
+}
+
+pub(crate) fn json(value: &impl Serialize) -> Result<()> {
+    print(text::escape_json(&serde_json::to_string_pretty(value)?))
+}
+
+pub(crate) fn json_line(value: &impl Serialize) -> Result<()> {
+    print(text::escape_json(&serde_json::to_string(value)?))
+}
+
+/// Columns without borders, like kubectl's.
+pub(crate) struct Table {
+    header: Vec<&'static str>,
+    rows: Vec<Vec<String>>,
+    /// Set by the first printing, so that rows printed later line up.
+    widths: Option<Vec<u16>>,
+}
+
+impl Table {
+    pub(crate) fn new(header: &[&'static str]) -> Self {
+        Self { header: header.to_vec(), rows: Vec::new(), widths: None }
+    }
+
+    /// Cells past the header's are left out, and an empty one shows as `-`.
+    pub(crate) fn row(&mut self, cells: impl IntoIterator<Item = String>) {
+        let columns = self.header.len();
+        let cells = cells.into_iter().take(columns).enumerate().map(|(index, cell)| match cell {
+            _ if cell.is_empty() => "-".into(),
+            _ if index + 1 == columns => text::escape(&cell).into_owned(),
+            _ => text::escape(&text::shorten(&cell, MAX_CELL_BYTES)).into_owned(),
+        });
+        self.rows.push(cells.collect());
+    }
+
+    /// The rows added since the last call, under the header if this is the first.
+    pub(crate) fn render(&mut self) -> String {
+        if self.rows.is_empty() {
+            return String::new();
+        }
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING);
+        if self.widths.is_none() {
+            table.set_header(&self.header);
+        }
+        table.add_rows(self.rows.drain(..));
+        let widths = self.widths.get_or_insert_with(|| table.column_max_content_widths());
+        for (column, width) in table.column_iter_mut().zip(widths) {
+            column.set_padding((0, GAP));
+            column.set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(
+                width.saturating_add(GAP),
+            )));
+        }
+        table.trim_fmt()
+    }
+
+    pub(crate) fn print(&mut self) -> Result<()> {
+        if self.rows.is_empty() { Ok(()) } else { print(self.render()) }
+    }
+
+    /// Prints the table, or says why it is empty.
+    pub(crate) fn print_or(&mut self, if_empty: impl Display) -> Result<()> {
+        if self.rows.is_empty() {
+            note(if_empty);
+        }
+        self.print()
+    }
+}
+
+/// Spaces out the lines of progress in a log, since a large fleet's counts change all the time.
+pub(crate) struct Throttle<K>(BTreeMap<K, (String, Instant)>);
+
+impl<K> Default for Throttle<K> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Ord> Throttle<K> {
+    /// Whether to print `line` about `key` now. One that `is_final` is not held back.
+    pub(crate) fn is_due(&mut self, key: K, line: &str, is_final: bool) -> bool {
+        let is_due = self.0.get(&key).is_none_or(|(shown, at)| {
+            shown != line && (is_final || at.elapsed() > Duration::from_secs(1))
+        });
+        if is_due {
+            self.0.insert(key, (line.into(), Instant::now()));
+        }
+        is_due
+    }
+}
+
+pub(crate) fn join(items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+pub(crate) fn age(then: SystemTime, now: SystemTime) -> String {
+    text::span(now.duration_since(then).unwrap_or_default())
+}
+
+/// A generation or a version, which is the time of its writing by that operator's clock.
+pub(crate) fn timestamp(millis: u64) -> String {
+    clock::rfc3339(UNIX_EPOCH + Duration::from_millis(millis))
+}
+
+pub(crate) fn size(mib: u64) -> String {
+    if mib < 1024 { format!("{mib} MiB") } else { format!("{:.1} GiB", mib as f64 / 1024.0) }
+}
+
+pub(crate) fn bytes(count: u64) -> String {
+    if count < 10 << 20 { format!("{} KiB", count.div_ceil(1024)) } else { size(count >> 20) }
+}
+
+pub(crate) fn share(part: u64, whole: u64) -> String {
+    if whole == 0 { String::new() } else { format!("{:.0}%", part as f64 * 100.0 / whole as f64) }
+}
+
+/// `word`, or `word: reason`.
+pub(crate) fn with_reason(word: impl Display, reason: Option<&str>) -> String {
+    reason.map_or_else(|| word.to_string(), |reason| format!("{word}: {reason}"))
+}
+
+/// `1 device`, `2 devices`.
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// `3 devices (a, b, c)`, naming only the first few.
+pub(crate) fn devices(ids: &[impl Display]) -> String {
+    const NAMED: usize = 8;
+    let names: Vec<String> = ids.iter().take(NAMED).map(ToString::to_string).collect();
+    let more = if ids.len() > NAMED { ", …" } else { "" };
+    match ids.len() {
+        0 => "no device".into(),
+        all => format!("{} ({}{more})", count(all, "device"), names.join(", ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn later_rows_line_up_with_the_first() {
+        let mut table = Table::new(&["DEVICE", "NOTE"]);
+        table.row(["a".into(), "two\nlines".into(), "extra".into()]);
+        assert_eq!(table.render(), "DEVICE   NOTE\na        two\\nlines");
+        table.row(["b".into(), String::new()]);
+        assert_eq!(table.render(), "b        -");
+    }
+}

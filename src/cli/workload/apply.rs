@@ -1,0 +1,207 @@
+//! `fleetctl apply`.
+
+use crate::cli::flags::rollout::RolloutFlags;
+use crate::cli::flags::wait::WaitFlags;
+use crate::cli::ui::confirm::Consent;
+use crate::cli::ui::output;
+use crate::cli::ui::terminal::Terminal;
+use crate::config::document::Problems;
+use crate::control::deployment::preview::{Effect, Preview};
+use crate::control::deployment::resolve::Pinning;
+use crate::control::manifest::{self, Manifest, Options};
+use crate::control::ops;
+use crate::control::ops::deploy::{Applied, ChangeOptions, Changed};
+use crate::control::rollout::propose::RolloutOptions;
+use crate::control::store::target::Target;
+use crate::protocol::names::DeploymentName;
+use crate::protocol::selector::Selector;
+use crate::sys::text;
+use anyhow::{Context, Result, bail};
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A manifest, a Compose file, a folder, or - for standard input. May be repeated
+    #[arg(short = 'f', long = "file", alias = "filename", value_name = "PATH", required = true)]
+    files: Vec<PathBuf>,
+    /// The deployment's name, in place of the file's
+    #[arg(long)]
+    name: Option<DeploymentName>,
+    /// Which devices run it, in place of the file's selector; '*' is all
+    #[arg(short = 'l', long)]
+    selector: Option<Selector>,
+    #[command(flatten)]
+    change: ChangeFlags,
+}
+
+/// The flags of every command that makes a new version.
+#[derive(Debug, clap::Args)]
+pub struct ChangeFlags {
+    /// Show the difference, and which devices would gain, lose or refuse it; change nothing
+    #[arg(long, conflicts_with = "wait")]
+    dry_run: bool,
+    /// Leave image tags as they are, without asking registries for their digests
+    #[arg(long)]
+    no_pin: bool,
+    /// Ask this registry over plain HTTP, or without checking its certificate
+    #[arg(long, value_name = "HOST[:PORT]")]
+    insecure_registry: Vec<String>,
+    /// Have devices pull the images, and swap nothing until the next apply or `rollout resume`
+    #[arg(long, conflicts_with = "now")]
+    stage: bool,
+    /// Don't wait for devices' update windows
+    #[arg(long)]
+    now: bool,
+    #[command(flatten)]
+    wait: WaitFlags,
+    #[command(flatten)]
+    consent: Consent,
+    #[command(flatten)]
+    rollout: RolloutFlags,
+}
+
+impl ChangeFlags {
+    pub fn options(&self) -> Result<ChangeOptions> {
+        Ok(ChangeOptions {
+            rollout: RolloutOptions { stage: self.stage, now: self.now, ..self.rollout.options()? },
+            pinning: Pinning {
+                off: self.no_pin,
+                insecure: self.insecure_registry.clone(),
+                spared: Vec::new(),
+            },
+            dry_run: self.dry_run,
+        })
+    }
+
+    pub fn terminal(&self) -> Terminal {
+        Terminal::new(self.consent)
+    }
+
+    pub async fn finish(&self, applied: Applied, terminal: &mut Terminal) -> Result<()> {
+        match self.dry_run {
+            true => applied.deployments.iter().try_for_each(show_dry_run),
+            false => finish(applied, &self.wait, terminal).await,
+        }
+    }
+}
+
+pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
+    let manifests = read(&args)?;
+    let options = args.change.options()?;
+    for note in manifests.iter().flat_map(|one| &one.notes) {
+        output::note(format_args!("note: {note}"));
+    }
+    let terminal = &mut args.change.terminal();
+    let applied = ops::deploy::apply(target, manifests, &options, terminal).await?;
+    args.change.finish(applied, terminal).await
+}
+
+/// Says what was applied, and follows it to the devices.
+pub(crate) async fn finish(
+    applied: Applied,
+    wait: &WaitFlags,
+    terminal: &mut Terminal,
+) -> Result<()> {
+    applied.deployments.iter().try_for_each(show_applied)?;
+    wait.finish(applied.pending, terminal).await
+}
+
+fn read(args: &Args) -> Result<Vec<Manifest>> {
+    let environment = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let options = Options {
+        name: args.name.clone(),
+        selector: args.selector.clone(),
+        environment: environment.collect(),
+    };
+    let mut manifests = Vec::new();
+    let mut problems = Vec::new();
+    for path in &args.files {
+        let read = if path == Path::new("-") {
+            let source = text::read_from(std::io::stdin()).context("standard input")?;
+            manifest::parse(Path::new("<stdin>"), &source, &options).map(|one| vec![one])
+        } else {
+            manifest::load(path, &options)
+        };
+        match read {
+            Ok(more) => manifests.extend(more),
+            Err(Problems(more)) => problems.extend(more),
+        }
+    }
+    if !problems.is_empty() {
+        return Err(Problems(problems).into());
+    } else if args.name.is_some() && manifests.len() > 1 {
+        bail!("--name suits one deployment, but these files hold {}", manifests.len());
+    }
+    Ok(manifests)
+}
+
+pub(crate) fn effect(preview: &Preview) -> &'static str {
+    match preview.effect {
+        Effect::Created => "created",
+        Effect::Updated => "updated",
+        Effect::Retried => "unchanged, and to be tried again where it has not passed",
+        Effect::Unchanged => "unchanged",
+    }
+}
+
+pub(crate) fn remarks(preview: &Preview) -> Vec<String> {
+    let Preview { new, gain, keep, refuse, no_runtime, .. } = preview;
+    let refusals = refuse.iter().map(|(reason, ids)| {
+        format!("{} would refuse {}: {reason}", output::devices(ids), new.name)
+    });
+    let idle = (*no_runtime > 0).then(|| {
+        format!(
+            "{} leaves out {} with runtime_enabled = false",
+            new.name,
+            output::count(*no_runtime, "device")
+        )
+    });
+    let nobody = (gain.is_empty() && keep.is_empty() && refuse.is_empty())
+        .then(|| format!("no device matches {} yet", new.selector));
+    refusals.chain(idle).chain(nobody).collect()
+}
+
+fn show_applied(Changed { preview, is_staged, .. }: &Changed) -> Result<()> {
+    let name = &preview.new.name;
+    let effect = if *is_staged { "staged" } else { effect(preview) };
+    let devices = output::count(preview.gain.len() + preview.keep.len(), "device");
+    output::print(format_args!(
+        "deployment {name} {effect}: spec {}, {devices}",
+        preview.hash.short()
+    ))?;
+    if *is_staged {
+        output::note(format_args!("note: `fleetctl rollout resume {name}` releases it"));
+    }
+    for remark in remarks(preview) {
+        output::note(format_args!("note: {remark}"));
+    }
+    Ok(())
+}
+
+fn show_dry_run(Changed { preview, first_wave, .. }: &Changed) -> Result<()> {
+    let name = &preview.new.name;
+    let [old, new] = [preview.old.as_ref(), Some(&preview.new)]
+        .map(|one| one.map(manifest::render).unwrap_or_default());
+    output::print(format_args!("deployment {name} {} (dry run)", effect(preview)))?;
+    if old != new {
+        let diff = similar::TextDiff::from_lines(&old, &new)
+            .unified_diff()
+            .header("current", "new")
+            .to_string();
+        output::print(diff.trim_end())?;
+    }
+    let kept = if preview.effect == Effect::Updated { "update" } else { "keep" };
+    for (verb, ids) in [("gain", &preview.gain), (kept, &preview.keep), ("lose", &preview.lose)] {
+        if !ids.is_empty() {
+            output::print(format_args!("{} would {verb} {name}", output::devices(ids)))?;
+        }
+    }
+    remarks(preview).iter().try_for_each(output::print)?;
+    match first_wave {
+        Some(ids) => {
+            output::print(format_args!("the first wave would be {}", output::devices(ids)))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,194 @@
+//! Puts deployments into the plan, and takes them out.
+
+use super::preview::{self, Effect, Preview, secret_versions};
+use crate::control::error::{ErrorKind, OpResult, Remedy, StoreError};
+use crate::control::manifest::Deployment;
+use crate::control::rollout::history;
+use crate::control::rollout::propose::{RolloutOptions, propose, rewrite};
+use crate::control::state::live::LiveFleet;
+use crate::control::state::snapshot::FleetSnapshot;
+use crate::control::store::bucket::for_each;
+use crate::control::store::value::unix_millis;
+use crate::protocol::keys::Key;
+use crate::protocol::names::DeploymentName;
+use crate::protocol::plan::{Entry, Plan, Slot};
+use crate::protocol::rollout::State;
+use crate::protocol::stored::next_generation;
+
+/// The deployment as the plan has it, unless its spec is missing or damaged.
+pub async fn current(
+    fleet: &LiveFleet,
+    name: &DeploymentName,
+) -> Result<Option<Deployment>, StoreError> {
+    let Some(entry) = fleet.plan.entry(name) else { return Ok(None) };
+    version(fleet, name, entry).await
+}
+
+/// The deployment as `entry` has it, unless its spec is missing or damaged.
+pub async fn version(
+    fleet: &LiveFleet,
+    name: &DeploymentName,
+    entry: &Entry,
+) -> Result<Option<Deployment>, StoreError> {
+    Ok(fleet.bucket.spec(&entry.spec).await?.map(|spec| Deployment {
+        name: name.clone(),
+        selector: entry.selector.clone(),
+        spec,
+        policy: entry.policy.clone(),
+    }))
+}
+
+/// Fetches what it takes to tell what applying `new` would do.
+pub(crate) async fn preview(fleet: &mut LiveFleet, new: Deployment) -> OpResult<Preview> {
+    if preview::needs_records(&new.spec, &fleet.plan) {
+        fleet.load_records(|member| member.is_selected(&new.selector)).await?;
+    }
+    let old = current(fleet, &new.name).await?;
+    Preview::new(fleet.snapshot(), new, old)
+}
+
+/// A change that is in the plan.
+#[must_use]
+pub(crate) struct Committed {
+    /// Why the histories could not be brought up to date. The next change mends them.
+    pub history_error: Option<StoreError>,
+}
+
+/// Changes the plan in one write, and brings `fleet.plan` up to date. Each deployment that got a new
+/// generation then gets a line in its history, with `cause`.
+pub(crate) async fn commit(
+    fleet: &mut LiveFleet,
+    cause: &str,
+    change: impl Fn(&mut Plan, &LiveFleet) -> OpResult<()>,
+) -> OpResult<Committed> {
+    let written = fleet.bucket.try_update(&Key::Plan, |plan: &mut Plan| {
+        let before = plan.clone();
+        change(plan, fleet).map(|()| (before, plan.clone()))
+    });
+    let (before, after) = written.await?;
+    fleet.plan = after;
+    let changed = fleet.plan.deployments.iter().filter(|(name, slot)| {
+        before.deployments.get(*name).map(Slot::generation) != Some(slot.generation())
+    });
+    let recorded = for_each(changed, |(name, slot)| async {
+        match slot.live() {
+            Some(after) => {
+                history::record(&fleet.bucket, name, before.entry(name), after, cause).await
+            }
+            None => fleet.bucket.remove(&Key::History(name.clone())).await,
+        }
+    });
+    Ok(Committed { history_error: recorded.await.err() })
+}
+
+fn changes(previews: &[Preview]) -> impl Iterator<Item = &Preview> {
+    previews.iter().filter(|preview| preview.effect != Effect::Unchanged)
+}
+
+/// Enters the previewed versions in `plan`, unless someone has changed what they were based on. Pure.
+pub(crate) fn enter(
+    plan: &mut Plan,
+    fleet: FleetSnapshot<'_>,
+    previews: &[Preview],
+    options: &RolloutOptions,
+) -> OpResult<()> {
+    for preview in changes(previews) {
+        let Deployment { name, selector, spec, policy } = &preview.new;
+        let current = plan.entry(name);
+        let was_moved = current.is_some_and(|entry| {
+            Some(&entry.selector) != preview.old_selector.as_ref() && entry.selector != *selector
+        });
+        if was_moved {
+            let cause =
+                format!("someone else has just changed where {name} runs; look, and apply again");
+            return Err(ErrorKind::Conflict.because(cause));
+        } else if preview.amends.is_some() && preview.amends != current.map(|one| one.generation) {
+            let cause = format!("someone else has just changed {name}; try again");
+            return Err(ErrorKind::Conflict.because(cause));
+        }
+        // If a restart's rollout was abandoned, the next version doesn't carry that restart on.
+        let restarted = current.map_or(0, |entry| entry.stable().unwrap_or(entry).restarted);
+        let version =
+            Entry::new(selector.clone(), preview.hash.clone(), secret_versions(spec, plan));
+        propose(
+            plan,
+            fleet,
+            name,
+            Entry { restarted, policy: policy.clone(), ..version },
+            options,
+        )?;
+    }
+    Ok(())
+}
+
+/// Stores the specs, and then enters them all in the plan in one write.
+pub(crate) async fn apply(
+    fleet: &mut LiveFleet,
+    previews: &[Preview],
+    options: &RolloutOptions,
+    cause: &str,
+) -> OpResult<Committed> {
+    // A spec that is there already is written again too, which keeps gc from erasing it meanwhile.
+    let bucket = &fleet.bucket;
+    for_each(changes(previews), |one| async {
+        bucket.put(&Key::Spec(one.hash.clone()), &one.bytes).await
+    })
+    .await?;
+    commit(fleet, cause, |plan, fleet| enter(plan, fleet.snapshot(), previews, options)).await
+}
+
+/// Has devices make every container of these deployments anew.
+pub(crate) async fn restart(
+    fleet: &mut LiveFleet,
+    names: &[DeploymentName],
+    options: &RolloutOptions,
+) -> OpResult<Committed> {
+    let change = |plan: &mut Plan, fleet: &LiveFleet| {
+        for name in names {
+            let entry = amendable(plan, fleet.snapshot(), name, options)?;
+            let restarted = next_generation(entry.restarted, unix_millis());
+            propose(plan, fleet.snapshot(), name, Entry { restarted, ..entry }, options)?;
+        }
+        Ok(())
+    };
+    commit(fleet, "restart", change).await
+}
+
+pub(crate) fn planned<'a>(plan: &'a Plan, name: &DeploymentName) -> OpResult<&'a Entry> {
+    plan.entry(name)
+        .ok_or_else(|| ErrorKind::NotFound.because(format!("the plan has no deployment {name}")))
+}
+
+/// The entry, for a change that keeps its spec. Such a change must not release a version that is
+/// only staged or was halted, or bring back one from an old backup.
+pub(crate) fn amendable(
+    plan: &Plan,
+    fleet: FleetSnapshot<'_>,
+    name: &DeploymentName,
+    options: &RolloutOptions,
+) -> OpResult<Entry> {
+    let entry = planned(plan, name)?;
+    let conflict = |cause: String| ErrorKind::Conflict.because(cause);
+    match entry.course().map(|rollout| rollout.state) {
+        _ if fleet.is_behind_devices(name, entry) => Err(conflict(format!(
+            "devices have a later version of {name} than the plan; apply it first"
+        ))),
+        Some(State::Staged) if !options.supersede => {
+            Err(conflict(format!("a version of {name} is staged")).with(Remedy::ReleaseStaged))
+        }
+        Some(State::Halted) => Err(conflict(format!(
+            "the first rollout of {name} was halted; apply a version, or delete it"
+        ))),
+        _ => Ok(entry.clone()),
+    }
+}
+
+/// Replaces each with a tombstone, which is what tells devices to remove it.
+pub(crate) async fn delete(fleet: &mut LiveFleet, names: &[DeploymentName]) -> OpResult<Committed> {
+    let change = |plan: &mut Plan, fleet: &LiveFleet| {
+        names.iter().try_for_each(|name| {
+            rewrite(plan, fleet.snapshot(), name, |generation| Ok(Slot::deleted(generation)))
+        })
+    };
+    commit(fleet, "", change).await
+}

@@ -1,0 +1,126 @@
+//! The signing keys that devices trust.
+
+use crate::control::error::{ErrorKind, OpResult, Remedy};
+use crate::control::identity::signer::{self, Signed};
+use crate::control::ops::notice::{Notice, Notices};
+use crate::control::ops::observer::cancelled;
+use crate::control::store::bucket::{Bucket, for_each};
+use crate::control::store::signer::{Signer, public};
+use crate::control::store::target::Target;
+use crate::protocol::names::DeviceId;
+use crate::protocol::signature::PublicKey;
+use crate::sys::{atomic, text};
+use nkeys::KeyPair;
+use std::path::Path;
+
+/// The shortest start of a key that may stand for it.
+const MIN_PREFIX: usize = 10;
+
+/// The operator's own key, with the root and the list of trusted keys.
+pub(crate) async fn list(target: &Target) -> OpResult<Signer> {
+    Ok(signer::own(&Bucket::open(target).await?).await?.clone())
+}
+
+/// Makes a key for `holder`, has devices trust it, and writes it to `file`.
+pub(crate) async fn add(
+    target: &Target,
+    root: &KeyPair,
+    holder: &DeviceId,
+    file: &Path,
+    notices: Notices,
+) -> OpResult<PublicKey> {
+    if file.exists() {
+        return Err(ErrorKind::Invalid
+            .because(format!("{} exists; keys are never overwritten", file.display())));
+    }
+    let new = signer::add(&Bucket::open(target).await?, root, holder).await?;
+    atomic::write(file, new.file()?.as_bytes(), atomic::PRIVATE)
+        .map_err(|error| ErrorKind::Invalid.caused_by(error).context(file.display()))?;
+    refresh_own(target, notices).await?;
+    Ok(public(&new.key)?)
+}
+
+/// Gives the operator's own file the latest list of keys, which is what it offers a wiped server.
+pub(super) async fn refresh_own(target: &Target, notices: Notices) -> OpResult<()> {
+    let Some(path) = &target.signing_key else { return Ok(()) };
+    let saved = async {
+        let latest = list(target).await?.file()?;
+        anyhow::Ok(atomic::write(path, latest.as_bytes(), atomic::PRIVATE)?)
+    };
+    saved.await.or_else(|error| notices.send(Notice::KeyFileStale(path, &error)))
+}
+
+/// What withdrawing keys needs of the caller. Each is called only if it comes to that.
+pub(crate) struct Withdrawal<'a> {
+    pub root: &'a dyn Fn() -> anyhow::Result<KeyPair>,
+    /// Shown the values that the keys have signed, which the operator's own key then signs as they are.
+    pub approve: &'a dyn Fn(&[Signed]) -> anyhow::Result<()>,
+    pub notices: Notices,
+}
+
+/// `given` is the start of a key, or a holder's name for all of theirs.
+pub(crate) async fn withdraw(
+    target: &Target,
+    given: &str,
+    withdrawal: &Withdrawal<'_>,
+) -> OpResult<()> {
+    let bucket = Bucket::open(target).await?;
+    let meant = signer::own(&bucket).await?.trust.keys.iter().filter(|(key, holder)| {
+        holder.as_str() == given || (given.len() >= MIN_PREFIX && key.as_str().starts_with(given))
+    });
+    let keys: Vec<PublicKey> = meant.map(|(key, _)| key.clone()).collect();
+    if keys.is_empty() {
+        let cause = format!("no signing key is {}", text::quote(given));
+        return Err(ErrorKind::NotFound.because(cause).with(Remedy::ListKeys));
+    }
+    withdraw_all(target, &bucket, &keys, withdrawal).await
+}
+
+pub(super) async fn withdraw_all(
+    target: &Target,
+    bucket: &Bucket,
+    keys: &[PublicKey],
+    withdrawal: &Withdrawal<'_>,
+) -> OpResult<()> {
+    let root = (withdrawal.root)()?;
+    let mut theirs = signer::audit(bucket).await?;
+    theirs.retain(|one| one.by.as_ref().is_ok_and(|by| keys.contains(by)));
+    if !theirs.is_empty() {
+        (withdrawal.approve)(&theirs).map_err(cancelled)?;
+    }
+    signer::withdraw(bucket, &root, keys, &theirs).await?;
+    // A bucket keeps the list of keys that it first read, so the new list takes a new one.
+    let late = unsigned(&Bucket::open(target).await?).await?;
+    if !late.is_empty() {
+        withdrawal.notices.send(Notice::Unsigned(&late))?;
+    }
+    refresh_own(target, withdrawal.notices).await?;
+    withdrawal.notices.send(Notice::KeysWithdrawn(keys))
+}
+
+async fn unsigned(bucket: &Bucket) -> OpResult<Vec<Signed>> {
+    let mut values = signer::audit(bucket).await?;
+    values.retain(|one| one.by.is_err());
+    Ok(values)
+}
+
+/// Signs the stored values that have no valid signature, or with `discard` erases them. `approve`
+/// is shown them first. Gives how many there were.
+pub(crate) async fn adopt(
+    target: &Target,
+    discard: bool,
+    approve: impl FnOnce(&[Signed]) -> anyhow::Result<()>,
+) -> OpResult<usize> {
+    let bucket = Bucket::open(target).await?;
+    let values = unsigned(&bucket).await?;
+    if values.is_empty() {
+        return Ok(0);
+    }
+    approve(&values).map_err(cancelled)?;
+    if discard {
+        for_each(&values, |one| bucket.erase(&one.value)).await?;
+    } else {
+        signer::sign_again(&bucket, &values).await?;
+    }
+    Ok(values.len())
+}

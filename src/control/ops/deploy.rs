@@ -1,0 +1,188 @@
+//! Applying, editing, restarting and deleting deployments. Each writes the plan once, and returns a
+//! [`Pending`] for [`super::wait`] to follow.
+
+use super::lookup;
+use super::observer::{Event, Observer, Risk, approve, notify};
+use super::wait::Pending;
+use crate::config::document::Problems;
+use crate::control::deployment::change::{self, Committed};
+use crate::control::deployment::edit::Edit;
+use crate::control::deployment::preview::Preview;
+use crate::control::deployment::resolve::{self, Pinning};
+use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
+use crate::control::manifest::{self, Manifest};
+use crate::control::rollout::propose::RolloutOptions;
+use crate::control::state::live::LiveFleet;
+use crate::control::state::snapshot::FleetSnapshot;
+use crate::control::store::target::Target;
+use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::plan::{Assignment, Entry};
+use crate::protocol::rollout::State;
+use std::time::Duration;
+
+/// How a new version is made and sent.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct ChangeOptions {
+    pub rollout: RolloutOptions,
+    pub pinning: Pinning,
+    /// Work out what would happen, and change nothing.
+    pub dry_run: bool,
+}
+
+/// What a change did, or in a dry run would do.
+#[non_exhaustive]
+pub struct Applied {
+    pub deployments: Vec<Changed>,
+    pub pending: Pending,
+}
+
+/// One deployment's part of a change.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Changed {
+    pub preview: Preview,
+    /// Devices only pull its images, until its rollout is resumed.
+    pub is_staged: bool,
+    /// The devices that try it first, if it goes in waves.
+    pub first_wave: Option<Vec<DeviceId>>,
+}
+
+impl Changed {
+    fn new(fleet: FleetSnapshot<'_>, preview: Preview) -> Self {
+        let name = &preview.new.name;
+        let entry = fleet.plan.entry(name);
+        let rollout = entry.and_then(Entry::course);
+        let first_wave = rollout.filter(|rollout| rollout.is_under_way()).map(|_| {
+            let reached = fleet.members().filter(|one| one.side(name, entry) == Assignment::Latest);
+            reached.map(|member| member.id().clone()).collect()
+        });
+        let is_staged = rollout.is_some_and(|rollout| rollout.state == State::Staged);
+        Self { preview, is_staged, first_wave }
+    }
+}
+
+/// Pins the manifests' images, and makes each manifest its deployment's next version.
+///
+/// Waves in `options` become each deployment's own from now on. An empty list of waves is for this
+/// change alone.
+pub async fn apply(
+    target: &Target,
+    mut manifests: Vec<Manifest>,
+    options: &ChangeOptions,
+    observer: &mut impl Observer,
+) -> Result<Applied, OpError> {
+    manifest::check_distinct(&manifests)
+        .map_err(|problem| ErrorKind::Invalid.caused_by(Problems::from(problem)))?;
+    if !options.rollout.waves.as_ref().is_some_and(Vec::is_empty) {
+        for Manifest { deployment, .. } in &mut manifests {
+            deployment.policy = options.rollout.policy(&deployment.policy);
+        }
+    }
+    let mut fleet =
+        lookup::fleet(target, observer).await.map_err(|error| match error.store_error() {
+            Some(StoreError::Connect(_)) if options.dry_run => {
+                error.context("the files are valid, but a dry run compares them with the fleet")
+            }
+            _ => error,
+        })?;
+    resolve::resolve(&fleet, &mut manifests, &options.pinning).await?;
+    let mut previews = Vec::new();
+    for manifest in manifests {
+        previews.push(change::preview(&mut fleet, manifest.deployment).await?);
+    }
+    enact(fleet, previews, options, "apply", observer).await
+}
+
+/// Makes a new version from the one in the plan, by scaling it, patching it or changing its images.
+pub async fn edit(
+    target: &Target,
+    name: &DeploymentName,
+    edit: &Edit,
+    options: &ChangeOptions,
+    observer: &mut impl Observer,
+) -> Result<Applied, OpError> {
+    let mut fleet = lookup::fleet_with(target, name, observer).await?;
+    let (preview, rollout) =
+        edit.prepare(&mut fleet, name, options.rollout.clone(), &options.pinning).await?;
+    let has_autoscaler = preview.new.spec.containers.values().any(|one| one.scaler().is_some());
+    if matches!(edit, Edit::Scale(..)) && has_autoscaler {
+        notify(observer, Event::AutoscalerStaysOn(name))?;
+    }
+    let retries = edit.retries(fleet.snapshot(), name);
+    if retries > 0 && !options.dry_run {
+        approve(observer, &[Risk::Retries(name.clone(), retries)])?;
+    }
+    let options = ChangeOptions { rollout, ..options.clone() };
+    enact(fleet, vec![preview], &options, &edit.cause(), observer).await
+}
+
+/// Asks if anything would be lost, and writes the plan. `cause` is for the history.
+pub(super) async fn enact(
+    mut fleet: LiveFleet,
+    previews: Vec<Preview>,
+    options: &ChangeOptions,
+    cause: &str,
+    observer: &mut impl Observer,
+) -> OpResult<Applied> {
+    let mut names = Vec::new();
+    if options.dry_run {
+        let mut plan = fleet.plan.clone();
+        change::enter(&mut plan, fleet.snapshot(), &previews, &options.rollout)?;
+        fleet.plan = plan;
+    } else {
+        let losing = previews.iter().filter(|one| !one.lose.is_empty());
+        let risks: Vec<_> =
+            losing.map(|one| Risk::Deselects(one.new.name.clone(), one.lose.clone())).collect();
+        approve(observer, &risks)?;
+        note_history(
+            change::apply(&mut fleet, &previews, &options.rollout, cause).await?,
+            observer,
+        )?;
+        names.extend(previews.iter().map(|one| one.new.name.clone()));
+    }
+    let probation = previews.iter().map(|one| one.new.spec.probation()).max().unwrap_or_default();
+    let deployments = previews.into_iter().map(|one| Changed::new(fleet.snapshot(), one)).collect();
+    let pending = Pending::deployments(fleet, names, probation).with_gc(!options.dry_run);
+    Ok(Applied { deployments, pending })
+}
+
+pub(super) fn note_history(committed: Committed, observer: &mut impl Observer) -> OpResult<()> {
+    committed
+        .history_error
+        .map_or(Ok(()), |error| notify(observer, Event::HistoryNotWritten(&error)))
+}
+
+/// Has devices make every container of a deployment anew, through its waves.
+pub async fn restart(
+    target: &Target,
+    name: &DeploymentName,
+    options: &RolloutOptions,
+    observer: &mut impl Observer,
+) -> Result<Pending, OpError> {
+    let mut fleet = lookup::fleet_with(target, name, observer).await?;
+    let probation = fleet.probation(name).await?;
+    let names = vec![name.clone()];
+    note_history(change::restart(&mut fleet, &names, options).await?, observer)?;
+    Ok(Pending::deployments(fleet, names, probation))
+}
+
+/// Removes deployments from every device. Their volumes stay.
+pub async fn delete(
+    target: &Target,
+    names: &[DeploymentName],
+    observer: &mut impl Observer,
+) -> Result<Pending, OpError> {
+    let mut fleet = lookup::fleet(target, observer).await?;
+    let mut risks = Vec::new();
+    for name in names {
+        lookup::require_deployment(&fleet, name)?;
+        let holders: Vec<_> = fleet.snapshot().holders(name).map(|one| one.id().clone()).collect();
+        if !holders.is_empty() {
+            risks.push(Risk::Deletes(name.clone(), holders));
+        }
+    }
+    approve(observer, &risks)?;
+    note_history(change::delete(&mut fleet, names).await?, observer)?;
+    Ok(Pending::deployments(fleet, names.into(), Duration::ZERO).with_gc(true))
+}

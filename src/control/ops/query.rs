@@ -1,0 +1,267 @@
+//! Listing what the fleet has. Nothing here changes it.
+
+use super::lookup;
+use super::observer::{Observer, cancelled};
+use super::wait::Outage;
+use crate::control::deployment::change;
+use crate::control::error::{OpResult, StoreError};
+use crate::control::manifest::Deployment;
+use crate::control::rollout::lease;
+use crate::control::state::events::{DatedEvent, EventLog};
+use crate::control::state::live::LiveFleet;
+use crate::control::state::news::DeviceNews;
+use crate::control::state::snapshot::FleetSnapshot;
+use crate::control::state::status::{self, DeploymentStatus, Phase};
+use crate::control::state::view::{Device, Liveness};
+use crate::control::state::watch::FleetWatch;
+use crate::control::store::bucket::for_each;
+use crate::control::store::target::Target;
+use crate::protocol::names::{ContainerName, DeploymentName, DeviceId, PortName};
+use crate::protocol::plan::{Entry, Slot};
+use crate::protocol::rollout::State;
+use crate::protocol::selector::Selector;
+use crate::protocol::spec::{Container, Service};
+use crate::protocol::workload::PodState;
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::time::{Duration, SystemTime};
+
+/// Every device's latest report, or one's. That one need not have reported.
+pub(crate) async fn devices(target: &Target, only: Option<&DeviceId>) -> OpResult<FleetWatch> {
+    Ok(FleetWatch::load(target, only).await?)
+}
+
+/// Fails, naming a similar id, unless the device has reported.
+pub(crate) async fn require_device<'a>(
+    target: &Target,
+    watch: &'a FleetWatch,
+    id: &DeviceId,
+) -> OpResult<&'a Device> {
+    match watch.view.device(id) {
+        Some(device) => Ok(device),
+        None => Err(lookup::unknown_device(target, id).await),
+    }
+}
+
+/// Gives `show` the matching devices, and then each again whenever it changes. It outlasts a loss
+/// of NATS.
+pub(crate) async fn watch_devices(
+    mut watch: FleetWatch,
+    selector: &Selector,
+    mut show: impl FnMut(&[&Device], SystemTime) -> anyhow::Result<()>,
+    observer: &mut impl Observer,
+) -> OpResult<Infallible> {
+    let mut news = DeviceNews::default();
+    let mut second = tokio::time::interval(Duration::from_secs(1));
+    let mut lost = None;
+    let mut outage = Outage::default();
+    loop {
+        let heard = tokio::select! {
+            biased;
+            _ = second.tick() => None,
+            update = watch.next() => update.into_item(&mut lost),
+        };
+        outage.update(lost.as_ref(), observer)?;
+        // While NATS is out of reach, silence says nothing about the devices.
+        if lost.is_some() {
+            continue;
+        }
+        let now = watch.now();
+        let mut devices: Vec<&Device> = match &heard {
+            Some(id) => watch.view.device(id).into_iter().collect(),
+            None => watch.view.devices().collect(),
+        };
+        devices.retain(|one| {
+            selector.matches(&one.info.labels) && news.is_news(one, now, heard.is_some())
+        });
+        show(&devices, now).map_err(cancelled)?;
+    }
+}
+
+pub(crate) struct EventQuery<'a> {
+    pub device: Option<&'a DeviceId>,
+    pub deployment: Option<&'a DeploymentName>,
+    /// How many of the latest.
+    pub limit: usize,
+}
+
+impl EventQuery<'_> {
+    fn wants(&self, dated: &DatedEvent) -> bool {
+        self.deployment.is_none() || dated.event.deployment.as_ref() == self.deployment
+    }
+
+    async fn load(&self, target: &Target) -> OpResult<(EventLog, Vec<DatedEvent>)> {
+        Ok(EventLog::load(target, self.device, self.limit, |one| self.wants(one)).await?)
+    }
+}
+
+/// The oldest first.
+pub(crate) async fn events(target: &Target, query: &EventQuery<'_>) -> OpResult<Vec<DatedEvent>> {
+    Ok(query.load(target).await?.1)
+}
+
+/// Gives `show` the stored events, and then each new one. It outlasts a loss of NATS.
+pub(crate) async fn watch_events(
+    target: &Target,
+    query: &EventQuery<'_>,
+    mut show: impl FnMut(&[DatedEvent]) -> anyhow::Result<()>,
+    observer: &mut impl Observer,
+) -> OpResult<Infallible> {
+    let (mut log, stored) = query.load(target).await?;
+    show(&stored).map_err(cancelled)?;
+    let mut lost = None;
+    let mut outage = Outage::default();
+    loop {
+        let event = log.next().await.into_item(&mut lost).filter(|one| query.wants(one));
+        outage.update(lost.as_ref(), observer)?;
+        show(event.as_slice()).map_err(cancelled)?;
+    }
+}
+
+/// One deployment, as the plan and the devices have it.
+pub struct DeploymentSummary {
+    pub name: DeploymentName,
+    /// None if only devices have it.
+    pub slot: Option<Slot>,
+    /// Its current version, if that was asked for and its spec can be read.
+    pub version: Option<Deployment>,
+    /// Its rollout is running, and nobody is driving it.
+    pub needs_driver: bool,
+    pub statuses: Vec<DeploymentStatus>,
+}
+
+impl DeploymentSummary {
+    pub(super) async fn load(
+        fleet: &LiveFleet,
+        name: &DeploymentName,
+        with_spec: bool,
+    ) -> Result<Self, StoreError> {
+        let needs_driver = match fleet.plan.entry(name).and_then(Entry::course) {
+            Some(rollout) if rollout.state == State::Running => {
+                !lease::is_held(fleet, rollout.id).await?
+            }
+            _ => false,
+        };
+        Ok(Self {
+            name: name.clone(),
+            slot: fleet.plan.deployments.get(name).cloned(),
+            version: if with_spec { change::current(fleet, name).await? } else { None },
+            needs_driver,
+            statuses: status::statuses(fleet.snapshot(), name).map(|(_, status)| status).collect(),
+        })
+    }
+
+    pub fn entry(&self) -> Option<&Entry> {
+        self.slot.as_ref()?.live()
+    }
+
+    /// How many devices serve some version of it.
+    pub fn ready(&self) -> usize {
+        self.statuses.iter().filter(|status| status.serving).count()
+    }
+
+    /// How many devices have passed its current version.
+    pub fn up_to_date(&self) -> usize {
+        self.statuses.iter().filter(|status| status.phase == Phase::Done).count()
+    }
+}
+
+fn names<'a>(
+    fleet: &'a LiveFleet,
+    only: Option<&'a DeploymentName>,
+) -> OpResult<BTreeSet<&'a DeploymentName>> {
+    match only {
+        Some(name) => lookup::require_deployment(fleet, name).map(|()| [name].into()),
+        None => Ok(fleet.snapshot().deployments()),
+    }
+}
+
+async fn summaries(
+    fleet: &LiveFleet,
+    only: Option<&DeploymentName>,
+    with_specs: bool,
+) -> OpResult<Vec<DeploymentSummary>> {
+    Ok(for_each(names(fleet, only)?, |name| DeploymentSummary::load(fleet, name, with_specs))
+        .await?)
+}
+
+/// Every deployment, or one. Specs can be large, so they are fetched only `with_specs`.
+pub(crate) async fn deployments(
+    target: &Target,
+    only: Option<&DeploymentName>,
+    with_specs: bool,
+    observer: &mut impl Observer,
+) -> OpResult<Vec<DeploymentSummary>> {
+    summaries(&lookup::fleet(target, observer).await?, only, with_specs).await
+}
+
+/// One container of a deployment, and its copies on the online devices that have the deployment.
+pub struct ContainerSummary {
+    pub deployment: DeploymentName,
+    pub name: ContainerName,
+    pub container: Container,
+    pub services: BTreeMap<PortName, Service>,
+    /// How many copies each device has.
+    pub copies: Vec<usize>,
+    /// How many of all the copies are running.
+    pub ready: usize,
+}
+
+fn containers_of<'a>(
+    fleet: FleetSnapshot<'_>,
+    deployments: impl Iterator<Item = &'a Deployment>,
+) -> Vec<ContainerSummary> {
+    let mut all = Vec::new();
+    for Deployment { name: deployment, spec, .. } in deployments {
+        let workloads: Vec<_> = fleet
+            .members()
+            .filter(|one| one.liveness == Liveness::Online && !one.device.info.has_lost_runtime())
+            .filter_map(|member| member.workload(deployment))
+            .collect();
+        for (name, container) in &spec.containers {
+            let copies =
+                || workloads.iter().map(|one| one.pods.iter().filter(|pod| pod.name == *name));
+            let mut services = spec.services.clone();
+            services.retain(|_, service| service.container.as_ref() == Some(name));
+            all.push(ContainerSummary {
+                deployment: deployment.clone(),
+                name: name.clone(),
+                container: container.clone(),
+                services,
+                copies: copies().map(Iterator::count).collect(),
+                ready: copies().flatten().filter(|pod| pod.state == PodState::Running).count(),
+            });
+        }
+    }
+    all
+}
+
+/// The containers of every deployment, or of one.
+pub(crate) async fn containers(
+    target: &Target,
+    only: Option<&DeploymentName>,
+    observer: &mut impl Observer,
+) -> OpResult<Vec<ContainerSummary>> {
+    let fleet = lookup::fleet(target, observer).await?;
+    let versions = for_each(names(&fleet, only)?, |name| change::current(&fleet, name)).await?;
+    Ok(containers_of(fleet.snapshot(), versions.iter().flatten()))
+}
+
+/// Everything that can be listed, from one reading of the fleet.
+pub struct Overview {
+    pub fleet: LiveFleet,
+    pub deployments: Vec<DeploymentSummary>,
+    pub containers: Vec<ContainerSummary>,
+    pub events: Vec<DatedEvent>,
+}
+
+/// With the latest `event_limit` events.
+pub(crate) async fn overview(target: &Target, event_limit: usize) -> OpResult<Overview> {
+    let fleet = LiveFleet::take(target).await?;
+    let deployments = summaries(&fleet, None, true).await?;
+    let containers =
+        containers_of(fleet.snapshot(), deployments.iter().flat_map(|one| &one.version));
+    let events =
+        events(target, &EventQuery { device: None, deployment: None, limit: event_limit }).await?;
+    Ok(Overview { fleet, deployments, containers, events })
+}

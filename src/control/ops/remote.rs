@@ -1,0 +1,331 @@
+//! Commands that a device answers itself: logs, exec, restarts of pods, usage, volumes and reboots.
+//! A device that is offline is never sent one.
+
+use super::lookup;
+use super::observer::{Event, Observer, cancelled, notify};
+use crate::control::error::{ErrorKind, OpError, OpResult, Remedy};
+use crate::control::state::view::{Device, Liveness};
+use crate::control::state::watch::FleetWatch;
+use crate::control::store::bucket::Bucket;
+use crate::control::store::command::{self, Pieces};
+use crate::control::store::target::Target;
+use crate::protocol::command::{Command, Exec, Input, LogQuery, Pods, Reply, Usage};
+use crate::protocol::keys::Key;
+use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::plan::Plan;
+use crate::protocol::selector::Selector;
+use crate::sys::text;
+use futures_util::future::join_all;
+use futures_util::{FutureExt, StreamExt, stream};
+use std::time::Duration;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+/// Devices that are asked at once.
+const AT_ONCE: usize = 64;
+/// Of several devices' failures.
+const MAX_LINES: usize = 20;
+
+/// The online devices that a command is for.
+pub(crate) struct Remote {
+    bucket: Bucket,
+    watch: FleetWatch,
+    ids: Vec<DeviceId>,
+}
+
+/// One device, which must be online, or every online device that matches.
+pub(crate) enum Scope {
+    Device(DeviceId),
+    Matching(Selector),
+}
+
+/// The answers of the devices that gave one, in order, and the failures of the others.
+pub(crate) struct Answers<T> {
+    pub answers: Vec<(DeviceId, T)>,
+    failures: Vec<OpError>,
+}
+
+impl<T> Answers<T> {
+    /// Fails with a line for each device that did.
+    pub(crate) fn check(mut self) -> OpResult<()> {
+        if self.failures.len() <= 1 {
+            return self.failures.pop().map_or(Ok(()), Err);
+        }
+        let mut lines: Vec<_> =
+            self.failures.iter().take(MAX_LINES).map(OpError::to_string).collect();
+        if self.failures.len() > MAX_LINES {
+            lines.push(format!("and {} more", self.failures.len() - MAX_LINES));
+        }
+        Err(ErrorKind::Failed.because(lines.join("\n")))
+    }
+}
+
+impl Remote {
+    async fn open(target: &Target, only: Option<&DeviceId>) -> OpResult<Self> {
+        let (watch, bucket) =
+            tokio::try_join!(FleetWatch::load(target, only), Bucket::open(target))?;
+        bucket.require_writer()?;
+        Ok(Self { bucket, watch, ids: Vec::from_iter(only.cloned()) })
+    }
+
+    /// Fails unless the device is online.
+    pub(crate) async fn one(target: &Target, id: &DeviceId) -> OpResult<Self> {
+        let remote = Self::open(target, Some(id)).await?;
+        let Some(device) = remote.watch.view.device(id) else {
+            return Err(lookup::unknown_device(target, id).await);
+        };
+        let now = remote.watch.now();
+        match device.liveness(now) {
+            Liveness::Online => Ok(remote),
+            away => {
+                let age = text::span(now.duration_since(device.last_seen).unwrap_or_default());
+                let cause =
+                    format!("{id} is {}, last heard {age} ago; nothing was sent", away.as_str());
+                Err(ErrorKind::Unavailable.because(cause))
+            }
+        }
+    }
+
+    /// Of the devices that a selector picks, only those that are `wanted` count.
+    async fn of(
+        target: &Target,
+        scope: &Scope,
+        wanted: impl Fn(&Device) -> bool,
+        observer: &mut impl Observer,
+    ) -> OpResult<Self> {
+        let selector = match scope {
+            Scope::Device(id) => return Self::one(target, id).await,
+            Scope::Matching(selector) => selector,
+        };
+        let remote = Self::open(target, None).await?;
+        let matching =
+            || remote.watch.view.devices().filter(|one| selector.matches(&one.info.labels));
+        if matching().next().is_none() {
+            return Err(lookup::no_match(selector));
+        }
+        let (ids, offline): (Vec<_>, Vec<_>) = matching()
+            .filter(|device| wanted(device))
+            .map(|device| device.info.device_id.clone())
+            .partition(|id| remote.watch.online(id).is_some());
+        if !offline.is_empty() {
+            notify(observer, Event::SkippedOffline(&offline))?;
+        }
+        Ok(Self { ids, ..remote })
+    }
+
+    /// Asks each device, a few at a time.
+    async fn each<'a, T, F: Future<Output = anyhow::Result<T>>>(
+        &'a self,
+        ask: impl Fn(&'a DeviceId) -> F,
+    ) -> Answers<T> {
+        let mut asked = stream::iter(&self.ids)
+            .map(|id| ask(id).map(move |outcome| (id, outcome)))
+            .buffer_unordered(AT_ONCE);
+        let mut all = Answers { answers: Vec::new(), failures: Vec::new() };
+        while let Some((id, outcome)) = asked.next().await {
+            match outcome {
+                Ok(answer) => all.answers.push((id.clone(), answer)),
+                Err(error) => all.failures.push(error.into()),
+            }
+        }
+        all.answers.sort_by(|a, b| a.0.cmp(&b.0));
+        all
+    }
+
+    async fn lines(&self, command: Command) -> Answers<Vec<String>> {
+        self.each(|id| command::lines(&self.bucket, id, command.clone())).await
+    }
+
+    /// Runs a command in a container of the one device, and gives its exit code. Closing `output`
+    /// ends the command, and gives none.
+    pub(crate) async fn exec(
+        &self,
+        pods: Pods,
+        exec: Exec,
+        input: mpsc::Receiver<Input>,
+        output: &Pieces,
+    ) -> OpResult<Option<i32>> {
+        Ok(command::stream(
+            &self.bucket,
+            &self.ids[0],
+            Command::Exec(pods, exec),
+            Some(input),
+            output,
+        )
+        .await?)
+    }
+}
+
+pub(crate) struct Pong {
+    pub round_trip: Duration,
+    pub agent_version: String,
+    /// Whose signature the device found on the command, if it checks them.
+    pub signer: Option<String>,
+}
+
+/// `timeout` is for each of the device's two answers.
+pub(crate) async fn ping(target: &Target, id: &DeviceId, timeout: Duration) -> OpResult<Pong> {
+    let remote = Remote::one(target, id).await?;
+    let started = Instant::now();
+    match command::send(&remote.bucket, id, Command::Ping, timeout).await? {
+        Reply::Pong { agent_version, signer } => {
+            Ok(Pong { round_trip: started.elapsed(), agent_version, signer })
+        }
+        _ => Err(command::out_of_turn(id)),
+    }
+}
+
+pub(crate) async fn reboot(target: &Target, id: &DeviceId) -> OpResult<()> {
+    Remote::one(target, id).await?.lines(Command::Reboot).await.check()
+}
+
+/// Has the device remove pods and make them anew. Gives their names, each starting with its id.
+pub(crate) async fn recreate(target: &Target, id: &DeviceId, pods: Pods) -> OpResult<Vec<String>> {
+    let remote = Remote::one(target, id).await?;
+    let deleted = command::lines(&remote.bucket, id, Command::Recreate(pods)).await?;
+    Ok(deleted.iter().map(|pod| format!("{id}/{pod}")).collect())
+}
+
+/// What each pod uses now, of one deployment or of all.
+pub(crate) async fn usage(
+    target: &Target,
+    scope: &Scope,
+    only: Option<&DeploymentName>,
+    observer: &mut impl Observer,
+) -> OpResult<Answers<Usage>> {
+    let is_wanted = |name: &DeploymentName| only.is_none_or(|only| only == name);
+    let has_pods = |device: &Device| {
+        device.info.workloads.iter().any(|one| is_wanted(&one.name) && !one.pods.is_empty())
+    };
+    let Answers { answers, failures } =
+        Remote::of(target, scope, has_pods, observer).await?.lines(Command::Stats).await;
+    let all = answers.iter().flat_map(|(id, lines)| {
+        lines
+            .iter()
+            .filter_map(|line| Some((id.clone(), serde_json::from_str::<Usage>(line).ok()?)))
+    });
+    Ok(Answers {
+        answers: all.filter(|(_, usage)| is_wanted(&usage.pod.deployment)).collect(),
+        failures,
+    })
+}
+
+/// The logs of some pods, or else of the agent itself, ready to be read.
+pub(crate) struct Logs {
+    remote: Remote,
+    pods: Option<Pods>,
+}
+
+fn pod_count(device: &Device, pods: &Pods) -> usize {
+    let workloads = device.info.workloads.iter().filter(|one| one.name == pods.deployment);
+    workloads.flat_map(|one| &one.pods).filter(|pod| pods.covers(&pod.name, pod.replica)).count()
+}
+
+/// Finds the devices that have the pods.
+pub(crate) async fn logs(
+    target: &Target,
+    scope: &Scope,
+    pods: Option<Pods>,
+    observer: &mut impl Observer,
+) -> OpResult<Logs> {
+    let has_pods = |device: &Device| pods.as_ref().is_none_or(|pods| pod_count(device, pods) > 0);
+    let remote = Remote::of(target, scope, has_pods, observer).await?;
+    if let (Scope::Matching(selector), []) = (scope, &remote.ids[..]) {
+        let what = pods.map_or("an agent".into(), |pods| format!("a pod of {pods}"));
+        return Err(ErrorKind::NotFound
+            .because(format!("no online device that matches {selector} has {what}")));
+    }
+    Ok(Logs { remote, pods })
+}
+
+impl Logs {
+    pub(crate) fn device_count(&self) -> usize {
+        self.remote.ids.len()
+    }
+
+    /// Whether some device has more than one of the pods.
+    pub(crate) fn has_several_pods(&self) -> bool {
+        let devices = || self.remote.watch.view.devices();
+        self.pods.as_ref().is_some_and(|pods| devices().any(|one| pod_count(one, pods) > 1))
+    }
+
+    async fn read_one(
+        &self,
+        id: &DeviceId,
+        query: &LogQuery,
+        output: &Pieces,
+    ) -> anyhow::Result<()> {
+        let command = Command::Logs(self.pods.clone(), query.clone());
+        command::stream(&self.remote.bucket, id, command, None, output).await.map(drop)
+    }
+
+    /// Reads from a few devices at a time, and tells of failures at the end.
+    pub(crate) async fn read(&self, query: &LogQuery, output: &Pieces) -> OpResult<()> {
+        self.remote.each(|id| self.read_one(id, query, output)).await.check()
+    }
+
+    /// Reads from every device at once, tells of each failure as it happens, and gives their number.
+    pub(crate) async fn follow(
+        &self,
+        query: &LogQuery,
+        output: &Pieces,
+        failed: impl Fn(OpError),
+    ) -> usize {
+        let follow =
+            async |id| self.read_one(id, query, output).await.map_err(|error| failed(error.into()));
+        let outcomes = join_all(self.remote.ids.iter().map(follow)).await;
+        outcomes.iter().filter(|outcome| outcome.is_err()).count()
+    }
+}
+
+/// Lists the volumes that a deployment has left behind. Without a scope, it must have been deleted.
+pub(crate) async fn volumes(
+    target: &Target,
+    name: &DeploymentName,
+    scope: Option<Scope>,
+    observer: &mut impl Observer,
+) -> OpResult<Answers<Vec<String>>> {
+    Ok(find_volumes(target, name, scope, observer).await?.1)
+}
+
+async fn find_volumes(
+    target: &Target,
+    name: &DeploymentName,
+    scope: Option<Scope>,
+    observer: &mut impl Observer,
+) -> OpResult<(Remote, Answers<Vec<String>>)> {
+    let is_everywhere = scope.is_none();
+    let scope = scope.unwrap_or(Scope::Matching(Selector::default()));
+    let remote = Remote::of(target, &scope, |device| !device.info.no_runtime, observer).await?;
+    let plan: Plan = remote.bucket.get(Key::Plan).await?.unwrap_or_default();
+    if !plan.deployments.contains_key(name) {
+        return Err(
+            ErrorKind::NotFound.because(format!("the plan has no word of a deployment {name}"))
+        );
+    } else if is_everywhere && plan.entry(name).is_some() {
+        let error = ErrorKind::Conflict.because(format!("{name} is not deleted"));
+        return Err(error.with(Remedy::DeleteDeploymentFirst(name.clone())));
+    }
+    let mut found = remote.lines(Command::Volumes(name.clone())).await;
+    found.answers.retain(|(_, volumes)| !volumes.is_empty());
+    Ok((remote, found))
+}
+
+/// Erases what [`volumes`] lists, once `approve` has seen it, and gives what was erased.
+pub(crate) async fn delete_volumes(
+    target: &Target,
+    name: &DeploymentName,
+    scope: Option<Scope>,
+    approve: impl FnOnce(&[(DeviceId, Vec<String>)]) -> anyhow::Result<()>,
+    observer: &mut impl Observer,
+) -> OpResult<Answers<Vec<String>>> {
+    let (mut remote, mut found) = find_volumes(target, name, scope, observer).await?;
+    if !found.answers.is_empty() {
+        approve(&found.answers).map_err(cancelled)?;
+        remote.ids = found.answers.into_iter().map(|(id, _)| id).collect();
+        let removed = remote.lines(Command::RemoveVolumes(name.clone())).await;
+        found.answers = removed.answers;
+        found.failures.extend(removed.failures);
+    }
+    Ok(found)
+}

@@ -1,0 +1,91 @@
+//! The fleet's events, stored and live.
+
+use crate::control::error::StoreError;
+use crate::control::store::stream_reader::{StoredMessage, StreamEntry, StreamReader, Update};
+use crate::control::store::target::Target;
+use crate::protocol::event::Event;
+use crate::protocol::names::DeviceId;
+use crate::protocol::subjects::{self, Report};
+use crate::sys::clock;
+use serde_json::{Value, json};
+use std::time::{Duration, SystemTime};
+
+#[derive(Debug, Clone)]
+pub struct DatedEvent {
+    pub device: DeviceId,
+    /// By the server's clock.
+    pub time: SystemTime,
+    pub event: Event,
+}
+
+impl DatedEvent {
+    pub fn json(&self) -> Value {
+        let Self { device, time, event } = self;
+        json!({
+            "time": clock::rfc3339_millis(*time),
+            "device_id": device,
+            "level": event.level,
+            "reason": event.reason,
+            "deployment": event.deployment,
+            "message": event.message,
+        })
+    }
+}
+
+pub struct EventLog(StreamReader);
+
+impl EventLog {
+    /// From the oldest that is stored.
+    pub fn open(target: &Target, device: Option<&DeviceId>) -> Self {
+        Self(StreamReader::open(target, Report::Event, device))
+    }
+
+    /// The log, and its `limit` latest `wanted` events with the oldest first.
+    pub async fn load(
+        target: &Target,
+        device: Option<&DeviceId>,
+        limit: usize,
+        wanted: impl Fn(&DatedEvent) -> bool,
+    ) -> Result<(Self, Vec<DatedEvent>), StoreError> {
+        let mut log = Self::open(target, device);
+        let mut events = Vec::new();
+        let trim = |events: &mut Vec<DatedEvent>| {
+            events.sort_by_key(|event| event.time);
+            events.drain(..events.len().saturating_sub(limit));
+        };
+        loop {
+            match log.next().await {
+                Update::Item(event) => events.extend(Some(event).filter(&wanted)),
+                Update::CaughtUp => break,
+                Update::Lost(error) => return Err(error),
+            }
+            if events.len() > limit.saturating_mul(2) {
+                trim(&mut events);
+            }
+        }
+        trim(&mut events);
+        Ok((log, events))
+    }
+
+    /// Passes over whatever isn't an event. Safe to cancel.
+    pub async fn next(&mut self) -> Update<DatedEvent> {
+        loop {
+            match self.0.next().await {
+                Update::Item(StreamEntry::Message(message)) => {
+                    if let Some(event) = date(&message) {
+                        return Update::Item(event);
+                    }
+                }
+                Update::Item(_) => {}
+                Update::CaughtUp => return Update::CaughtUp,
+                Update::Lost(error) => return Update::Lost(error),
+            }
+        }
+    }
+}
+
+fn date(message: &StoredMessage) -> Option<DatedEvent> {
+    let event: Event = serde_json::from_slice(&message.body).ok()?;
+    let time = message.time.checked_sub(Duration::from_millis(event.age_ms))?;
+    Some(DatedEvent { device: subjects::sender(&message.subject)?, time, event })
+}

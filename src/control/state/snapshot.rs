@@ -1,0 +1,191 @@
+//! The plan and the devices at one moment, as plain data. Every decision is a function of this.
+
+use super::view::{Device, FleetView, Liveness};
+use crate::control::store::records::LabelChanges;
+use crate::protocol::labels::Labels;
+use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
+use crate::protocol::needs::Surroundings;
+use crate::protocol::permission::Permission;
+use crate::protocol::plan::{Assignment, Entry, Plan, SecretVersions};
+use crate::protocol::record::{Cordon, DeviceRecord};
+use crate::protocol::selector::Selector;
+use crate::protocol::spec::Spec;
+use crate::protocol::upgrade::Upgrades;
+use crate::protocol::workload::{WorkloadState, WorkloadStatus};
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
+
+/// The year 3000. A later generation in a heartbeat is ignored, or one device could use up all the
+/// numbers.
+const LATEST_GENERATION: u64 = 32_503_680_000_000;
+
+#[derive(Clone, Copy)]
+pub(crate) struct FleetSnapshot<'a> {
+    pub view: &'a FleetView,
+    /// By the server's clock.
+    pub now: SystemTime,
+    pub plan: &'a Plan,
+    pub upgrades: &'a Upgrades,
+    /// Only those that have been loaded.
+    pub records: &'a BTreeMap<DeviceId, DeviceRecord>,
+}
+
+/// One device, with what the operator has set on it.
+pub struct Member<'a> {
+    pub device: &'a Device,
+    pub liveness: Liveness,
+    /// As they are, or will be once the device has read its record.
+    pub labels: Cow<'a, Labels>,
+    pub cordon: Cordon,
+    record: Option<&'a DeviceRecord>,
+}
+
+impl<'a> FleetSnapshot<'a> {
+    pub(crate) fn member(self, device: &'a Device) -> Member<'a> {
+        let record = self.records.get(&device.info.device_id);
+        let labels = &device.info.labels;
+        let liveness = device.liveness(self.now);
+        // An online device's heartbeat is newer than a record that was loaded once.
+        let unread = record.filter(|_| liveness != Liveness::Online);
+        let cordon = unread.map_or(device.info.cordon, |record| record.cordon);
+        let labels = unread
+            .map_or(Cow::Borrowed(labels), |record| Cow::Owned(record.relabel(labels.clone())));
+        Member { device, liveness, labels, cordon, record }
+    }
+
+    pub(crate) fn find(self, id: &DeviceId) -> Option<Member<'a>> {
+        self.view.device(id).map(|device| self.member(device))
+    }
+
+    pub(crate) fn members(self) -> impl Iterator<Item = Member<'a>> {
+        self.view.devices().map(move |device| self.member(device))
+    }
+
+    /// The devices whose labels match `selector`.
+    pub(crate) fn matching(self, selector: &Selector) -> impl Iterator<Item = Member<'a>> {
+        self.members().filter(|member| selector.matches(&member.labels))
+    }
+
+    /// The devices that match `selector` and can run containers.
+    pub(crate) fn selected(self, selector: &Selector) -> impl Iterator<Item = Member<'a>> {
+        self.members().filter(|member| member.is_selected(selector))
+    }
+
+    /// The devices that have a deployment, or will get it once they are back online.
+    pub(crate) fn holders(self, name: &DeploymentName) -> impl Iterator<Item = Member<'a>> {
+        let entry = self.plan.entry(name);
+        self.members().filter(move |member| match member.workload(name) {
+            Some(_) => member.has(name),
+            None => matches!(member.side(name, entry), Assignment::Latest | Assignment::Stable(_)),
+        })
+    }
+
+    /// The highest generation of a deployment on any device. After the server was wiped or
+    /// restored, devices ignore a write that doesn't exceed it.
+    pub(crate) fn generation_on_devices(self, name: &DeploymentName) -> u64 {
+        let generations =
+            self.members().filter_map(|member| Some(member.workload(name)?.generation));
+        generations.filter(|generation| *generation < LATEST_GENERATION).max().unwrap_or(0)
+    }
+
+    /// Whether some device has a later version than `entry`, as after a restore of an old backup.
+    pub(crate) fn is_behind_devices(self, name: &DeploymentName, entry: &Entry) -> bool {
+        self.generation_on_devices(name) > entry.revision()
+    }
+
+    /// The deployments of the plan, and those that only devices have.
+    pub(crate) fn deployments(self) -> BTreeSet<&'a DeploymentName> {
+        let planned = self.plan.entries().map(|(name, _)| name);
+        let reported = self.view.devices().flat_map(|device| &device.info.workloads);
+        planned.chain(reported.map(|workload| &workload.name)).collect()
+    }
+
+    /// The deployments that a device would gain, and those that it would lose, if its labels changed.
+    pub(crate) fn relabelling(
+        self,
+        member: &Member<'_>,
+        changes: &LabelChanges,
+    ) -> [Vec<&'a DeploymentName>; 2] {
+        let record = DeviceRecord { labels: changes.clone(), ..DeviceRecord::default() };
+        let after = record.relabel(member.labels.clone().into_owned());
+        [true, false].map(|gains| {
+            let turned = self.plan.entries().filter(|(_, entry)| {
+                !member.device.info.no_runtime
+                    && entry.selector.matches(&after) == gains
+                    && entry.selector.matches(&member.labels) != gains
+            });
+            turned.map(|(name, _)| name).collect()
+        })
+    }
+}
+
+impl<'a> Member<'a> {
+    pub fn id(&self) -> &'a DeviceId {
+        &self.device.info.device_id
+    }
+
+    pub fn is_selected(&self, selector: &Selector) -> bool {
+        !self.device.info.no_runtime && selector.matches(&self.labels)
+    }
+
+    pub fn side<'e>(&self, name: &DeploymentName, entry: Option<&'e Entry>) -> Assignment<'e> {
+        let entry = entry.filter(|_| !self.device.info.no_runtime);
+        entry.map_or(Assignment::Outside, |entry| entry.side(name, self.id(), &self.labels))
+    }
+
+    /// `drained` or `paused`, if an operator keeps it from starting new versions.
+    pub fn cordon_word(&self) -> Option<&'static str> {
+        self.cordon.words().next()
+    }
+
+    /// Whether it would take a new version now.
+    pub fn can_run(&self) -> bool {
+        self.liveness == Liveness::Online && self.cordon_word().is_none()
+    }
+
+    pub fn has_own_secret(&self, name: &SecretName) -> bool {
+        self.record.is_some_and(|record| record.secrets.contains_key(name))
+    }
+
+    pub fn allows(&self, permission: Permission) -> bool {
+        self.device.info.allow.iter().any(|word| word == permission.word())
+    }
+
+    pub fn workload(&self, name: &DeploymentName) -> Option<&'a WorkloadStatus> {
+        self.device.info.workloads.iter().find(|workload| workload.name == *name)
+    }
+
+    /// Whether its last heartbeat shows the deployment there. One that it refused or is removing
+    /// doesn't count.
+    pub fn has(&self, name: &DeploymentName) -> bool {
+        self.workload(name).is_some_and(|workload| match workload.state {
+            WorkloadState::Removing => false,
+            WorkloadState::Refused | WorkloadState::Staged => !workload.pods.is_empty(),
+            _ => true,
+        })
+    }
+
+    /// Why it would refuse `spec`. Its record must have been loaded if the spec needs one.
+    pub fn refusal(&self, spec: &Spec, secrets: &SecretVersions) -> Option<String> {
+        let none = DeviceRecord::default();
+        let device = Surroundings {
+            id: self.id(),
+            labels: &self.labels,
+            record: self.record.unwrap_or(&none),
+        };
+        let version = &self.device.info.agent_version;
+        let is_old =
+            semver::Version::parse(version).is_ok_and(|one| (one.major, one.minor) < (0, 2));
+        if is_old && spec.networks.values().any(|network| network.isolated) {
+            return Some(format!(
+                "its agent, {version}, is too old for `isolated`; upgrade it to 0.2.0"
+            ));
+        }
+        let allowed = spec.check_allowed(|needed| self.allows(needed));
+        allowed
+            .and_then(|()| spec.values(&device))
+            .and_then(|_| spec.secret_keys(&device, secrets))
+            .err()
+    }
+}

@@ -1,0 +1,224 @@
+//! The fleet as its heartbeats describe it. Pure: messages and the server's time go in.
+
+use crate::protocol::device_info::{DeviceInfo, RunState};
+use crate::protocol::names::DeviceId;
+use crate::protocol::{MAX_REPORT_BYTES, subjects};
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+/// Instances remembered for each device.
+const MAX_INSTANCES: usize = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Liveness {
+    Online,
+    Offline,
+    Stopped,
+}
+
+impl Liveness {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Online => "online",
+            Self::Offline => "offline",
+            Self::Stopped => "stopped",
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct FleetView {
+    devices: BTreeMap<DeviceId, Device>,
+    ignored: u64,
+}
+
+#[derive(Debug, Clone)]
+pub struct Device {
+    pub info: DeviceInfo,
+    /// By the server's clock.
+    pub last_seen: SystemTime,
+    /// Those that have not said goodbye, the most recently heard last.
+    instances: Vec<Instance>,
+}
+
+#[derive(Debug, Clone)]
+struct Instance {
+    id: String,
+    first_seen: SystemTime,
+    last_seen: SystemTime,
+    live_until: SystemTime,
+}
+
+impl Instance {
+    fn new(info: &DeviceInfo, first_seen: SystemTime, last_seen: SystemTime) -> Self {
+        let live_until = last_seen + silence_limit(info);
+        Self { id: info.instance.clone(), first_seen, last_seen, live_until }
+    }
+}
+
+/// Three missed heartbeats, and two seconds for the network.
+fn silence_limit(info: &DeviceInfo) -> Duration {
+    Duration::from_secs(u64::from(info.interval_s.clamp(1, 86_400)) * 3 + 2)
+}
+
+impl FleetView {
+    /// Takes in one message, and gives the device that it was about unless it was garbage.
+    pub fn apply(&mut self, subject: &str, body: &[u8], time: SystemTime) -> Option<DeviceId> {
+        let info = (body.len() <= MAX_REPORT_BYTES)
+            .then(|| serde_json::from_slice::<DeviceInfo>(body).ok())
+            .flatten()
+            // NATS lets a device publish only on its own subject, so the subject says who sent it.
+            .filter(|info| subjects::sender(subject).as_ref() == Some(&info.device_id));
+        let Some(info) = info else {
+            self.ignored += 1;
+            return None;
+        };
+        let id = info.device_id.clone();
+        match self.devices.get_mut(&id) {
+            Some(device) => device.hear(info, time),
+            None => drop(self.devices.insert(id.clone(), Device::new(info, time))),
+        }
+        Some(id)
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Device) -> bool) {
+        self.devices.retain(|_, device| keep(device));
+    }
+
+    /// In order of id.
+    pub fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.devices.values()
+    }
+
+    pub fn device(&self, id: &DeviceId) -> Option<&Device> {
+        self.devices.get(id)
+    }
+
+    /// How many messages weren't heartbeats.
+    pub fn ignored(&self) -> u64 {
+        self.ignored
+    }
+}
+
+impl Device {
+    fn new(info: DeviceInfo, time: SystemTime) -> Self {
+        let running = (info.state == RunState::Running).then(|| Instance::new(&info, time, time));
+        Self { info, last_seen: time, instances: Vec::from_iter(running) }
+    }
+
+    fn hear(&mut self, info: DeviceInfo, time: SystemTime) {
+        let known = self.instances.iter().position(|instance| instance.id == info.instance);
+        let first_seen = known.map_or(time, |index| self.instances.remove(index).first_seen);
+        if info.state == RunState::Running {
+            if self.instances.len() == MAX_INSTANCES {
+                self.instances.remove(0);
+            }
+            self.instances.push(Instance::new(&info, first_seen, time));
+        } else if self
+            .instances
+            .iter()
+            .any(|other| other.last_seen > first_seen && other.live_until > time)
+        {
+            // The goodbye of an instance whose successor, or clone, is running.
+            return;
+        }
+        self.info = info;
+        self.last_seen = time;
+    }
+
+    pub fn silence_limit(&self) -> Duration {
+        silence_limit(&self.info)
+    }
+
+    pub fn liveness(&self, now: SystemTime) -> Liveness {
+        match self.info.state {
+            RunState::Stopping => Liveness::Stopped,
+            RunState::Running if now > self.last_seen + self.silence_limit() => Liveness::Offline,
+            RunState::Running => Liveness::Online,
+        }
+    }
+
+    /// Whether two live instances have spoken in turns. After a restart the old one stays silent.
+    pub fn is_duplicated(&self, now: SystemTime) -> bool {
+        let live = || self.instances.iter().filter(|instance| instance.live_until >= now);
+        let overlap =
+            |a: &Instance, b: &Instance| a.first_seen < b.last_seen && b.first_seen < a.last_seen;
+        live().any(|a| live().any(|b| a.id != b.id && overlap(a, b)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mangle;
+    use std::time::UNIX_EPOCH;
+
+    const SUBJECT: &str = "fleet.f.up.info.d";
+
+    fn at(second: usize) -> SystemTime {
+        UNIX_EPOCH + Duration::from_secs(second as u64)
+    }
+
+    fn beat(instance: char) -> Vec<u8> {
+        let state = if instance.is_uppercase() { "stopping" } else { "running" };
+        let instance = instance.to_ascii_lowercase();
+        format!(r#"{{"device_id":"d","instance":"{instance}","interval_s":10,"state":"{state}"}}"#)
+            .into()
+    }
+
+    /// One heartbeat a second; a capital is that instance's goodbye.
+    fn after(history: &str, now: usize) -> (Liveness, bool) {
+        let mut view = FleetView::default();
+        for (second, instance) in history.chars().enumerate() {
+            view.apply(SUBJECT, &beat(instance), at(second)).unwrap();
+        }
+        let device = view.devices().next().unwrap();
+        (device.liveness(at(now)), device.is_duplicated(at(now)))
+    }
+
+    #[test]
+    fn a_device_is_offline_after_three_silent_intervals() {
+        assert_eq!(after("a", 32).0, Liveness::Online);
+        assert_eq!(after("a", 33).0, Liveness::Offline);
+        assert_eq!(after("aA", 999).0, Liveness::Stopped);
+    }
+
+    #[test]
+    fn instances_that_take_turns_are_clones() {
+        for history in ["aba", "abab", "abba", "abca", "abaaaaaa"] {
+            assert_eq!(after(history, 9), (Liveness::Online, true), "{history}");
+        }
+        assert_eq!(after("abab", 40), (Liveness::Offline, false));
+    }
+
+    #[test]
+    fn restarts_are_not_clones() {
+        for history in ["aabb", "aAbb", "abcd", "abA", "abAb", "ababB"] {
+            assert_eq!(after(history, 9), (Liveness::Online, false), "{history}");
+        }
+        assert_eq!(after("abB", 9), (Liveness::Stopped, false));
+    }
+
+    #[test]
+    fn a_device_cannot_speak_for_another() {
+        let mut view = FleetView::default();
+        assert_eq!(view.apply("fleet.f.up.info.other", &beat('a'), at(0)), None);
+        assert_eq!((view.devices().count(), view.ignored()), (0, 1));
+    }
+
+    #[test]
+    fn a_damaged_heartbeat_counts_for_its_own_device_or_for_none() {
+        let parse = |given: &str| {
+            let mut view = FleetView::default();
+            view.apply(SUBJECT, given.as_bytes(), at(0)).map(|_| view).ok_or("ignored")
+        };
+        mangle::check(&[&String::from_utf8(beat('a')).unwrap()], parse, |_, view| {
+            view.iter().flat_map(FleetView::devices).all(|device| {
+                device.info.device_id.as_str() == "d"
+                    && device.liveness(at(300_000)) != Liveness::Online
+            })
+        });
+    }
+}

@@ -1,0 +1,83 @@
+//! A [`FleetView`] that keeps itself up to date.
+
+use super::view::{Device, FleetView, Liveness};
+use crate::control::error::StoreError;
+use crate::control::store::stream_reader::{StreamEntry, StreamReader, Update};
+use crate::control::store::target::Target;
+use crate::protocol::names::DeviceId;
+use crate::protocol::subjects::Report;
+use std::time::{Duration, Instant, SystemTime};
+
+pub struct FleetWatch {
+    reader: StreamReader,
+    pub view: FleetView,
+    /// The server's time, and when it was learnt.
+    clock: (SystemTime, Instant),
+    live_only: bool,
+}
+
+impl FleetWatch {
+    /// The whole fleet or one device, as of now.
+    pub async fn load(target: &Target, device: Option<&DeviceId>) -> Result<Self, StoreError> {
+        let mut watch = Self {
+            reader: StreamReader::open(target, Report::Info, device),
+            view: FleetView::default(),
+            clock: (SystemTime::now(), Instant::now()),
+            live_only: false,
+        };
+        loop {
+            match watch.next().await {
+                Update::Item(_) => {}
+                Update::CaughtUp => return Ok(watch),
+                Update::Lost(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Takes in the next heartbeat, and tells whose it was. Safe to cancel.
+    pub async fn next(&mut self) -> Update<DeviceId> {
+        loop {
+            match self.reader.next().await {
+                Update::Item(StreamEntry::Message(message)) => {
+                    if let Some(id) = self.view.apply(&message.subject, &message.body, message.time)
+                    {
+                        return Update::Item(id);
+                    }
+                }
+                Update::Item(StreamEntry::Now(now)) => self.clock = (now, Instant::now()),
+                Update::Item(StreamEntry::Reset) => self.view = FleetView::default(),
+                Update::Item(StreamEntry::LiveOnly) => self.live_only = true,
+                Update::CaughtUp => return Update::CaughtUp,
+                Update::Lost(error) => return Update::Lost(error),
+            }
+        }
+    }
+
+    /// Keeps up for `span`, and passes on each update.
+    pub async fn follow_for(&mut self, span: Duration, mut tell: impl FnMut(Update<DeviceId>)) {
+        let end = tokio::time::Instant::now() + span;
+        // The timer is polled first, or a busy fleet's heartbeats would never let this end.
+        loop {
+            tokio::select! {
+                biased;
+                () = tokio::time::sleep_until(end) => return,
+                update = self.next() => tell(update),
+            }
+        }
+    }
+
+    /// The device, if it is online now.
+    pub(crate) fn online(&self, id: &DeviceId) -> Option<&Device> {
+        self.view.device(id).filter(|device| device.liveness(self.now()) == Liveness::Online)
+    }
+
+    /// By the server's clock, the only one that liveness is judged by.
+    pub fn now(&self) -> SystemTime {
+        self.clock.0 + self.clock.1.elapsed()
+    }
+
+    /// Whether the server has no JetStream, and so no memory of devices that aren't connected.
+    pub fn is_live_only(&self) -> bool {
+        self.live_only
+    }
+}

@@ -1,0 +1,38 @@
+//! Reading as a read-only operator. The leader's API names the key in the request's body, where no
+//! permission can keep it from naming a secret, so those logins have only direct gets.
+
+use super::Bucket;
+use crate::control::error::StoreError;
+use crate::control::store::jetstream;
+use crate::control::store::value::StoredValue;
+use crate::protocol::keys;
+use crate::protocol::signature::HEADER;
+use async_nats::StatusCode;
+
+impl Bucket {
+    pub(super) async fn read_directly(&self, key: &str) -> Result<Option<StoredValue>, StoreError> {
+        if key.starts_with("secret.") || key.starts_with("token.") {
+            return Err(StoreError::Refused(
+                "these credentials are read-only, and can't read secrets or tokens".into(),
+            ));
+        }
+        let asked = self
+            .unless_broken(self.client.request(keys::direct_get(&self.fleet, key), "".into()))
+            .await?;
+        let answer = asked.map_err(|_| StoreError::Timeout)?;
+        if answer.status == Some(StatusCode::NOT_FOUND) {
+            return Ok(None);
+        }
+        let header = |name: &str| Some(answer.headers.as_ref()?.get(name)?.as_str());
+        Ok(Some(StoredValue {
+            sequence: header("Nats-Sequence")
+                .and_then(|number| number.parse().ok())
+                .unwrap_or_default(),
+            time: jetstream::time(header("Nats-Time-Stamp").unwrap_or_default())?,
+            headers: Vec::from_iter(
+                header(HEADER).map(|signature| (HEADER.into(), signature.into())),
+            ),
+            bytes: answer.payload.to_vec(),
+        }))
+    }
+}

@@ -1,0 +1,424 @@
+//! The fleet's key-value bucket, from the operator's side. Reads go to the stream's leader, so
+//! they never lag.
+
+mod direct;
+mod signing;
+
+use super::connection::Connection;
+use super::jetstream::{self, Got, NO_MESSAGE, STREAM_NOT_FOUND};
+use super::signer::Signer;
+use super::streams;
+use super::target::Target;
+use super::value::StoredValue;
+use crate::control::error::{ErrorKind, OpResult, StoreError};
+use crate::protocol::keys::{self, Key};
+use crate::protocol::names::{DeviceId, FleetName};
+use crate::protocol::spec::{Spec, SpecHash};
+use crate::protocol::stored::{Stored, Unreadable};
+use crate::protocol::subjects::Report;
+use crate::sys::task::Task;
+use async_nats::header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_ID};
+use async_nats::{Client, HeaderMap, Request};
+use futures_util::stream::{FuturesOrdered, StreamExt};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::time::Duration;
+use tokio::sync::{OnceCell, watch};
+
+const REQUESTS_AT_ONCE: usize = 64;
+/// The key has changed since it was read. Newer servers have a second number for it.
+const CHANGED: [u64; 2] = [10071, 10164];
+const MAX_RACES: u32 = 100;
+
+pub struct Bucket {
+    client: Client,
+    pub fleet: FleetName,
+    target: Target,
+    api: &'static str,
+    signer: OnceCell<Option<Signer>>,
+    /// Set once the server is known to have the keys that this operator's writes need.
+    trust_offered: OnceCell<()>,
+    /// Set once the server has refused something, or gone.
+    broken: watch::Receiver<Option<StoreError>>,
+    _listener: Task,
+}
+
+#[derive(Deserialize)]
+struct Receipt {
+    #[serde(default)]
+    duplicate: bool,
+}
+
+/// Does `work` for many items, a few at a time, and keeps their order.
+pub fn for_each<I, T, F>(
+    items: impl IntoIterator<Item = I>,
+    work: impl FnMut(I) -> F,
+) -> impl Future<Output = Result<Vec<T>, StoreError>>
+where
+    F: Future<Output = Result<T, StoreError>>,
+{
+    try_each(items, work)
+}
+
+/// As [`for_each`], with any error.
+pub(crate) fn try_each<I, T, E, F: Future<Output = Result<T, E>>>(
+    items: impl IntoIterator<Item = I>,
+    mut work: impl FnMut(I) -> F,
+) -> impl Future<Output = Result<Vec<T>, E>> {
+    // With `map` and `buffered`, the compiler can't prove `Send` for a closure that borrows.
+    let mut items = Vec::from_iter(items).into_iter();
+    async move {
+        let mut running = FuturesOrdered::new();
+        let mut done = Vec::new();
+        loop {
+            running.extend(items.by_ref().take(REQUESTS_AT_ONCE - running.len()).map(&mut work));
+            match running.next().await {
+                Some(result) => done.push(result?),
+                None => return Ok(done),
+            }
+        }
+    }
+}
+
+impl Bucket {
+    pub async fn open(target: &Target) -> Result<Self, StoreError> {
+        // NATS 2.9 crashes if a stream is read while it is being made. The heartbeats' is made last.
+        let mut connection = Connection::connect(target).await?;
+        connection.stream(Report::Info).await?;
+        let Connection { mut session, name, api, .. } = connection;
+        let client = session.client.clone();
+        let (tell, broken) = watch::channel(None);
+        let _listener =
+            Task::spawn(
+                async move { drop(tell.send_replace(Some(session.notice().await.into()))) },
+            );
+        Ok(Self {
+            client,
+            fleet: name,
+            target: target.clone(),
+            api,
+            signer: OnceCell::new(),
+            trust_offered: OnceCell::new(),
+            broken,
+            _listener,
+        })
+    }
+
+    /// A bucket that has lost its server stays broken, so a caller that runs for long must reconnect.
+    pub async fn reopen(&mut self) -> Result<(), StoreError> {
+        *self = Self::open(&self.target).await?;
+        Ok(())
+    }
+
+    fn is_read_only(&self) -> bool {
+        self.api == jetstream::VIEW_API
+    }
+
+    pub fn require_writer(&self) -> Result<(), StoreError> {
+        match self.is_read_only() {
+            true => Err(StoreError::Refused(
+                "these credentials are read-only, and can't change anything or send commands"
+                    .into(),
+            )),
+            false => Ok(()),
+        }
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// Gives up on `work` as soon as the server refuses something, or goes.
+    pub async fn unless_broken<T>(&self, work: impl Future<Output = T>) -> Result<T, StoreError> {
+        let mut broken = self.broken.clone();
+        let failure =
+            async { broken.wait_for(Option::is_some).await.ok().and_then(|error| error.clone()) };
+        tokio::select! {
+            done = work => Ok(done),
+            error = failure => Err(error.unwrap_or(StoreError::Disconnected)),
+        }
+    }
+
+    async fn send<T: DeserializeOwned>(
+        &self,
+        subject: String,
+        request: Request,
+    ) -> Result<T, StoreError> {
+        self.unless_broken(jetstream::send(&self.client, subject, request)).await?
+    }
+
+    /// Whether the server holds a heartbeat of `device`.
+    pub async fn has_heard_from(&self, device: &DeviceId) -> Result<bool, StoreError> {
+        let wanted = json!({ "last_by_subj": Report::Info.subject(&self.fleet, device) });
+        let (subject, request) = jetstream::prepare(
+            self.api,
+            &format!("STREAM.MSG.GET.{}", Report::Info.stream(&self.fleet)),
+            &wanted,
+        );
+        match self.send::<IgnoredAny>(subject, request).await {
+            Err(error) if error.is_api(NO_MESSAGE) => Ok(false),
+            found => found.map(|_| true),
+        }
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        operation: &str,
+        body: Value,
+    ) -> Result<T, StoreError> {
+        let (subject, request) = jetstream::prepare(
+            self.api,
+            &format!("{operation}.{}", keys::stream(&self.fleet)),
+            &body,
+        );
+        self.send(subject, request).await
+    }
+
+    async fn create(&self) -> Result<(), StoreError> {
+        let config = streams::bucket(&self.fleet, self.target.replicas);
+        self.unless_broken(jetstream::create_stream(&self.client, self.api, &config)).await?
+    }
+
+    pub async fn read(&self, key: impl Display) -> Result<Option<StoredValue>, StoreError> {
+        if self.is_read_only() {
+            return self.read_directly(&key.to_string()).await;
+        }
+        let wanted = json!({ "last_by_subj": keys::subject(&self.fleet, key) });
+        let message = match self.call::<Got>("STREAM.MSG.GET", wanted).await {
+            Err(error) if error.is_api(NO_MESSAGE) || error.is_api(STREAM_NOT_FOUND) => {
+                return Ok(None);
+            }
+            answer => answer?.message,
+        };
+        let block = String::from_utf8_lossy(&message.hdrs.unwrap_or_default().0).into_owned();
+        let headers = block.lines().skip(1).filter_map(|line| line.split_once(':'));
+        // These were conditions on the write, and are no part of the value.
+        let headers = headers
+            .filter(|(name, _)| !name.starts_with("Nats-Expected-") && *name != "Nats-Msg-Id");
+        let mut headers: Vec<_> =
+            headers.map(|(name, value)| (name.to_owned(), value.trim().to_owned())).collect();
+        headers.sort_by(|a, b| a.0.cmp(&b.0));
+        let time = jetstream::time(&message.time)?;
+        Ok(Some(StoredValue { sequence: message.seq, time, headers, bytes: message.data.0 }))
+    }
+
+    pub async fn get<T: Stored>(&self, key: impl Display) -> Result<Option<T>, StoreError> {
+        let key = key.to_string();
+        let Some(found) = self.read(&key).await? else { return Ok(None) };
+        self.open_value(&key, &found)
+            .await?
+            .map(Some)
+            .map_err(|cause| StoreError::Stored(key, cause))
+    }
+
+    /// A damaged value counts as none, as it must when it is about to be replaced.
+    pub async fn get_leniently<T: Stored>(
+        &self,
+        key: impl Display,
+    ) -> Result<Option<T>, StoreError> {
+        match self.get(key).await {
+            Err(StoreError::Stored(..)) => Ok(None),
+            read => read,
+        }
+    }
+
+    /// None if it is missing, damaged, or not what its hash says.
+    pub(crate) async fn spec(&self, hash: &SpecHash) -> Result<Option<Spec>, StoreError> {
+        let stored = self.read(Key::Spec(hash.clone())).await?;
+        let sound = stored.filter(|found| SpecHash::of(&found.bytes) == *hash);
+        Ok(sound.and_then(|found| Spec::decode(&found.bytes).ok()))
+    }
+
+    /// The keys that match `wildcard`, in order.
+    pub async fn keys(&self, wildcard: &str) -> Result<Vec<String>, StoreError> {
+        self.subjects(&keys::stream(&self.fleet), &keys::subject(&self.fleet, ""), wildcard).await
+    }
+
+    /// The ids that the server has heartbeats of, in order.
+    pub async fn reporters(&self) -> Result<Vec<String>, StoreError> {
+        self.subjects(
+            &Report::Info.stream(&self.fleet),
+            &Report::Info.subject(&self.fleet, ""),
+            "*",
+        )
+        .await
+    }
+
+    /// What follows `prefix` in each of a stream's subjects.
+    async fn subjects(
+        &self,
+        stream: &str,
+        prefix: &str,
+        wildcard: &str,
+    ) -> Result<Vec<String>, StoreError> {
+        #[derive(Deserialize)]
+        struct Page {
+            #[serde(default)]
+            total: usize,
+            state: State,
+        }
+        #[derive(Deserialize)]
+        struct State {
+            #[serde(default)]
+            subjects: BTreeMap<String, IgnoredAny>,
+        }
+        let mut found = Vec::new();
+        loop {
+            let wanted =
+                json!({ "subjects_filter": format!("{prefix}{wildcard}"), "offset": found.len() });
+            let (subject, request) =
+                jetstream::prepare(self.api, &format!("STREAM.INFO.{stream}"), &wanted);
+            let Page { total, state } = match self.send(subject, request).await {
+                Err(error) if error.is_api(STREAM_NOT_FOUND) => return Ok(found),
+                page => page?,
+            };
+            found.extend(state.subjects.keys().map(|subject| subject.replacen(prefix, "", 1)));
+            if state.subjects.is_empty() || found.len() >= total {
+                return Ok(found);
+            }
+        }
+    }
+
+    /// Makes the bucket if there is none.
+    pub async fn write(
+        &self,
+        key: impl Display,
+        bytes: &[u8],
+        headers: HeaderMap,
+    ) -> Result<(), StoreError> {
+        self.store(key, bytes, headers).await.map(drop)
+    }
+
+    async fn store(
+        &self,
+        key: impl Display,
+        bytes: &[u8],
+        headers: HeaderMap,
+    ) -> Result<Receipt, StoreError> {
+        self.require_writer()?;
+        let request = || Request::new().headers(headers.clone()).payload(bytes.to_vec().into());
+        let subject = keys::subject(&self.fleet, key);
+        match self.send(subject.clone(), request()).await {
+            Err(StoreError::NoJetStream) => self.create().await?,
+            written => return written,
+        }
+        self.send(subject, request()).await
+    }
+
+    pub async fn put(&self, key: &Key, bytes: &[u8]) -> Result<(), StoreError> {
+        self.write(key, bytes, self.headers_for(&key.to_string(), bytes).await?).await
+    }
+
+    /// Writes only if the key is still at `sequence`, where 0 is absent. Tells whether it was.
+    pub async fn replace(
+        &self,
+        key: impl Display,
+        bytes: &[u8],
+        sequence: u64,
+    ) -> Result<bool, StoreError> {
+        let key = key.to_string();
+        self.swap(&key, bytes, self.headers_for(&key, bytes).await?, sequence).await
+    }
+
+    async fn swap(
+        &self,
+        key: &str,
+        bytes: &[u8],
+        mut headers: HeaderMap,
+        sequence: u64,
+    ) -> Result<bool, StoreError> {
+        headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, sequence.to_string());
+        // Before 2.9.21, a cluster accepts every write that arrives until the first is stored
+        // (nats-server issue 4320). With one id for all that follow a revision, it drops the rest.
+        if sequence > 0 && !self.client.is_server_compatible(2, 9, 21) {
+            headers.insert(NATS_MESSAGE_ID, sequence.to_string());
+        }
+        match self.store(key, bytes, headers).await {
+            Err(error) if CHANGED.iter().any(|code| error.is_api(*code)) => Ok(false),
+            stored => stored.map(|receipt| !receipt.duplicate),
+        }
+    }
+
+    /// Changes the `head` key. Devices poll that, so one that misses the next write still finds it.
+    pub async fn announce(&self) -> Result<(), StoreError> {
+        self.write(Key::Head, format!("{:08x}", fastrand::u32(..)).as_bytes(), HeaderMap::new())
+            .await
+    }
+
+    /// Changes a value by compare-and-swap, so that no other writer's change is lost. `change`
+    /// gets a default in place of a damaged value, which is thereby mended.
+    pub async fn update<T, R>(
+        &self,
+        key: impl Display,
+        mut change: impl FnMut(&mut T) -> Result<R, StoreError>,
+    ) -> Result<R, StoreError>
+    where
+        T: Stored + Default + Clone + PartialEq,
+    {
+        Ok(self.try_update(key, |value| Ok(change(value)?)).await?)
+    }
+
+    /// As [`Self::update`], for a change that can fail in more ways than NATS can.
+    pub(crate) async fn try_update<T, R>(
+        &self,
+        key: impl Display,
+        mut change: impl FnMut(&mut T) -> OpResult<R>,
+    ) -> OpResult<R>
+    where
+        T: Stored + Default + Clone + PartialEq,
+    {
+        let key = &key.to_string();
+        let stored = |cause| StoreError::Stored(key.clone(), cause);
+        for race in 0..MAX_RACES {
+            let revision = self.read(key).await?;
+            let before = match &revision {
+                None => T::default(),
+                Some(found) => match self.open_value::<T>(key, found).await? {
+                    // Signing a change to a forged value would vouch for all of it.
+                    Err(cause @ (Unreadable::Newer(_) | Unreadable::Forged(_))) => {
+                        return Err(stored(cause).into());
+                    }
+                    read => read.unwrap_or_default(),
+                },
+            };
+            let mut value = before.clone();
+            let outcome = change(&mut value)?;
+            if value == before {
+                return Ok(outcome);
+            }
+            let bytes = value.encode().map_err(stored)?;
+            if Key::parse(key).is_some_and(|key| key.is_signed() && !matches!(key, Key::History(_)))
+            {
+                self.announce().await?;
+            }
+            if self.replace(key, &bytes, revision.map_or(0, |found| found.sequence)).await? {
+                return Ok(outcome);
+            }
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..=u64::from(race) * 5))).await;
+        }
+        Err(ErrorKind::Conflict.because(format!("{key} keeps being changed by others; try again")))
+    }
+
+    /// Erases a key, if it is there.
+    pub async fn remove(&self, key: &Key) -> Result<(), StoreError> {
+        match self.read(key).await? {
+            Some(revision) => self.erase(&revision).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Erases one revision. If the key has been written since, nothing happens.
+    pub async fn erase(&self, revision: &StoredValue) -> Result<(), StoreError> {
+        const GONE: [u64; 2] = [10043, 10057];
+        match self
+            .call::<IgnoredAny>("STREAM.MSG.DELETE", json!({ "seq": revision.sequence }))
+            .await
+        {
+            Err(error) if !GONE.iter().any(|code| error.is_api(*code)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Signs what is written to the bucket, and checks what is read, since an operator is no safer from
+//! a hostile server than a device.
+
+use super::Bucket;
+use crate::control::error::StoreError;
+use crate::control::store::signer::Signer;
+use crate::control::store::value::SignedTrust;
+use crate::control::store::value::StoredValue;
+use crate::protocol::keys::Key;
+use crate::protocol::signature::HEADER;
+use crate::protocol::stored::{Stored, Unreadable};
+use crate::sys::text;
+use async_nats::HeaderMap;
+
+const UNSIGNED: &str = "this fleet's devices take only what is signed; use a context that has a signing key, or pass --signing-key";
+
+pub(super) fn is_signed(key: &str) -> bool {
+    Key::parse(key).is_some_and(|key| key.is_signed())
+}
+
+fn refusal(error: anyhow::Error) -> StoreError {
+    StoreError::Refused(text::chain(error.as_ref()))
+}
+
+fn headers(signature: Option<String>) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    if let Some(signature) = signature {
+        headers.insert(HEADER, signature);
+    }
+    headers
+}
+
+impl Bucket {
+    /// The operator's key. It trusts the list of keys in its own file or the server's, whichever is
+    /// later.
+    pub async fn signer(&self) -> Result<Option<&Signer>, StoreError> {
+        let loaded = self.signer.get_or_try_init(async || {
+            let Some(path) = &self.target.signing_key else { return Ok(None) };
+            let mut signer = Signer::read(path).map_err(refusal)?;
+            if signer.fleet != self.fleet {
+                return Err(StoreError::Refused(format!(
+                    "{} is for the fleet {}, not {}",
+                    path.display(),
+                    signer.fleet,
+                    self.fleet
+                )));
+            }
+            if let Some(trust) = self.read(Key::Trust).await?.and_then(|stored| stored.charter()) {
+                signer.learn(trust);
+            }
+            Ok(Some(signer))
+        });
+        Ok(loaded.await?.as_ref())
+    }
+
+    pub(super) async fn open_value<T: Stored>(
+        &self,
+        key: &str,
+        found: &StoredValue,
+    ) -> Result<Result<T, Unreadable>, StoreError> {
+        let value = T::decode(&found.bytes);
+        let Some(key) = Key::parse(key).filter(|key| key.is_signed() && value.is_ok()) else {
+            return Ok(value);
+        };
+        let checked = self.signer().await?.map(|signer| signer.verify(&key, found)).transpose();
+        Ok(checked.map_err(Unreadable::Forged).and(value))
+    }
+
+    pub(super) async fn headers_for(
+        &self,
+        key: &str,
+        bytes: &[u8],
+    ) -> Result<HeaderMap, StoreError> {
+        if !is_signed(key) {
+            return Ok(HeaderMap::new());
+        } else if self.target.signing_key.is_none() && self.read(Key::Trust).await?.is_some() {
+            return Err(StoreError::Refused(UNSIGNED.into()));
+        }
+        self.signed(key, bytes).await
+    }
+
+    /// The signature for `body` at `place`, if there is a key to make one.
+    pub async fn signed(&self, place: &str, body: &[u8]) -> Result<HeaderMap, StoreError> {
+        let Some(signer) = self.signer().await? else { return Ok(HeaderMap::new()) };
+        let signature = signer.sign(place, body).map_err(refusal)?;
+        self.trust_offered.get_or_try_init(|| self.offer_trust(signer)).await?;
+        Ok(headers(Some(signature)))
+    }
+
+    /// Publishes the signer's list of keys, unless the server has that or a later one.
+    pub async fn offer_trust(&self, signer: &Signer) -> Result<(), StoreError> {
+        let stored = self.read(Key::Trust).await?;
+        if !stored
+            .as_ref()
+            .and_then(StoredValue::charter)
+            .is_some_and(|charter| signer.clone().learn(charter))
+        {
+            self.put_trust(&signer.charter, stored.map_or(0, |found| found.sequence)).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes only if the record is still at `sequence`, and tells whether it was.
+    pub async fn put_trust(
+        &self,
+        charter: &SignedTrust,
+        sequence: u64,
+    ) -> Result<bool, StoreError> {
+        self.announce().await?;
+        self.swap(
+            &Key::Trust.to_string(),
+            charter.body.as_bytes(),
+            headers(Some(charter.signature.clone())),
+            sequence,
+        )
+        .await
+    }
+}

@@ -1,0 +1,303 @@
+//! Reads a report stream from its start and then follows it, across lost connections.
+//!
+//! A message with a malformed header or subject makes `async-nats` drop its connection, and a
+//! stream would deliver it again each time. So a reader has a connection of its own, and after a
+//! loss it steps over the next messages with a request that returns them encoded in JSON.
+
+use super::connection::{Connection, ROLL_CALL_WAIT};
+use super::jetstream::{self, Got, NO_MESSAGE};
+use super::target::Target;
+use crate::control::error::StoreError;
+use crate::net::backoff::Backoff;
+use crate::protocol::names::DeviceId;
+use crate::protocol::subjects::Report;
+use crate::sys::task::Task;
+use async_nats::{Message, StatusCode};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use serde::Deserialize;
+use serde_json::json;
+use std::convert::Infallible;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+
+/// Messages asked for at once. Even at their largest, two such fit a server's buffer for one client.
+const BATCH: u64 = 256;
+const PULL_EXPIRES: Duration = Duration::from_secs(5);
+const SILENCE: Duration = Duration::from_secs(15);
+const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(5) };
+
+/// After this many messages in a row without headers, reading one at a time gives way to batches again.
+const CLEAN_RUN: u32 = 32;
+
+/// What a reader of the fleet learns next.
+#[derive(Debug)]
+pub enum Update<T> {
+    Item(T),
+    /// All that was stored has been delivered. Comes again after each loss.
+    CaughtUp,
+    /// Reading failed and is being tried again.
+    Lost(StoreError),
+}
+
+impl<T> Update<T> {
+    /// Sets `lost` when reading fails, and clears it once the reader has caught up again.
+    pub fn note_loss(self, lost: &mut Option<StoreError>) {
+        self.into_item(lost);
+    }
+
+    /// As [`Self::note_loss`], and gives the item if this is one.
+    pub(crate) fn into_item(self, lost: &mut Option<StoreError>) -> Option<T> {
+        match self {
+            Self::Item(item) => return Some(item),
+            Self::Lost(error) => *lost = Some(error),
+            Self::CaughtUp => *lost = None,
+        }
+        None
+    }
+}
+
+pub(crate) enum StreamEntry {
+    Message(StoredMessage),
+    /// The server's clock.
+    Now(SystemTime),
+    /// The stream was replaced: what came before no longer exists.
+    Reset,
+    /// There is no JetStream, so only what is published from now on can be seen.
+    LiveOnly,
+}
+
+pub(crate) struct StoredMessage {
+    pub subject: String,
+    pub body: Bytes,
+    /// When the server received it.
+    pub time: SystemTime,
+}
+
+pub(crate) struct StreamReader {
+    updates: mpsc::Receiver<Update<StreamEntry>>,
+    _pump: Task,
+}
+
+impl StreamReader {
+    /// Every device's reports, or one's.
+    pub(crate) fn open(target: &Target, report: Report, device: Option<&DeviceId>) -> Self {
+        let (sender, updates) = mpsc::channel(2 * BATCH as usize);
+        let fleet = &target.fleet;
+        let filter = device.map_or_else(|| report.wildcard(fleet), |id| report.subject(fleet, id));
+        let stream = report.stream(fleet);
+        let pump = Pump { report, stream, filter, sender, created: None, next: 1, steps: 0 };
+        Self { updates, _pump: Task::spawn(pump.run(target.clone())) }
+    }
+
+    /// Safe to cancel.
+    pub(crate) async fn next(&mut self) -> Update<StreamEntry> {
+        self.updates.recv().await.unwrap_or(Update::Lost(StoreError::Disconnected))
+    }
+}
+
+/// The task behind a [`StreamReader`].
+struct Pump {
+    report: Report,
+    stream: String,
+    filter: String,
+    sender: mpsc::Sender<Update<StreamEntry>>,
+    created: Option<String>,
+    /// The first sequence number not yet delivered.
+    next: u64,
+    /// Clean messages still to step over one by one.
+    steps: u32,
+}
+
+impl Pump {
+    async fn run(mut self, target: Target) {
+        let mut failures = 0;
+        loop {
+            let before = self.next;
+            let Err(error) = self.follow(&target).await;
+            let dropped = matches!(error, StoreError::Disconnected);
+            failures = if self.next == before { failures + 1 } else { 0 };
+            if dropped {
+                self.steps = CLEAN_RUN;
+            }
+            // One dropped connection may only mean a bad message, which is nothing to report.
+            if !dropped || failures > 1 {
+                self.send(Update::Lost(error)).await;
+                sleep(RETRY.delay(failures)).await;
+            }
+        }
+    }
+
+    async fn send(&self, update: Update<StreamEntry>) {
+        // The task is aborted when the reader is dropped.
+        let _ = self.sender.send(update).await;
+    }
+
+    async fn follow(&mut self, target: &Target) -> Result<Infallible, StoreError> {
+        let mut connection = Connection::connect(target).await?;
+        loop {
+            let stream = match connection.stream(self.report).await {
+                // A server that is starting, or electing a leader, can briefly look like this too.
+                Err(StoreError::NoJetStream)
+                    if self.report == Report::Info && self.created.is_none() =>
+                {
+                    return self.listen(connection).await;
+                }
+                stream => stream?,
+            };
+            let replaced = self.created.as_ref().is_some_and(|known| *known != stream.created);
+            if replaced || stream.state.last_seq + 1 < self.next {
+                self.next = 1;
+                self.send(Update::Item(StreamEntry::Reset)).await;
+            }
+            self.created = Some(stream.created);
+            self.step(&mut connection, stream.state.last_seq).await?;
+            self.consume(&mut connection, stream.state.last_seq).await?;
+        }
+    }
+
+    /// Reads one message a request, for as long as any might be malformed.
+    async fn step(&mut self, connection: &mut Connection, last: u64) -> Result<(), StoreError> {
+        let get = format!("STREAM.MSG.GET.{}", self.stream);
+        while self.steps > 0 && self.next <= last {
+            let wanted = json!({ "seq": self.next, "next_by_subj": self.filter });
+            let message = match connection.call::<Got>(&get, wanted).await {
+                Err(error) if error.is_api(NO_MESSAGE) => break,
+                answer => answer?.message,
+            };
+            let suspect = message.hdrs.is_some() || !message.subject.is_ascii();
+            self.steps = if suspect { CLEAN_RUN } else { self.steps - 1 };
+            let time = jetstream::time(&message.time)?;
+            let stored =
+                StoredMessage { subject: message.subject, body: message.data.0.into(), time };
+            self.next = message.seq + 1;
+            self.send(Update::Item(StreamEntry::Message(stored))).await;
+        }
+        Ok(())
+    }
+
+    /// Reads in batches through a temporary consumer. Returns when that needs making again.
+    async fn consume(&mut self, connection: &mut Connection, last: u64) -> Result<(), StoreError> {
+        #[derive(Deserialize)]
+        struct Consumer {
+            name: String,
+            created: String,
+            num_pending: u64,
+        }
+        let config = json!({ "stream_name": self.stream, "config": {
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": self.next,
+            "filter_subject": self.filter,
+            "ack_policy": "none",
+            "mem_storage": true,
+            "num_replicas": 1,
+            "inactive_threshold": SILENCE.as_nanos() as u64,
+        }});
+        let create = format!("CONSUMER.CREATE.{}", self.stream);
+        let consumer: Consumer = connection.call(&create, config).await?;
+        // The only way to ask a 2.9 server the time.
+        self.send(Update::Item(StreamEntry::Now(jetstream::time(&consumer.created)?))).await;
+
+        let client = connection.session.client.clone();
+        let inbox = client.new_inbox();
+        let mut messages =
+            client.subscribe(inbox.clone()).await.map_err(|_| StoreError::Disconnected)?;
+        let pull =
+            format!("{}.CONSUMER.MSG.NEXT.{}.{}", connection.api, self.stream, consumer.name);
+        let batch =
+            json!({ "batch": BATCH, "expires": PULL_EXPIRES.as_nanos() as u64 }).to_string();
+        let mut at_end = consumer.num_pending == 0;
+        let mut announced = false;
+        let mut outstanding = 0;
+        let mut delivered = 0;
+        let mut pending = 0;
+        loop {
+            if at_end && !std::mem::replace(&mut announced, true) {
+                self.send(Update::CaughtUp).await;
+            }
+            // With a backlog, the server reads the next batch while this side parses the last.
+            if outstanding == 0 || (outstanding <= BATCH && pending > outstanding) {
+                let asked =
+                    client.publish_with_reply(pull.clone(), inbox.clone(), batch.clone().into());
+                asked.await.map_err(|_| StoreError::Disconnected)?;
+                outstanding += BATCH;
+            }
+            let message = tokio::select! {
+                // What arrived before a drop comes first, so that `next` stops at the culprit.
+                biased;
+                message = messages.next() => message.ok_or(StoreError::Disconnected)?,
+                notice = connection.session.notice() => return Err(notice.into()),
+                () = sleep(SILENCE) => return Ok(()),
+            };
+            match Delivery::of(&message) {
+                Some(delivery) if delivery.count == delivered + 1 => {
+                    outstanding -= 1;
+                    delivered = delivery.count;
+                    pending = delivery.pending;
+                    at_end = delivery.pending == 0 || delivery.sequence >= last;
+                    self.next = delivery.sequence + 1;
+                    self.send(Update::Item(StreamEntry::Message(stored(message, delivery.time))))
+                        .await;
+                }
+                None if announced && message.status == Some(StatusCode::TIMEOUT) => {
+                    (outstanding, pending) = (0, 0)
+                }
+                // A gap, a consumer that is gone, or pending messages that were purged meanwhile.
+                _ => {
+                    sleep(RETRY.first).await;
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// Without JetStream: asks every device for a heartbeat, and passes on whatever is published.
+    async fn listen(&mut self, mut connection: Connection) -> Result<Infallible, StoreError> {
+        let subscribed = connection.session.client.subscribe(self.filter.clone()).await;
+        let mut messages = subscribed.map_err(|_| StoreError::Disconnected)?;
+        self.send(Update::Item(StreamEntry::LiveOnly)).await;
+        self.send(Update::Item(StreamEntry::Now(SystemTime::now()))).await;
+        connection.roll_call().await?;
+        let answered = Instant::now() + ROLL_CALL_WAIT;
+        let mut announced = false;
+        loop {
+            tokio::select! {
+                Some(message) = messages.next() => {
+                    self.send(Update::Item(StreamEntry::Message(stored(message, SystemTime::now())))).await;
+                }
+                () = sleep_until(answered), if !announced => {
+                    announced = true;
+                    self.send(Update::CaughtUp).await;
+                }
+                notice = connection.session.notice() => return Err(notice.into()),
+            }
+        }
+    }
+}
+
+fn stored(message: Message, time: SystemTime) -> StoredMessage {
+    StoredMessage { subject: message.subject.to_string(), body: message.payload, time }
+}
+
+/// What the server says of a stored message, in the reply subject. No publisher can forge that.
+#[derive(Debug, PartialEq)]
+struct Delivery {
+    sequence: u64,
+    /// Counts this consumer's deliveries, from 1.
+    count: u64,
+    time: SystemTime,
+    pending: u64,
+}
+
+impl Delivery {
+    fn of(message: &Message) -> Option<Self> {
+        let tokens: Vec<&str> =
+            message.reply.as_ref()?.strip_prefix("$JS.ACK.")?.split('.').collect();
+        // The longer form starts with a domain and an account.
+        let numbers = tokens.get(if tokens.len() > 7 { 5 } else { 3 }..)?;
+        let number = |index: usize| numbers.get(index)?.parse::<u64>().ok();
+        let time = UNIX_EPOCH + Duration::from_nanos(number(2)?);
+        Some(Self { sequence: number(0)?, count: number(1)?, time, pending: number(3)? })
+    }
+}

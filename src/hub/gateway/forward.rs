@@ -1,0 +1,41 @@
+//! Listeners of the hub's, and those of them that lead to a device's target.
+
+use crate::net::http::{self, ListenAddr};
+use crate::protocol::names::{DeviceId, TargetName};
+use crate::tunnel::gateway::Gateway;
+use anyhow::{Context, Result};
+use std::fmt::Display;
+use std::sync::Arc;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+/// A local listener that leads to a device's target.
+#[derive(Debug, Clone)]
+pub struct Forward {
+    pub listen: ListenAddr,
+    pub device: DeviceId,
+    pub target: TargetName,
+}
+
+pub(crate) async fn listen(address: ListenAddr, what: impl Display) -> Result<TcpListener> {
+    let listener = http::listen_for_visitors(address)
+        .await
+        .with_context(|| format!("can't listen on {address}"))?;
+    tracing::info!("{what} on {}", listener.local_addr()?);
+    Ok(listener)
+}
+
+/// Passes each visitor on through the device's tunnel.
+pub(crate) async fn lead(listener: TcpListener, gateway: Arc<Gateway>, forward: Forward) {
+    let forward = Arc::new(forward);
+    let mut visitors = JoinSet::new();
+    loop {
+        let (socket, from) = http::accept(&listener).await;
+        while visitors.try_join_next().is_some() {}
+        let gateway = gateway.clone();
+        let forward = forward.clone();
+        visitors.spawn(async move {
+            gateway.forward(socket, &from, &forward.device, &forward.target).await
+        });
+    }
+}

@@ -1,0 +1,171 @@
+//! The hub's side towards devices: the tunnel's gateway, its local listeners, and enrolment.
+
+mod admission;
+pub(super) mod denied;
+mod enroll;
+pub(super) mod forward;
+pub(super) mod listeners;
+mod revocations;
+
+use crate::config::Stamp;
+use crate::control::identity::authority::{CA, GATEWAY, OPERATOR};
+use crate::control::identity::register::read_local;
+use crate::control::identity::{revocation, server};
+use crate::control::store::target::Target;
+use crate::net::expiry::{self, Expiries};
+use crate::net::http::ListenAddr;
+use crate::protocol::condition::Code;
+use crate::sys::task::Task;
+use crate::tunnel::gateway::{self, Gateway};
+use anyhow::Result;
+use denied::{DENIED, Denied};
+use enroll::Enrolment;
+use forward::{Forward, lead, listen};
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+use revocations::Revocations;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+/// How long to wait before reading a file that has changed, since half of a file can be valid too.
+const SETTLE: Duration = Duration::from_millis(250);
+
+pub struct GateSettings {
+    pub listen: ListenAddr,
+    /// Holds the gateway's identity, the authority's certificate, and perhaps a list of the denied.
+    pub folder: PathBuf,
+    /// Where it keeps the revocations that it has seen.
+    pub state: PathBuf,
+    pub forwards: Vec<Forward>,
+    pub ping_interval: Duration,
+}
+
+#[derive(Clone)]
+pub(super) struct GatewayService {
+    pub gateway: Arc<Gateway>,
+    enrolment: Arc<Enrolment>,
+}
+
+impl GatewayService {
+    pub(super) async fn start(settings: GateSettings, tasks: &mut Vec<Task>) -> Result<Self> {
+        let path = |name| settings.folder.join(name);
+        let (tls, tls_reloads) = follow(vec![path(GATEWAY), path(CA)], |files| {
+            Ok(gateway::tls_config(files[0], files[1])?)
+        })?;
+        let mut denied = Denied::default();
+        let (denied, denied_reloads) = follow(vec![path(DENIED)], move |files| {
+            denied.reload(files[0]);
+            Ok(denied.clone())
+        })?;
+        let revocations = Arc::new(Revocations::open(&settings.folder, &settings.state)?);
+        let from_file = revocations.clone();
+        let (_, revoked_reloads) = follow(vec![path(revocation::FILE)], move |files| {
+            read_local(files[0]).map(|revoked| from_file.learn(&revoked))
+        })?;
+        let (policy, policy_updates) = admission::combine(denied, revocations.revoked.subscribe());
+        let enrolment = Arc::new(Enrolment {
+            folder: settings.folder.clone(),
+            revocations: revocations.clone(),
+            policy: policy.clone(),
+            meters: enroll::Meters::default(),
+        });
+        let gateway = Gateway::new(policy, settings.ping_interval, enrolment.clone());
+        tasks.extend([tls_reloads, denied_reloads, revoked_reloads, policy_updates]);
+        tasks.push(Task::spawn(async move { revocations.follow().await }));
+        tasks.push(Task::spawn(warn_of_expiry(settings.folder.clone())));
+        for forward in settings.forwards {
+            let listener =
+                listen(forward.listen, format!("{}/{}", forward.device, forward.target)).await?;
+            tasks.push(Task::spawn(lead(listener, gateway.clone(), forward)));
+        }
+        let serving = gateway.clone().serve(listen(settings.listen, "gateway").await?, tls);
+        tasks.push(Task::spawn(async { match serving.await {} }));
+        Ok(Self { gateway, enrolment })
+    }
+
+    /// The fleet that the folder gives the hub a login to.
+    pub(super) fn target(&self) -> Option<&Target> {
+        self.enrolment.revocations.target.as_ref()
+    }
+
+    fn is_connected(&self) -> Option<bool> {
+        self.target().map(|_| self.enrolment.revocations.bucket().is_some())
+    }
+
+    /// A lost NATS is only a warning, since tunnels work without it.
+    pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
+        let cut_off = (self.is_connected() == Some(false))
+            .then(|| format!("{}: no device can enrol", Code::NatsUnreachable.as_str()));
+        cut_off.into_iter().chain(expiry_warning(&self.enrolment.folder))
+    }
+
+    pub(super) fn register_metrics(&self, registry: &mut Registry) {
+        self.gateway.register_metrics(registry);
+        self.enrolment.register_metrics(registry);
+        expiries(&self.enrolment.folder).register(registry);
+        if let Some(up) = self.is_connected() {
+            registry.register(
+                "nats_connected",
+                "Whether the NATS connection is up",
+                ConstGauge::new(i64::from(up)),
+            );
+        }
+    }
+}
+
+/// What `read` makes of some files, kept current. A bad edit is reported, and the old value stays.
+fn follow<T: Send + Sync + 'static>(
+    files: Vec<PathBuf>,
+    mut read: impl FnMut(&[&Path]) -> Result<T> + Send + 'static,
+) -> Result<(watch::Receiver<T>, Task)> {
+    let mut stamp = Stamp::of(&files);
+    let (sender, receiver) =
+        watch::channel(read(&files.iter().map(PathBuf::as_path).collect::<Vec<_>>())?);
+    let reloads = Task::spawn(async move {
+        let files: Vec<&Path> = files.iter().map(PathBuf::as_path).collect();
+        loop {
+            stamp.outdated(&files).await;
+            sleep(SETTLE).await;
+            stamp = Stamp::of(&files);
+            match read(&files) {
+                Ok(value) => {
+                    sender.send_replace(value);
+                    tracing::info!("applied {}", files[0].display());
+                }
+                Err(error) => tracing::warn!("keeping the old settings: {error}"),
+            }
+        }
+    });
+    Ok((receiver, reloads))
+}
+
+fn expiries(folder: &Path) -> Expiries {
+    let mut ends = Expiries::default();
+    ends.set("ca", expiry::of_authorities(&folder.join(CA)));
+    for (name, file) in [
+        ("gateway", GATEWAY),
+        ("nats-server", server::IDENTITY),
+        ("nats-cluster", server::CLUSTER_IDENTITY),
+        ("operator", OPERATOR),
+    ] {
+        ends.set(name, expiry::of_chain(&folder.join(file)));
+    }
+    ends
+}
+
+fn expiry_warning(folder: &Path) -> Option<String> {
+    let warning = expiries(folder).warning(SystemTime::now())?;
+    Some(format!("{}: {warning}", Code::CertificateExpiring.as_str()))
+}
+
+async fn warn_of_expiry(folder: PathBuf) {
+    loop {
+        if let Some(warning) = expiry_warning(&folder) {
+            tracing::warn!("{warning}");
+        }
+        sleep(Duration::from_hours(24)).await;
+    }
+}
