@@ -1,4 +1,4 @@
-.PHONY: demo test chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
+.PHONY: demo test test-traefik traefik test-compat test-api chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -9,8 +9,26 @@ demo:
 # The tests mostly wait, so more of them run at once than there are cores.
 test:
 	@scripts/deps.sh test
+	scripts/as-root.sh test --locked -- --test-threads=6 --skip traefik:: $(FILTER)
+
+# Apart from the others, since Debian has no Traefik and fetching it takes micromamba.
+test-traefik: traefik
+	@scripts/deps.sh test
+	scripts/as-root.sh test --locked -- --test-threads=6 traefik::$(FILTER)
+
+traefik:
 	@scripts/conda-tool.sh traefik 'traefik>=3.7' >/dev/null
-	scripts/as-root.sh test --locked -- --test-threads=6 $(FILTER)
+
+# The promises to users of the last release.
+test-compat: test-api
+	@scripts/deps.sh test
+	scripts/released.sh programs
+	scripts/as-root.sh test --locked --test compat -- --test-threads=6 --skip api:: $(FILTER)
+
+# Only that programs written against its Rust items still compile.
+test-api:
+	scripts/released.sh source
+	cargo test --locked --test compat -- api::$(FILTER)
 
 # The test of that name again, at length. The same SEED gives the same faults.
 FAULTS ?= 1000
@@ -20,11 +38,10 @@ chaos:
 	FAULTS=$(FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::a_seeded_run
 
 # With the slow suites.
-test-all: test chaos test-versions test-kubernetes test-shipped test-vm test-workflows
+test-all: test test-traefik test-compat chaos test-versions test-kubernetes test-shipped test-vm test-workflows
 
-test-versions:
+test-versions: traefik
 	@scripts/deps.sh test
-	@scripts/conda-tool.sh traefik 'traefik>=3.7' >/dev/null
 	scripts/test-versions.sh $(FILTER)
 
 test-kubernetes:
@@ -59,7 +76,7 @@ test-workflows:
 lint:
 	@scripts/deps.sh lint
 	cargo fmt --check
-	cargo clippy --locked --all-targets --test shipped --test vm -- -D warnings
+	cargo clippy --locked --all-targets --test compat --test shipped --test vm -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
 	scripts/lint-page.sh
 	shellcheck .ci/run */*.sh packaging/deb/*/p* packaging/terraform/*.sh $$(find src -name '*.sh')

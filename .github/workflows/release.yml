@@ -17,6 +17,8 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          # `make test-compat` builds the last release.
+          fetch-depth: 0
       - name: Take the Rust that cross/time64.patch is written for
         run: |
           rust=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
@@ -25,8 +27,8 @@ jobs:
       - name: Check that the tag is the crate's version
         if: github.ref_type == 'tag'
         run: test "$GITHUB_REF_NAME" = "v$(cargo pkgid | sed 's/.*[#@]//')"
-      - run: .ci/run
       - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/run
       - name: Build, and run what was built
         run: |
           sudo apt-get install -y debian-archive-keyring

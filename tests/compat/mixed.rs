@@ -1,0 +1,42 @@
+//! A device of one build, with the `fleetctl` and the hub of the other.
+
+use crate::harness::*;
+use crate::shop::Shop;
+use crate::{Build, NEW, OLD};
+use serde_json::Value;
+
+fn work_together(tools: Build, device: Build) {
+    let mut shop = Shop::open(tools, device);
+    assert_has(&shop.ctl("ping ID"), "signed by admin");
+    assert_has(&shop.ctl("logs ID shop/web"), &Shop::page("one"));
+    assert_eq!(shop.ctl("exec ID shop/web -- cat /data/log"), "migrated\n");
+    assert_has(&shop.ctl("top pods"), "queue");
+
+    shop.deploy("two");
+    assert_has(&shop.ctl("get events --deployment shop"), &shop.id);
+    let service_port = wait_for("the service's listener on the hub", || {
+        let (_, body) = http_get(shop.http, "/v1/service/shop")?;
+        serde_json::from_str::<Value>(&body).ok()?[0]["Port"].as_u64()
+    });
+    wait_page(service_port.try_into().unwrap(), &Shop::page("two"));
+
+    // The hub stays, so the second operator is of another build than it.
+    for operator in [device, tools] {
+        shop.site.fleetctl = operator.fleetctl;
+        let (_forward, port) = shop.site.port_forward(&shop.id, "shop.www");
+        wait_page(port, &Shop::page("two"));
+    }
+
+    shop.ctl("delete deployment shop --yes --wait");
+    assert_eq!(shop.podman.running(".shop."), []);
+}
+
+#[test]
+fn the_released_agent_works_with_the_new_tools() {
+    work_together(NEW, OLD);
+}
+
+#[test]
+fn the_new_agent_works_with_the_released_tools() {
+    work_together(OLD, NEW);
+}
