@@ -66,6 +66,12 @@ impl Mirrored {
         Ok(lacked)
     }
 
+    /// A save may have made the folder again since, but not every file in it.
+    fn was_deleted(&self) -> bool {
+        let Folder(folder) = &self.folder;
+        !folder.exists() || task::lock(&self.files).keys().any(|name| !folder.join(name).exists())
+    }
+
     fn read_all(&self) {
         self.names().into_iter().flatten().for_each(|name| drop(self.read(&name)));
     }
@@ -117,7 +123,7 @@ impl Keeper {
             )?;
             return Ok(true);
         }
-        if !state.folder.0.exists() && !identity.folder.0.exists() {
+        if state.was_deleted() && !identity.folder.0.exists() {
             identity.copy_to(&identity.folder)?;
         }
         identity.read_all();
@@ -151,5 +157,31 @@ impl Keeper {
                 None => sleep(RETRY).await,
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::fs;
+
+    #[test]
+    fn the_identity_comes_back_with_the_state_even_if_a_save_came_first_but_never_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path().join("state");
+        let [state, identity] = ["own", "enrolled"].map(|name| Mirrored::new(root.join(name)));
+        let keeper = Keeper { state, identity };
+        keeper.state.write("plan.json", b"plan").unwrap();
+        keeper.identity.write("key.pem", b"key").unwrap();
+
+        fs::remove_dir_all(&root).unwrap();
+        keeper.state.write("images.json", b"images").unwrap();
+        assert!(keeper.restore().unwrap());
+        assert_eq!(fs::read(root.join("own/plan.json")).unwrap(), b"plan");
+        assert_eq!(fs::read(root.join("enrolled/key.pem")).unwrap(), b"key");
+
+        fs::rename(root.join("enrolled"), root.join("aside")).unwrap();
+        assert!(!keeper.restore().unwrap());
+        assert!(!root.join("enrolled").exists());
     }
 }
