@@ -194,9 +194,17 @@ fn a_deleted_state_folder_is_written_again_and_serves_an_offline_boot() {
     let mut device = rig.device("a", "");
     rig.deploy(&manifest("shop", &web(port, "shop")));
     rig.nats.stop();
+    // On a busy disk the agent's last save ends after `apply`, and would refill the folder under `rm`.
+    let copy = device.state("workload.shop.copy");
+    wait_until("the save", || {
+        std::fs::read_to_string(&copy).is_ok_and(|saved| saved.contains(r#""good":""#))
+    });
     for loss in ["rm -r state", "truncate -s 0 state/*/workload.*"] {
         let repairs = device.log().matches("state-repaired").count();
+        // So would its repair, under an `rm` that is slow.
+        device.signal(Signal::STOP);
         sh(&format!("cd {}; {loss}", device.dir.join("")));
+        device.signal(Signal::CONT);
         wait_until("the repair", || device.log().matches("state-repaired").count() > repairs);
         rig.reboot(&mut device);
         wait_page(port, "shop");
