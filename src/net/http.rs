@@ -114,6 +114,20 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
+/// Gives each connection a task of its own. Dropping this ends them all.
+#[cfg(feature = "operator")]
+pub(crate) async fn for_each_visitor<F: Future<Output: Send> + Send + 'static>(
+    listener: TcpListener,
+    serve: impl Fn(TcpStream, SocketAddr) -> F,
+) {
+    let mut visitors = tokio::task::JoinSet::new();
+    loop {
+        let (socket, from) = accept(&listener).await;
+        while visitors.try_join_next().is_some() {}
+        visitors.spawn(serve(socket, from));
+    }
+}
+
 /// A plain-text response.
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
     let mut response = Response::new(Full::new(body.into()));

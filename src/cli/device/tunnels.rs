@@ -75,21 +75,19 @@ async fn accept(
     device: DeviceId,
     target: TargetName,
 ) {
-    let mut visitors = JoinSet::new();
-    loop {
-        let (socket, _) = http::accept(&listener).await;
-        while visitors.try_join_next().is_some() {}
+    let serve = |socket, _| {
         let operator = operator.clone();
         let device = device.clone();
         let target = target.clone();
-        visitors.spawn(async move {
+        async move {
             match operator.forward(socket, &device, &target).await {
                 // Browsers reset connections all the time.
                 Ok(()) | Err(Error::Stream(Break::Local(_))) => {}
                 Err(error) => output::note(format_args!("{device}/{target}: {error}")),
             }
-        });
-    }
+        }
+    };
+    http::for_each_visitor(listener, serve).await;
 }
 
 pub(crate) async fn connect(connection: &ConnectionFlags, args: ConnectArgs) -> Result<()> {

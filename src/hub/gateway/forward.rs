@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 use std::fmt::Display;
 use std::sync::Arc;
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
 
 /// A local listener that leads to a device's target.
 #[derive(Debug, Clone)]
@@ -28,14 +27,10 @@ pub(crate) async fn listen(address: ListenAddr, what: impl Display) -> Result<Tc
 /// Passes each visitor on through the device's tunnel.
 pub(crate) async fn lead(listener: TcpListener, gateway: Arc<Gateway>, forward: Forward) {
     let forward = Arc::new(forward);
-    let mut visitors = JoinSet::new();
-    loop {
-        let (socket, from) = http::accept(&listener).await;
-        while visitors.try_join_next().is_some() {}
+    let serve = |socket, from| {
         let gateway = gateway.clone();
         let forward = forward.clone();
-        visitors.spawn(async move {
-            gateway.forward(socket, &from, &forward.device, &forward.target).await
-        });
-    }
+        async move { gateway.forward(socket, &from, &forward.device, &forward.target).await }
+    };
+    http::for_each_visitor(listener, serve).await;
 }
