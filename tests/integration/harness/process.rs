@@ -1,5 +1,5 @@
 use super::{assert_has, wait_for, wait_until};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use std::process::{Child, Command, Stdio};
 use tempfile::NamedTempFile;
 
@@ -43,8 +43,14 @@ impl Process {
         self.child.id()
     }
 
+    /// After `STOP` it returns only when every thread has stopped, which can take a busy host a while.
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        let pid = Pid::from_child(&self.child);
+        kill_process(pid, signal).unwrap();
+        if signal == Signal::STOP {
+            let peek = WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
+            wait_for("the process to stop", || waitid(WaitId::Pid(pid), peek).unwrap());
+        }
     }
 
     pub fn descriptors(&self) -> usize {
