@@ -49,7 +49,8 @@ pub struct Operator {
 struct Connection {
     requests: SendRequest<Chunk>,
     driver: Task,
-    closed: oneshot::Receiver<Infallible>,
+    /// Gets a value if the connection ends in good order, with the gateway having read it all.
+    closed: oneshot::Receiver<()>,
 }
 
 impl Operator {
@@ -86,9 +87,11 @@ impl Operator {
         let (requests, mut connection) =
             handshake.await.map_err(|error| DialError::unreachable(&self.access.url, error))?;
         let driver = Task::spawn(async move {
-            let (pings, _closing) = (connection.ping_pong(), closing);
+            let pings = connection.ping_pong();
             tokio::select! {
-                _ = connection => {}
+                outcome = connection => if outcome.is_ok() {
+                    let _ = closing.send(());
+                },
                 () = hearing.silenced(pings, || PING_INTERVAL) => {}
             }
         });
@@ -132,7 +135,8 @@ impl Operator {
         Ok(socket.carry(send, answer, &self.lane, [&unseen; 2]).await?)
     }
 
-    /// With `endless`, as for a terminal, the input counts as over when the output is.
+    /// Succeeds once the output is over and the gateway has all of the input. With `endless`, as for
+    /// a terminal, the input counts as over when the output is.
     pub async fn pipe(
         self,
         input: impl AsyncRead + Send + Unpin,
@@ -152,16 +156,13 @@ impl Operator {
             &self.lane,
             [&unseen.sent; 2],
         );
-        let outcome = carry::both_ways(up, async { down.await.map(|()| drop(finished)) }).await;
-        // With no handle left, the connection sends what it still holds, and closes.
-        let connection = self.connection.lock().await.take();
-        if let Some(Connection { requests, driver: _driver, closed }) =
-            connection.filter(|_| outcome.is_ok())
-        {
-            drop(requests);
-            let _ = timeout(wire::OPEN_DEADLINE, closed).await;
-        }
-        Ok(outcome?)
+        carry::both_ways(up, async { down.await.map(|()| drop(finished)) }).await?;
+        let Connection { requests, driver: _driver, closed } =
+            self.connection.into_inner().ok_or(Break::Remote)?;
+        // With no handle left, the connection sends what it still holds, and closes. A slow link may
+        // take its time, since the driver gives up on a silent one.
+        drop(requests);
+        Ok(closed.await.map_err(|_| Break::Remote)?)
     }
 }
 

@@ -1,10 +1,12 @@
-//! The TCP connection under a tunnel: tuned, buffered while busy, and watched for silence.
+//! The TCP connection under a tunnel: tuned, buffered while busy, watched for silence, and closed
+//! without loss.
 
 use super::wire::MAX_FRAME;
 use h2::{Ping, PingPong};
 use socket2::SockRef;
 use std::cell::Cell;
 use std::io::{self, IoSlice};
+use std::net::Shutdown;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -30,6 +32,7 @@ pub(super) struct Socket {
     stream: TcpStream,
     buffer: Vec<u8>,
     taken: usize,
+    has_sent_all: bool,
     hearing: Arc<Hearing>,
 }
 
@@ -49,7 +52,7 @@ impl Socket {
             let _ = options.set_tcp_congestion(b"bbr");
         }
         let hearing = Arc::new(Hearing { start: Instant::now(), millis: AtomicU64::new(0) });
-        Self { stream, buffer: Vec::new(), taken: 0, hearing }
+        Self { stream, buffer: Vec::new(), taken: 0, has_sent_all: false, hearing }
     }
 
     pub(super) fn hearing(&self) -> Arc<Hearing> {
@@ -116,8 +119,20 @@ impl AsyncWrite for Socket {
         Poll::Ready(Ok(()))
     }
 
+    /// Ends only when the peer has closed its side too, so the caller needs a deadline. A socket
+    /// that is closed sooner answers the peer's next byte with a reset, and that destroys whatever
+    /// the peer has not read yet.
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        if !std::mem::replace(&mut self.has_sent_all, true) {
+            // This fails only after the connection has ended, and the read tells how it did.
+            let _ = SockRef::from(&self.stream).shutdown(Shutdown::Write);
+        }
+        loop {
+            self.buffer.clear();
+            if ready!(self.poll_fill(cx))? == 0 {
+                return Poll::Ready(Ok(()));
+            }
+        }
     }
 }
 
@@ -147,5 +162,34 @@ impl Hearing {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tokio::io::AsyncWriteExt;
+    use tokio::net::TcpListener;
+
+    #[tokio::test]
+    async fn the_last_bytes_reach_a_peer_that_talks_while_it_reads() {
+        const LENGTH: usize = 1 << 20;
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let near = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (mut far, _) = listener.accept().await.unwrap();
+        let sending = async move {
+            let mut socket = Socket::new(near);
+            socket.write_all(&vec![0; LENGTH]).await?;
+            socket.shutdown().await
+        };
+        let reading = async move {
+            let mut total = 0;
+            while let count @ 1.. = far.read(&mut [0; 4096]).await? {
+                total += count;
+                far.write_all(b"window update").await?;
+            }
+            Ok(total)
+        };
+        assert_eq!(tokio::try_join!(sending, reading).unwrap(), ((), LENGTH));
     }
 }

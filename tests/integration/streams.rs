@@ -84,7 +84,7 @@ fn either_side_can_finish_first_and_still_hear_the_other() {
         let mut stream = visit(port);
         stream.write_all(b"Visitor first").and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
         assert_eq!(
-            (io::read_to_string(&stream).unwrap(), hearing.recv().unwrap()),
+            (io::read_to_string(&stream).unwrap(), hearing.recv_timeout(DEADLINE).unwrap()),
             ("late answer".into(), 13)
         );
 
@@ -92,12 +92,36 @@ fn either_side_can_finish_first_and_still_hear_the_other() {
         stream.write_all(b"S").unwrap();
         assert_eq!(io::read_to_string(&stream).unwrap(), "");
         stream.write_all(&noise(9 << 20)).and_then(|()| stream.shutdown(Shutdown::Write)).unwrap();
-        assert_eq!(hearing.recv().unwrap(), 1 + (9 << 20));
+        assert_eq!(hearing.recv_timeout(DEADLINE).unwrap(), 1 + (9 << 20));
     }
     let script =
         format!("(printf S; sleep 1; head -c 9000000 /dev/zero) | {FLEETCTL} connect a app");
     run(command("sh", &["-c", &script]).env("FLEETCTL_HOME", ways.hub.dir.path())).ok();
-    assert_eq!(hearing.recv().unwrap(), 9_000_001);
+    assert_eq!(hearing.recv_timeout(DEADLINE).unwrap(), 9_000_001);
+}
+
+#[test]
+fn connect_succeeds_only_once_the_gateway_has_all_of_its_input() {
+    let (heard, hearing) = std::sync::mpsc::channel();
+    let ways = ways_to(service(move |mut stream| {
+        stream.write_all(b"go on").and_then(|()| stream.shutdown(Shutdown::Write))?;
+        heard.send(io::read_to_string(stream)?).map_err(io::Error::other)
+    }));
+    let upload_to_a_frozen_gateway = |then: Signal| {
+        let (input, mut typed) = io::pipe().unwrap();
+        let mut connect =
+            Process::spawn(ways.hub.ctl_command(&["connect", "a", "app"]).stdin(input));
+        connect.wait_stdout("go on");
+        ways.hub.process().signal(Signal::STOP);
+        typed.write_all(b"the end").map(|()| drop(typed)).unwrap();
+        thread::sleep(seconds(1.0));
+        assert!(connect.is_running(), "it left its input in a socket's buffer");
+        ways.hub.process().signal(then);
+        connect.wait()
+    };
+    upload_to_a_frozen_gateway(Signal::CONT).ok();
+    assert_eq!(hearing.recv_timeout(DEADLINE).unwrap(), "the end");
+    upload_to_a_frozen_gateway(Signal::KILL).fails(1, "the tunnel was lost");
 }
 
 #[test]
@@ -119,7 +143,7 @@ fn a_killed_end_or_a_stream_that_never_opened_is_a_reset_too() {
     let held = ways.ports.map(visit);
     assert!(held.iter().all(echoes));
     ways.agent.end(Signal::KILL);
-    assert_eq!(endings.recv().unwrap(), Some(ErrorKind::ConnectionReset));
+    assert_eq!(endings.recv_timeout(DEADLINE).unwrap(), Some(ErrorKind::ConnectionReset));
     assert!(held.into_iter().all(is_reset) && ways.ports.into_iter().all(turns_away));
     ways.hub.stop(Signal::KILL);
     assert!(turns_away(ways.ports[1]));
@@ -213,7 +237,7 @@ fn past_the_devices_budget_the_longest_stalled_stream_is_reset() {
     // Each gets at least half of a 4 MiB window, so no more than 32 fit under the 64 MiB.
     for _ in 0..4 {
         assert!(matches!(
-            endings.recv().unwrap(),
+            endings.recv_timeout(DEADLINE).unwrap(),
             ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
         ));
     }

@@ -205,12 +205,7 @@ impl Gateway {
                     None => tracing::debug!(%address, %error, "handshake failed"),
                 }
                 // Closing with something unread would reset the connection, and lose our alert.
-                let _ = socket.shutdown().await;
-                let _ = timeout(
-                    Duration::from_secs(2),
-                    tokio::io::copy(&mut socket, &mut tokio::io::sink()),
-                )
-                .await;
+                let _ = timeout(Duration::from_secs(2), socket.shutdown()).await;
                 return None;
             }
         };
