@@ -30,12 +30,14 @@ test-api:
 	scripts/released.sh source
 	cargo test --locked --test compat -- api::$(FILTER)
 
-# The test of that name again, at length. The same SEED gives the same faults.
+# The tests of that name again, at length. The same SEED gives the same faults.
 FAULTS ?= 1000
+NODE_FAULTS ?= 30
 SEED ?= $(shell date +%s)
 chaos:
 	@scripts/deps.sh test
 	FAULTS=$(FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::a_seeded_run
+	NODE_FAULTS=$(NODE_FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::cluster
 
 # With the slow suites.
 test-all: test test-traefik test-compat chaos test-versions test-kubernetes test-shipped test-vm test-workflows

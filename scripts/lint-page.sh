@@ -6,4 +6,4 @@ CONDA_PREFIX=$(scripts/conda-tool.sh web 'biome=2.4' typescript)
 export CONDA_PREFIX PATH=$CONDA_PREFIX/bin:$PATH
 cd src/hub/web
 biome check --error-on-warnings "$@" assets
-tsc --allowJs --checkJs --strict --noEmit --target es2022 --module es2022 --lib es2022,dom,dom.iterable assets/app.js
+tsc --allowJs --checkJs --strict --noEmit --target es2022 --module es2022 --lib es2023,dom,dom.iterable assets/app.js

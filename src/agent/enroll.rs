@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 
 const KEYS: &str = "keys.json";
 
@@ -104,19 +105,23 @@ fn is_sound(admission: &Admission, identity: &str, settings: &Enroll) -> bool {
         && admission.labels.iter().all(is_label)
 }
 
-pub(super) async fn enroll(config: &Config, settings: &Enroll) -> Result<(), DialError> {
-    match apply(config, settings).await {
+pub(super) async fn enroll(
+    config: &Config,
+    settings: &Enroll,
+    patience: Duration,
+) -> Result<(), DialError> {
+    match apply(config, settings, patience).await {
         Err(error) if error.cause.ends_with(KEYS_REVOKED) => {
             let _ = std::fs::remove_file(
                 enroll::folder(&config.state_dir, &config.device_id).join(KEYS),
             );
-            apply(config, settings).await
+            apply(config, settings, patience).await
         }
         outcome => outcome,
     }
 }
 
-async fn apply(config: &Config, settings: &Enroll) -> Result<(), DialError> {
+async fn apply(config: &Config, settings: &Enroll, patience: Duration) -> Result<(), DialError> {
     let (folder, Enroll { url, token }) =
         (enroll::folder(&config.state_dir, &config.device_id), settings);
     let unwritable = |error: io::Error| DialError {
@@ -132,9 +137,14 @@ async fn apply(config: &Config, settings: &Enroll) -> Result<(), DialError> {
     };
     let pinned = tls::client_config(Anchors::Pinned(token.pin.clone()), None, Watch::default())
         .map_err(|_| nonsense())?;
-    let answer =
-        dial::post(url, &pinned, ENROLL, serde_json::to_vec(&application).unwrap_or_default())
-            .await?;
+    let answer = dial::post_within(
+        url,
+        &pinned,
+        ENROLL,
+        serde_json::to_vec(&application).unwrap_or_default(),
+        patience,
+    )
+    .await?;
     let admission: Admission = serde_json::from_slice(&answer).map_err(|_| nonsense())?;
     let identity = format!(
         "{}{}{}",

@@ -7,7 +7,8 @@ use crate::config::Config;
 use crate::net::backoff::jitter;
 use crate::net::budget::Budget;
 use crate::protocol::FORMAT;
-use crate::protocol::device_info::{DeviceInfo, RunState};
+use crate::protocol::condition::HostCode;
+use crate::protocol::device_info::{DeviceInfo, Extras, RunState};
 use crate::protocol::event::Level;
 use crate::protocol::subjects::{self, Report};
 use crate::sys::task;
@@ -38,7 +39,15 @@ pub(super) struct Heartbeat<H> {
     sample: Sample,
     sample_due: Instant,
     /// The last one published on this connection.
-    sent: Option<DeviceInfo>,
+    sent: Option<Body>,
+}
+
+#[derive(Serialize)]
+struct Body {
+    #[serde(flatten)]
+    info: DeviceInfo,
+    #[serde(flatten)]
+    extras: Extras,
 }
 
 impl<H: Host> Heartbeat<H> {
@@ -140,13 +149,14 @@ impl<H: Host> Heartbeat<H> {
     async fn publish(&mut self, state: RunState) -> bool {
         let Some(client) = self.client() else { return false };
         let config = self.config.borrow().clone();
-        let info = self.device_info(&config, state);
-        let is_news = self.sent.as_ref().is_none_or(|sent| sent.differs_from(&info));
+        let body = self.body(&config, state);
+        let is_news = (self.sent.as_ref())
+            .is_none_or(|sent| sent.info.differs_from(&body.info) || sent.extras != body.extras);
         let sending = async {
             if is_news {
-                send(&client, &config, Report::Info, &info).await?;
+                send(&client, &config, Report::Info, &body).await?;
                 self.status.counters().heartbeats.inc();
-                self.sent = Some(info);
+                self.sent = Some(body);
             }
             while let Some(event) = self.status.take_event() {
                 send(&client, &config, Report::Event, &event).await?;
@@ -163,7 +173,7 @@ impl<H: Host> Heartbeat<H> {
         is_news
     }
 
-    fn device_info(&self, config: &Config, state: RunState) -> DeviceInfo {
+    fn body(&self, config: &Config, state: RunState) -> Body {
         let status = self.status.state();
         let mut info = DeviceInfo {
             v: FORMAT,
@@ -184,8 +194,12 @@ impl<H: Host> Heartbeat<H> {
             upgrade: status.upgrade.clone(),
             conditions: status.wire_conditions(),
         };
-        info.shrink_to_fit();
-        info
+        let cut = info.shrink().map(|lacking| format!("the heartbeat has no room for {lacking}"));
+        let extras = status.extras(&info.workloads);
+        drop(status);
+        self.status.set_host(HostCode::ReportCut, "this device", cut);
+        info.conditions = self.status.state().wire_conditions();
+        Body { info, extras }
     }
 }
 

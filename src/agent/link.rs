@@ -67,6 +67,8 @@ struct Link<'a> {
 impl Link<'_> {
     async fn reconnect_for_ever(&self) -> Infallible {
         let mut redial = Redial::new(self.config.metered);
+        // How the dial of each URL ended in the last round.
+        let mut last = Vec::new();
         let files: Vec<_> = self.config.nats.files().collect();
         loop {
             let (stamp, tls) = (Stamp::of(&files), &self.config.nats.tls);
@@ -74,18 +76,25 @@ impl Link<'_> {
                 ("nats-ca", tls.ca.as_deref().and_then(expiry::of_authorities)),
                 ("nats-client", tls.cert.as_deref().and_then(expiry::of_chain)),
             ]);
-            let (dial, dialled) =
-                (Dial { timeout: redial.patience(), ..dial(self.config) }, Instant::now());
-            let outcome = match self.config.nats.connect(&dial).await {
+            // One server's answer must not make the wait for a silent one long.
+            let patience = |index| {
+                if last.get(index) == Some(&Outcome::Silent) { PATIENCE } else { redial.patience() }
+            };
+            let tried = self.config.nats.try_each(&dial(self.config), &patience).await;
+            last.clear();
+            let outcome = match tried {
                 Ok(session) => {
                     let started = Instant::now();
                     self.hold(session).await;
                     Outcome::Lasted(started.elapsed())
                 }
-                Err(error) => {
+                Err(failures) => {
                     self.status.counters().connect_failures.inc();
-                    self.report(Some(&error));
-                    error.outcome(dialled.elapsed())
+                    last.extend(failures.iter().map(|(_, outcome)| *outcome));
+                    self.report(Some(&ConnectError::combine(
+                        failures.into_iter().map(|(error, _)| error),
+                    )));
+                    Outcome::of_round(&last)
                 }
             };
             let delay = redial.delay(outcome);

@@ -9,7 +9,7 @@ mod heartbeat;
 mod helper;
 pub mod host;
 mod link;
-mod plan;
+pub(crate) mod plan;
 mod reboot;
 mod released;
 pub mod runtime;

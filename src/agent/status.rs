@@ -3,6 +3,7 @@
 use crate::net::expiry::Expiries;
 use crate::protocol::FORMAT;
 use crate::protocol::condition::{Code, Condition, HostCode};
+use crate::protocol::device_info::Extras;
 use crate::protocol::event::{Event, Level};
 use crate::protocol::names::{DeploymentName, PortName};
 use crate::protocol::record::DeviceRecord;
@@ -21,6 +22,7 @@ use vecmap::VecMap;
 
 /// Events kept while offline. The oldest make room.
 const MAX_EVENTS: usize = 64;
+const MAX_CRASHES: usize = 16;
 const MAX_CONDITION_BYTES: usize = 1024;
 const MAX_EVENT_BYTES: usize = 4096;
 
@@ -63,7 +65,12 @@ pub struct State {
     pub record: DeviceRecord,
     pub workloads: BTreeMap<DeploymentName, WorkloadStatus>,
     pub upgrade: Option<UpgradeStatus>,
+    /// The highest generation that was seen of the keys and the upgrades.
+    held: u64,
+    late_crashes: VecMap<DeploymentName, String>,
     events: VecDeque<(Instant, Event)>,
+    /// Since the queue was last emptied.
+    dropped_events: u64,
     /// By the deployment or image that each is about.
     host_conditions: VecMap<(HostCode, String), String>,
 }
@@ -103,6 +110,17 @@ impl State {
         chosen
             .map(|(code, message)| format!("{}: {}", code.as_str(), text::escape(message)))
             .collect()
+    }
+
+    /// For a heartbeat that lists `listed`.
+    pub(super) fn extras(&self, listed: &[WorkloadStatus]) -> Extras {
+        let mut crashed = BTreeMap::new();
+        // A rollout asks about the latest, and those are last.
+        for (name, cause) in self.late_crashes.iter().rev().take(MAX_CRASHES) {
+            crashed.insert(name.clone(), cause.clone());
+        }
+        let held = Some(self.held.max(self.record.generation));
+        Extras { held, crashed, omitted: self.workloads.len() - listed.len() }
     }
 
     pub fn wire_conditions(&self) -> Vec<Condition> {
@@ -236,6 +254,23 @@ impl Status {
         });
     }
 
+    pub(super) fn hold(&self, generation: u64) {
+        self.0.state.send_if_modified(|state| {
+            let is_higher = generation > state.held;
+            state.held = state.held.max(generation);
+            is_higher
+        });
+    }
+
+    pub(super) fn set_late_crash(&self, name: &DeploymentName, cause: Option<&String>) {
+        if self.state().late_crashes.get(name) != cause {
+            self.0.state.send_modify(|state| {
+                state.late_crashes.remove(name);
+                state.late_crashes.extend(cause.map(|cause| (name.clone(), cause.clone())));
+            });
+        }
+    }
+
     pub fn set_upgrade(&self, upgrade: Option<UpgradeStatus>) {
         self.0.state.send_if_modified(|state| {
             std::mem::replace(&mut state.upgrade, upgrade) != state.upgrade
@@ -247,6 +282,7 @@ impl Status {
         self.0.state.send_modify(|state| {
             state.workloads.clear();
             state.host_conditions.clear();
+            state.late_crashes.clear();
         });
         self.0.services.send_replace(BTreeMap::new());
         for code in [Code::RuntimeUnavailable, Code::StateUnreadable, Code::StateUnwritable] {
@@ -277,19 +313,27 @@ impl Status {
         self.0.state.send_modify(|state| {
             if state.events.len() == MAX_EVENTS {
                 state.events.pop_front();
+                state.dropped_events += 1;
                 self.counters().events_dropped.inc();
             }
             state.events.push_back((Instant::now(), event));
         });
     }
 
-    /// The oldest queued event, with its age.
+    /// The oldest queued event, with its age. After the last comes one that tells of any that were dropped.
     pub fn take_event(&self) -> Option<Event> {
         let mut oldest = None;
+        let mut dropped = 0;
         self.0.state.send_if_modified(|state| {
             oldest = state.events.pop_front();
+            dropped = if oldest.is_some() { std::mem::take(&mut state.dropped_events) } else { 0 };
             false
         });
+        if dropped > 0 {
+            let message =
+                format!("{dropped} events were lost while offline; the agent's log has them");
+            self.event(Level::Warning, "events-dropped", message);
+        }
         let (queued, event) = oldest?;
         Some(Event { age_ms: queued.elapsed().as_millis() as u64, ..event })
     }
@@ -319,7 +363,8 @@ mod tests {
         (0..100).for_each(|n| status.event(Level::Info, "n", n.to_string()));
         tokio::time::advance(Duration::from_secs(7)).await;
         let events: Vec<Event> = std::iter::from_fn(|| status.take_event()).collect();
-        assert_eq!((events.len(), events[0].message.as_str(), events[0].age_ms), (64, "36", 7000));
+        assert_eq!((events.len(), events[0].message.as_str(), events[0].age_ms), (65, "36", 7000));
+        assert!(events[64].message.starts_with("36 events were lost"));
         assert_eq!(status.counters().events_dropped.get(), 36);
     }
 

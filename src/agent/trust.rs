@@ -17,6 +17,12 @@ pub(super) struct Held {
     trust: Trust,
 }
 
+impl Held {
+    pub(super) fn generation(&self) -> u64 {
+        self.trust.generation
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Guard {
     config: LiveConfig,

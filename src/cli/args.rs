@@ -2,7 +2,7 @@
 
 use super::act::{self, observe};
 use super::admin::{
-    backup, context, init, install, keys, operators, provision, render, serve, tokens,
+    backup, context, gc, init, install, keys, operators, provision, render, serve, tokens,
 };
 use super::device::{cordon, events, list, ping, records, tunnels, upgrade};
 use super::flags::connection::ConnectionFlags;
@@ -85,6 +85,8 @@ pub enum Command {
     Backup(backup::BackupArgs),
     /// Put a backup back on the server
     Restore(backup::RestoreArgs),
+    /// Reclaim what the server no longer needs, and say what it keeps and why
+    Gc(gc::Args),
     /// Listen on a local port that leads to a device's target
     PortForward(tunnels::ForwardArgs),
     /// Join standard input and output to a device's target, as for ssh's ProxyCommand

@@ -12,7 +12,7 @@ const GROUPS: [(&str, &[&str]); 8] = [
     ),
     ("Manage devices", &["label", "var", "drain", "pause", "uncordon", "reboot", "upgrade"]),
     ("Manage access", &["device", "token", "operator", "key"]),
-    ("Run the fleet", &["serve", "backup", "restore", "render"]),
+    ("Run the fleet", &["serve", "backup", "restore", "gc", "render"]),
     ("Automate", &["wait", "observe", "act"]),
     ("Other", &["completions"]),
 ];

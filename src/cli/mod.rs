@@ -16,11 +16,14 @@ use crate::control::ops::device::CordonAction;
 use crate::protocol::command::Pods;
 use crate::sys::random;
 use act::observe;
-use admin::{backup, context, init, install, keys, operators, provision, render, serve, tokens};
+use admin::{
+    backup, context, gc, init, install, keys, operators, provision, render, serve, tokens,
+};
 use anyhow::Result;
 use args::{Command, Delete, Describe, Get};
 use clap::{CommandFactory, Parser};
 use device::{cordon, events, list, ping, records, tunnels, upgrade};
+use flags::connection::ConnectionFlags;
 use flags::words;
 use std::process::ExitCode;
 use ui::{failure, output};
@@ -45,9 +48,14 @@ pub fn main() -> ExitCode {
     }
 }
 
-async fn run(Args { mut connection, command }: Args) -> Result<()> {
-    // For `scale`, `--replicas` counts containers, not copies of the streams.
-    connection.replicas.take_if(|_| matches!(command, Command::Scale(_)));
+async fn run(Args { connection, command }: Args) -> Result<()> {
+    let has_no_fleet =
+        !connection.names_server() && connection.saved().is_ok_and(|one| one.is_none());
+    let outcome = dispatch(connection, command).await;
+    outcome.map_err(|error| if has_no_fleet { failure::without_context(error) } else { error })
+}
+
+async fn dispatch(connection: ConnectionFlags, command: Command) -> Result<()> {
     let target = || connection.target();
     match command {
         Command::Get(Get::Devices(args)) => list::get(&target()?, args).await,
@@ -102,10 +110,11 @@ async fn run(Args { mut connection, command }: Args) -> Result<()> {
         Command::Secret(command) => secrets::run(&target()?, command).await,
         Command::Backup(args) => backup::backup(&target()?, args).await,
         Command::Restore(args) => backup::restore(&connection.context()?, args).await,
+        Command::Gc(args) => gc::run(&target()?, args).await,
         Command::Get(Get::Tunnels(args)) => tunnels::get(&connection, args).await,
         Command::PortForward(args) => tunnels::forward(&connection, args).await,
         Command::Connect(args) => tunnels::connect(&connection, args).await,
-        Command::Init(args) => init::run(&connection, args),
+        Command::Init(args) => init::run(&connection, args).await,
         Command::Device(command) => provision::run(&connection, command).await,
         Command::Token(command) => tokens::run(&connection, command).await,
         Command::Operator(command) => operators::run(&connection, command).await,

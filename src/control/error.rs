@@ -6,6 +6,44 @@ use crate::protocol::stored::Unreadable;
 use crate::sys::text;
 use std::fmt;
 
+/// JetStream's error numbers.
+pub(crate) mod code {
+    pub(crate) const UNAVAILABLE: u64 = 10008;
+    pub(crate) const NO_MESSAGE: u64 = 10037;
+    pub(crate) const NO_ROOM_FOR_STREAM: u64 = 10047;
+    pub(crate) const TOO_LARGE: u64 = 10054;
+    pub(crate) const NAME_IN_USE: u64 = 10058;
+    pub(crate) const STREAM_NOT_FOUND: u64 = 10059;
+    pub(crate) const SUBJECTS_OVERLAP: u64 = 10065;
+    pub(crate) const STORE_FAILED: u64 = 10077;
+    pub(crate) const NEEDS_MAX_BYTES: u64 = 10113;
+    pub(crate) const NOT_ENABLED: [u64; 2] = [10039, 10076];
+    /// The key has changed since it was read. Newer servers have a second number for it.
+    pub(crate) const CHANGED: [u64; 2] = [10071, 10164];
+    pub(super) const LEADERLESS: [u64; 3] = [UNAVAILABLE, 10009, 10118];
+    /// Of the account, of the server, and of the server for a new stream.
+    const NO_STORAGE: [u64; 3] = [10002, 10023, NO_ROOM_FOR_STREAM];
+    /// Only these words tell a full stream from a failing disk.
+    pub(crate) const FULL: &str = "maximum bytes exceeded";
+
+    pub(super) fn explain(code: u64, description: &str) -> String {
+        let advice = match code {
+            STORE_FAILED if description.contains(FULL) => {
+                return "the fleet's bucket is full; `fleetctl gc` frees what it can and lists the rest, and deleting a deployment or a secret always works".into();
+            }
+            _ if code == TOO_LARGE || CHANGED.contains(&code) => return description.into(),
+            _ if LEADERLESS.contains(&code) => {
+                "; check that most of the cluster's nodes are up and reach each other"
+            }
+            _ if NO_STORAGE.contains(&code) || description.contains("insufficient storage") => {
+                "; a fleet reserves 512 MiB of the server's store, and needs room for heartbeats beside that, so free its disk or raise `max_file_store` in its `jetstream` block"
+            }
+            _ => "",
+        };
+        format!("JetStream refused: {description} (error {code}){advice}")
+    }
+}
+
 /// What can go wrong between the operator and NATS.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum StoreError {
@@ -21,7 +59,7 @@ pub enum StoreError {
         "this needs JetStream, which is off for this server or account; start nats-server with -js"
     )]
     NoJetStream,
-    #[error("JetStream refused: {description} (error {code})")]
+    #[error("{}", code::explain(*code, description))]
     Api { code: u64, description: String },
     #[error("NATS gave an answer that makes no sense: {0}")]
     Malformed(String),
@@ -35,9 +73,21 @@ pub enum StoreError {
 impl StoreError {
     /// Whether it says only that NATS can't be reached, or is not ready, just now.
     pub fn is_passing(&self) -> bool {
-        const UNAVAILABLE: u64 = 10008;
         matches!(self, Self::Connect(_) | Self::Disconnected | Self::Timeout | Self::NoJetStream)
-            || self.is_api(UNAVAILABLE)
+            || code::LEADERLESS.iter().any(|code| self.is_api(*code))
+    }
+
+    pub(crate) fn full() -> Self {
+        Self::Api { code: code::STORE_FAILED, description: code::FULL.into() }
+    }
+
+    /// Whether the bucket is full.
+    pub(crate) fn is_full(&self) -> bool {
+        matches!(self, Self::Api { code: code::STORE_FAILED, description } if description.contains(code::FULL))
+    }
+
+    pub(crate) fn is_lost_race(&self) -> bool {
+        code::CHANGED.iter().any(|code| self.is_api(*code))
     }
 
     fn kind(&self) -> ErrorKind {
@@ -46,7 +96,8 @@ impl StoreError {
             | Self::Denied(_)
             | Self::Refused(_) => ErrorKind::Forbidden,
             Self::Connect(ConnectError { fault: Fault::Files, .. }) => ErrorKind::Invalid,
-            Self::Stored(..) => ErrorKind::Failed,
+            Self::Stored(..) | Self::Api { code: code::TOO_LARGE, .. } => ErrorKind::Failed,
+            _ if self.is_lost_race() => ErrorKind::Conflict,
             _ => ErrorKind::Unavailable,
         }
     }
@@ -112,6 +163,8 @@ pub(crate) enum Remedy {
     ListSecrets,
     ListTokens,
     ListKeys,
+    SeeGc,
+    ExtendToken,
     SendUpgrade,
     UseFleet(FleetName),
     InitFirst,

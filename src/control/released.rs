@@ -109,7 +109,7 @@ pub(super) mod top {
     }
 
     pub mod sweep {
-        pub use crate::control::ops::gc::{GRACE, collect as sweep};
+        pub use crate::control::ops::gc::values::{GRACE, sweep};
     }
 
     pub mod view {
@@ -237,7 +237,7 @@ pub(super) mod top {
 
     pub mod records {
         use super::super::*;
-        use crate::control::store::records as new;
+        use crate::control::deployment::settings;
         pub use crate::control::store::records::{LabelChanges, parse_label, parse_variable};
 
         pub async fn edit(
@@ -245,7 +245,11 @@ pub(super) mod top {
             device: &DeviceId,
             settings: &[Setting],
         ) -> Result<bool, Error> {
-            Ok(new::edit(bucket, device, settings).await?)
+            let mut census = Census::of(bucket.target(), Some(device)).await?;
+            Ok(!settings::write(&mut census, std::slice::from_ref(device), settings)
+                .await?
+                .changed
+                .is_empty())
         }
 
         pub async fn edit_all<'a>(
@@ -253,7 +257,10 @@ pub(super) mod top {
             devices: &'a [DeviceId],
             settings: &[Setting],
         ) -> Result<Vec<&'a DeviceId>, Error> {
-            Ok(new::edit_all(bucket, devices, settings).await?)
+            let mut census = Census::take(bucket.target()).await?;
+            let changed =
+                BTreeSet::from_iter(settings::write(&mut census, devices, settings).await?.changed);
+            Ok(devices.iter().filter(|id| changed.contains(id)).collect())
         }
 
         pub fn impact<'a>(
@@ -290,7 +297,8 @@ pub(super) mod top {
             name: &SecretName,
             new: Blob,
         ) -> Result<bool, Error> {
-            Ok(new::set_for_device(bucket, id, name, new).await?)
+            let mut census = Census::of(bucket.target(), Some(id)).await?;
+            Ok(new::set_for_device(&mut census, id, name, new).await?)
         }
 
         pub async fn set(

@@ -3,6 +3,7 @@
 
 mod cache;
 mod discovery;
+mod files;
 mod gateway;
 mod web;
 
@@ -18,10 +19,12 @@ use crate::sys::task::Task;
 use crate::tunnel::gateway::Gateway;
 use anyhow::{Context, Result};
 use cache::FleetCache;
+use files::Files;
 use gateway::GatewayService;
 use gateway::forward::listen;
 use gateway::listeners::Listeners;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
@@ -54,13 +57,24 @@ pub struct Hub {
 
 impl Hub {
     pub async fn start(settings: Settings) -> Result<Self> {
+        Self::start_following(settings, None).await
+    }
+
+    /// The web listener's token is then whatever `token_file` holds at the time.
+    pub(crate) async fn start_following(
+        settings: Settings,
+        token_file: Option<PathBuf>,
+    ) -> Result<Self> {
         limits::allow_many_files();
         let mut tasks = Vec::new();
-        let mut health = HealthPages { gateway: None, cache: None };
-        let web = settings
+        let mut health = HealthPages { gateway: None, cache: None, files: Files::default() };
+        let mut web = settings
             .web
             .map(|web| Guard::new(web.listen, web.token.as_ref()).map(|guard| (web, guard)))
             .transpose()?;
+        if let (Some((_, guard)), Some(path)) = (&mut web, token_file) {
+            tasks.push(guard.follow(path, &health.files)?);
+        }
         // The gateway comes last, since its line in the log says that all listeners are there.
         let health_listener = match settings.health {
             Some(address) => Some(listen(address, "health endpoint").await?),
@@ -73,7 +87,7 @@ impl Hub {
             None => None,
         };
         if let Some(gate) = settings.gate {
-            health.gateway = Some(GatewayService::start(gate, &mut tasks).await?);
+            health.gateway = Some(GatewayService::start(gate, &health.files, &mut tasks).await?);
         }
         let gateway = health.gateway.as_ref().map(|gate| gate.gateway.clone());
         if let Some((listener, WebSettings { target, service_host, .. }, guard)) = web {

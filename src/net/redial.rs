@@ -15,7 +15,7 @@ const SWAMPED: Backoff = Backoff { first: USUAL.cap, cap: REJECTED.cap };
 pub const PATIENCE: Duration = Duration::from_secs(15);
 const LONG_PATIENCE: Duration = Duration::from_secs(45);
 /// How long devices may take to be back once their server is: the longest usual wait, and a dial.
-/// A metered one can take longer.
+/// One that is metered, or that was rejected or found the server swamped, can take longer.
 pub const RETURN_TIME: Duration = USUAL.cap.saturating_add(PATIENCE);
 /// A connection that ends sooner counts as a failure, so a flapping link backs off too.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
@@ -41,6 +41,14 @@ pub enum Outcome {
     /// With the server's certificate seen, but no login in all of [`PATIENCE`].
     Swamped,
     Rejected,
+}
+
+impl Outcome {
+    /// Of a round of failed dials: that of the server which got furthest.
+    pub(crate) fn of_round(each: &[Self]) -> Self {
+        let furthest = [Self::Rejected, Self::Swamped, Self::Failed, Self::Unanswered];
+        furthest.into_iter().find(|outcome| each.contains(outcome)).unwrap_or(Self::Silent)
+    }
 }
 
 pub struct Redial {

@@ -77,7 +77,7 @@ codes! {
 
 macro_rules! host_codes {
     ($($name:ident = $text:literal, $remedy:literal;)*) => {
-        /// What a workload lacks of its host, and the agent can't mend. All are warnings.
+        /// What is wrong with a workload or its host, and the agent can't mend. All are warnings.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
         pub(crate) enum HostCode { $($name),* }
 
@@ -103,6 +103,8 @@ host_codes! {
     DeviceMissing = "device-missing", "plug the device in, or mend its path under `devices`";
     CgroupMissing = "cgroup-missing", "on a Raspberry Pi, add `cgroup_enable=memory` to the one line of /boot/firmware/cmdline.txt, and reboot. Elsewhere, take `cgroup_disable` off the kernel's command line. Rootless podman needs cgroup v2, with the controller delegated";
     RepairFailed = "repair-failed", "find what keeps changing the firewall, or what the message names; `fleetctl delete pod` makes the container anew";
+    WorkloadFailing = "workload-failing", "`fleetctl describe pod` and `fleetctl logs` tell why, and `fleetctl rollout undo` goes back a version";
+    ReportCut = "report-cut", "run fewer deployments or containers on this device";
     HelperUnavailable = "helper-unavailable", "`systemctl start fleet-agent-helper.socket`, or run the agent as root";
 }
 

@@ -2,11 +2,12 @@
 
 use super::condition::Condition;
 use super::labels::Labels;
-use super::names::{DeviceId, HostName};
+use super::names::{DeploymentName, DeviceId, HostName};
 use super::record::Cordon;
 use super::upgrade::UpgradeStatus;
 use super::workload::WorkloadStatus;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -88,25 +89,62 @@ pub struct Usage {
     pub uptime_s: u64,
 }
 
+/// The heartbeat's fields that came after [`DeviceInfo`] was fixed. They travel in the same object.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Extras {
+    /// The highest generation that the device has seen of its record, the keys and the upgrades.
+    /// Version 0.1 doesn't say.
+    pub held: Option<u64>,
+    /// The first crash of each wanted version that had passed its probation.
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub crashed: BTreeMap<DeploymentName, String>,
+    /// How many workloads did not fit.
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub omitted: usize,
+}
+
+/// What a heartbeat may take before its [`Extras`] and the condition that tells of a cut.
+const ROOM: usize = super::MAX_REPORT_BYTES - 4096;
+
+fn size(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).map_or(usize::MAX, |body| body.len())
+}
+
 impl DeviceInfo {
     /// Gives up the workloads' details until it is small enough to be stored: a device whose
     /// heartbeats were refused would seem offline.
     pub fn shrink_to_fit(&mut self) {
-        let cuts: [fn(&mut Vec<WorkloadStatus>); 4] = [
-            |all| all.iter_mut().flat_map(|one| &mut one.pods).for_each(|pod| pod.ports.clear()),
-            |all| all.iter_mut().for_each(|one| one.pods.clear()),
-            |all| all.iter_mut().for_each(|one| one.reason = None),
-            |all| all.truncate(100),
+        self.shrink();
+    }
+
+    /// The same, and says what was left out.
+    pub(crate) fn shrink(&mut self) -> Option<&'static str> {
+        type Cut = fn(&mut WorkloadStatus);
+        let cuts: [(Cut, &str); 3] = [
+            (|one| one.pods.iter_mut().for_each(|pod| pod.ports.clear()), "ports"),
+            (|one| one.pods.clear(), "pods"),
+            (|one| one.reason = None, "pods and reasons"),
         ];
-        for cut in cuts {
-            if self.workloads.is_empty()
-                || serde_json::to_vec(self)
-                    .is_ok_and(|body| body.len() <= super::MAX_REPORT_BYTES - 1024)
-            {
-                return;
+        let mut lacking = None;
+        for (cut, words) in cuts {
+            if self.workloads.is_empty() || size(self) <= ROOM {
+                return lacking;
             }
-            cut(&mut self.workloads);
+            self.workloads.iter_mut().for_each(cut);
+            lacking = Some(words);
         }
+        let mut excess = size(self).saturating_sub(ROOM);
+        // Those in trouble and those that changed last are the ones that somebody is waiting for.
+        let interest = |one: &WorkloadStatus| (!one.is_well(), one.generation);
+        while excess > 0
+            && let Some(dullest) =
+                (0..self.workloads.len()).min_by_key(|at| interest(&self.workloads[*at]))
+        {
+            excess = excess.saturating_sub(size(&self.workloads.remove(dullest)));
+            lacking = Some("pods, reasons and some of the deployments");
+        }
+        lacking
     }
 
     /// Its pods are then only as they were last seen.
@@ -134,6 +172,23 @@ mod tests {
         let info: DeviceInfo = serde_json::from_str(example).unwrap();
         let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
         assert_eq!(json(&serde_json::to_string(&info).unwrap()), json(example));
+    }
+
+    #[test]
+    fn a_heartbeat_that_is_too_large_keeps_the_workloads_in_trouble_and_the_latest() {
+        let workloads = (0..2000).map(|number| {
+            let state = if number == 3 { "degraded" } else { "running" };
+            serde_json::json!({ "name": format!("d{number}"), "gen": number, "state": state, "verdict": "passed" })
+        });
+        let beat = serde_json::json!({
+            "device_id": "a", "instance": "1", "interval_s": 5, "state": "running", "workloads": Vec::from_iter(workloads),
+        });
+        let mut info: DeviceInfo = serde_json::from_value(beat).unwrap();
+        assert!(info.shrink().unwrap().ends_with("some of the deployments"));
+        assert!((ROOM - 2000..=ROOM).contains(&size(&info)));
+        let kept = Vec::from_iter(info.workloads.iter().map(|one| one.generation));
+        assert_eq!((kept[0], kept[kept.len() - 1]), (3, 1999));
+        assert_eq!(info.shrink(), None);
     }
 
     #[test]

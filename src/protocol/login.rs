@@ -12,8 +12,9 @@ pub struct Login {
 }
 
 impl Login {
-    /// From `USER:PASSWORD`, or the JSON that `docker login` and `podman login` write.
-    pub fn parse(secret: &[u8], registry: &str) -> Result<Self, String> {
+    /// From `USER:PASSWORD`, or the JSON that `docker login` and `podman login` write. `place` is a
+    /// registry, or a repository with its registry.
+    pub fn parse(secret: &[u8], place: &str) -> Result<Self, String> {
         // Secrets are stored as they came, and fleets have some in UTF-16 without a byte-order mark.
         let text = text::decode(secret).replace('\0', "");
         if !text.trim_start().starts_with('{') {
@@ -21,11 +22,38 @@ impl Login {
                 .ok_or("is neither USER:PASSWORD nor a Docker config.json".into());
         }
         let config: Value = serde_json::from_str(&text).map_err(|_| "is not valid JSON")?;
+        let registry = host(place);
+        // A secret is named for its image, so its login for another part of that registry is meant too.
         let mut entries = config["auths"].as_object().into_iter().flatten();
-        let entry = entries.find(|(address, _)| host(address) == registry);
-        entry
-            .and_then(|(_, entry)| Self::of_entry(entry))
-            .ok_or(format!("has no login for {registry}"))
+        let other = || {
+            entries
+                .find(|(address, _)| host(address) == registry)
+                .and_then(|(_, entry)| Self::of_entry(entry))
+        };
+        let is_elsewhere =
+            config["credsStore"].is_string() || config["credHelpers"][registry].is_string();
+        Self::nearest(&config, place).or_else(other).ok_or_else(|| match is_elsewhere {
+            true => format!(
+                "leaves the login for {registry} to a credential helper; set it to USER:PASSWORD"
+            ),
+            false => format!("has no login for {registry}"),
+        })
+    }
+
+    /// The entry of `auths` for the longest start of `place`, as podman picks it.
+    pub(crate) fn nearest(config: &Value, place: &str) -> Option<Self> {
+        let covering = config["auths"].as_object()?.iter().filter_map(|(address, entry)| {
+            let path = address
+                .split_once('/')
+                .filter(|_| !address.contains("://"))
+                .map_or("", |(_, path)| path);
+            let scope = format!("{}/{path}", host(address));
+            let rest = place.strip_prefix(scope.trim_end_matches('/'))?;
+            let login =
+                Self::of_entry(entry).filter(|_| rest.is_empty() || rest.starts_with('/'))?;
+            Some((rest.len(), login))
+        });
+        covering.min_by_key(|(rest, _)| *rest).map(|(_, login)| login)
     }
 
     fn of_entry(entry: &Value) -> Option<Self> {
@@ -66,6 +94,18 @@ mod tests {
             Login::parse(b"m\0e\0:\0p\0:\0q\0\r\0\n\0", "any")
         );
         assert_eq!(Login::parse(config, "quay.io").unwrap_err(), "has no login for quay.io");
+    }
+
+    #[test]
+    fn the_login_for_the_longest_start_of_the_repository_wins() {
+        let entry = |user| serde_json::json!({ "username": user, "password": "x" });
+        let auths = serde_json::json!({ "r/alpha": entry("a"), "r/zeta": entry("z"), "r/zeta/deep": entry("d"), "https://r/v1/": entry("r") });
+        let config = serde_json::json!({ "auths": auths }).to_string();
+        for (place, user) in
+            [("r/zeta/app", "z"), ("r/zeta/deep", "d"), ("r/zetas/app", "r"), ("r", "r")]
+        {
+            assert_eq!(Login::parse(config.as_bytes(), place).unwrap().user, user, "{place}");
+        }
     }
 
     #[test]

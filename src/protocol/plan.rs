@@ -15,6 +15,19 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 
+/// The name of a tombstone that stands for all that have been dropped from the plan. It is one of
+/// the deployments because version 0.1 refuses a plan with a new field.
+pub(crate) const RECLAIMED: &str = "fleet-agent-reclaimed";
+
+/// The plan's generation when tombstones were last dropped from it, or 0. Whatever is as old as that,
+/// and was not in the plan then, has been deleted.
+pub(crate) fn horizon(slots: &BTreeMap<DeploymentName, Slot>) -> u64 {
+    match RECLAIMED.parse().ok().and_then(|name: DeploymentName| slots.get(&name)) {
+        Some(Slot::Deleted(tombstone)) => tombstone.generation,
+        _ => 0,
+    }
+}
+
 /// Secrets by name, each with the version that is meant.
 pub type SecretVersions = BTreeMap<SecretName, u64>;
 

@@ -61,7 +61,7 @@ pub enum Setting {
 }
 
 impl Setting {
-    fn key(&self) -> String {
+    pub(crate) fn key(&self) -> String {
         match self {
             Self::Label(key, _) => format!("label.{key}"),
             Self::Variable(name, _) => format!("var.{name}"),
@@ -139,6 +139,22 @@ impl DeviceRecord {
             .filter(|(key, _)| self.setting(key) != other.setting(key))
             .map(|(key, _)| key.clone())
             .collect()
+    }
+
+    /// Forgets when variables and secrets were removed, but for the latest `kept` of them.
+    pub(crate) fn forget_removals(&mut self, kept: usize) {
+        let is_removed = |key: &str| {
+            matches!(self.setting(key), Some(Setting::Variable(_, None) | Setting::Secret(_, None)))
+        };
+        let mut removed: Vec<(u64, String)> = (self.changed.iter())
+            .filter(|(key, _)| is_removed(key))
+            .map(|(key, generation)| (*generation, key.clone()))
+            .collect();
+        while removed.len() > kept
+            && let Some(oldest) = (0..removed.len()).min_by_key(|at| removed[*at].0)
+        {
+            self.changed.remove(&removed.swap_remove(oldest).1);
+        }
     }
 
     pub fn cordoned_at(&self) -> u64 {

@@ -27,6 +27,14 @@ pub struct WorkloadStatus {
     pub staged: Option<Staging>,
 }
 
+impl WorkloadStatus {
+    /// Whether the wanted version has passed, and works.
+    pub(crate) fn is_well(&self) -> bool {
+        matches!(self.state, WorkloadState::Running | WorkloadState::Done)
+            && self.verdict == Verdict::Passed
+    }
+}
+
 /// A version whose images are pulled ahead of its wave.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Staging {

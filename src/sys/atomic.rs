@@ -11,10 +11,17 @@ pub const PRIVATE: u32 = 0o600;
 /// Replaces `path` with `bytes`. One writer per path at a time: the temporary name is fixed, so
 /// that interrupted writes can't pile up.
 pub fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    write_with(path, mode, &mut |file| file.write_all(bytes))
+}
+
+type Fill<'a> = &'a mut dyn FnMut(&mut File) -> io::Result<()>;
+
+/// The same, with whatever `fill` writes.
+pub(crate) fn write_with(path: &Path, mode: u32, fill: Fill<'_>) -> io::Result<()> {
     let temporary = path.with_added_extension("tmp");
     // A leftover may have other permissions, or be a link.
     let _ = fs::remove_file(&temporary);
-    let written = write_new(&temporary, bytes, mode).and_then(|()| fs::rename(&temporary, path));
+    let written = write_new(&temporary, mode, fill).and_then(|()| fs::rename(&temporary, path));
     if written.is_err() {
         let _ = fs::remove_file(&temporary);
     }
@@ -35,9 +42,9 @@ pub fn private_folder(folder: &Path) -> io::Result<()> {
     File::open(parent)?.sync_all()
 }
 
-fn write_new(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+fn write_new(path: &Path, mode: u32, fill: Fill<'_>) -> io::Result<()> {
     let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path)?;
-    file.write_all(bytes)?;
+    fill(&mut file)?;
     file.sync_all()
 }
 

@@ -25,6 +25,11 @@ pub fn since_epoch(time: SystemTime) -> Duration {
     time.duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
+#[cfg(feature = "operator")]
+pub(crate) fn unix_millis(time: SystemTime) -> u64 {
+    since_epoch(time).as_millis() as u64
+}
+
 /// `2026-01-31T08:00:00Z`. Clamped, since `humantime` panics outside 1970 to 9999.
 pub fn rfc3339(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(printable(time)).to_string()

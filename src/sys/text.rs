@@ -183,6 +183,19 @@ pub fn chain(error: &(dyn Error + 'static)) -> String {
     line
 }
 
+/// `3 devices (a, b, c)`, naming only the first few.
+#[cfg(feature = "operator")]
+pub(crate) fn counted(items: &[impl std::fmt::Display], noun: &str) -> String {
+    const NAMED: usize = 8;
+    let names: Vec<String> = items.iter().take(NAMED).map(ToString::to_string).collect();
+    let more = if items.len() > NAMED { ", …" } else { "" };
+    match items.len() {
+        0 => format!("no {noun}"),
+        1 => format!("1 {noun} ({})", names[0]),
+        all => format!("{all} {noun}s ({}{more})", names.join(", ")),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,7 +4,7 @@ use super::socket::{Socket, TLS_BUFFER};
 use super::wire;
 use crate::config::tunnel::{Access, Keys};
 use crate::net::address::HttpsUrl;
-use crate::net::redial::Outcome;
+use crate::net::redial::{Outcome, PATIENCE};
 use crate::net::tls::TlsFault;
 use crate::net::{http_client, proxy};
 use crate::protocol::enroll;
@@ -19,9 +19,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsConnector;
 
-/// From the DNS lookup to the gateway's first word.
+/// From the DNS lookup to the gateway's first word, unless the caller has more patience.
 const DEADLINE: Duration = Duration::from_secs(20);
 const MAX_GREETING_BYTES: usize = 1024;
 const MAX_PAGE_BYTES: usize = 64 << 20;
@@ -56,6 +58,15 @@ impl DialError {
             Fault::Files | Fault::Unreachable => Outcome::Unanswered,
             Fault::Dropped | Fault::Tls | Fault::Expired => Outcome::Failed,
             Fault::Rejected => Outcome::Rejected,
+        }
+    }
+
+    /// As for NATS, a slow failure tells of silence or of a swamped server.
+    pub(crate) fn outcome_after(&self, span: Duration) -> Outcome {
+        match self.fault {
+            Fault::Unreachable if span >= PATIENCE => Outcome::Silent,
+            Fault::Dropped if span >= PATIENCE => Outcome::Swamped,
+            _ => self.outcome(),
         }
     }
 
@@ -109,30 +120,45 @@ pub fn load(access: &Access) -> Result<Keys, DialError> {
     access.load().map_err(DialError::files)
 }
 
-async fn in_time<T>(
+/// Connects, and does `work`. Only a gateway that has taken the connection gets all of `patience`.
+async fn in_time<T, F: Future<Output = io::Result<T>>>(
     url: &HttpsUrl,
-    work: impl Future<Output = io::Result<T>>,
+    patience: Duration,
+    work: impl FnOnce(TcpStream) -> F,
 ) -> Result<T, DialError> {
-    let outcome = tokio::time::timeout(DEADLINE, work).await;
-    outcome
-        .map_err(|_| DialError::unreachable(url, "no answer in time"))?
-        .map_err(|error| DialError::explain(url, &error))
+    let deadline = Instant::now() + patience.max(DEADLINE);
+    let late = || DialError::unreachable(url, "no answer in time");
+    let explain = |error| DialError::explain(url, &error);
+    let socket =
+        timeout(DEADLINE, proxy::connect(url)).await.map_err(|_| late())?.map_err(explain)?;
+    let outcome = timeout_at(deadline, work(socket)).await;
+    outcome.map_err(|_| DialError { fault: Fault::Dropped, ..late() })?.map_err(explain)
 }
 
-async fn handshake(url: &HttpsUrl, tls: &ClientConfig, protocol: &[u8]) -> io::Result<Link> {
+async fn handshake(
+    url: &HttpsUrl,
+    socket: TcpStream,
+    tls: &ClientConfig,
+    protocol: &[u8],
+) -> io::Result<Link> {
     let mut config = tls.clone();
     config.alpn_protocols = vec![protocol.into()];
     let name = ServerName::try_from(url.0.host.clone()).map_err(io::Error::other)?;
-    let socket = Socket::new(proxy::connect(url).await?);
-    let mut link = TlsConnector::from(Arc::new(config)).connect(name, socket).await?;
+    let mut link = TlsConnector::from(Arc::new(config)).connect(name, Socket::new(socket)).await?;
     link.get_mut().1.set_buffer_limit(TLS_BUFFER);
     Ok(link)
 }
 
 /// A connection that the gateway has let in. In TLS 1.3, only the first read tells whether it has.
-pub(super) async fn enter(url: &HttpsUrl, keys: &Keys, protocol: &[u8]) -> Result<Link, DialError> {
-    let greeted = in_time(url, async {
-        let (mut link, mut greeting) = (handshake(url, &keys.tls, protocol).await?, Vec::new());
+pub(super) async fn enter(
+    url: &HttpsUrl,
+    keys: &Keys,
+    protocol: &[u8],
+    patience: Duration,
+) -> Result<Link, DialError> {
+    let greeted = in_time(url, patience, |socket| async {
+        let (mut link, mut greeting) =
+            (handshake(url, socket, &keys.tls, protocol).await?, Vec::new());
         if link.get_ref().1.alpn_protocol().is_none() {
             return Ok(None);
         }
@@ -161,7 +187,7 @@ pub async fn get(
     keys: &Keys,
     path: &str,
 ) -> Result<(StatusCode, Vec<u8>), DialError> {
-    ask(url, &keys.tls, Request::get(path), Vec::new(), MAX_PAGE_BYTES).await
+    ask(url, &keys.tls, Request::get(path), Vec::new(), MAX_PAGE_BYTES, DEADLINE).await
 }
 
 /// The body of the hub's answer to an enrolment or a renewal.
@@ -171,7 +197,18 @@ pub async fn post(
     path: &str,
     body: Vec<u8>,
 ) -> Result<Vec<u8>, DialError> {
-    let (status, answer) = ask(url, tls, Request::post(path), body, enroll::MAX_BYTES).await?;
+    post_within(url, tls, path, body, DEADLINE).await
+}
+
+pub(crate) async fn post_within(
+    url: &HttpsUrl,
+    tls: &ClientConfig,
+    path: &str,
+    body: Vec<u8>,
+    patience: Duration,
+) -> Result<Vec<u8>, DialError> {
+    let (status, answer) =
+        ask(url, tls, Request::post(path), body, enroll::MAX_BYTES, patience).await?;
     let reason =
         text::escape(&text::shorten(String::from_utf8_lossy(&answer).trim(), 400)).into_owned();
     match status {
@@ -194,13 +231,15 @@ async fn ask(
     request: Builder,
     body: Vec<u8>,
     limit: usize,
+    patience: Duration,
 ) -> Result<(StatusCode, Vec<u8>), DialError> {
-    in_time(url, async {
+    in_time(url, patience, |socket| async {
         let request = request
             .header(HOST, url.0.to_string())
             .body(Bytes::from(body))
             .map_err(io::Error::other)?;
-        let reply = http_client::send(handshake(url, tls, wire::HTTPS).await?, request).await?;
+        let reply =
+            http_client::send(handshake(url, socket, tls, wire::HTTPS).await?, request).await?;
         Ok((reply.status, reply.whole(limit).await?))
     })
     .await

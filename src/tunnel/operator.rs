@@ -7,6 +7,7 @@ use super::dial::{self, DialError};
 use super::gateway::{Listing, TUNNELS};
 use super::wire::{self, Refusal, tuned};
 use crate::config::tunnel::{Access, PING_INTERVAL};
+use crate::net::redial::PATIENCE;
 use crate::protocol::names::{DeviceId, TargetName};
 use crate::sys::task::Task;
 use h2::client::SendRequest;
@@ -81,7 +82,8 @@ impl Operator {
             return Ok(connection.requests.clone());
         }
         let link =
-            dial::enter(&self.access.url, &dial::load(&self.access)?, wire::OPERATOR).await?;
+            dial::enter(&self.access.url, &dial::load(&self.access)?, wire::OPERATOR, PATIENCE)
+                .await?;
         let (hearing, (closing, closed)) = (link.get_ref().0.hearing(), oneshot::channel());
         let handshake = tuned!(h2::client::Builder::new()).enable_push(false).handshake(link);
         let (requests, mut connection) =

@@ -44,7 +44,9 @@ fn stored(site: &Site) -> Value {
         "$JS.API.STREAM.MSG.GET.FLEET_INFO_default",
         r#"{"last_by_subj":"fleet.default.up.info.victim"}"#,
     );
-    json!([counts, last["message"], site.ctl(&["backup", "-"]).json()])
+    let mut keys = site.ctl(&["backup", "-"]).json()["keys"].take();
+    keys.as_object_mut().unwrap().remove("expected.thief");
+    json!([counts, last["message"], keys])
 }
 
 /// Subjects at which one of the server's own messages would do harm.

@@ -32,6 +32,7 @@ mod metered;
 mod outages;
 mod page;
 mod plan;
+mod records;
 mod render;
 mod renewal;
 mod rollback;

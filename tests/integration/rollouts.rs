@@ -229,7 +229,7 @@ fn a_rollout_waits_when_its_driver_is_killed_and_two_that_resume_it_do_not_skip_
     });
     assert_eq!(shops.values("V"), ["v2", "v1", "v1"]);
     rig.ctl(&["rollout", "status", "shop"]).fails(1, "`fleetctl rollout resume shop` goes on");
-    rig.apply(&next, &[]).fails(1, "--supersede");
+    rig.apply(&release("v3", ""), &[]).fails(1, "--supersede");
 
     let mut events = Wire::subscribe(&rig.nats, "fleet.default.up.event.*");
     let drivers = [(); 2].map(|()| shops.spawn(&["rollout", "resume", "shop"]));

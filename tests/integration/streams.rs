@@ -291,3 +291,23 @@ fn openssh_logs_in_with_connect_as_its_proxy_command() {
         .stdin(std::fs::File::open(hub.dir.write("input", &input)).unwrap());
     run(&mut ssh).fails(7, &fleet_agent::sys::digest::sha256(&input));
 }
+
+#[test]
+fn a_clean_ssh_session_is_logged_as_closed() {
+    let (sshd, forwarded) = (Sshd::start("127.0.0.1"), free_port());
+    let hub = Hub::start(&[(forwarded, "till-07/ssh")]);
+    let _agent = hub.device("till-07", &[("ssh", sshd.port)]);
+    let proxy = format!("ProxyCommand={FLEETCTL} connect %h ssh");
+    for _ in 0..5 {
+        for way in [["-o", &proxy, "till-07"], ["-p", &forwarded.to_string(), "127.0.0.1"]] {
+            let mut ssh = sshd.client(&way);
+            run(ssh.arg("true").env("FLEETCTL_HOME", hub.dir.path()).env("SHELL", "/bin/sh")).ok();
+        }
+    }
+    wait_until("ten audit lines", || hub.process().log().matches("from_device").count() == 10);
+    let log = hub.process().log();
+    assert!(
+        log.lines().filter(|line| line.contains("from_device")).all(|line| line.contains("closed")),
+        "{log}"
+    );
+}

@@ -5,7 +5,7 @@ use crate::agent::{Status, enroll::enroll};
 use crate::config::enroll::{self, Enroll};
 use crate::config::{Config, Source, TomlWriter};
 use crate::net::address::HttpsUrl;
-use crate::net::redial::{RETURN_TIME, Redial};
+use crate::net::redial::{PATIENCE, Redial};
 use crate::protocol::condition::Code;
 use crate::protocol::enroll::Token;
 use crate::protocol::event::Level;
@@ -20,10 +20,12 @@ use tokio::time::{Instant, sleep};
 pub(super) async fn keep_trying(config: &Config, settings: &Enroll, status: &Status) {
     let mut redial = Redial::new(config.metered);
     loop {
-        status.pulse(Instant::now() + RETURN_TIME);
-        let Err(error) = enroll(config, settings).await else { break };
+        let dialled = Instant::now();
+        // Revoked keys take a second request.
+        status.pulse(dialled + redial.patience() * 2);
+        let Err(error) = enroll(config, settings, redial.patience()).await else { break };
         status.set(Code::EnrollFailed, Some(error.to_string()));
-        let delay = redial.delay(error.outcome());
+        let delay = redial.delay(error.outcome_after(dialled.elapsed()));
         status.pulse(Instant::now() + delay);
         sleep(delay).await;
     }
@@ -97,7 +99,7 @@ pub(super) async fn once(source: &Source, args: &Args) -> Result<ExitCode, Failu
     let outcome = async {
         config = source.load()?;
         match &config.enroll {
-            Some(settings) => enroll(&config, settings)
+            Some(settings) => enroll(&config, settings, PATIENCE)
                 .await
                 .map(|()| "has enrolled; start or restart the agent")
                 .map_err(|error| io::Error::other(error).into()),

@@ -1,18 +1,22 @@
 //! The newest word that this device has had on each deployment and on itself. Pure.
 //!
-//! Nothing is ever forgotten or lowered, so a replay, a lagging replica, a wiped server or an old
-//! backup can neither remove nor downgrade anything.
+//! Nothing is ever lowered, and a tombstone is forgotten only for the plan's horizon, which stands in
+//! for it. So a replay, a lagging replica, a wiped server or an old backup can neither remove,
+//! downgrade nor bring back anything.
 
 use crate::protocol::labels::Labels;
 use crate::protocol::names::DeploymentName;
-use crate::protocol::plan::{Plan, Slot};
+use crate::protocol::plan::{Plan, Slot, horizon};
 use crate::protocol::record::DeviceRecord;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
+/// More than the server's record can hold.
+const KEPT_REMOVALS: usize = 2000;
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Known {
+pub(crate) struct Known {
     pub generation: u64,
     pub slots: BTreeMap<DeploymentName, Slot>,
     /// None until it has been read, or found not to exist. No plan is acted on before.
@@ -21,7 +25,7 @@ pub(super) struct Known {
 
 /// How a plan compared with what was known.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Merged {
+pub(crate) struct Merged {
     pub changed: bool,
     /// Entries that this version can't read.
     pub foreign: Vec<DeploymentName>,
@@ -30,7 +34,13 @@ pub(super) struct Merged {
 }
 
 impl Known {
-    pub(super) fn merge_plan(&mut self, plan: Plan, labels: &Labels) -> Merged {
+    /// `holds` tells whether anything of a deployment is still on the device.
+    pub(crate) fn merge_plan(
+        &mut self,
+        plan: Plan,
+        labels: &Labels,
+        holds: &dyn Fn(&DeploymentName) -> bool,
+    ) -> Merged {
         let selects = |slot: &Slot| slot.live().is_some_and(|entry| entry.concerns(labels));
         let is_behind = |(name, ours): &(&DeploymentName, &Slot)| match plan.deployments.get(*name)
         {
@@ -43,9 +53,30 @@ impl Known {
         let behind = self.slots.iter().filter(is_behind).map(|(name, _)| name.clone()).collect();
         let mut merged = Merged { behind, ..Merged::default() };
         self.generation = self.generation.max(plan.generation);
+        let known_horizon = horizon(&self.slots);
+        let new_horizon = horizon(&plan.deployments);
+        self.slots.retain(|name, slot| {
+            let is_spent = new_horizon > 0
+                && slot.generation() <= new_horizon
+                && !plan.deployments.contains_key(name)
+                && !selects(slot)
+                && !holds(name);
+            merged.changed |= is_spent;
+            !is_spent
+        });
         for (name, slot) in plan.deployments {
+            let is_gone = matches!(self.slots.get(&name), None | Some(Slot::Deleted(_)));
             if matches!(slot, Slot::Foreign(_)) {
+                // Its name is noted, or a newer agent would take the entry for a deleted one.
+                if !self.slots.contains_key(&name) {
+                    self.slots.insert(name.clone(), Slot::Foreign(serde_json::Value::Null));
+                    merged.changed = true;
+                }
                 merged.foreign.push(name);
+            } else if is_gone && slot.live().is_some() && slot.generation() <= known_horizon {
+                if selects(&slot) && !merged.behind.contains(&name) {
+                    merged.behind.push(name);
+                }
             } else if self.slots.get(&name).is_none_or(|ours| ours.generation() < slot.generation())
             {
                 self.slots.insert(name, slot);
@@ -64,9 +95,11 @@ impl Known {
     }
 
     /// Tells whether anything changed, and gives the settings of which `record` knows less.
-    pub(super) fn merge_record(&mut self, record: &DeviceRecord) -> (bool, Vec<String>) {
+    pub(crate) fn merge_record(&mut self, record: &DeviceRecord) -> (bool, Vec<String>) {
         let before = self.record.clone();
-        let behind = self.record.get_or_insert_default().merge(record);
+        let own = self.record.get_or_insert_default();
+        let behind = own.merge(record);
+        own.forget_removals(KEPT_REMOVALS);
         (self.record != before, behind)
     }
 }
@@ -94,8 +127,8 @@ mod tests {
     #[test]
     fn an_older_plan_changes_nothing_and_is_behind_where_it_matters() {
         let mut known = Known::default();
-        known.merge_plan(plan(&[(0, 5), (1, 5), (2, 6), (3, 6)]), &Labels::new());
-        let merged = known.merge_plan(plan(&[(0, 3), (2, 4)]), &Labels::new());
+        known.merge_plan(plan(&[(0, 5), (1, 5), (2, 6), (3, 6)]), &Labels::new(), &|_| false);
+        let merged = known.merge_plan(plan(&[(0, 3), (2, 4)]), &Labels::new(), &|_| false);
         assert!(!merged.changed);
         assert_eq!(merged.behind, ["d0", "d1", "d2"].map(|name| name.parse().unwrap()));
     }
@@ -107,8 +140,8 @@ mod tests {
         ) {
             let (mut forwards, mut backwards) = (Known::default(), Known::default());
             for (first, last) in plans.iter().zip(plans.iter().rev()) {
-                forwards.merge_plan(plan(first), &Labels::new());
-                backwards.merge_plan(plan(last), &Labels::new());
+                forwards.merge_plan(plan(first), &Labels::new(), &|_| false);
+                backwards.merge_plan(plan(last), &Labels::new(), &|_| false);
             }
             prop_assert_eq!(forwards, backwards);
         }

@@ -1,14 +1,14 @@
 //! Follows the plan and this device's record, and turns them into orders. Only a valid, newer
 //! word changes an order: anything else raises a condition.
 
-mod known;
+pub(crate) mod known;
 mod share;
 
 use super::link::Connection;
 use super::source::{Answer, Source, UNSERVED};
 use super::store::Documents;
 use super::trust::{Guard, Held};
-use super::workloads::{Orders, Release};
+use super::workloads::{self, Orders, Release};
 use super::{LiveConfig, Status};
 use crate::config::Config;
 use crate::net::backoff::{Backoff, jitter};
@@ -323,7 +323,14 @@ impl Follower {
             Ok(plan) => plan,
             Err(problem) => return self.plan_problems = vec![problem],
         };
-        let merged = self.known.merge_plan(plan, &self.labels());
+        // A worker that has yet to report has a document.
+        let saved = self.documents.as_ref().map(|documents| documents.names()).unwrap_or_default();
+        let labels = self.labels();
+        let holds = |name: &DeploymentName| {
+            saved.contains(&workloads::document(name))
+                || self.status.state().workloads.contains_key(name)
+        };
+        let merged = self.known.merge_plan(plan, &labels, &holds);
         self.unsaved |= merged.changed;
         let list = |names: &[DeploymentName]| {
             names.iter().map(DeploymentName::as_str).collect::<Vec<_>>().join(", ")
@@ -377,6 +384,7 @@ impl Follower {
         let share = self.specs.share(&self.known, &self.config());
         self.incomplete = share.incomplete;
         self.orders.send_if_modified(|orders| std::mem::replace(orders, share.orders) != *orders);
+        self.status.hold(self.guard.held().map_or(0, |held| held.generation()));
         self.status.set_plan(self.known.generation, self.known.record.as_ref());
         for code in
             [Code::PlanInvalid, Code::PlanBehind, Code::PlanUnreadable, Code::SignatureInvalid]

@@ -150,7 +150,7 @@ impl Downloader {
     /// An older list counts as an empty one.
     async fn remember(&self, upgrades: Upgrades) -> Upgrades {
         let (folder, generation) = (self.config.borrow().own_state_dir(), upgrades.generation);
-        let is_current = task::blocking(move || {
+        let seen = task::blocking(move || {
             let path = folder.join("upgrades-seen");
             let seen = text::read(&path).ok().and_then(|seen| seen.parse().ok()).unwrap_or(0u64);
             if generation > seen {
@@ -158,10 +158,12 @@ impl Downloader {
                     atomic::write(&path, generation.to_string().as_bytes(), atomic::PRIVATE)
                 })?;
             }
-            Ok(generation >= seen)
+            Ok(seen)
         });
         // A full disk must not keep a halt from being heard.
-        if is_current.await.unwrap_or(true) { upgrades } else { Upgrades::default() }
+        let seen = seen.await.unwrap_or(0);
+        self.status.hold(seen.max(generation));
+        if generation >= seen { upgrades } else { Upgrades::default() }
     }
 
     /// Starts only once this connection has brought a sound word.

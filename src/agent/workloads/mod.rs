@@ -26,6 +26,7 @@ use super::runtime::{InstanceId, Runtime};
 use super::store::Documents;
 use super::{LiveConfig, Status};
 use crate::protocol::names::DeploymentName;
+use crate::protocol::plan::RECLAIMED;
 use crate::sys::gather::Gather;
 use crate::sys::kernel;
 use images::Images;
@@ -44,7 +45,7 @@ const SWAPS_AT_ONCE: usize = 2;
 const CREATIONS_AT_ONCE: usize = 2;
 const ACTIONS_AT_ONCE: usize = 4;
 
-fn document(name: &DeploymentName) -> String {
+pub(super) fn document(name: &DeploymentName) -> String {
     format!("{DOCUMENT_PREFIX}{name}")
 }
 
@@ -90,13 +91,16 @@ impl<R> Handle<R> {
 
     /// Whether the device has been told to remove the deployment, and has done so.
     pub(super) fn is_rid_of(&self, name: &DeploymentName) -> bool {
-        self.0
-            .orders
-            .borrow()
-            .each
-            .get(name)
-            .is_some_and(|order| order.command == Command::Remove && order.stage.is_none())
-            && !self.0.status.state().workloads.contains_key(name)
+        let orders = self.0.orders.borrow();
+        let is_told = match orders.each.get(name) {
+            Some(order) => order.command == Command::Remove && order.stage.is_none(),
+            // Its tombstone has been forgotten.
+            None => {
+                orders.each.keys().any(|other| other.as_str() == RECLAIMED)
+                    && !self.0.documents.names().contains(&document(name))
+            }
+        };
+        is_told && !self.0.status.state().workloads.contains_key(name)
     }
 }
 

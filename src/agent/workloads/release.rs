@@ -124,7 +124,7 @@ impl Release {
 
     fn login_of(&self, container: &Container) -> Result<Option<Login>, String> {
         let Some(name) = &container.registry_secret else { return Ok(None) };
-        let login = Login::parse(&self.secret(name)?.0, container.image.registry());
+        let login = Login::parse(&self.secret(name)?.0, &container.image.place());
         login.map(Some).map_err(|cause| format!("the secret {name} {cause}"))
     }
 

@@ -14,6 +14,8 @@ pub(super) const RETRY: Backoff =
     Backoff { first: Duration::from_secs(1), cap: Duration::from_mins(5) };
 /// A run this long forgives the crashes before it.
 const STEADY: Duration = Duration::from_mins(2);
+/// However short its runs were, a crash loop is over only after a run this long.
+const CALM: Duration = Duration::from_secs(10);
 /// An exit that may be someone's doing (a shutdown, `podman rm`) waits this long to be judged.
 const GRACE: Duration = Duration::from_secs(1);
 /// How long past its stop timeout a container may be neither up nor down.
@@ -120,6 +122,7 @@ pub(super) struct Track {
     pub known: Known,
     pub repairs: VecMap<Kind, Repair>,
     stuck_at: Option<Instant>,
+    last_run: Duration,
 }
 
 impl Track {
@@ -176,7 +179,8 @@ impl Track {
     pub(super) fn stopped(&mut self, now: Instant) -> bool {
         self.must_restart = false;
         let Some(since) = self.up_since.take() else { return false };
-        if now - since >= STEADY && !self.never_worked {
+        self.last_run = now - since;
+        if self.last_run >= STEADY && !self.never_worked {
             self.crashes = 0;
         }
         true
@@ -204,6 +208,23 @@ impl Track {
         self.trouble = Some(trouble);
     }
 
+    /// When this run will have outlived a crash loop, by lasting twice as long as the run before.
+    fn calm_at(&self) -> Option<Instant> {
+        Some(self.up_since.filter(|_| self.crashes > 1)? + (self.last_run * 2).clamp(CALM, STEADY))
+    }
+
+    /// The last crash, if it has crashed again and again and has not outlived that.
+    pub(super) fn crash_loop(&self, now: Option<Instant>) -> Option<&String> {
+        let is_looping = match self.up_since {
+            Some(_) => self.calm_at() > now,
+            None => self.crashes.max(self.failures) > 1,
+        };
+        match &self.trouble {
+            Some(Trouble::Crash(reason)) if is_looping => Some(reason),
+            _ => None,
+        }
+    }
+
     pub(super) fn obstacle(&self) -> Option<&Problem> {
         match &self.trouble {
             Some(Trouble::Obstacle(problem)) => Some(problem),
@@ -217,7 +238,7 @@ impl Track {
     }
 
     pub(super) fn timers(&self) -> impl Iterator<Item = Instant> {
-        [self.rests_until, self.stuck_at, self.ending.as_ref().map(|(_, due)| *due)]
+        [self.rests_until, self.stuck_at, self.calm_at(), self.ending.as_ref().map(|(_, due)| *due)]
             .into_iter()
             .flatten()
     }

@@ -143,6 +143,7 @@ impl<R: Runtime> Worker<R> {
         }
         self.shared.documents.remove(&document(&self.name)).await;
         self.shared.status.set_workload(&self.name, None);
+        self.shared.status.set_late_crash(&self.name, None);
         // What held up a container is otherwise forgotten only at the next listing.
         for code in HostCode::ALL {
             self.shared.status.set_host(*code, self.name.as_str(), None);
@@ -331,6 +332,7 @@ impl<R: Runtime> Worker<R> {
             self.event(level, reason, &message);
         }
         self.shared.status.set_services(&self.name, self.workload.services());
+        self.shared.status.set_late_crash(&self.name, self.workload.late_crash.as_ref());
         let status = self.workload.status();
         if status == self.reported {
             return;

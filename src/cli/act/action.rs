@@ -61,7 +61,7 @@ fn need<'a, T>(field: &'a Option<T>, name: &str) -> Result<&'a T> {
     field.as_ref().with_context(|| format!("this action needs {name}"))
 }
 
-/// Prints nothing but a warning of a damaged plan, and takes a risk only with `--yes`.
+/// Prints nothing but warnings about what is stored, and takes a risk only with `--yes`.
 struct Unattended {
     yes: bool,
 }
@@ -69,7 +69,9 @@ struct Unattended {
 impl Observer for Unattended {
     fn notify(&mut self, event: Event<'_>) -> Result<()> {
         match event {
-            Event::PlanDamaged(_) => Terminal::default().notify(event),
+            Event::PlanDamaged(_) | Event::NearlyFull(_) | Event::GcFailed(_) => {
+                Terminal::default().notify(event)
+            }
             _ => Ok(()),
         }
     }
@@ -129,7 +131,7 @@ impl Action {
             "deployment": name,
             "effect": apply::effect(preview),
             "spec_hash": preview.hash,
-            "notes": apply::remarks(preview),
+            "notes": apply::remarks(&applied.deployments[0]),
         }))
     }
 

@@ -7,6 +7,7 @@ use crate::cli::workload::resources::{self, Kind};
 use crate::control::ops;
 use crate::control::ops::query::Overview;
 use crate::control::state::events::DatedEvent;
+use crate::control::state::health;
 use crate::control::state::snapshot::FleetSnapshot;
 use crate::control::store::target::Target;
 use anyhow::Result;
@@ -29,10 +30,10 @@ impl Args {
     }
 
     pub fn snapshot(&self, overview: &Overview) -> Value {
-        let FleetSnapshot { view, now, .. } = overview.fleet.snapshot();
-        let nodes = view.devices().map(|device| {
-            let mut node = json!(DeviceJson::new(device, now));
-            node["name"] = json!(device.info.device_id);
+        let fleet @ FleetSnapshot { view, now, .. } = overview.fleet.snapshot();
+        let nodes = fleet.members().map(|member| {
+            let mut node = json!(DeviceJson::new(&member, &health::of_device(fleet, &member)));
+            node["name"] = json!(member.id());
             node
         });
         let pods = view.devices().flat_map(|device| tables::pods_of(device, device.liveness(now)));

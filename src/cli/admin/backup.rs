@@ -28,24 +28,28 @@ pub struct RestoreArgs {
 }
 
 pub(crate) async fn backup(target: &Target, BackupArgs { file }: BackupArgs) -> Result<()> {
-    let backup = ops::backup::take(target).await?;
-    if file == Path::new("-") {
-        if io::stdout().is_terminal() {
-            bail!("a backup holds the secrets; send it to a file or a pipe");
-        }
-        return output::json(&backup);
+    let is_stdout = file == Path::new("-");
+    if is_stdout && io::stdout().is_terminal() {
+        bail!("a backup holds the secrets; send it to a file or a pipe");
     }
-    let bytes = format!("{}\n", serde_json::to_string_pretty(&backup)?);
     // Renaming over a device or a link would replace that rather than write to it.
-    let path = file.canonicalize().unwrap_or(file.clone());
-    let written = match path.exists() && !path.is_file() {
-        true => std::fs::write(&path, bytes),
-        false => atomic::write(&path, bytes.as_bytes(), atomic::PRIVATE),
+    let path = file.canonicalize().or_else(|_| std::path::absolute(&file))?;
+    let is_plain = !is_stdout && (path.is_file() || !path.exists());
+    let folder = path.parent().filter(|_| is_plain).map_or_else(std::env::temp_dir, Into::into);
+    let backup = ops::backup::take(target, &folder).await?;
+    let keys = output::count(backup.count, "key");
+    let mut text = backup.into_reader();
+    if is_stdout {
+        return io::copy(&mut text, &mut io::stdout()).map(drop).context("standard output");
+    }
+    let mut fill = |out: &mut File| io::copy(&mut text, out).map(drop);
+    let written = match is_plain {
+        true => atomic::write_with(&path, atomic::PRIVATE, &mut fill),
+        false => File::create(&path).and_then(|mut out| fill(&mut out)),
     };
     written.with_context(|| file.display().to_string())?;
     output::note(format_args!(
-        "{} of fleet {} saved in {}, secrets included",
-        output::count(backup.keys.len(), "key"),
+        "{keys} of fleet {} saved in {}, secrets included",
         target.fleet,
         file.display()
     ));

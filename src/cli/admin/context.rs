@@ -23,7 +23,7 @@ pub enum Command {
     Import {
         #[arg(value_name = "DIR", value_parser = file())]
         folder: PathBuf,
-        /// [default: the fleet's name]
+        /// [default: the fleet's name if it has one, or else the folder's]
         #[arg(long)]
         name: Option<ContextName>,
     },

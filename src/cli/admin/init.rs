@@ -4,21 +4,21 @@ use crate::cli::flags::connection::{ConnectionFlags, file};
 use crate::cli::ui::output;
 use crate::control::context::Contexts;
 use crate::control::identity::init::OFFLINE;
-use crate::control::identity::server::ROUTE_OFFSET;
+use crate::control::identity::server::{ROUTE_OFFSET, SYNC_LINES};
 use crate::control::ops;
 use crate::control::ops::provision::init::{InitRequest, Initialised};
 use crate::control::store::target::Target;
 use crate::net::address::HostPort;
 use crate::protocol::names::ContextName;
 use anyhow::{Context as _, Result, bail, ensure};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 const NODES: u16 = 3;
 const NATS_PORT: u16 = 4222;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A folder for the fleet's keys. Nothing in it is ever overwritten
+    /// A folder for the fleet's keys. Nothing in it is ever overwritten. Given again, its NATS gets today's settings
     #[arg(value_name = "DIR", value_parser = file())]
     folder: PathBuf,
     /// The name or address by which devices reach the hub and NATS. Repeat it for further ones
@@ -72,7 +72,7 @@ impl Args {
     }
 }
 
-pub(crate) fn run(flags: &ConnectionFlags, args: Args) -> Result<()> {
+pub(crate) async fn run(flags: &ConnectionFlags, args: Args) -> Result<()> {
     let folder = &args.folder;
     let own_name = folder
         .canonicalize()
@@ -108,7 +108,7 @@ pub(crate) fn run(flags: &ConnectionFlags, args: Args) -> Result<()> {
             "warning: the agent asks DNS and /etc/hosts but not mDNS, so it may not find a .local name; an IP address works",
         );
     }
-    let Initialised { made, server_configs, gateway_port } =
+    let Initialised { made, server_configs, gateway_port, unsynced, existing } =
         ops::provision::init::init(&Contexts::locate()?, request, own_nats)?;
     let servers: String = server_configs
         .iter()
@@ -128,5 +128,38 @@ Keep the folder safe. Only adding and withdrawing signing keys needs {OFFLINE}/,
 {servers}  fleetctl serve --gateway :{gateway_port}
   fleetctl install USER@HOST    # or: fleetctl device add ID --out DIR",
         folder.display(),
-    ))
+    ))?;
+    for file in unsynced {
+        output::print(format_args!(
+            "So that a power cut loses no change, put these lines first in the jetstream block of {}, and restart NATS:\n{SYNC_LINES}",
+            file.display()
+        ))?;
+    }
+    match existing {
+        Some(target) => renew(&target, folder).await,
+        None => Ok(()),
+    }
+}
+
+async fn renew(target: &Target, folder: &Path) -> Result<()> {
+    let renewed = match ops::provision::init::renew(target, folder).await {
+        // The folder is whole all the same, and the server may never have been started.
+        Err(error) if error.store_error().is_some() => {
+            output::note(format_args!(
+                "note: NATS was not brought up to date, so run this again once it can be: {error}"
+            ));
+            return Ok(());
+        }
+        renewed => renewed?,
+    };
+    renewed.warning.iter().for_each(|words| output::note(format_args!("warning: {words}")));
+    let rights =
+        renewed.accounts.iter().map(|account| format!("new rights for {}", account.name()));
+    let limit = renewed.had_limit.then(|| "room for every device's heartbeats".into());
+    match Vec::from_iter(rights.chain(limit)).join(", ") {
+        none if none.is_empty() => {
+            output::print("The running NATS has today's rights and streams already.")
+        }
+        news => output::print(format_args!("The running NATS got {news}.")),
+    }
 }

@@ -2,7 +2,7 @@
 
 use crate::cli::flags::connection::ConnectionFlags;
 use crate::cli::flags::device::{DeviceArgs, PackageArgs};
-use crate::cli::ui::output::{self, Format};
+use crate::cli::ui::output;
 use crate::cli::ui::{notices, tables};
 use crate::control::ops::provision::install::{InstallRequest, InstallStep, install};
 use crate::control::provision::install::{Configured, Ssh};
@@ -110,9 +110,7 @@ pub(crate) async fn run(flags: &ConnectionFlags, args: Args) -> Result<()> {
         reconfigure: args.reconfigure,
         timeout: args.timeout,
     };
-    let (device, now) =
+    let device =
         install(&context, &request, args.connect(), |step| args.show(step), notices::PRINT).await?;
-    let mut table = tables::devices(Format::Table);
-    table.row(tables::device_row(&device, now));
-    table.print()
+    tables::print_devices(&device)
 }

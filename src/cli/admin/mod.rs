@@ -2,6 +2,7 @@
 
 pub(super) mod backup;
 pub(super) mod context;
+pub(super) mod gc;
 pub(super) mod init;
 pub(super) mod install;
 pub(super) mod keys;

@@ -104,7 +104,7 @@ pub(crate) async fn run(flags: &ConnectionFlags, args: Args) -> Result<()> {
     };
     let mut signals = Signals::catch()?;
     logging::init(args.log_format);
-    let hub = Hub::start(settings).await?;
+    let hub = Hub::start_following(settings, args.http_token_file).await?;
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     // The hub reloads its files by itself, so SIGHUP has nothing to do.
     while signals.next().await != Signal::Stop {}

@@ -10,7 +10,6 @@ use crate::control::context::Context;
 use crate::control::identity::tokens::JoinToken;
 use crate::control::ops::access::tokens::{self, TokenRequest};
 use crate::control::provision::bundle::CONFIG;
-use crate::control::store::value::unix_millis;
 use crate::protocol::enroll::TokenId;
 use crate::protocol::names::DeviceId;
 use crate::sys::text;
@@ -33,9 +32,25 @@ pub enum Command {
     #[command(alias = "delete")]
     Revoke {
         /// The token's id, or the whole token
-        #[arg(value_name = "ID", value_parser = |given: &str| given.split('.').next().unwrap_or_default().parse::<TokenId>())]
+        #[arg(value_name = "ID", value_parser = parse_id)]
         id: TokenId,
     },
+    /// Make a revoked or expired token good again, as for pre-flashed cards after a restore
+    Reinstate {
+        /// The token's id, or the whole token
+        #[arg(value_name = "ID", value_parser = parse_id)]
+        id: TokenId,
+        /// How many more devices it admits [default: as many as it had left]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+        uses: Option<u32>,
+        /// How long it lasts from now [default: as long as it would have]
+        #[arg(long, value_name = "DURATION", value_parser = text::duration)]
+        ttl: Option<Duration>,
+    },
+}
+
+fn parse_id(given: &str) -> Result<TokenId, String> {
+    given.split('.').next().unwrap_or_default().parse()
 }
 
 #[derive(Debug, clap::Args)]
@@ -46,7 +61,7 @@ pub struct CreateArgs {
     /// How long it lasts
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = text::duration)]
     ttl: Duration,
-    /// For the new card of this device. Its present identity is revoked now
+    /// For the new card of this device, which gets what the old one was set up with. Its present identity is revoked now
     #[arg(long, value_name = "ID", conflicts_with = "uses")]
     replace: Option<DeviceId>,
     /// Also write a config with the token into this folder, for an image's /etc/fleet-agent
@@ -62,7 +77,18 @@ pub(crate) async fn run(flags: &ConnectionFlags, command: Command) -> Result<()>
     let context = flags.context()?;
     match command {
         Command::Create(args) => create(&context, *args).await,
-        Command::List { output } => list(&tokens::list(&context.target).await?, output),
+        Command::List { output } => {
+            let (all, now) = tokens::list(&context.target).await?;
+            list(&all, now, output)
+        }
+        Command::Reinstate { id, uses, ttl } => {
+            let token = tokens::reinstate(&context.target, &id, uses, ttl).await?;
+            let devices = output::count((token.uses - token.used) as usize, "more device");
+            output::print(format_args!(
+                "token {id} admits {devices} until {}",
+                output::timestamp(token.expires)
+            ))
+        }
         Command::Revoke { id } => {
             tokens::revoke(&context.target, &id).await?;
             output::print(format_args!("token {id} revoked"))
@@ -91,11 +117,11 @@ async fn create(context: &Context, args: CreateArgs) -> Result<()> {
     Ok(())
 }
 
-fn list(all: &[(TokenId, JoinToken)], format: Format) -> Result<()> {
+fn list(all: &[(TokenId, JoinToken)], now: u64, format: Format) -> Result<()> {
     let mut table = Table::new(&["TOKEN", "STATUS", "USED", "EXPIRES", "BY", "REPLACES", "LABELS"]);
     let mut objects = Vec::new();
     for (id, token) in all {
-        let status = token.spent(unix_millis()).unwrap_or("valid");
+        let status = token.spent(now).unwrap_or("valid");
         let expires = output::timestamp(token.expires);
         objects.push(json!({
             "id": id,

@@ -5,7 +5,7 @@ mod podman;
 mod process;
 mod sample;
 
-use super::ui::output::{self, Format};
+use super::ui::output;
 use super::ui::tables;
 use crate::control::context::{Contexts, HOME_VARIABLE};
 use crate::control::state::watch::FleetWatch;
@@ -71,10 +71,7 @@ impl Demo<'_> {
     async fn host(&self, processes: &mut Processes) -> Result<Infallible> {
         let started = timeout(START_DEADLINE, self.start(processes)).await;
         let (watch, port) = started.context("the fleet did not come up in time")??;
-        let mut table = tables::devices(Format::Table);
-        watch.view.devices().for_each(|device| table.row(tables::device_row(device, watch.now())));
-        drop(watch);
-        table.print()?;
+        tables::print_devices(&watch.into())?;
         output::print(next_steps(self.folder, &self.page, port)?)?;
         Err(processes.server_failure().await)
     }

@@ -48,8 +48,8 @@ pub(super) async fn deploy(target: &Target, folder: &Path) -> Result<Option<u16>
         output::note(format_args!("note: the demo's container does not run here: {status}"));
         return Ok(None);
     }
-    let watch = ops::query::devices(target, None).await?;
-    let workloads = watch.view.devices().flat_map(|device| &device.info.workloads);
+    let list = ops::query::devices(target, None).await?;
+    let workloads = list.watch().view.devices().flat_map(|device| &device.info.workloads);
     Ok(workloads
         .filter(|one| one.name == name)
         .find_map(|one| one.pods.first()?.ports.first()?.host))

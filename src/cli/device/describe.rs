@@ -5,27 +5,32 @@ use crate::cli::ui::sheet::Sheet;
 use crate::cli::ui::tables;
 use crate::control::ops;
 use crate::control::ops::describe::DeviceDetails;
-use crate::control::state::view::Device;
+use crate::control::state::health::{self, Verdict};
+use crate::control::state::snapshot::Member;
+use crate::control::state::view::{Device, Liveness};
 use crate::control::store::target::Target;
 use crate::protocol::device_info::DeviceInfo;
 use crate::protocol::names::DeviceId;
 use crate::protocol::record::DeviceRecord;
 use crate::sys::{clock, text};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::time::{Duration, SystemTime};
 
 pub(crate) async fn run(target: &Target, id: &DeviceId) -> Result<()> {
-    let DeviceDetails { device, now, record, held_back, events } =
+    let DeviceDetails { list, record, held_back, events } =
         ops::describe::device(target, id).await?;
+    let fleet = list.snapshot();
+    let member = fleet.find(id).context("the device has gone")?;
+    let (device, now) = (member.device, fleet.now);
     let mut sheet = Sheet::default();
-    status(&mut sheet, &device, now);
+    status(&mut sheet, &member, &health::of_device(fleet, &member), now);
     hardware(&mut sheet, &device.info);
     match record {
         Some(Ok(record)) => settings(&mut sheet, &record),
         Some(Err(error)) => sheet.field("Settings", error),
         None => {}
     }
-    workloads(&mut sheet, &device, now);
+    workloads(&mut sheet, device, now);
     if let Some(held_back) = held_back {
         let mut table = Table::new(&["DEPLOYMENT", "STATE", "WHY"]);
         for (name, why) in held_back {
@@ -34,25 +39,37 @@ pub(crate) async fn run(target: &Target, id: &DeviceId) -> Result<()> {
         sheet.table("Held back", table);
     }
     match events {
-        Some(events) => sheet.table("Events", tables::events(&events)),
+        Some(events) => tables::latest_events(&mut sheet, &events),
         None => sheet.field("Events", "not kept without JetStream"),
     }
     sheet.print()
 }
 
-fn status(sheet: &mut Sheet, device: &Device, now: SystemTime) {
+fn status(sheet: &mut Sheet, member: &Member<'_>, verdict: &Verdict, now: SystemTime) {
+    let device = member.device;
     let info = &device.info;
     sheet.field("Device", &info.device_id);
-    sheet.field("Status", tables::device_status(device, now));
+    sheet.field("Status", tables::device_status(member.liveness, member.cordon));
+    sheet.field("Health", verdict.health().as_str());
     let at = clock::rfc3339(device.last_seen);
     let ago = output::age(device.last_seen, now);
     sheet.field("Last seen", format_args!("{at}, {ago} ago; reports every {}s", info.interval_s));
-    let duplicate = device.is_duplicated(now).then(|| {
-        format!("{}: two running agents use this id; give each its own", tables::DUPLICATE_ID)
-    });
-    let conditions = info.conditions.iter().map(|c| format!("{}: {}", c.code, c.message));
-    sheet.list("Conditions", duplicate.into_iter().chain(conditions));
-    sheet.list("Labels", info.labels.iter().map(|(key, value)| format!("{key}={value}")));
+    if member.liveness == Liveness::Online {
+        sheet.list(
+            "Conditions",
+            verdict.troubles().map(|one| format!("{}: {}", one.code, one.text())),
+        );
+    } else {
+        let last = info
+            .conditions
+            .iter()
+            .map(|one| format!("last heard with {}: {}", one.code, one.message));
+        sheet.list(
+            "Conditions",
+            ["unknown, and all below is as it was last seen".into()].into_iter().chain(last),
+        );
+    }
+    sheet.list("Labels", member.labels.iter().map(|(key, value)| format!("{key}={value}")));
     sheet.list("Allows", info.allow.iter().cloned());
     sheet.field("Agent", format_args!("{}, instance {}", info.agent_version, info.instance));
     if let Some(upgrade) = &info.upgrade {

@@ -5,7 +5,7 @@ use crate::cli::ui::tables;
 use crate::cli::ui::terminal::Terminal;
 use crate::control::ops;
 use crate::control::ops::query::EventQuery;
-use crate::control::state::events::DatedEvent;
+use crate::control::state::events::{DatedEvent, PER_DEVICE};
 use crate::control::store::target::Target;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use anyhow::Result;
@@ -37,7 +37,14 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
     if args.watch {
         return follow(target, &query, args.output).await;
     }
-    let events = ops::query::events(target, &query).await?;
+    let one_more = EventQuery { limit: args.tail.saturating_add(1), ..query };
+    let mut events = ops::query::events(target, &one_more).await?;
+    if events.len() > args.tail {
+        events.remove(0);
+        output::note(format_args!("note: these are the latest {}; --tail shows more", args.tail));
+    } else if args.device.is_some() && events.len() == PER_DEVICE {
+        output::note(format_args!("note: only a device's last {PER_DEVICE} events are kept"));
+    }
     match args.output {
         Format::Json => output::json(&events.iter().map(DatedEvent::json).collect::<Vec<_>>()),
         _ => tables::events(&events).print_or("No events."),

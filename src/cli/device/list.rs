@@ -4,8 +4,9 @@ use crate::cli::ui::output::{self, Format};
 use crate::cli::ui::tables::{self, DeviceJson};
 use crate::cli::ui::terminal::Terminal;
 use crate::control::ops;
-use crate::control::state::view::Device;
-use crate::control::state::watch::FleetWatch;
+use crate::control::ops::query::DeviceList;
+use crate::control::state::health::{self, Verdict};
+use crate::control::state::snapshot::Member;
 use crate::control::store::target::Target;
 use crate::protocol::names::DeviceId;
 use crate::protocol::selector::Selector;
@@ -26,7 +27,8 @@ pub struct GetArgs {
 }
 
 pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
-    let watch = ops::query::devices(target, args.id.as_ref()).await?;
+    let list = ops::query::devices(target, args.id.as_ref()).await?;
+    let watch = list.watch();
     if watch.is_live_only() {
         output::note("note: the server has no JetStream, so only connected devices are listed");
     }
@@ -36,19 +38,25 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
     }
     let selector = args.selector.unwrap_or_default();
     if args.watch {
-        return follow(watch, &selector, args.output).await;
+        return follow(list, &selector, args.output).await;
     } else if let Some(id) = &args.id {
-        ops::query::require_device(target, &watch, id).await?;
+        ops::query::require_device(target, watch, id).await?;
+    } else if let unheard @ [_, ..] = &list.unheard().await?[..] {
+        let devices = output::devices(unheard);
+        output::note(format_args!(
+            "note: the restored backup also has {devices}, not heard from since"
+        ));
     }
-    let now = watch.now();
-    let chosen = watch.view.devices().filter(|device| selector.matches(&device.info.labels));
+    let fleet = list.snapshot();
+    let chosen =
+        fleet.matching(&selector).map(|member| (health::of_device(fleet, &member), member));
     if args.output == Format::Json {
-        return output::json(
-            &chosen.map(|device| DeviceJson::new(device, now)).collect::<Vec<_>>(),
-        );
+        let objects = chosen.map(|(verdict, member)| DeviceJson::new(&member, &verdict));
+        return output::json(&objects.collect::<Vec<_>>());
     }
     let mut table = tables::devices(args.output);
-    chosen.for_each(|device| table.row(tables::device_row(device, now)));
+    chosen
+        .for_each(|(verdict, member)| table.row(tables::device_row(&member, &verdict, fleet.now)));
     table.print_or(match watch.view.devices().count() {
         0 => format!(
             "No devices in fleet {} yet. On a device, `fleet-agent doctor` tells why.",
@@ -58,18 +66,18 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
     })
 }
 
-async fn follow(watch: FleetWatch, selector: &Selector, format: Format) -> Result<()> {
+async fn follow(list: DeviceList, selector: &Selector, format: Format) -> Result<()> {
     let mut table = tables::devices(format);
-    let show = |devices: &[&Device], now| {
-        for device in devices {
+    let show = |devices: &[(Member<'_>, Verdict)], now| {
+        for (member, verdict) in devices {
             match format {
-                Format::Json => output::json_line(&DeviceJson::new(device, now))?,
-                _ => table.row(tables::device_row(device, now)),
+                Format::Json => output::json_line(&DeviceJson::new(member, verdict))?,
+                _ => table.row(tables::device_row(member, verdict, now)),
             }
         }
         table.print()
     };
-    match ops::query::watch_devices(watch, selector, show, &mut Terminal::default()).await? {}
+    match ops::query::watch_devices(list, selector, show, &mut Terminal::default()).await? {}
 }
 
 pub(crate) async fn delete(target: &Target, ids: &[DeviceId]) -> Result<()> {

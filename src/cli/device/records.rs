@@ -4,11 +4,12 @@ use crate::cli::ui::confirm::Consent;
 use crate::cli::ui::output::{self, Format, Table};
 use crate::cli::ui::terminal::Terminal;
 use crate::control::ops;
-use crate::control::ops::device::{Devices, Relabelling};
+use crate::control::ops::device::{Devices, Relabelling, VariableChange};
 use crate::control::store::records;
 use crate::control::store::target::Target;
 use crate::protocol::names::DeviceId;
 use crate::protocol::selector::Selector;
+use crate::sys::text;
 use anyhow::{Error, Result, bail};
 use serde_json::json;
 
@@ -31,10 +32,10 @@ pub enum Label {
 pub enum Var {
     /// Set what ${var.NAME} stands for on devices
     #[command(override_usage = "fleetctl var set (ID... | -l SELECTOR) NAME=VALUE...")]
-    Set(Change),
+    Set(VarChange),
     /// Remove variables
     #[command(aliases = ["delete"], override_usage = "fleetctl var unset (ID | -l SELECTOR) NAME...")]
-    Unset(Change),
+    Unset(VarChange),
     /// List variables
     List {
         /// Only this device's
@@ -55,6 +56,17 @@ pub struct Change {
     /// Every device that has these labels now
     #[arg(short = 'l', long)]
     selector: Option<Selector>,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct VarChange {
+    #[command(flatten)]
+    change: Change,
+    /// Show which devices would change, and which values of their own they would lose; change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    consent: Consent,
 }
 
 impl Change {
@@ -114,23 +126,51 @@ pub(crate) async fn label(
     Ok(ops::device::label(target, devices, &changes, approve, show, terminal).await?)
 }
 
+/// A sentence for each variable of which some devices would lose their values.
+fn losses(change: &VariableChange) -> Vec<String> {
+    let lines = change.overwritten.iter().map(|(name, old)| {
+        let each = old.iter().map(|(id, value)| format!("{id} has {}", text::quote(value)));
+        format!(
+            "This discards the value of {name} on {}.",
+            output::devices(&each.collect::<Vec<_>>())
+        )
+    });
+    lines.collect()
+}
+
 pub(crate) async fn var(target: &Target, command: Var) -> Result<()> {
-    let (devices, values) = match command {
-        Var::Set(change) => change.split(
+    let (devices, values) = match &command {
+        Var::Set(VarChange { change, .. }) => change.split(
             |_, word| !word.contains('='),
             |word| records::parse_variable(word).map(|(name, value)| (name, Some(value))),
         )?,
-        Var::Unset(change) => change.split(
+        Var::Unset(VarChange { change, .. }) => change.split(
             |index, _| index == 0 && change.selector.is_none(),
             |word| Ok((word.parse()?, None)),
         )?,
         Var::List { id, selector, output } => {
-            return list(target, id.as_ref(), selector.as_ref(), output).await;
+            return list(target, id.as_ref(), selector.as_ref(), *output).await;
         }
     };
-    let changed =
-        ops::device::set_variables(target, devices, values, &mut Terminal::default()).await?;
-    output::print(format_args!("variables changed on {}", output::devices(&changed)))
+    let approve = |change: &VariableChange| match &command {
+        Var::Set(VarChange { dry_run: true, .. }) | Var::Unset(VarChange { dry_run: true, .. }) => {
+            let devices = output::devices(&change.devices);
+            output::print(format_args!("variables would change on {devices} (dry run)"))?;
+            losses(change).iter().try_for_each(output::print).map(|()| false)
+        }
+        Var::Set(flags) | Var::Unset(flags) if change.is_sweeping => {
+            flags.consent.require(&losses(change)).map(|()| true)
+        }
+        _ => Ok(true),
+    };
+    match ops::device::set_variables(target, devices, values, approve, &mut Terminal::default())
+        .await?
+    {
+        Some(changed) => {
+            output::print(format_args!("variables changed on {}", output::devices(&changed)))
+        }
+        None => Ok(()),
+    }
 }
 
 async fn list(

@@ -72,6 +72,9 @@ pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
             "the first wave would be {} (dry run)",
             output::devices(&first_wave)
         )),
+        Sent::WouldBeRefused(error) => {
+            output::print(crate::cli::ui::failure::would_be_refused(&error))
+        }
         Sent::AllAtOnce => output::print(
             "sent to every device at once; `fleetctl get devices -o wide` shows their versions",
         ),

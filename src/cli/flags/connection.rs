@@ -83,8 +83,8 @@ pub struct ConnectionFlags {
     #[arg(long, global = true, value_name = "FILE", env = "FLEETCTL_SIGNING_KEY", value_parser = file())]
     signing_key: Option<PathBuf>,
     /// How many nodes of a cluster hold the fleet's streams, if those are still to be made
-    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
-    pub replicas: Option<u8>,
+    #[arg(long, visible_alias = "stream-replicas", global = true, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
+    replicas: Option<u8>,
 }
 
 impl ConnectionFlags {

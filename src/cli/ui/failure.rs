@@ -2,7 +2,8 @@
 //! this names the command or flag for it.
 
 use super::output::{self, PipeClosed};
-use crate::control::error::{ErrorKind, OpError, Remedy};
+use crate::control::error::{ErrorKind, OpError, Remedy, StoreError};
+use crate::net::nats::{ConnectError, Fault};
 use crate::protocol::names::DeploymentName;
 use crate::sys::text;
 use std::process::ExitCode;
@@ -45,6 +46,25 @@ pub(crate) fn message(error: &anyhow::Error) -> String {
     }
 }
 
+/// With no saved context, a server that doesn't answer was only a guess.
+pub(crate) fn without_context(error: anyhow::Error) -> anyhow::Error {
+    let store = error.downcast_ref().and_then(OpError::store_error).or(error.downcast_ref());
+    match store {
+        Some(StoreError::Connect(ConnectError { fault: Fault::Unreachable, .. })) => {
+            anyhow::anyhow!(
+                "no context is saved, and no NATS runs on this machine; make a fleet with `fleetctl init`, join one with `fleetctl context import`, try one with `fleetctl dev`, or pass --server"
+            )
+        }
+        _ => error,
+    }
+}
+
+/// For a dry run.
+pub(crate) fn would_be_refused(error: &OpError) -> String {
+    let advice = error.remedy().map(|remedy| format!("; {}", advice(remedy)));
+    format!("it would be refused just now: {error}{}", advice.unwrap_or_default())
+}
+
 /// How a `rollout` command names a deployment's rollout, or else the agent's upgrade.
 pub(crate) fn rollout_argument(name: Option<&DeploymentName>) -> &str {
     name.map_or("--agent", DeploymentName::as_str)
@@ -70,6 +90,8 @@ fn advice(remedy: &Remedy) -> String {
         ListSecrets => "`fleetctl secret list` lists them".into(),
         ListTokens => "`fleetctl token list` shows them".into(),
         ListKeys => "`fleetctl key list` shows them".into(),
+        ExtendToken => "give it more --uses, or a new --ttl".into(),
+        SeeGc => "delete deployments, or see in `fleetctl gc` which devices keep deleted ones in it".into(),
         SendUpgrade => "`fleetctl upgrade` sends one".into(),
         UseFleet(fleet) => format!("restore it with --fleet {fleet}"),
         InitFirst => "run `fleetctl init` first".into(),

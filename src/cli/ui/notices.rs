@@ -4,10 +4,12 @@ use super::output;
 use crate::control::identity::register::Principal;
 use crate::control::identity::signer::Signed;
 use crate::control::ops::notice::{Notice, Notices};
+use crate::control::provision::options::SavedOptions;
 use crate::protocol::names::DeviceId;
 use crate::protocol::signature::PublicKey;
 use crate::sys::text;
 use anyhow::Result;
+use std::collections::BTreeMap;
 
 pub(crate) const PRINT: Notices = Notices(print);
 
@@ -21,6 +23,30 @@ fn login_stays(name: &DeviceId) -> String {
     format!(
         "warning: no NATS login of {name} is in the register, so it keeps any that it has; change that on the server"
     )
+}
+
+fn inheritance(options: &SavedOptions, is_whole: bool, has_config: bool) {
+    let pairs = |all: &BTreeMap<String, String>| {
+        output::join(all.iter().map(|(key, value)| format!("{key}={value}")))
+    };
+    let parts = [
+        ("the labels", pairs(&options.labels), true),
+        ("the permissions", options.allow.join(","), has_config),
+        ("the tunnel targets", pairs(&options.targets), has_config),
+    ];
+    for (what, list, is_carried) in parts.into_iter().filter(|(_, list, _)| !list.is_empty()) {
+        output::note(match is_carried {
+            true => format!("the new card gets {what} {list}"),
+            false => format!(
+                "warning: a token can't carry {what} {list}; run this again with --out DIR for a config that has them"
+            ),
+        });
+    }
+    if !is_whole {
+        output::note(
+            "warning: the old card may also have had tunnel targets or config fragments that are not on record; pass --target or --config-fragment for those",
+        );
+    }
 }
 
 fn print(notice: Notice<'_>) -> Result<()> {
@@ -37,6 +63,14 @@ fn print(notice: Notice<'_>) -> Result<()> {
         }
         Notice::Replaced(id, 0) => login_stays(id),
         Notice::Replaced(id, _) => format!("the earlier identity of {id} is revoked"),
+        Notice::Inherited { options, is_whole, has_config } => {
+            inheritance(options, is_whole, has_config);
+            return Ok(());
+        }
+        Notice::TokensNotRestored(ids) => format!(
+            "warning: {} came back revoked, since nobody knows what used them after the backup; `fleetctl token reinstate ID` lets the cards that hold one in again",
+            text::counted(ids, "join token")
+        ),
         Notice::Unsigned(late) => format!(
             "warning: devices refuse {}, which no trusted key has signed; see `fleetctl key adopt`",
             values(late)

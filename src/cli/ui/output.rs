@@ -134,10 +134,14 @@ pub(crate) fn join(items: impl IntoIterator<Item = impl Display>) -> String {
 }
 
 pub(crate) fn age(then: SystemTime, now: SystemTime) -> String {
-    text::span(now.duration_since(then).unwrap_or_default())
+    match now.duration_since(then) {
+        // The server's clock has been put back since.
+        Err(ahead) if ahead.duration() > Duration::from_mins(1) => "unknown".into(),
+        age => text::span(age.unwrap_or_default()),
+    }
 }
 
-/// A generation or a version, which is the time of its writing by that operator's clock.
+/// A generation or a version, which is usually the server's time at its writing.
 pub(crate) fn timestamp(millis: u64) -> String {
     clock::rfc3339(UNIX_EPOCH + Duration::from_millis(millis))
 }
@@ -164,15 +168,8 @@ pub(crate) fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// `3 devices (a, b, c)`, naming only the first few.
 pub(crate) fn devices(ids: &[impl Display]) -> String {
-    const NAMED: usize = 8;
-    let names: Vec<String> = ids.iter().take(NAMED).map(ToString::to_string).collect();
-    let more = if ids.len() > NAMED { ", …" } else { "" };
-    match ids.len() {
-        0 => "no device".into(),
-        all => format!("{} ({}{more})", count(all, "device"), names.join(", ")),
-    }
+    text::counted(ids, "device")
 }
 
 #[cfg(test)]

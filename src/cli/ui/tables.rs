@@ -1,44 +1,53 @@
 //! Devices, pods and events as rows and as JSON, for the several commands that list them.
 
 use super::output::{self, Format, Table};
+use super::sheet::Sheet;
+use crate::control::ops::describe::LATEST_EVENTS;
+use crate::control::ops::query::DeviceList;
 use crate::control::state::events::DatedEvent;
+use crate::control::state::health;
+use crate::control::state::health::{DUPLICATE_ID, Health, Problem, Verdict};
+use crate::control::state::snapshot::Member;
 use crate::control::state::view::{Device, Liveness};
 use crate::protocol::command::Pods;
 use crate::protocol::device_info::DeviceInfo;
 use crate::protocol::labels::{ARCH, DEVICE_ID, OS};
 use crate::protocol::names::DeviceId;
+use crate::protocol::record::Cordon;
 use crate::protocol::workload::{Pod, PodState, WorkloadState, WorkloadStatus};
 use crate::sys::{clock, text};
 use serde::Serialize;
 use serde_json::{Value, json};
+use std::borrow::Cow;
 use std::time::{Duration, SystemTime};
-
-/// Listed among a device's conditions. The device can't report it: only its heartbeats show it.
-pub(crate) const DUPLICATE_ID: &str = "duplicate-id";
 
 #[derive(Serialize)]
 pub(crate) struct DeviceJson<'a> {
     #[serde(flatten)]
-    info: &'a DeviceInfo,
+    info: Cow<'a, DeviceInfo>,
     status: Liveness,
     last_seen: String,
     duplicate_id: bool,
+    health: Health,
+    problems: Vec<Problem>,
 }
 
 impl<'a> DeviceJson<'a> {
-    pub(crate) fn new(device: &'a Device, now: SystemTime) -> Self {
+    pub(crate) fn new(member: &Member<'a>, verdict: &Verdict) -> Self {
         Self {
-            info: &device.info,
-            status: device.liveness(now),
-            last_seen: clock::rfc3339_millis(device.last_seen),
-            duplicate_id: device.is_duplicated(now),
+            info: member.info(),
+            status: member.liveness,
+            last_seen: clock::rfc3339_millis(member.device.last_seen),
+            duplicate_id: verdict.has(DUPLICATE_ID),
+            health: verdict.health(),
+            problems: verdict.troubles().cloned().collect(),
         }
     }
 }
 
 /// `online`, or `online,drained`.
-pub(crate) fn device_status(device: &Device, now: SystemTime) -> String {
-    output::join([device.liveness(now).as_str()].into_iter().chain(device.info.cordon.words()))
+pub(crate) fn device_status(liveness: Liveness, cordon: Cordon) -> String {
+    output::join([liveness.as_str()].into_iter().chain(cordon.words()))
 }
 
 pub(crate) fn devices(format: Format) -> Table {
@@ -60,24 +69,38 @@ pub(crate) fn devices(format: Format) -> Table {
     Table::new(if format == Format::Wide { &COLUMNS } else { &COLUMNS[..8] })
 }
 
-pub(crate) fn device_row(device: &Device, now: SystemTime) -> [String; 13] {
-    let DeviceInfo { inventory, usage, labels, conditions, .. } = &device.info;
-    let duplicate = device.is_duplicated(now).then_some(DUPLICATE_ID);
+pub(crate) fn print_devices(list: &DeviceList) -> anyhow::Result<()> {
+    let fleet = list.snapshot();
+    let mut table = devices(Format::Table);
+    for member in fleet.members() {
+        table.row(device_row(&member, &health::of_device(fleet, &member), fleet.now));
+    }
+    table.print()
+}
+
+/// A device that is away shows no figures or conditions, since its last ones may be long past.
+pub(crate) fn device_row(member: &Member<'_>, verdict: &Verdict, now: SystemTime) -> [String; 13] {
+    let device = member.device;
+    let DeviceInfo { inventory, usage, .. } = &device.info;
+    let current =
+        |cell: String| if member.liveness == Liveness::Online { cell } else { String::new() };
+    let mut codes: Vec<&str> = verdict.troubles().map(|one| &*one.code).collect();
+    codes.dedup();
     let own_labels =
-        labels.iter().filter(|(key, _)| ![ARCH, OS, DEVICE_ID].contains(&key.as_str()));
+        member.labels.iter().filter(|(key, _)| ![ARCH, OS, DEVICE_ID].contains(&key.as_str()));
     [
         device.info.device_id.to_string(),
-        device_status(device, now),
+        device_status(member.liveness, member.cordon),
         output::age(device.last_seen, now),
-        usage.cpu_percent.map(|percent| format!("{percent:.0}%")).unwrap_or_default(),
-        output::share(usage.memory_mib, inventory.memory_mib),
-        output::share(usage.disk_mib, inventory.disk_mib),
-        output::join(duplicate.into_iter().chain(conditions.iter().map(|c| c.code.as_str()))),
+        current(usage.cpu_percent.map(|percent| format!("{percent:.0}%")).unwrap_or_default()),
+        current(output::share(usage.memory_mib, inventory.memory_mib)),
+        current(output::share(usage.disk_mib, inventory.disk_mib)),
+        current(output::join(codes)),
         output::join(own_labels.map(|(key, value)| format!("{key}={value}"))),
         device.info.agent_version.clone(),
         output::join(inventory.addresses.first()),
-        usage.temperature_c.map(|celsius| format!("{celsius:.0}°C")).unwrap_or_default(),
-        text::span(Duration::from_secs(usage.uptime_s)),
+        current(usage.temperature_c.map(|celsius| format!("{celsius:.0}°C")).unwrap_or_default()),
+        current(text::span(Duration::from_secs(usage.uptime_s))),
         format!("{} {}", inventory.os, inventory.arch).trim().into(),
     ]
 }
@@ -175,4 +198,12 @@ pub(crate) fn events(all: &[DatedEvent]) -> Table {
 pub(crate) fn event_row(DatedEvent { device, time, event }: &DatedEvent) -> [String; 5] {
     let level = event.level.as_str().into();
     [clock::rfc3339(*time), device.to_string(), level, event.reason.clone(), event.text()]
+}
+
+/// The part of a description.
+pub(crate) fn latest_events(sheet: &mut Sheet, latest: &[DatedEvent]) {
+    sheet.table("Events", events(latest));
+    if latest.len() == LATEST_EVENTS {
+        sheet.field("Earlier", "`fleetctl get events` lists any");
+    }
 }

@@ -83,6 +83,9 @@ impl Observer for Terminal {
                 format!("note: the history was not brought up to date: {error}")
             }
             Event::GcFailed(error) => format!("note: old specs were not cleared away: {error}"),
+            Event::NearlyFull(words) | Event::UnsafeServer(words) | Event::Foreseen(words) => {
+                format!("warning: {words}")
+            }
             Event::AutoscalerStaysOn(name) => format!(
                 "note: an autoscaler goes on from there, within its bounds; `fleetctl autoscale {name} --off` ends it"
             ),

@@ -3,8 +3,8 @@
 use crate::cli::flags::rollout::RolloutFlags;
 use crate::cli::flags::wait::WaitFlags;
 use crate::cli::ui::confirm::Consent;
-use crate::cli::ui::output;
 use crate::cli::ui::terminal::Terminal;
+use crate::cli::ui::{failure, output};
 use crate::config::document::Problems;
 use crate::control::deployment::preview::{Effect, Preview};
 use crate::control::deployment::resolve::Pinning;
@@ -145,7 +145,12 @@ pub(crate) fn effect(preview: &Preview) -> &'static str {
     }
 }
 
-pub(crate) fn remarks(preview: &Preview) -> Vec<String> {
+/// The foreseen failures too, for a front that has not told of them before the change.
+pub(crate) fn remarks(changed: &Changed) -> Vec<String> {
+    changed.warnings.iter().cloned().chain(notes(&changed.preview)).collect()
+}
+
+fn notes(preview: &Preview) -> Vec<String> {
     let Preview { new, gain, keep, refuse, no_runtime, .. } = preview;
     let refusals = refuse.iter().map(|(reason, ids)| {
         format!("{} would refuse {}: {reason}", output::devices(ids), new.name)
@@ -162,9 +167,13 @@ pub(crate) fn remarks(preview: &Preview) -> Vec<String> {
     refusals.chain(idle).chain(nobody).collect()
 }
 
-fn show_applied(Changed { preview, is_staged, .. }: &Changed) -> Result<()> {
+fn show_applied(Changed { preview, is_staged, is_resumed, .. }: &Changed) -> Result<()> {
     let name = &preview.new.name;
-    let effect = if *is_staged { "staged" } else { effect(preview) };
+    let effect = match (is_staged, is_resumed) {
+        (true, _) => "staged",
+        (_, true) => "resumed",
+        _ => effect(preview),
+    };
     let devices = output::count(preview.gain.len() + preview.keep.len(), "device");
     output::print(format_args!(
         "deployment {name} {effect}: spec {}, {devices}",
@@ -173,13 +182,14 @@ fn show_applied(Changed { preview, is_staged, .. }: &Changed) -> Result<()> {
     if *is_staged {
         output::note(format_args!("note: `fleetctl rollout resume {name}` releases it"));
     }
-    for remark in remarks(preview) {
+    for remark in notes(preview) {
         output::note(format_args!("note: {remark}"));
     }
     Ok(())
 }
 
-fn show_dry_run(Changed { preview, first_wave, .. }: &Changed) -> Result<()> {
+fn show_dry_run(changed: &Changed) -> Result<()> {
+    let Changed { preview, first_wave, is_resumed, refusal, .. } = changed;
     let name = &preview.new.name;
     let [old, new] = [preview.old.as_ref(), Some(&preview.new)]
         .map(|one| one.map(manifest::render).unwrap_or_default());
@@ -197,8 +207,10 @@ fn show_dry_run(Changed { preview, first_wave, .. }: &Changed) -> Result<()> {
             output::print(format_args!("{} would {verb} {name}", output::devices(ids)))?;
         }
     }
-    remarks(preview).iter().try_for_each(output::print)?;
+    remarks(changed).iter().try_for_each(output::print)?;
     match first_wave {
+        _ if let Some(error) = refusal => output::print(failure::would_be_refused(error)),
+        _ if *is_resumed => output::print("its rollout is under way, and would be taken up again"),
         Some(ids) => {
             output::print(format_args!("the first wave would be {}", output::devices(ids)))
         }

@@ -6,7 +6,7 @@ use crate::cli::ui::outcome;
 use crate::cli::ui::output::{self, Table};
 use crate::cli::ui::terminal::Terminal;
 use crate::control::ops::query::DeploymentSummary;
-use crate::control::state::status;
+use crate::control::state::{health, status};
 use crate::control::store::target::Target;
 use crate::control::{manifest, ops};
 use crate::protocol::names::DeploymentName;
@@ -103,6 +103,12 @@ fn show(target: &Target, all: &[DeploymentSummary], is_wide: bool) -> Result<()>
         "No deployments in fleet {}. `fleetctl apply -f FILE` makes one.",
         target.fleet
     ))?;
+    let has_halted = |one: &&DeploymentSummary| one.verdict.has(health::HALTED);
+    for DeploymentSummary { name, .. } in all.iter().filter(has_halted) {
+        output::note(format_args!(
+            "note: the last rollout of {name} was halted; `fleetctl rollout history {name}` says why"
+        ));
+    }
     for DeploymentSummary { name, .. } in all.iter().filter(|one| one.needs_driver) {
         output::note(format_args!(
             "note: the rollout of {name} waits for someone to run `fleetctl rollout resume {name}`"
@@ -131,6 +137,8 @@ pub(crate) fn as_json(one: &DeploymentSummary) -> Value {
         "ready": one.ready(),
         "up_to_date": one.up_to_date(),
         "states": states,
+        "health": one.verdict.health(),
+        "problems": Vec::from_iter(one.verdict.troubles()),
     })
 }
 

@@ -22,7 +22,10 @@ pub(crate) async fn pods(target: &Target, id: &DeviceId, wanted: &Pods) -> Resul
         ops::describe::workload(target, id, name).await?;
     let mut sheet = Sheet::default();
     sheet.field("Deployment", name);
-    sheet.field("Device", format_args!("{id}, {}", tables::device_status(&device, now)));
+    sheet.field(
+        "Device",
+        format_args!("{id}, {}", tables::device_status(device.liveness(now), device.info.cordon)),
+    );
     sheet.field("State", explanation.word());
     sheet.field("Why", explanation.reason.unwrap_or_default());
     if let Some(one) = device.info.workloads.iter().find(|one| one.name == *name) {
@@ -35,7 +38,7 @@ pub(crate) async fn pods(target: &Target, id: &DeviceId, wanted: &Pods) -> Resul
         table.row(pod.row());
     }
     sheet.table("Pods", table);
-    sheet.table("Events", tables::events(&events));
+    tables::latest_events(&mut sheet, &events);
     sheet.print()
 }
 
@@ -53,6 +56,13 @@ pub(crate) async fn deployment(target: &Target, name: &DeploymentName) -> Result
             sheet.field("Rollout", rollout + &stable.unwrap_or_default());
         }
         sheet.field("Secrets", output::join(entry.secrets.keys()));
+    }
+    sheet.field("Health", summary.verdict.health().as_str());
+    if summary.verdict.troubles().next().is_some() {
+        sheet.list(
+            "Problems",
+            summary.verdict.troubles().map(|one| format!("{}: {}", one.code, one.message)),
+        );
     }
     sheet.field("Status", outcome::tally(devices.iter().map(|one| &one.status)));
     let mut table = Table::new(&["DEVICE", "STATE", "RUNS", "REASON"]);
@@ -72,7 +82,7 @@ pub(crate) async fn deployment(target: &Target, name: &DeploymentName) -> Result
         let others = output::count(not_selected, "device");
         sheet.field("Not selected", format_args!("{others}; `--device ID` says why"));
     }
-    sheet.table("Events", tables::events(&events));
+    tables::latest_events(&mut sheet, &events);
     let manifest = summary.version.as_ref().map(manifest::render).unwrap_or_default();
     sheet.block("Manifest", manifest.trim_end());
     sheet.print()

@@ -23,9 +23,11 @@ pub struct ScaleArgs {
     #[arg(required = true, num_args = 1..=2, value_name = "DEPLOYMENT[/CONTAINER]")]
     words: Vec<String>,
     /// Copies on each device; 0 removes them and keeps their data
-    #[arg(long, value_name = "N")]
-    // It hides the connection's flag of this name, and clap needs both to be of one type.
-    replicas: u8,
+    #[arg(long = "replicas", value_name = "N")]
+    copies: u32,
+    // The global flag of this id, under the one of its names that is free here.
+    #[arg(id = "replicas", long = "stream-replicas", hide = true, value_parser = clap::value_parser!(u8).range(1..=5))]
+    _streams: Option<u8>,
     #[command(flatten)]
     wait: WaitFlags,
     #[command(flatten)]
@@ -122,7 +124,7 @@ async fn resize(
 
 pub(crate) async fn scale(target: &Target, args: ScaleArgs) -> Result<()> {
     let (name, container) = subject(&args.words)?;
-    let edit = Edit::Scale(container, args.replicas.into());
+    let edit = Edit::Scale(container, args.copies);
     resize(target, &name, edit, args.consent, &args.wait).await
 }
 

@@ -26,12 +26,13 @@ pub struct GetArgs {
 }
 
 pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
-    let watch = ops::query::devices(target, args.device.as_ref()).await?;
+    let list = ops::query::devices(target, args.device.as_ref()).await?;
+    let watch = list.watch();
     if let Some(id) = &args.device {
-        ops::query::require_device(target, &watch, id).await?;
+        ops::query::require_device(target, watch, id).await?;
     }
     let selector = args.selector.unwrap_or_default();
-    let chosen = || watch.view.devices().filter(|device| selector.matches(&device.info.labels));
+    let chosen = || list.snapshot().matching(&selector).map(|member| member.device);
     let is_wanted = |workload: &WorkloadStatus| {
         args.deployment.as_ref().is_none_or(|name| *name == workload.name)
     };

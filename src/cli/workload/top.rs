@@ -58,7 +58,8 @@ pub(crate) async fn run(target: &Target, top: Top) -> Result<()> {
 }
 
 async fn devices(target: &Target, flags: Flags) -> Result<()> {
-    let watch = ops::query::devices(target, None).await?;
+    let list = ops::query::devices(target, None).await?;
+    let watch = list.watch();
     let selector = flags.selector.unwrap_or_default();
     let online =
         watch.view.devices().filter(|device| device.liveness(watch.now()) == Liveness::Online);

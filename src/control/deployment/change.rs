@@ -1,19 +1,20 @@
 //! Puts deployments into the plan, and takes them out.
 
 use super::preview::{self, Effect, Preview, secret_versions};
+use super::tombstones;
 use crate::control::error::{ErrorKind, OpResult, Remedy, StoreError};
 use crate::control::manifest::Deployment;
 use crate::control::rollout::history;
-use crate::control::rollout::propose::{RolloutOptions, propose, rewrite};
+use crate::control::rollout::propose::{RolloutOptions, propose, resumes, rewrite};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
 use crate::control::store::bucket::for_each;
-use crate::control::store::value::unix_millis;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
+use crate::protocol::plan::RECLAIMED;
 use crate::protocol::plan::{Entry, Plan, Slot};
 use crate::protocol::rollout::State;
-use crate::protocol::stored::next_generation;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 /// The deployment as the plan has it, unless its spec is missing or damaged.
 pub async fn current(
@@ -40,7 +41,9 @@ pub async fn version(
 
 /// Fetches what it takes to tell what applying `new` would do.
 pub(crate) async fn preview(fleet: &mut LiveFleet, new: Deployment) -> OpResult<Preview> {
-    if preview::needs_records(&new.spec, &fleet.plan) {
+    if new.name.as_str() == RECLAIMED {
+        return Err(ErrorKind::Invalid.because(format!("the name {RECLAIMED} is reserved")));
+    } else if preview::needs_records(&new.spec, &fleet.plan) {
         fleet.load_records(|member| member.is_selected(&new.selector)).await?;
     }
     let old = current(fleet, &new.name).await?;
@@ -61,13 +64,20 @@ pub(crate) async fn commit(
     cause: &str,
     change: impl Fn(&mut Plan, &LiveFleet) -> OpResult<()>,
 ) -> OpResult<Committed> {
+    let mut tried = (Plan::default(), Plan::default());
     let written = fleet.bucket.try_update(&Key::Plan, |plan: &mut Plan| {
-        let before = plan.clone();
-        change(plan, fleet).map(|()| (before, plan.clone()))
+        if !has_landed(&tried.0, &tried.1, plan) {
+            let before = plan.clone();
+            change(plan, fleet)?;
+            tried = (before, plan.clone());
+        }
+        Ok(plan.clone())
     });
-    let (before, after) = written.await?;
-    fleet.plan = after;
-    let changed = fleet.plan.deployments.iter().filter(|(name, slot)| {
+    let stored = written.await?;
+    fleet.plan = stored;
+    fleet.damage = None;
+    let (before, own) = tried;
+    let changed = own.deployments.iter().filter(|(name, slot)| {
         before.deployments.get(*name).map(Slot::generation) != Some(slot.generation())
     });
     let recorded = for_each(changed, |(name, slot)| async {
@@ -81,8 +91,26 @@ pub(crate) async fn commit(
     Ok(Committed { history_error: recorded.await.err() })
 }
 
+/// Whether `stored` has what a try to turn `before` into `after` wrote. A write whose answer was lost
+/// may have been stored, and then been followed by another writer's.
+fn has_landed(before: &Plan, after: &Plan, stored: &Plan) -> bool {
+    let written =
+        after.deployments.iter().filter(|(name, slot)| before.deployments.get(*name) != Some(slot));
+    let mut written = written.peekable();
+    written.peek().is_some()
+        && written.all(|(name, slot)| stored.deployments.get(name) == Some(slot))
+}
+
 fn changes(previews: &[Preview]) -> impl Iterator<Item = &Preview> {
     previews.iter().filter(|preview| preview.effect != Effect::Unchanged)
+}
+
+pub(crate) fn next_version(plan: &Plan, preview: &Preview) -> Entry {
+    let Deployment { name, selector, spec, policy } = &preview.new;
+    // If a restart's rollout was abandoned, the next version doesn't carry that restart on.
+    let restarted = plan.entry(name).map_or(0, |entry| entry.stable().unwrap_or(entry).restarted);
+    let version = Entry::new(selector.clone(), preview.hash.clone(), secret_versions(spec, plan));
+    Entry { restarted, policy: policy.clone(), ..version }
 }
 
 /// Enters the previewed versions in `plan`, unless someone has changed what they were based on. Pure.
@@ -93,7 +121,7 @@ pub(crate) fn enter(
     options: &RolloutOptions,
 ) -> OpResult<()> {
     for preview in changes(previews) {
-        let Deployment { name, selector, spec, policy } = &preview.new;
+        let Deployment { name, selector, .. } = &preview.new;
         let current = plan.entry(name);
         let was_moved = current.is_some_and(|entry| {
             Some(&entry.selector) != preview.old_selector.as_ref() && entry.selector != *selector
@@ -106,17 +134,7 @@ pub(crate) fn enter(
             let cause = format!("someone else has just changed {name}; try again");
             return Err(ErrorKind::Conflict.because(cause));
         }
-        // If a restart's rollout was abandoned, the next version doesn't carry that restart on.
-        let restarted = current.map_or(0, |entry| entry.stable().unwrap_or(entry).restarted);
-        let version =
-            Entry::new(selector.clone(), preview.hash.clone(), secret_versions(spec, plan));
-        propose(
-            plan,
-            fleet,
-            name,
-            Entry { restarted, policy: policy.clone(), ..version },
-            options,
-        )?;
+        propose(plan, fleet, name, next_version(plan, preview), options)?;
     }
     Ok(())
 }
@@ -128,13 +146,49 @@ pub(crate) async fn apply(
     options: &RolloutOptions,
     cause: &str,
 ) -> OpResult<Committed> {
-    // A spec that is there already is written again too, which keeps gc from erasing it meanwhile.
-    let bucket = &fleet.bucket;
-    for_each(changes(previews), |one| async {
-        bucket.put(&Key::Spec(one.hash.clone()), &one.bytes).await
-    })
-    .await?;
-    commit(fleet, cause, |plan, fleet| enter(plan, fleet.snapshot(), previews, options)).await
+    fleet.bucket.require_writer()?;
+    let bytes = changes(previews).map(|one| one.bytes.len()).sum();
+    // A way back needs no new spec, and must not depend on room for one.
+    let is_stored = |one: &Preview| fleet.bucket.read(Key::Spec(one.hash.clone()));
+    if bytes > 0
+        && let Err(error) = fleet.bucket.require_room(bytes).await
+        && for_each(changes(previews), is_stored).await?.iter().any(Option::is_none)
+    {
+        return Err(error.into());
+    }
+    let new = changes(previews)
+        .map(|one| &one.new.name)
+        .filter(|name| !fleet.plan.deployments.contains_key(*name));
+    for_each(new, |name| tombstones::note_birth(fleet, name)).await?;
+    store_specs(fleet, previews).await?;
+    let read = fleet.plan.clone();
+    let was_overtaken = AtomicBool::new(false);
+    let change = |plan: &mut Plan, fleet: &LiveFleet| {
+        was_overtaken.store(*plan != read, Ordering::Relaxed);
+        enter(plan, fleet.snapshot(), previews, options)
+    };
+    let mut committed = commit(fleet, cause, change).await?;
+    // Gc may erase a spec that is older than a plan which doesn't use it.
+    if was_overtaken.into_inner() {
+        store_specs(fleet, previews).await?;
+    }
+    for Preview { new, .. } in previews.iter().filter(|one| one.effect != Effect::Updated) {
+        if let Some(entry) =
+            read.entry(&new.name).filter(|entry| entry.since != 0).and(fleet.plan.entry(&new.name))
+        {
+            let noted = history::reaffirm(&fleet.bucket, &new.name, entry, cause).await;
+            committed.history_error = committed.history_error.or(noted.err());
+        }
+    }
+    Ok(committed)
+}
+
+/// One that is there already is written again too, which keeps gc from erasing it meanwhile.
+async fn store_specs(fleet: &LiveFleet, previews: &[Preview]) -> Result<(), StoreError> {
+    let stored = for_each(changes(previews), |one| async {
+        fleet.bucket.put(&Key::Spec(one.hash.clone()), &one.bytes).await
+    });
+    stored.await.map(drop)
 }
 
 /// Has devices make every container of these deployments anew.
@@ -146,7 +200,13 @@ pub(crate) async fn restart(
     let change = |plan: &mut Plan, fleet: &LiveFleet| {
         for name in names {
             let entry = amendable(plan, fleet.snapshot(), name, options)?;
-            let restarted = next_generation(entry.restarted, unix_millis());
+            // A restart that is under way is taken up again.
+            let is_restarting =
+                entry.stable().is_some_and(|stable| stable.restarted != entry.restarted);
+            if is_restarting && resumes(plan, name, &entry, options) {
+                continue;
+            }
+            let restarted = fleet.snapshot().next_for_plan(entry.restarted.max(plan.generation));
             propose(plan, fleet.snapshot(), name, Entry { restarted, ..entry }, options)?;
         }
         Ok(())

@@ -1,9 +1,12 @@
-//! Changes to deployments: what one would do, writing it into the plan, edits, secrets, and
-//! pinning images.
+//! Changes to deployments: what one would do, writing it into the plan, edits, secrets,
+//! devices' own settings, pinning images, and dropping tombstones.
 
 pub(crate) mod change;
 pub(crate) mod edit;
+pub(crate) mod foresee;
 pub(crate) mod preview;
 pub(crate) mod registry;
 pub(crate) mod resolve;
 pub(crate) mod secrets;
+pub(crate) mod settings;
+pub(crate) mod tombstones;

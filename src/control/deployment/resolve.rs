@@ -20,6 +20,12 @@ pub struct Pinning {
     pub spared: Vec<ImageRef>,
 }
 
+impl Pinning {
+    pub(super) fn is_insecure(&self, image: &ImageRef) -> bool {
+        self.insecure.iter().any(|host| host == image.registry())
+    }
+}
+
 /// Reports every problem at once, each with its file and line.
 pub(crate) async fn resolve(
     fleet: &LiveFleet,
@@ -75,7 +81,7 @@ async fn pin(
         if !asked.contains_key(&one.image) {
             let image = one.image.clone();
             let login = login(fleet, one).await?;
-            let insecure = pinning.insecure.iter().any(|host| host == image.registry());
+            let insecure = pinning.is_insecure(&image);
             asked.insert(
                 &one.image,
                 spawn_blocking(move || registry::pin(&image, login.as_ref(), insecure)),
@@ -103,13 +109,14 @@ async fn pin(
 }
 
 /// The login that devices will use. If each has its own, the operator's stands in.
-async fn login(fleet: &LiveFleet, container: &Container) -> Result<Option<Login>> {
-    let registry = container.image.registry();
-    let Some(name) = &container.registry_secret else { return Ok(registry::local_login(registry)) };
-    match secrets::value(&fleet.bucket, None, name).await? {
-        Some(value) => Login::parse(&value.0, registry)
+pub(super) async fn login(fleet: &LiveFleet, container: &Container) -> Result<Option<Login>> {
+    let place = container.image.place();
+    if let Some(name) = &container.registry_secret
+        && let Some(value) = secrets::value(&fleet.bucket, None, name).await?
+    {
+        return Login::parse(&value.0, &place)
             .map(Some)
-            .or_else(|cause| bail!("the secret {name} {cause}")),
-        None => Ok(registry::local_login(registry)),
+            .or_else(|cause| bail!("the secret {name} {cause}"));
     }
+    Ok(registry::logins::find(container.image.registry(), &place).await)
 }

@@ -1,20 +1,19 @@
 //! Secrets. Each version has a key of its own, and the plan or a device's record names the current one.
 
 use super::change::{self, Committed};
+use super::settings;
 use crate::control::error::{ErrorKind, OpResult, StoreError};
 use crate::control::rollout::propose::{RolloutOptions, propose};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
 use crate::control::store::bucket::{Bucket, for_each};
-use crate::control::store::records;
-use crate::control::store::value::unix_millis;
 use crate::protocol::FORMAT;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
 use crate::protocol::plan::{Entry, Plan, Slot};
 use crate::protocol::record::{DeviceRecord, Setting};
 use crate::protocol::rollout::State;
-use crate::protocol::stored::{Blob, MAX_SECRET_BYTES, SecretValue, Stored, next_generation};
+use crate::protocol::stored::{Blob, MAX_SECRET_BYTES, SecretValue, Stored};
 use std::collections::BTreeSet;
 
 /// The device that owns a secret, if any; its name; and its current version.
@@ -53,7 +52,7 @@ pub fn users<'a>(plan: &'a Plan, name: &'a SecretName) -> impl Iterator<Item = &
 
 /// Gives the version that has this value, and whether it is new. Nothing points at a new one yet.
 async fn store(
-    bucket: &Bucket,
+    fleet: &LiveFleet,
     owner: Option<&DeviceId>,
     name: &SecretName,
     new: Blob,
@@ -62,6 +61,7 @@ async fn store(
         return Err(ErrorKind::Invalid
             .because(format!("a secret holds at most {} KiB", MAX_SECRET_BYTES / 1024)));
     }
+    let bucket = &fleet.bucket;
     let key = |version| Key::Secret(owner.cloned(), name.clone(), version);
     let mut version = current_version(bucket, owner, name).await?.unwrap_or(0);
     let is_new =
@@ -71,7 +71,8 @@ async fn store(
             .encode()
             .map_err(|cause| StoreError::Stored(key(0).to_string(), cause))?;
         let plan = bucket.get_leniently::<Plan>(&Key::Plan).await?.unwrap_or_default();
-        version = next_generation(version.max(plan.generation), unix_millis());
+        version = fleet.snapshot().next_for_plan(version.max(plan.generation));
+        bucket.require_room(bytes.len()).await?;
         while !bucket.replace(&key(version), &bytes, 0).await? {
             version = version.wrapping_add(1);
         }
@@ -81,13 +82,14 @@ async fn store(
 
 /// Tells whether the value is new. If so, the device's deployments that use it get a new version.
 pub(crate) async fn set_for_device(
-    bucket: &Bucket,
+    fleet: &mut LiveFleet,
     id: &DeviceId,
     name: &SecretName,
     new: Blob,
 ) -> OpResult<bool> {
-    let (version, is_new) = store(bucket, Some(id), name, new).await?;
-    records::edit(bucket, id, &[Setting::Secret(name.clone(), Some(version))]).await.map(|_| is_new)
+    let (version, is_new) = store(fleet, Some(id), name, new).await?;
+    let setting = Setting::Secret(name.clone(), Some(version));
+    settings::write(fleet, std::slice::from_ref(id), &[setting]).await.map(|_| is_new)
 }
 
 /// Gives each deployment that uses it a new version, through its waves if it has any.
@@ -97,7 +99,7 @@ pub(crate) async fn set(
     new: Blob,
     options: &RolloutOptions,
 ) -> OpResult<Committed> {
-    let (version, _) = store(&fleet.bucket, None, name, new).await?;
+    let (version, _) = store(fleet, None, name, new).await?;
     if !fleet.bucket.keys(&format!("secret.device.*.{name}.*")).await?.is_empty() {
         fleet.load_records(|_| true).await?;
     }
@@ -167,14 +169,17 @@ pub(crate) async fn delete(
         Ok(plan.secrets.remove(name).is_some())
     };
     let was_set = match owner {
-        Some(id) => records::edit(bucket, id, &[Setting::Secret(name.clone(), None)]).await?,
+        Some(id) => {
+            let mut fleet = LiveFleet::of(bucket.target(), Some(id)).await?;
+            let setting = Setting::Secret(name.clone(), None);
+            !settings::write(&mut fleet, std::slice::from_ref(id), &[setting])
+                .await?
+                .changed
+                .is_empty()
+        }
         None => bucket.try_update(&Key::Plan, unlist).await?,
     };
-    for key in &versions {
-        if let Some(revision) = bucket.read(key).await? {
-            bucket.erase(&revision).await?;
-        }
-    }
+    for_each(&versions, |key| bucket.discard(key)).await?;
     Ok(was_set || !versions.is_empty())
 }
 

@@ -15,6 +15,9 @@ use serde_json::{Value, json};
 
 use super::jwt;
 
+/// Rises with each change to the rights below, so that an older `fleetctl` leaves newer ones alone.
+const RIGHTS: u32 = 2;
+const RIGHTS_TAG: &str = "rights:";
 /// The server puts the user's name in its place.
 const NAME: &str = "{{name()}}";
 const DEVICE_SUBSCRIPTIONS: u32 = 64;
@@ -114,7 +117,8 @@ impl Account {
             shared.into_iter().map(|(subject, is_service)| json!({ "subject": subject, "account": control, "type": kind(is_service) })).collect()
         };
         let limits = json!({ "subs": -1, "data": -1, "payload": -1, "imports": -1, "exports": -1, "wildcards": true, "conn": -1, "leaf": 0 });
-        let mut nats = json!({ "limits": limits, "signing_keys": [issuer] });
+        let tags = [format!("{RIGHTS_TAG}{RIGHTS}")];
+        let mut nats = json!({ "limits": limits, "signing_keys": [issuer], "tags": tags });
         match self {
             Self::System => {}
             Self::Control => {
@@ -145,15 +149,43 @@ impl Account {
                     import["local_subject"] =
                         as_viewed(import["subject"].as_str().unwrap_or_default()).into();
                 }
+                // The imports confine it already. With permissions too, the server answers a
+                // forbidden request with an error. In a login, they could never be changed.
+                let allowed =
+                    with_viewers(fleet).into_iter().map(|(subject, _)| as_viewed(&subject));
+                nats["default_permissions"] =
+                    json!({ "pub": { "allow": Value::from_iter(allowed) } });
             }
         }
         jwt::claims(&format!("{fleet}-{}", self.name()), id, "account", nats)
     }
 
+    /// Gives `claims` today's rights, and tells whether they lacked any. All else in them stays.
+    pub(super) fn renew(self, claims: &mut Value, fleet: &FleetName, control: &str) -> bool {
+        let stored = &mut claims["nats"];
+        let version = |tag: &Value| tag.as_str()?.strip_prefix(RIGHTS_TAG)?.parse::<u32>().ok();
+        if stored["tags"].as_array().into_iter().flatten().any(|tag| version(tag) > Some(RIGHTS)) {
+            return false;
+        }
+        let key = &stored["signing_keys"][0];
+        let issuer = key.as_str().or(key["key"].as_str()).unwrap_or_default();
+        let mut wanted = self.claims(fleet, "", issuer, control)["nats"].take();
+        let parts = ["/exports", "/imports", "/default_permissions", "/signing_keys/0/template"];
+        if parts.iter().all(|part| stored.pointer(part) == wanted.pointer(part)) {
+            return false;
+        }
+        stored["signing_keys"][0] = wanted["signing_keys"][0].take();
+        for part in ["exports", "imports", "default_permissions", "tags"] {
+            if let Some(value) = wanted.get_mut(part) {
+                stored[part] = value.take();
+            }
+        }
+        true
+    }
+
     /// The JWT that lets in the holder of the key `user`. It has no end; it can be revoked.
     pub(super) fn login(
         self,
-        fleet: &FleetName,
         id: &str,
         issuer: &KeyPair,
         name: &str,
@@ -165,11 +197,6 @@ impl Account {
             _ => json!({ "subs": -1, "data": -1, "payload": -1 }),
         };
         if self == Self::Viewers {
-            // The imports confine it already. With permissions too, the server answers a forbidden
-            // request with an error.
-            let allowed: Value =
-                with_viewers(fleet).into_iter().map(|(subject, _)| as_viewed(&subject)).collect();
-            nats["pub"] = json!({ "allow": allowed });
             nats["tags"] = json!([READ_ONLY_TAG]);
         }
         nats["issuer_account"] = id.into();

@@ -114,13 +114,7 @@ impl Keyring {
     }
 
     pub fn login(&self, account: Account, name: &str, user: &str) -> Result<String> {
-        account.login(
-            &self.known.fleet,
-            &self.account(account)?.id,
-            &self.issuer(account)?,
-            name,
-            user,
-        )
+        account.login(&self.account(account)?.id, &self.issuer(account)?, name, user)
     }
 
     /// A new user's public key, and its `.creds` file.

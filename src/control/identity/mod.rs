@@ -7,6 +7,7 @@ pub mod init;
 mod jwt;
 pub mod keyring;
 pub mod register;
+pub(crate) mod resolver;
 pub mod revocation;
 pub mod server;
 pub mod signer;

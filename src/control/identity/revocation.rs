@@ -2,20 +2,16 @@
 //! NATS has its own part in the accounts. It only grows, so no copy can lift what another has.
 
 use super::accounts::Account;
-use super::init::SYSTEM_CREDS;
-use super::jwt;
-use super::keyring::Keyring;
 use super::register::{Holder, Identities, LocalRegister, Principal, read_local, write_local};
+use super::resolver::Resolver;
 use crate::control::error::StoreError;
+use crate::control::state::capacity::MAX_REVOKED_BYTES;
 use crate::control::store::bucket::Bucket;
-use crate::control::store::connection::Connection;
 use crate::control::store::target::Target;
 use crate::control::store::value::unix_millis;
-use crate::net::nats::Credentials;
 use crate::protocol::FORMAT;
 use crate::protocol::stored::{Stored, next_generation};
-use anyhow::{Context, Result, bail};
-use async_nats::Client;
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
@@ -43,8 +39,7 @@ impl Default for Revoked {
 }
 
 impl Stored for Revoked {
-    /// Under NATS' usual limit for a message, here and as an account's JWT.
-    const MAX_BYTES: usize = 700 * 1024;
+    const MAX_BYTES: usize = MAX_REVOKED_BYTES;
 }
 
 impl Revoked {
@@ -136,14 +131,11 @@ pub async fn spread(target: &Target, bucket: &Bucket, folder: &Path) -> Result<(
         return Ok(());
     }
     write_local(&folder.join(FILE), &revoked)?;
-    let Some(keyring) = Keyring::behind(folder, &target.nats.credentials)? else { return Ok(()) };
-    let mut system = target.clone();
-    system.nats.credentials = Credentials::Creds(folder.join(SYSTEM_CREDS));
-    let system = Connection::connect(&system).await?;
+    let Some(resolver) = Resolver::open(target, folder).await? else { return Ok(()) };
     for _ in 0..ATTEMPTS {
         let mut pushed = false;
         for (account, users) in &revoked.logins {
-            pushed |= push(system.client(), &keyring, *account, users).await?;
+            pushed |= resolver.amend(*account, |claims| add_logins(claims, users)).await?;
         }
         // Another operator's push may have crossed this one. Each saves its list first, so the last
         // to look has both.
@@ -156,32 +148,10 @@ pub async fn spread(target: &Target, bucket: &Bucket, folder: &Path) -> Result<(
     bail!("NATS doesn't keep the revocation; run this again")
 }
 
-/// Adds `users` to the account's revocations on the server, and tells whether any was missing.
-async fn push(
-    system: &Client,
-    keyring: &Keyring,
-    account: Account,
-    users: &BTreeSet<String>,
-) -> Result<bool> {
-    let ask = async |subject: String, body: String| {
-        let answer = system
-            .request(subject, body.into())
-            .await
-            .context("NATS' system account does not answer")?;
-        Ok::<_, anyhow::Error>(String::from_utf8_lossy(&answer.payload).into_owned())
-    };
-    let id = &keyring.account(account)?.id;
-    let mut claims = keyring
-        .vet(account, &ask(format!("$SYS.REQ.ACCOUNT.{id}.CLAIMS.LOOKUP"), String::new()).await?)?;
+/// Adds `users` to an account's revocations, and tells whether any was missing.
+fn add_logins(claims: &mut Value, users: &BTreeSet<String>) -> bool {
     let listed = &mut claims["nats"]["revocations"];
-    if users.iter().all(|user| listed.get(user).is_some()) {
-        return Ok(false);
-    }
+    let lacked = users.iter().any(|user| listed.get(user).is_none());
     users.iter().for_each(|user| listed[user] = FOR_GOOD.into());
-    let answer =
-        ask("$SYS.REQ.CLAIMS.UPDATE".into(), jwt::sign(claims, &keyring.signer()?)?).await?;
-    match serde_json::from_str::<Value>(&answer).unwrap_or_default() {
-        answer if answer["data"]["code"] == 200 => Ok(true),
-        answer => bail!("NATS refused the revocation: {}", answer["error"]["description"]),
-    }
+    lacked
 }

@@ -11,6 +11,11 @@ pub const CLUSTER_IDENTITY: &str = "nats-cluster.pem";
 /// From a node's client port to the one for its peers, as from NATS' usual 4222 to 6222.
 pub const ROUTE_OFFSET: u16 = 2000;
 
+/// They go before the real `store_dir`. NATS passes over an unknown setting that is used as a variable.
+pub(crate) const SYNC_LINES: &str = "  # From 2.10 on, a change is on disk before it is acknowledged. The second line lets 2.9 start.
+  sync_interval: always
+  store_dir: $sync_interval";
+
 pub fn file_name(node: usize, nodes: usize) -> String {
     if nodes == 1 { "nats-server.conf".into() } else { format!("nats-server-{}.conf", node + 1) }
 }
@@ -48,6 +53,7 @@ authorization {{
 }}
 
 jetstream {{
+{SYNC_LINES}
   store_dir: {store}
 }}
 

@@ -4,7 +4,9 @@ pub use crate::control::released::signer::*;
 pub use crate::control::store::signer::{Signer, public};
 
 use crate::control::error::StoreError;
+use crate::control::state::live::LiveFleet;
 use crate::control::store::bucket::{Bucket, for_each};
+use crate::control::store::target::Target;
 use crate::control::store::value::StoredValue;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeviceId;
@@ -82,6 +84,7 @@ async fn amend(
         }
     };
     ensure!(public(root)? == current.root, "that is not this fleet's root key");
+    let fleet = LiveFleet::take(&Target { signing_key: None, ..bucket.target().clone() }).await?;
     loop {
         let stored = bucket.read(Key::Trust).await?;
         if let Some(trust) = stored.as_ref().and_then(StoredValue::charter) {
@@ -89,6 +92,7 @@ async fn amend(
         }
         let mut trust = current.trust.clone();
         change(&mut trust);
+        trust.generation = fleet.snapshot().next_for_list(trust.generation);
         let next = Signer::under(&current.fleet, key.clone(), root, trust)?;
         if bucket.put_trust(&next.charter, stored.map_or(0, |found| found.sequence)).await? {
             return Ok(next);

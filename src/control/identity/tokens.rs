@@ -7,13 +7,12 @@ use super::register::{Holder, Identities, Principal};
 use super::revocation::Revoked;
 use crate::control::error::StoreError;
 use crate::control::store::bucket::{Bucket, for_each};
-use crate::control::store::value::unix_millis;
 use crate::protocol::FORMAT;
 use crate::protocol::enroll::{Application, KEYS_REVOKED, TokenId};
 use crate::protocol::labels::Labels;
 use crate::protocol::names::DeviceId;
 use crate::protocol::stored::Stored;
-use crate::sys::digest;
+use crate::sys::{clock, digest};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -29,7 +28,7 @@ pub struct JoinToken {
     pub by: Option<DeviceId>,
     pub uses: u32,
     pub used: u32,
-    /// In Unix milliseconds, by the hub's clock.
+    /// In Unix milliseconds, by the server's clock.
     pub expires: u64,
     pub revoked: bool,
     pub labels: Labels,
@@ -165,18 +164,18 @@ pub async fn redeem(
     }
     // An overlapping try may have entered it and taken the mark away, since the register was read.
     let mut settled = terms.settled();
+    let now = clock::unix_millis(bucket.now().await?);
     loop {
-        let paid =
-            bucket.update(key(token), |terms: &mut JoinToken| match terms.spent(unix_millis()) {
-                _ if terms.pending.contains(&mark) && !terms.revoked => Ok(true),
-                _ if std::mem::replace(&mut settled, terms.settled()) != settled => Ok(false),
-                Some(reason) => refused(format!("the token is {reason}")),
-                None => {
-                    terms.used += 1;
-                    terms.pending.insert(mark.clone());
-                    Ok(true)
-                }
-            });
+        let paid = bucket.update(key(token), |terms: &mut JoinToken| match terms.spent(now) {
+            _ if terms.pending.contains(&mark) && !terms.revoked => Ok(true),
+            _ if std::mem::replace(&mut settled, terms.settled()) != settled => Ok(false),
+            Some(reason) => refused(format!("the token is {reason}")),
+            None => {
+                terms.used += 1;
+                terms.pending.insert(mark.clone());
+                Ok(true)
+            }
+        });
         if paid.await? {
             break;
         }

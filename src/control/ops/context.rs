@@ -3,7 +3,7 @@
 use crate::control::context::{Context, Contexts};
 use crate::control::error::{ErrorKind, OpResult, Remedy};
 use crate::control::provision::bundle::CONTEXT;
-use crate::protocol::names::ContextName;
+use crate::protocol::names::{ContextName, FleetName};
 use anyhow::Error;
 use std::path::Path;
 
@@ -22,17 +22,26 @@ fn check_files(context: &Context) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Saves the context in an operator's folder, and gives its name. That defaults to the fleet's name.
+/// Saves the context in an operator's folder, and gives its name. That defaults to the fleet's name,
+/// or to the folder's where that is taken or is only `default`.
 pub(crate) fn import(
     contexts: &Contexts,
     folder: &Path,
     name: Option<ContextName>,
 ) -> OpResult<ContextName> {
     let context = Context::read(&folder.join(CONTEXT)).map_err(Error::from)?;
-    let of_fleet =
-        || context.target.fleet.as_str().parse().ok().filter(|name| contexts.load(name).is_err());
-    let Some(name) = name.or_else(of_fleet) else {
-        let error = ErrorKind::Conflict.because("there is a context of that fleet's name already");
+    let fleet = Some(context.target.fleet.as_str())
+        .filter(|_| context.target.fleet != FleetName::default());
+    let whole = folder.canonicalize().unwrap_or(folder.into());
+    let own = [
+        fleet,
+        whole.file_name().and_then(|name| name.to_str()),
+        Some(context.target.fleet.as_str()),
+    ];
+    let mut free = own.into_iter().flatten().filter_map(|name| name.parse().ok());
+    let Some(name) = name.or_else(|| free.find(|name| contexts.load(name).is_err())) else {
+        let error = ErrorKind::Conflict
+            .because("there are contexts of that fleet's and that folder's names already");
         return Err(error.with(Remedy::NameContext));
     };
     contexts.save(&name, &context).map_err(Error::from)?;

@@ -1,20 +1,24 @@
 //! Applying, editing, restarting and deleting deployments. Each writes the plan once, and returns a
 //! [`Pending`] for [`super::wait`] to follow.
 
+use super::gc::Room;
 use super::lookup;
 use super::observer::{Event, Observer, Risk, approve, notify};
 use super::wait::Pending;
 use crate::config::document::Problems;
 use crate::control::deployment::change::{self, Committed};
 use crate::control::deployment::edit::Edit;
+use crate::control::deployment::foresee;
 use crate::control::deployment::preview::Preview;
 use crate::control::deployment::resolve::{self, Pinning};
 use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
 use crate::control::manifest::{self, Manifest};
-use crate::control::rollout::propose::RolloutOptions;
+use crate::control::rollout::propose::{RolloutOptions, resumes};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
+use crate::control::store::bucket::for_each;
 use crate::control::store::target::Target;
+use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::{Assignment, Entry};
 use crate::protocol::rollout::State;
@@ -46,19 +50,41 @@ pub struct Changed {
     pub is_staged: bool,
     /// The devices that try it first, if it goes in waves.
     pub first_wave: Option<Vec<DeviceId>>,
+    /// Its rollout was under way already, and is taken up again.
+    pub is_resumed: bool,
+    /// Why some devices will fail to run it.
+    pub warnings: Vec<String>,
+    /// Why the fleet's state would refuse it just now. Only a dry run has this, in place of an error.
+    pub refusal: Option<OpError>,
 }
 
 impl Changed {
-    fn new(fleet: FleetSnapshot<'_>, preview: Preview) -> Self {
-        let name = &preview.new.name;
-        let entry = fleet.plan.entry(name);
+    /// As it stands before the change is made.
+    fn new(
+        fleet: FleetSnapshot<'_>,
+        preview: Preview,
+        options: &RolloutOptions,
+        warnings: Vec<String>,
+    ) -> Self {
+        let is_resumed = resumes(
+            fleet.plan,
+            &preview.new.name,
+            &change::next_version(fleet.plan, &preview),
+            options,
+        );
+        Self { preview, is_staged: false, first_wave: None, is_resumed, warnings, refusal: None }
+    }
+
+    /// Once it is in the plan.
+    fn note_rollout(&mut self, fleet: FleetSnapshot<'_>) {
+        let name = &self.preview.new.name;
+        let entry = fleet.plan.entry(name).filter(|_| self.refusal.is_none());
         let rollout = entry.and_then(Entry::course);
-        let first_wave = rollout.filter(|rollout| rollout.is_under_way()).map(|_| {
+        self.first_wave = rollout.filter(|rollout| rollout.is_under_way()).map(|_| {
             let reached = fleet.members().filter(|one| one.side(name, entry) == Assignment::Latest);
             reached.map(|member| member.id().clone()).collect()
         });
-        let is_staged = rollout.is_some_and(|rollout| rollout.state == State::Staged);
-        Self { preview, is_staged, first_wave }
+        self.is_staged = rollout.is_some_and(|rollout| rollout.state == State::Staged);
     }
 }
 
@@ -103,8 +129,11 @@ pub async fn edit(
     observer: &mut impl Observer,
 ) -> Result<Applied, OpError> {
     let mut fleet = lookup::fleet_with(target, name, observer).await?;
-    let (preview, rollout) =
-        edit.prepare(&mut fleet, name, options.rollout.clone(), &options.pinning).await?;
+    // What is staged keeps an edit from being made, but not from being shown.
+    let asked = &options.rollout;
+    let lenient = RolloutOptions { supersede: asked.supersede || options.dry_run, ..asked.clone() };
+    let (preview, mut rollout) = edit.prepare(&mut fleet, name, lenient, &options.pinning).await?;
+    rollout.supersede = asked.supersede;
     let has_autoscaler = preview.new.spec.containers.values().any(|one| one.scaler().is_some());
     if matches!(edit, Edit::Scale(..)) && has_autoscaler {
         notify(observer, Event::AutoscalerStaysOn(name))?;
@@ -125,24 +154,48 @@ pub(super) async fn enact(
     cause: &str,
     observer: &mut impl Observer,
 ) -> OpResult<Applied> {
+    let warnings = foresee::warnings(&fleet, &previews, &options.pinning).await?;
+    let probation = previews.iter().map(|one| one.new.spec.probation()).max().unwrap_or_default();
     let mut names = Vec::new();
+    let mut refusals = Vec::new();
+    let before = fleet.plan.clone();
     if options.dry_run {
-        let mut plan = fleet.plan.clone();
-        change::enter(&mut plan, fleet.snapshot(), &previews, &options.rollout)?;
-        fleet.plan = plan;
+        for preview in &previews {
+            let mut plan = fleet.plan.clone();
+            match change::enter(
+                &mut plan,
+                fleet.snapshot(),
+                std::slice::from_ref(preview),
+                &options.rollout,
+            ) {
+                Err(error) if error.kind() != ErrorKind::Conflict => return Err(error),
+                entered => refusals.push(entered.map(|()| fleet.plan = plan).err()),
+            }
+        }
     } else {
+        warnings.iter().flatten().try_for_each(|words| notify(observer, Event::Foreseen(words)))?;
         let losing = previews.iter().filter(|one| !one.lose.is_empty());
         let risks: Vec<_> =
             losing.map(|one| Risk::Deselects(one.new.name.clone(), one.lose.clone())).collect();
         approve(observer, &risks)?;
-        note_history(
-            change::apply(&mut fleet, &previews, &options.rollout, cause).await?,
-            observer,
-        )?;
+        let mut room = Room::default();
+        loop {
+            match change::apply(&mut fleet, &previews, &options.rollout, cause).await {
+                Ok(committed) => break note_history(committed, observer)?,
+                Err(error) => room.make(error, fleet.bucket.target()).await?,
+            }
+        }
         names.extend(previews.iter().map(|one| one.new.name.clone()));
     }
-    let probation = previews.iter().map(|one| one.new.spec.probation()).max().unwrap_or_default();
-    let deployments = previews.into_iter().map(|one| Changed::new(fleet.snapshot(), one)).collect();
+    let mut refusals = refusals.into_iter();
+    let deployments = previews.into_iter().zip(warnings).map(|(preview, warnings)| {
+        let earlier = FleetSnapshot { plan: &before, ..fleet.snapshot() };
+        let mut changed = Changed::new(earlier, preview, &options.rollout, warnings);
+        changed.refusal = refusals.next().flatten();
+        changed.note_rollout(fleet.snapshot());
+        changed
+    });
+    let deployments = deployments.collect();
     let pending = Pending::deployments(fleet, names, probation).with_gc(!options.dry_run);
     Ok(Applied { deployments, pending })
 }
@@ -163,8 +216,14 @@ pub async fn restart(
     let mut fleet = lookup::fleet_with(target, name, observer).await?;
     let probation = fleet.probation(name).await?;
     let names = vec![name.clone()];
-    note_history(change::restart(&mut fleet, &names, options).await?, observer)?;
-    Ok(Pending::deployments(fleet, names, probation))
+    let mut room = Room::default();
+    loop {
+        match change::restart(&mut fleet, &names, options).await {
+            Ok(committed) => break note_history(committed, observer)?,
+            Err(error) => room.make(error, target).await?,
+        }
+    }
+    Ok(Pending::deployments(fleet, names, probation).with_gc(true))
 }
 
 /// Removes deployments from every device. Their volumes stay.
@@ -183,6 +242,17 @@ pub async fn delete(
         }
     }
     approve(observer, &risks)?;
-    note_history(change::delete(&mut fleet, names).await?, observer)?;
+    let mut room = Room::default();
+    loop {
+        match change::delete(&mut fleet, names).await {
+            Ok(committed) => break note_history(committed, observer)?,
+            Err(error) if error.store_error().is_some_and(StoreError::is_full) => {
+                // Their histories would go anyway, and going first makes room for the tombstones.
+                for_each(names, |name| fleet.bucket.discard(Key::History(name.clone()))).await?;
+                room.make(error, target).await?;
+            }
+            Err(error) => room.make(error, target).await?,
+        }
+    }
     Ok(Pending::deployments(fleet, names.into(), Duration::ZERO).with_gc(true))
 }

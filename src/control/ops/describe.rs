@@ -2,7 +2,7 @@
 
 use super::lookup;
 use super::observer::Observer;
-use super::query::{self, DeploymentSummary, EventQuery};
+use super::query::{self, DeploymentSummary, DeviceList, EventQuery};
 use crate::control::error::{OpResult, StoreError};
 use crate::control::state::events::DatedEvent;
 use crate::control::state::explain::{Explanation, explain};
@@ -10,14 +10,13 @@ use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::{FleetSnapshot, Member};
 use crate::control::state::status::{self, DeploymentStatus};
 use crate::control::state::view::{Device, Liveness};
-use crate::control::state::watch::FleetWatch;
 use crate::control::store::target::Target;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::record::DeviceRecord;
 use std::time::SystemTime;
 
-const LATEST_EVENTS: usize = 10;
+pub(crate) const LATEST_EVENTS: usize = 10;
 
 async fn latest_events(
     target: &Target,
@@ -28,9 +27,8 @@ async fn latest_events(
 }
 
 pub(crate) struct DeviceDetails {
-    pub device: Device,
-    /// By the server's clock.
-    pub now: SystemTime,
+    /// It has the device.
+    pub list: DeviceList,
     /// What operators have set on it. None without JetStream, as for `events`.
     pub record: Option<Result<DeviceRecord, StoreError>>,
     /// The deployments that it doesn't run, for a reason that it doesn't report itself.
@@ -39,16 +37,16 @@ pub(crate) struct DeviceDetails {
 }
 
 pub(crate) async fn device(target: &Target, id: &DeviceId) -> OpResult<DeviceDetails> {
-    let watch = FleetWatch::load(target, Some(id)).await?;
-    let device = query::require_device(target, &watch, id).await?.clone();
-    let mut details =
-        DeviceDetails { device, now: watch.now(), record: None, held_back: None, events: None };
-    if !watch.is_live_only() {
-        let fleet = LiveFleet::of(target, Some(id)).await?;
+    let list = query::devices(target, Some(id)).await?;
+    query::require_device(target, list.watch(), id).await?;
+    let mut details = DeviceDetails { list, record: None, held_back: None, events: None };
+    if let DeviceList::Whole(fleet) = &details.list {
         details.record =
             Some(fleet.bucket.get(&Key::Device(id.clone())).await.map(Option::unwrap_or_default));
         details.held_back =
             fleet.snapshot().find(id).map(|member| held_back(fleet.snapshot(), &member));
+    }
+    if !details.list.watch().is_live_only() {
         details.events = Some(latest_events(target, Some(id), None).await?);
     }
     Ok(details)
@@ -84,8 +82,10 @@ pub(crate) async fn workload(
         lookup::require_deployment(&fleet, name)?;
     }
     let snapshot = fleet.snapshot();
+    let mut shown = device.clone();
+    shown.info = snapshot.member(device).info().into_owned();
     Ok(WorkloadDetails {
-        device: device.clone(),
+        device: shown,
         now: snapshot.now,
         explanation: explain(snapshot, &snapshot.member(device), name),
         events: latest_events(target, Some(id), Some(name)).await?,

@@ -1,7 +1,9 @@
 //! Changing what is set on devices: drains and pauses, labels and variables; and forgetting devices.
 
+use super::gc::{Room, roster};
 use super::lookup;
-use super::observer::{Observer, cancelled};
+use super::observer::{Event, Observer, cancelled, notify};
+use crate::control::deployment::settings;
 use crate::control::error::{ErrorKind, OpError, OpResult};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
@@ -95,7 +97,7 @@ pub(crate) async fn cordon(
             (&[Setting::Drained(false), Setting::Paused(false)], DeviceCondition::Uncordoned)
         }
     };
-    records::edit_all(&fleet.bucket, &devices, settings).await?;
+    write(&mut fleet, &devices, settings, &mut ()).await?;
     let (online, offline) =
         devices.iter().cloned().partition(|id| fleet.watch.online(id).is_some());
     if !timeout.is_zero() {
@@ -156,27 +158,40 @@ pub(crate) async fn label(
         Relabelling::new(fleet.snapshot(), devices.resolve(fleet.snapshot(), observer)?, changes);
     approve(&impact).map_err(cancelled)?;
     let settings = changes.iter().map(|(key, value)| Setting::Label(key.clone(), value.clone()));
-    let changed = write(&fleet.bucket, &impact.devices, settings.collect()).await?;
-    stored(&changed).map_err(cancelled)?;
+    let settings: Vec<_> = settings.collect();
+    stored(&write(&mut fleet, &impact.devices, &settings, observer).await?).map_err(cancelled)?;
     let _ =
-        tokio::time::timeout(ECHO_WAIT, echoed(&mut fleet.watch, impact.devices, changes)).await;
+        tokio::time::timeout(ECHO_WAIT, echoed(&mut fleet.watch, impact.devices, &settings)).await;
     Ok(())
 }
 
+/// Gives the devices on which that changed anything.
 async fn write(
-    bucket: &Bucket,
+    fleet: &mut LiveFleet,
     devices: &[DeviceId],
-    settings: Vec<Setting>,
+    settings: &[Setting],
+    observer: &mut impl Observer,
 ) -> OpResult<Vec<DeviceId>> {
-    Ok(records::edit_all(bucket, devices, &settings).await?.into_iter().cloned().collect())
+    let mut room = Room::default();
+    let written = loop {
+        match settings::write(fleet, devices, settings).await {
+            Ok(written) => break written,
+            Err(error) => room.make(error, fleet.bucket.target()).await?,
+        }
+    };
+    if let Some(id) = written.nearly_full.first() {
+        let words = format!(
+            "the record of {id} is near its limit of 32 KiB; unset variables, or keep long values in secrets"
+        );
+        notify(observer, Event::NearlyFull(&words))?;
+    }
+    Ok(written.changed)
 }
 
 /// Waits for online devices to report their new labels, since the next command goes by heartbeats.
-async fn echoed(watch: &mut FleetWatch, ids: Vec<DeviceId>, changes: &LabelChanges) {
+async fn echoed(watch: &mut FleetWatch, ids: Vec<DeviceId>, labels: &[Setting]) {
     let lags = |watch: &FleetWatch, id: &DeviceId| {
-        watch.online(id).is_some_and(|device| {
-            changes.iter().any(|(key, value)| device.info.labels.get(key) != value.as_ref())
-        })
+        watch.online(id).is_some_and(|device| !settings::shows(device, labels))
     };
     let mut lagging: BTreeSet<DeviceId> = ids.into_iter().filter(|id| lags(watch, id)).collect();
     while !lagging.is_empty() {
@@ -188,17 +203,50 @@ async fn echoed(watch: &mut FleetWatch, ids: Vec<DeviceId>, changes: &LabelChang
     }
 }
 
-/// Sets variables, and removes those without a value. Gives the devices on which that changed anything.
+/// What a change of variables would do.
+#[derive(Default)]
+pub(crate) struct VariableChange {
+    /// Those on which any value would change.
+    pub devices: Vec<DeviceId>,
+    /// The devices that would lose a value of their own, with that value.
+    pub overwritten: BTreeMap<VariableName, Vec<(DeviceId, String)>>,
+    /// A selector picked them, and their values differ, so the operator may not know of them.
+    pub is_sweeping: bool,
+}
+
+/// Sets variables, and removes those without a value. `approve` tells whether to go ahead, and the
+/// devices on which that changed anything are given.
 pub(crate) async fn set_variables(
     target: &Target,
     devices: Devices,
     values: Vec<(VariableName, Option<String>)>,
+    approve: impl FnOnce(&VariableChange) -> anyhow::Result<bool>,
     observer: &mut impl Observer,
-) -> OpResult<Vec<DeviceId>> {
-    let fleet = LiveFleet::take(target).await?;
+) -> OpResult<Option<Vec<DeviceId>>> {
+    let mut fleet = LiveFleet::take(target).await?;
+    let mut change = VariableChange::default();
+    let is_selected = matches!(devices, Devices::Matching(_));
     let devices = devices.resolve(fleet.snapshot(), observer)?;
-    let settings = values.into_iter().map(|(name, value)| Setting::Variable(name, value));
-    write(&fleet.bucket, &devices, settings.collect()).await
+    fleet.records.add(&fleet.bucket, &devices.iter().cloned().collect()).await?;
+    for id in &devices {
+        let own = |name| fleet.records.by_id.get(id).and_then(|record| record.vars.get(name));
+        let changed: Vec<_> =
+            values.iter().filter(|(name, value)| own(name) != value.as_ref()).collect();
+        change.devices.extend((!changed.is_empty()).then(|| id.clone()));
+        for (name, old) in changed.into_iter().filter_map(|(name, _)| Some((name, own(name)?))) {
+            change.overwritten.entry(name.clone()).or_default().push((id.clone(), old.clone()));
+        }
+    }
+    change.is_sweeping = is_selected
+        && change.overwritten.values().any(|old| {
+            old.len() < devices.len() || old.iter().any(|(_, value)| *value != old[0].1)
+        });
+    if !approve(&change).map_err(cancelled)? {
+        return Ok(None);
+    }
+    let settings: Vec<_> =
+        values.into_iter().map(|(name, value)| Setting::Variable(name, value)).collect();
+    write(&mut fleet, &devices, &settings, observer).await.map(Some)
 }
 
 /// The variables of one device, or of those that match `selector`, or else of all.
@@ -229,9 +277,12 @@ pub(crate) async fn forget(
 ) -> OpResult<()> {
     let watch = FleetWatch::load(target, None).await?;
     let mut connection = Connection::connect(target).await?;
+    let bucket = Bucket::open(target).await?;
+    bucket.require_writer()?;
     let mut unknown = Vec::new();
     for id in ids {
-        if connection.forget(id).await? {
+        let was_heard = connection.forget(id).await?;
+        if roster::mark_deleted(&bucket, id).await? || was_heard {
             forgotten(id, watch.online(id).is_some()).map_err(cancelled)?;
         } else {
             unknown.push(id.as_str());

@@ -5,6 +5,7 @@ use super::observer::cancelled;
 use crate::control::error::OpResult;
 use crate::control::identity::register::Principal;
 use crate::control::identity::signer::Signed;
+use crate::control::provision::options::SavedOptions;
 use crate::protocol::enroll::TokenId;
 use crate::protocol::names::DeviceId;
 use crate::protocol::signature::PublicKey;
@@ -15,6 +16,16 @@ pub(crate) enum Notice<'a> {
     Revoked(&'a Principal, usize),
     /// The device's earlier identity was revoked for a new token, with that many NATS logins.
     Replaced(&'a DeviceId, usize),
+    /// What the new card of a replaced device is to have.
+    Inherited {
+        options: &'a SavedOptions,
+        /// Otherwise some of what the old one had is not known.
+        is_whole: bool,
+        /// Otherwise there is only the token, which carries the labels and the URLs.
+        has_config: bool,
+    },
+    /// These were valid in the backup, and come back revoked.
+    TokensNotRestored(&'a [TokenId]),
     TokenRevoked(&'a TokenId),
     KeysWithdrawn(&'a [PublicKey]),
     /// No trusted key has signed these, so devices refuse them.

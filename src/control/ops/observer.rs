@@ -18,6 +18,12 @@ pub enum Event<'a> {
     HistoryNotWritten(&'a StoreError),
     /// The change was made, but what it replaced is still stored.
     GcFailed(&'a StoreError),
+    /// Something that the fleet stores is near its bound. It says what, and what to do.
+    NearlyFull(&'a str),
+    /// The change may not last, for the fault of the server's that this names.
+    UnsafeServer(&'a str),
+    /// Some device can't carry out the change that is about to be made. It says which, and why.
+    Foreseen(&'a str),
     /// The deployment was scaled by hand, and its autoscaler will go on from there.
     AutoscalerStaysOn(&'a DeploymentName),
     /// The change is kept for a device that has never reported. With the most similar id that has.

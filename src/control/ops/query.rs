@@ -1,34 +1,92 @@
 //! Listing what the fleet has. Nothing here changes it.
 
+use super::gc::roster;
 use super::lookup;
 use super::observer::{Observer, cancelled};
 use super::wait::Outage;
 use crate::control::deployment::change;
 use crate::control::error::{OpResult, StoreError};
 use crate::control::manifest::Deployment;
-use crate::control::rollout::lease;
+use crate::control::rollout::{history, lease};
 use crate::control::state::events::{DatedEvent, EventLog};
+use crate::control::state::health::{self, RolloutFacts, Verdict};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::news::DeviceNews;
-use crate::control::state::snapshot::FleetSnapshot;
+use crate::control::state::snapshot::{FleetSnapshot, Member};
 use crate::control::state::status::{self, DeploymentStatus, Phase};
 use crate::control::state::view::{Device, Liveness};
 use crate::control::state::watch::FleetWatch;
 use crate::control::store::bucket::for_each;
 use crate::control::store::target::Target;
 use crate::protocol::names::{ContainerName, DeploymentName, DeviceId, PortName};
-use crate::protocol::plan::{Entry, Slot};
+use crate::protocol::plan::{Entry, Plan, Slot};
+use crate::protocol::record::DeviceRecord;
 use crate::protocol::rollout::State;
 use crate::protocol::selector::Selector;
 use crate::protocol::spec::{Container, Service};
+use crate::protocol::upgrade::Upgrades;
 use crate::protocol::workload::PodState;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::{Duration, SystemTime};
+use tokio::time::{Instant, MissedTickBehavior};
 
-/// Every device's latest report, or one's. That one need not have reported.
-pub(crate) async fn devices(target: &Target, only: Option<&DeviceId>) -> OpResult<FleetWatch> {
-    Ok(FleetWatch::load(target, only).await?)
+/// Devices, with as much of the bucket as this server and login give.
+pub(crate) enum DeviceList {
+    Whole(Box<LiveFleet>),
+    ReportsOnly(FleetWatch, Box<(Plan, Upgrades, BTreeMap<DeviceId, DeviceRecord>)>),
+}
+
+impl From<FleetWatch> for DeviceList {
+    fn from(watch: FleetWatch) -> Self {
+        Self::ReportsOnly(watch, Box::default())
+    }
+}
+
+impl DeviceList {
+    pub(crate) fn watch(&self) -> &FleetWatch {
+        match self {
+            Self::Whole(fleet) => &fleet.watch,
+            Self::ReportsOnly(watch, _) => watch,
+        }
+    }
+
+    pub(crate) fn snapshot(&self) -> FleetSnapshot<'_> {
+        match self {
+            Self::Whole(fleet) => fleet.snapshot(),
+            Self::ReportsOnly(watch, nothing) => {
+                let (plan, upgrades, records) = &**nothing;
+                FleetSnapshot {
+                    view: &watch.view,
+                    now: watch.now(),
+                    plan,
+                    is_plan_known: false,
+                    ceiling: 0,
+                    upgrades,
+                    records,
+                }
+            }
+        }
+    }
+
+    /// The devices of a restored backup that have not reported since.
+    pub(crate) async fn unheard(&self) -> OpResult<Vec<DeviceId>> {
+        let Self::Whole(fleet) = self else { return Ok(Vec::new()) };
+        let mut ids = roster::expected_ids(&fleet.bucket).await?;
+        ids.retain(|id| fleet.watch.view.device(id).is_none());
+        Ok(ids)
+    }
+}
+
+/// Every device, or one. That one need not have reported.
+pub(crate) async fn devices(target: &Target, only: Option<&DeviceId>) -> OpResult<DeviceList> {
+    use StoreError::{Denied, NoJetStream, Refused, Stored};
+    match LiveFleet::of(target, only).await {
+        Err(NoJetStream | Denied(_) | Refused(_) | Stored(..)) => {
+            Ok(FleetWatch::load(target, only).await?.into())
+        }
+        fleet => Ok(DeviceList::Whole(Box::new(fleet?))),
+    }
 }
 
 /// Fails, naming a similar id, unless the device has reported.
@@ -46,35 +104,56 @@ pub(crate) async fn require_device<'a>(
 /// Gives `show` the matching devices, and then each again whenever it changes. It outlasts a loss
 /// of NATS.
 pub(crate) async fn watch_devices(
-    mut watch: FleetWatch,
+    mut list: DeviceList,
     selector: &Selector,
-    mut show: impl FnMut(&[&Device], SystemTime) -> anyhow::Result<()>,
+    mut show: impl FnMut(&[(Member<'_>, Verdict)], SystemTime) -> anyhow::Result<()>,
     observer: &mut impl Observer,
 ) -> OpResult<Infallible> {
     let mut news = DeviceNews::default();
     let mut second = tokio::time::interval(Duration::from_secs(1));
-    let mut lost = None;
+    second.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut reports_lost = None;
+    let mut bucket_lost = None;
     let mut outage = Outage::default();
     loop {
+        let watch = match &mut list {
+            DeviceList::Whole(fleet) => &mut fleet.watch,
+            DeviceList::ReportsOnly(watch, _) => watch,
+        };
         let heard = tokio::select! {
             biased;
             _ = second.tick() => None,
-            update = watch.next() => update.into_item(&mut lost),
+            update = watch.next() => update.into_item(&mut reports_lost),
         };
-        outage.update(lost.as_ref(), observer)?;
+        if let DeviceList::Whole(fleet) = &mut list
+            && reports_lost.is_none()
+            && heard.is_none()
+        {
+            let began = Instant::now();
+            bucket_lost = fleet.follow().await.err();
+            // Heartbeats have queued up meanwhile, so silence says nothing yet.
+            if began.elapsed() > second.period() {
+                second.reset();
+                continue;
+            }
+        }
+        let lost = reports_lost.as_ref().or(bucket_lost.as_ref());
+        outage.update(lost, observer)?;
         // While NATS is out of reach, silence says nothing about the devices.
         if lost.is_some() {
             continue;
         }
-        let now = watch.now();
-        let mut devices: Vec<&Device> = match &heard {
-            Some(id) => watch.view.device(id).into_iter().collect(),
-            None => watch.view.devices().collect(),
+        let fleet = list.snapshot();
+        let members: Vec<_> = match &heard {
+            Some(id) => fleet.find(id).into_iter().collect(),
+            None => fleet.members().collect(),
         };
-        devices.retain(|one| {
-            selector.matches(&one.info.labels) && news.is_news(one, now, heard.is_some())
-        });
-        show(&devices, now).map_err(cancelled)?;
+        let changed =
+            members.into_iter().filter(|one| selector.matches(&one.labels)).filter_map(|member| {
+                let verdict = health::of_device(fleet, &member);
+                news.is_news(&member, &verdict).then_some((member, verdict))
+            });
+        show(&changed.collect::<Vec<_>>(), fleet.now).map_err(cancelled)?;
     }
 }
 
@@ -128,6 +207,7 @@ pub struct DeploymentSummary {
     /// Its rollout is running, and nobody is driving it.
     pub needs_driver: bool,
     pub statuses: Vec<DeploymentStatus>,
+    pub(crate) verdict: Verdict,
 }
 
 impl DeploymentSummary {
@@ -142,7 +222,16 @@ impl DeploymentSummary {
             }
             _ => false,
         };
+        let halt = match fleet.plan.entry(name) {
+            Some(entry) => history::failure(&fleet.bucket, name, entry).await?,
+            None => None,
+        };
+        let facts = RolloutFacts {
+            is_driven: !needs_driver,
+            halt: halt.as_ref().map(|halt| &*halt.reason),
+        };
         Ok(Self {
+            verdict: health::of_deployment(fleet.snapshot(), name, facts),
             name: name.clone(),
             slot: fleet.plan.deployments.get(name).cloned(),
             version: if with_spec { change::current(fleet, name).await? } else { None },

@@ -12,7 +12,7 @@ use crate::control::store::target::Target;
 use crate::protocol::command::{Command, Exec, Input, LogQuery, Pods, Reply, Usage};
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
-use crate::protocol::plan::Plan;
+use crate::protocol::plan::{Plan, horizon};
 use crate::protocol::selector::Selector;
 use crate::sys::text;
 use futures_util::future::join_all;
@@ -298,7 +298,8 @@ async fn find_volumes(
     let scope = scope.unwrap_or(Scope::Matching(Selector::default()));
     let remote = Remote::of(target, &scope, |device| !device.info.no_runtime, observer).await?;
     let plan: Plan = remote.bucket.get(Key::Plan).await?.unwrap_or_default();
-    if !plan.deployments.contains_key(name) {
+    // A name whose tombstone has been dropped can't be told from one that never was.
+    if !plan.deployments.contains_key(name) && horizon(&plan.deployments) == 0 {
         return Err(
             ErrorKind::NotFound.because(format!("the plan has no word of a deployment {name}"))
         );

@@ -1,6 +1,7 @@
 //! Setting, listing and erasing secrets. None of these returns a value's content.
 
 use super::deploy::note_history;
+use super::gc::Room;
 use super::lookup;
 use super::observer::Observer;
 use super::wait::Pending;
@@ -12,8 +13,8 @@ use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
-use crate::protocol::plan::Plan;
-use crate::protocol::rollout::Policy;
+use crate::protocol::plan::{Entry, Plan};
+use crate::protocol::rollout::{Policy, RolloutProgress};
 use crate::protocol::stored::Blob;
 use std::time::Duration;
 
@@ -42,22 +43,41 @@ pub(crate) async fn set(
     }
     let mut fleet = LiveFleet::take(target).await?;
     let before = fleet.plan.clone();
-    let is_new = match &device {
-        Some(id) => {
-            lookup::note_if_unknown(&fleet.watch.view, id, observer)?;
-            secrets::set_for_device(&fleet.bucket, id, &name, value).await?
-        }
-        None => {
-            note_history(secrets::set(&mut fleet, &name, value, &rollout).await?, observer)?;
-            fleet.plan != before
+    if let Some(id) = &device {
+        lookup::note_if_unknown(&fleet.watch.view, id, observer)?;
+    }
+    let mut room = Room::default();
+    let mut is_new = loop {
+        let stored = match &device {
+            Some(id) => secrets::set_for_device(&mut fleet, id, &name, value.clone()).await,
+            None => match secrets::set(&mut fleet, &name, value.clone(), &rollout).await {
+                Ok(committed) => note_history(committed, observer).map(|()| fleet.plan != before),
+                Err(error) => Err(error),
+            },
+        };
+        match stored {
+            Ok(is_new) => break is_new,
+            Err(error) => room.make(error, target).await?,
         }
     };
+    let used_by: Vec<_> = secrets::users(&fleet.plan, &name).cloned().collect();
+    let mut changed = used_by.clone();
+    // A job that is run again takes up the rollouts that it began.
+    let is_rolling_out = |entry: &Entry| {
+        device.is_none()
+            && entry.course().is_some_and(RolloutProgress::is_under_way)
+            && entry
+                .stable()
+                .is_some_and(|stable| stable.secrets.get(&name) != entry.secrets.get(&name))
+    };
+    changed.retain(|user| {
+        fleet.plan.entry(user) != before.entry(user)
+            || fleet.plan.entry(user).is_some_and(is_rolling_out)
+    });
+    is_new |= !changed.is_empty();
     if !is_new {
         return Ok(None);
     }
-    let used_by: Vec<_> = secrets::users(&fleet.plan, &name).cloned().collect();
-    let mut changed = used_by.clone();
-    changed.retain(|user| fleet.plan.entry(user) != before.entry(user));
     Ok(Some(SecretChanged {
         used_by,
         pending: Pending::deployments(fleet, changed, Duration::ZERO).with_gc(true),
@@ -83,7 +103,7 @@ pub(crate) struct SecretSummary {
     pub name: SecretName,
     /// None for the fleet's.
     pub device: Option<DeviceId>,
-    /// The time of its setting in Unix milliseconds, by that operator's clock.
+    /// Its generation, which is usually the time of its setting in Unix milliseconds.
     pub version: u64,
     pub used_by: Vec<DeploymentName>,
 }

@@ -62,6 +62,8 @@ pub(crate) enum Sent {
     DryRun {
         first_wave: Vec<DeviceId>,
     },
+    /// In a dry run.
+    WouldBeRefused(OpError),
     AllAtOnce,
     InWaves(Box<Pending>),
 }
@@ -101,7 +103,10 @@ pub(crate) async fn send(
     }
     // An order that would be refused is refused before the upload.
     let mut foreseen = fleet.upgrades.clone();
-    order::enter(&mut foreseen, snapshot, order.clone(), supersede)?;
+    if let Err(error) = order::enter(&mut foreseen, snapshot, order.clone(), supersede) {
+        let is_passing = request.dry_run && error.kind() == ErrorKind::Conflict;
+        return if is_passing { Ok(Sent::WouldBeRefused(error)) } else { Err(error) };
+    }
     if request.dry_run
         && let Some(order) = foreseen.orders.last()
     {
@@ -111,8 +116,11 @@ pub(crate) async fn send(
             .filter(|one| order.course.gate(SUBJECT, one.id(), &one.labels).is_some());
         return Ok(Sent::DryRun { first_wave: first.map(|one| one.id().clone()).collect() });
     }
-    order::send(&mut fleet, &request.release, &order, supersede).await?;
-    gc::after_change(&fleet.bucket, observer).await?;
+    let mut room = gc::Room::default();
+    while let Err(error) = order::send(&mut fleet, &request.release, &order, supersede).await {
+        room.make(error, target).await?;
+    }
+    gc::after_change(&mut fleet, observer).await?;
     let pending = Pending::if_under_way(fleet, RolloutSubject::Agent);
     Ok(pending.map_or(Sent::AllAtOnce, |pending| Sent::InWaves(pending.into())))
 }

@@ -24,6 +24,7 @@ pub use crate::control::state::wait::{Condition, DeploymentCondition, DeviceCond
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(15);
 const LONGEST_TIMEOUT: Duration = Duration::from_hours(24 * 365);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+const READ_EVERY: Duration = Duration::from_secs(1);
 /// How long a halt waits to see devices back on the stable version.
 const RETURN_WAIT: Duration = Duration::from_secs(30);
 
@@ -215,7 +216,7 @@ async fn follow_rollouts(
 ) -> OpResult<Outcome> {
     let Pending { fleet, rollouts, drives, needs_gc, .. } = pending;
     if *needs_gc {
-        gc::after_change(&fleet.bucket, observer).await?;
+        gc::after_change(fleet, observer).await?;
     }
     let mut drivers = Vec::new();
     for subject in rollouts {
@@ -310,9 +311,15 @@ async fn follow_deployments(
     let deadline = Instant::now() + timeout;
     let mut lost = None;
     let mut outage = Outage::default();
+    let mut read_at = Instant::now();
     loop {
         let began = Instant::now();
         outage.update(lost.as_ref(), observer)?;
+        if lost.is_none() && read_at.elapsed() > READ_EVERY {
+            // Records only refine what is said of offline devices, so the wait goes on without them.
+            let _ = tokio::time::timeout(READ_EVERY, fleet.follow_records()).await;
+            read_at = Instant::now();
+        }
         // While NATS is out of reach, silence says nothing about the devices.
         if lost.is_none() {
             for progress in &mut all {

@@ -1,6 +1,7 @@
 //! Issues bundles for devices and operators, and enters them in the register.
 
 use super::bundle::{self, Bundle, CONTEXT, DeviceOptions, File, Origin};
+use super::options::{SavedOptions, device_key};
 use crate::config::tunnel::Access;
 use crate::control::context::{self, Context};
 use crate::control::identity::accounts::Account;
@@ -39,7 +40,10 @@ pub async fn device(
         register.note(&principal, holder.clone())?;
     }
     let all = match bucket {
-        Some(bucket) => register.publish(bucket, &principal).await?,
+        Some(bucket) => {
+            SavedOptions::of(options).save(bucket, &device_key(id)).await?;
+            register.publish(bucket, &principal).await?
+        }
         None => register.read(&principal)?,
     };
     Ok((bundle, revoked.valid(&principal, &all).count().saturating_sub(1)))

@@ -6,4 +6,5 @@ pub(crate) mod cloud_init;
 pub(crate) mod install;
 pub(crate) mod issue;
 pub(crate) mod kubernetes;
+pub(crate) mod options;
 pub(crate) mod package;

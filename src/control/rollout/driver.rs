@@ -224,6 +224,8 @@ pub(crate) struct Pacer {
     read_due: Instant,
     reports_lost: Option<StoreError>,
     bucket_lost: Option<StoreError>,
+    /// The bucket's count, as last seen.
+    retries: u64,
 }
 
 impl Pacer {
@@ -234,6 +236,7 @@ impl Pacer {
             read_due: Instant::now() + READ_EVERY,
             reports_lost: None,
             bucket_lost: None,
+            retries: fleet.bucket.retries(),
         }
     }
 
@@ -274,8 +277,13 @@ impl Pacer {
         }
         if is_read_due && let Some(driver) = drivers.first() {
             driver.report.subject.reload(fleet).await?;
+            fleet.follow_records().await?;
         }
         for driver in drivers {
+            // A cluster has lost a node, whose devices need time to find another.
+            if std::mem::replace(&mut self.retries, fleet.bucket.retries()) != self.retries {
+                self.heard_since = fleet.watch.now() + RETURN_TIME;
+            }
             if self.listened_at.elapsed() > STALL {
                 self.listen_for(fleet, CATCH_UP).await;
             }

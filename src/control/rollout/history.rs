@@ -7,10 +7,14 @@ use crate::protocol::FORMAT;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Entry;
+use crate::protocol::spec::SpecHash;
 use crate::protocol::stored::Stored;
 use serde::{Deserialize, Serialize};
+use std::time::SystemTime;
 
 const KEPT: usize = 10;
+/// The reason for a halt that an operator asked for. The format has no other way to mark one.
+pub(crate) const BY_HAND: &str = "undone by hand";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -123,7 +127,11 @@ impl History {
             None if self.find(after).is_none() => self.push(after, cause, by),
             None => {}
         }
-        // A run of failures must not push out the versions that can be gone back to.
+        self.trim();
+    }
+
+    /// A run of failures must not push out the versions that can be gone back to.
+    fn trim(&mut self) {
         while self.revisions.len() > KEPT {
             let failed = self.revisions[..KEPT / 2]
                 .iter()
@@ -151,6 +159,56 @@ pub async fn record(
     let by = bucket.signer().await?.and_then(|signer| signer.holder());
     let add = |history: &mut History| {
         history.add(before, after, cause, by);
+        Ok(())
+    };
+    bucket.update(Key::History(name.clone()), add).await
+}
+
+/// A rollout that failed, with nothing applied since.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Halt {
+    pub reason: String,
+    pub spec: SpecHash,
+    /// By the server's clock.
+    pub at: SystemTime,
+}
+
+/// How the last rollout of `current` failed, if it did. A history that can't be read tells nothing.
+pub(crate) async fn failure(
+    bucket: &Bucket,
+    name: &DeploymentName,
+    current: &Entry,
+) -> Result<Option<Halt>, StoreError> {
+    // Only a rollout sets it.
+    if current.since == 0 {
+        return Ok(None);
+    }
+    let key = Key::History(name.clone());
+    let history: History = bucket.get_leniently(&key).await?.unwrap_or_default();
+    let (Some(reason), Some(last)) = (history.last_halt(current), history.revisions.last()) else {
+        return Ok(None);
+    };
+    let stored = if reason == BY_HAND { None } else { bucket.read(&key).await? };
+    Ok(stored.map(|stored| Halt {
+        reason: reason.into(),
+        spec: last.entry.spec.clone(),
+        at: stored.time,
+    }))
+}
+
+/// Notes that `current` was applied again after a halt, which closes the matter.
+pub(crate) async fn reaffirm(
+    bucket: &Bucket,
+    name: &DeploymentName,
+    current: &Entry,
+    cause: &str,
+) -> Result<(), StoreError> {
+    let by = bucket.signer().await?.and_then(|signer| signer.holder());
+    let add = |history: &mut History| {
+        if history.last_halt(current).is_some() {
+            history.push(current, cause, by);
+            history.trim();
+        }
         Ok(())
     };
     bucket.update(Key::History(name.clone()), add).await

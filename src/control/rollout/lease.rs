@@ -23,5 +23,10 @@ pub async fn ends(bucket: &Bucket, id: u64) -> Result<Option<SystemTime>, StoreE
 }
 
 pub async fn is_held(fleet: &LiveFleet, id: u64) -> Result<bool, StoreError> {
-    Ok(ends(&fleet.bucket, id).await? > Some(fleet.watch.now()))
+    Ok(ends(&fleet.bucket, id).await?.is_some_and(|end| is_current(end, fleet.watch.now())))
+}
+
+/// One that ends far ahead is from before the server's clock was put back.
+pub(crate) fn is_current(end: SystemTime, now: SystemTime) -> bool {
+    (now..now + LASTS * 2).contains(&end)
 }

@@ -3,12 +3,10 @@
 use super::waves;
 use crate::control::error::{ErrorKind, OpResult, Remedy};
 use crate::control::state::snapshot::{FleetSnapshot, Member};
-use crate::control::store::value::unix_millis;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Plan, Rollout, Slot};
 use crate::protocol::rollout::{Policy, RolloutProgress, State, Wave};
 use crate::protocol::spec::Span;
-use crate::protocol::stored::next_generation;
 
 /// How one change is to reach devices.
 #[derive(Debug, Clone, Default)]
@@ -49,7 +47,7 @@ pub(crate) fn rewrite(
 ) -> OpResult<()> {
     let previous = plan.deployments.get(name).map_or(0, Slot::revision);
     let previous = previous.max(plan.generation).max(fleet.generation_on_devices(name));
-    plan.generation = next_generation(previous, unix_millis());
+    plan.generation = fleet.next_for_plan(previous);
     plan.deployments.insert(name.clone(), slot(plan.generation)?);
     Ok(())
 }
@@ -94,6 +92,24 @@ pub(super) fn affected<'a>(
         .collect()
 }
 
+/// Whether `version` is the candidate of a rollout under way, which a job that is run again takes up.
+pub(crate) fn resumes(
+    plan: &Plan,
+    name: &DeploymentName,
+    version: &Entry,
+    options: &RolloutOptions,
+) -> bool {
+    plan.entry(name).is_some_and(|current| {
+        let is_same = |rollout: &RolloutProgress| {
+            rollout.is_under_way() && rollout.policy.waves == options.policy(&version.policy).waves
+        };
+        !options.supersede
+            && !options.stage
+            && current.is_same_version(version)
+            && current.course().is_some_and(is_same)
+    })
+}
+
 /// Enters `version` as the deployment's next. Only its policy, and the fields that
 /// [`Entry::is_same_version`] compares, are taken from it.
 pub(crate) fn propose(
@@ -103,6 +119,9 @@ pub(crate) fn propose(
     version: Entry,
     options: &RolloutOptions,
 ) -> OpResult<()> {
+    if resumes(plan, name, &version, options) {
+        return Ok(());
+    }
     let current = plan.entry(name).cloned();
     if current.as_ref().and_then(Entry::course).is_some_and(RolloutProgress::is_under_way)
         && !options.supersede

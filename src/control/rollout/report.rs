@@ -49,9 +49,11 @@ impl RolloutReport {
         let mut failures = self.in_phase(Phase::Failed);
         let Some((id, status)) = failures.next() else { return String::new() };
         let first = text::shorten(&format!("{id} {status}"), 600).into_owned();
+        let begun = self.waves.iter().filter(|wave| wave.has_begun).count();
+        let wave = format!("in wave {begun}/{}", self.waves.len());
         match failures.count() {
-            0 => first,
-            more => format!("{first}, and {more} more"),
+            0 => format!("{first} ({wave})"),
+            more => format!("{first}, and {more} more ({wave})"),
         }
     }
 }

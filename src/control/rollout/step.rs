@@ -8,12 +8,10 @@ use super::{lease, waves};
 use crate::control::error::{ErrorKind, OpResult, Remedy};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
-use crate::control::store::value::unix_millis;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Plan, Slot};
 use crate::protocol::rollout::{Gate, RolloutProgress, State};
-use crate::protocol::stored::next_generation;
 use crate::protocol::upgrade::Upgrades;
 use std::collections::BTreeSet;
 
@@ -38,7 +36,7 @@ impl Step {
     fn halt_reason(&self) -> Option<&str> {
         match self {
             Self::Halt(reason) => Some(reason),
-            Self::Undo => Some("undone by hand"),
+            Self::Undo => Some(history::BY_HAND),
             _ => None,
         }
     }
@@ -87,7 +85,7 @@ async fn step_deployment(
 
 async fn step_agent(fleet: &mut LiveFleet, id: u64, step: &Step) -> OpResult<bool> {
     let written = fleet.bucket.try_update(&Key::Upgrades, |upgrades: &mut Upgrades| {
-        let generation = next_generation(upgrades.generation, unix_millis());
+        let generation = fleet.snapshot().next_for_list(upgrades.generation);
         let order = upgrades.orders.last_mut().filter(|order| order.course.id == id);
         let Some(order) = order else { return Ok((upgrades.clone(), false)) };
         let taken =

@@ -4,12 +4,13 @@ use super::propose::affected;
 use crate::control::error::StoreError;
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::{FleetSnapshot, Member};
-use crate::control::state::status::{self, DeploymentStatus};
+use crate::control::state::status::{self, DeploymentState, DeploymentStatus, Phase};
 use crate::control::state::upgrade;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::rollout::{Gate, RolloutProgress, State};
 use crate::protocol::upgrade::SUBJECT;
+use crate::protocol::workload::Verdict;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
@@ -119,10 +120,16 @@ impl RolloutSubject {
                 let is_of_another = member.workload(name).is_some_and(|one| {
                     one.generation >= gate.generation && Some(&*one.spec) != spec
                 });
-                if is_of_another {
-                    waiting()
-                } else {
-                    status::reported(member, name, gate.generation)
+                let is_current = member.workload(name).is_some_and(|one| {
+                    one.generation >= gate.generation && one.verdict == Verdict::Passed
+                });
+                match member.device.extras.crashed.get(name) {
+                    _ if is_of_another => waiting(),
+                    Some(cause) if is_current => {
+                        DeploymentStatus::new(Phase::Failed, DeploymentState::Crashed)
+                            .because(format!("{cause}, after its probation"))
+                    }
+                    _ => status::reported(member, name, gate.generation),
                 }
             }
             Self::Agent => self

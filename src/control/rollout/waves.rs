@@ -71,7 +71,7 @@ pub(crate) fn open(
     generation: u64,
     fleet: FleetSnapshot<'_>,
 ) {
-    let opened = clock::since_epoch(fleet.now).as_millis() as u64;
+    let opened = clock::unix_millis(fleet.now).min(fleet.ceiling);
     course.gates.push(Gate { generation, opened, ..gate });
 }
 

@@ -1,7 +1,9 @@
 //! The fleet's events, stored and live.
 
 use crate::control::error::StoreError;
+use crate::control::store::connection::Connection;
 use crate::control::store::stream_reader::{StoredMessage, StreamEntry, StreamReader, Update};
+use crate::control::store::streams;
 use crate::control::store::target::Target;
 use crate::protocol::event::Event;
 use crate::protocol::names::DeviceId;
@@ -82,6 +84,26 @@ impl EventLog {
             }
         }
     }
+}
+
+pub(crate) const KEPT_FOR: Duration = streams::EVENTS_KEPT_FOR;
+pub(crate) const PER_DEVICE: usize = streams::EVENTS_PER_DEVICE as usize;
+
+/// Stores events that a device could not send itself. `now` is by the server's clock.
+pub(crate) async fn record(
+    target: &Target,
+    events: Vec<DatedEvent>,
+    now: SystemTime,
+) -> Result<(), StoreError> {
+    let connection = Connection::connect(target).await?;
+    let client = connection.client();
+    for DatedEvent { device, time, event } in events {
+        let age_ms = now.duration_since(time).unwrap_or_default().as_millis() as u64;
+        let body = json!(Event { age_ms, ..event }).to_string();
+        let sent = client.publish(Report::Event.subject(&target.fleet, &device), body.into());
+        sent.await.map_err(|_| StoreError::Disconnected)?;
+    }
+    client.flush().await.map_err(|_| StoreError::Disconnected)
 }
 
 fn date(message: &StoredMessage) -> Option<DatedEvent> {

@@ -43,7 +43,15 @@ impl TestFleet {
 
     pub(crate) fn snapshot(&self) -> FleetSnapshot<'_> {
         let Self { view, now, plan, upgrades, records } = self;
-        FleetSnapshot { view, now: *now, plan, upgrades, records }
+        FleetSnapshot {
+            view,
+            now: *now,
+            plan,
+            is_plan_known: true,
+            ceiling: super::generation::ceiling(None),
+            upgrades,
+            records,
+        }
     }
 
     pub(crate) fn entry(&self) -> &Entry {

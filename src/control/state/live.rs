@@ -1,19 +1,19 @@
 //! Fetches the plan and the devices' reports, and keeps them at hand for snapshots.
 
+use super::generation;
+use super::records::{Head, RecordCache};
 use super::snapshot::{FleetSnapshot, Member};
 use super::view::Liveness;
 use super::watch::FleetWatch;
 use crate::control::error::StoreError;
-use crate::control::store::bucket::{Bucket, for_each};
-use crate::control::store::records;
+use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Plan;
-use crate::protocol::record::DeviceRecord;
 use crate::protocol::stored::Unreadable;
 use crate::protocol::upgrade::Upgrades;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// A fleet that has been read, with the connections to change it and to follow it further.
@@ -21,11 +21,15 @@ pub struct LiveFleet {
     pub bucket: Bucket,
     pub watch: FleetWatch,
     pub plan: Plan,
-    /// Why the stored plan could not be read. `plan` is empty then.
+    /// Why the stored plan could not be read. `plan` is then empty, or the last that could.
     pub damage: Option<Unreadable>,
     /// Empty unless something has loaded them.
     pub upgrades: Upgrades,
-    records: BTreeMap<DeviceId, DeviceRecord>,
+    pub(crate) records: RecordCache,
+    /// The devices whose records are needed even while they are online.
+    pinned: BTreeSet<DeviceId>,
+    head: Head,
+    ceiling: u64,
 }
 
 impl LiveFleet {
@@ -48,17 +52,50 @@ impl LiveFleet {
             }
             plan => (plan?, None),
         };
+        let ceiling = generation::ceiling(bucket.signer().await?.map(|signer| &signer.trust));
         let mut fleet = Self {
             bucket,
             watch,
             plan: plan.unwrap_or_default(),
             damage,
             upgrades: Upgrades::default(),
-            records: BTreeMap::new(),
+            records: RecordCache::default(),
+            pinned: BTreeSet::new(),
+            head: Head::default(),
+            ceiling,
         };
-        // An online device's heartbeat has its record's labels already.
-        fleet.load_records(|member| member.liveness != Liveness::Online).await?;
+        fleet.records.add(&fleet.bucket, &fleet.away()).await?;
         Ok(fleet)
+    }
+
+    /// The devices whose records are needed. An online device's heartbeat has its record's labels already.
+    pub(crate) fn away(&self) -> BTreeSet<DeviceId> {
+        let now = self.watch.now();
+        let away = self.watch.view.devices().filter(|one| one.liveness(now) != Liveness::Online);
+        away.map(|one| &one.info.device_id).chain(&self.pinned).cloned().collect()
+    }
+
+    /// Catches up with the records. Whatever runs for long calls this about once a second.
+    pub(crate) async fn follow_records(&mut self) -> Result<(), StoreError> {
+        let is_news = self.head.is_news(&self.bucket).await?;
+        self.records.follow(&self.bucket, &self.away(), is_news).await
+    }
+
+    /// The same with the plan, and over a new connection if the last was lost.
+    pub(crate) async fn follow(&mut self) -> Result<(), StoreError> {
+        let followed = match self.reload_plan().await {
+            Err(StoreError::Stored(_, cause)) => {
+                self.damage = Some(cause);
+                self.follow_records().await
+            }
+            Ok(()) => self.follow_records().await,
+            error => error,
+        };
+        if followed.as_ref().is_err_and(StoreError::is_passing) {
+            // The next call tries again.
+            drop(self.bucket.reopen().await);
+        }
+        followed
     }
 
     pub(crate) fn snapshot(&self) -> FleetSnapshot<'_> {
@@ -66,13 +103,16 @@ impl LiveFleet {
             view: &self.watch.view,
             now: self.watch.now(),
             plan: &self.plan,
+            is_plan_known: self.damage.is_none(),
+            ceiling: self.ceiling,
             upgrades: &self.upgrades,
-            records: &self.records,
+            records: &self.records.by_id,
         }
     }
 
     pub async fn reload_plan(&mut self) -> Result<(), StoreError> {
         self.plan = self.bucket.get(&Key::Plan).await?.unwrap_or_default();
+        self.damage = None;
         Ok(())
     }
 
@@ -80,24 +120,10 @@ impl LiveFleet {
         &mut self,
         wanted: impl Fn(&Member<'_>) -> bool,
     ) -> Result<(), StoreError> {
-        let wanted: BTreeSet<DeviceId> = self
-            .snapshot()
-            .members()
-            .filter(|member| !self.records.contains_key(member.id()) && wanted(member))
-            .map(|member| member.id().clone())
-            .collect();
-        if wanted.is_empty() {
-            return Ok(());
-        }
-        let bucket = &self.bucket;
-        let mut stored = records::ids(bucket, None).await?;
-        stored.retain(|id| wanted.contains(id));
-        let records = for_each(stored, |id| async move {
-            let record = bucket.get_leniently(&Key::Device(id.clone())).await?;
-            Ok(record.map(|record| (id, record)))
-        });
-        self.records.extend(records.await?.into_iter().flatten());
-        Ok(())
+        let members = self.snapshot().members().filter(wanted);
+        let wanted: BTreeSet<DeviceId> = members.map(|member| member.id().clone()).collect();
+        self.pinned.extend(wanted.iter().cloned());
+        self.records.add(&self.bucket, &wanted).await
     }
 
     /// The probation of a deployment's current version, or zero if its spec can't be read.

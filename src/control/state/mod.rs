@@ -1,12 +1,16 @@
-//! What the fleet looks like. `watch`, `events` and `live` fetch it, a `FleetSnapshot` holds it as
-//! plain data, and `status`, `explain`, `upgrade` and `wait` draw conclusions from a snapshot.
+//! What the fleet looks like. `watch`, `events`, `records` and `live` fetch it, a `FleetSnapshot` holds
+//! it as plain data, and `health`, `status`, `explain`, `upgrade` and `wait` draw conclusions from one.
 
+pub(crate) mod capacity;
 pub(crate) mod events;
 pub(crate) mod explain;
 #[cfg(test)]
 pub(crate) mod fixture;
+pub(crate) mod generation;
+pub(crate) mod health;
 pub(crate) mod live;
 pub(crate) mod news;
+pub(crate) mod records;
 pub(crate) mod settle;
 pub(crate) mod snapshot;
 pub(crate) mod status;

@@ -1,37 +1,25 @@
 //! Tells which heartbeats are worth showing to someone who watches the devices. Pure.
 
-use super::view::{Device, Liveness};
+use super::health::{DUPLICATE_ID, Verdict};
+use super::snapshot::Member;
 use crate::protocol::device_info::DeviceInfo;
 use crate::protocol::names::DeviceId;
 use std::collections::HashMap;
-use std::time::SystemTime;
-
-struct Shown {
-    info: DeviceInfo,
-    liveness: Liveness,
-    is_duplicated: bool,
-}
 
 #[derive(Default)]
-pub(crate) struct DeviceNews(HashMap<DeviceId, Shown>);
+pub(crate) struct DeviceNews(HashMap<DeviceId, (DeviceInfo, Verdict)>);
 
 impl DeviceNews {
-    /// Whether more than the device's usage has changed since it was last news. Falling silent
-    /// counts. Its heartbeat is compared only if it `was_heard` just now.
-    pub(crate) fn is_news(&mut self, device: &Device, now: SystemTime, was_heard: bool) -> bool {
-        let info = &device.info;
-        let liveness = device.liveness(now);
-        let is_duplicated = device.is_duplicated(now);
-        let is_news = self.0.get(&info.device_id).is_none_or(|old| {
+    /// Whether more than the device's usage has changed since it was last news.
+    pub(crate) fn is_news(&mut self, member: &Member<'_>, verdict: &Verdict) -> bool {
+        let info = member.info();
+        let is_news = self.0.get(member.id()).is_none_or(|(old_info, old_verdict)| {
             // Clones take turns for ever, which is one piece of news.
-            (old.liveness, old.is_duplicated) != (liveness, is_duplicated)
-                || (was_heard && !is_duplicated && old.info.differs_from(info))
+            let are_clones = verdict.has(DUPLICATE_ID) && old_verdict.has(DUPLICATE_ID);
+            !are_clones && (old_verdict != verdict || old_info.differs_from(&info))
         });
         if is_news {
-            self.0.insert(
-                info.device_id.clone(),
-                Shown { info: info.clone(), liveness, is_duplicated },
-            );
+            self.0.insert(member.id().clone(), (info.into_owned(), verdict.clone()));
         }
         is_news
     }

@@ -2,6 +2,7 @@
 
 use super::view::{Device, FleetView, Liveness};
 use crate::control::store::records::LabelChanges;
+use crate::protocol::device_info::DeviceInfo;
 use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
 use crate::protocol::needs::Surroundings;
@@ -16,16 +17,16 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-/// The year 3000. A later generation in a heartbeat is ignored, or one device could use up all the
-/// numbers.
-const LATEST_GENERATION: u64 = 32_503_680_000_000;
-
 #[derive(Clone, Copy)]
 pub(crate) struct FleetSnapshot<'a> {
     pub view: &'a FleetView,
     /// By the server's clock.
     pub now: SystemTime,
     pub plan: &'a Plan,
+    /// Otherwise it could not be read, and `plan` says nothing.
+    pub is_plan_known: bool,
+    /// The highest generation that a write may jump to.
+    pub ceiling: u64,
     pub upgrades: &'a Upgrades,
     /// Only those that have been loaded.
     pub records: &'a BTreeMap<DeviceId, DeviceRecord>,
@@ -46,7 +47,7 @@ impl<'a> FleetSnapshot<'a> {
         let record = self.records.get(&device.info.device_id);
         let labels = &device.info.labels;
         let liveness = device.liveness(self.now);
-        // An online device's heartbeat is newer than a record that was loaded once.
+        // An online device's heartbeat is newer than our copy of its record.
         let unread = record.filter(|_| liveness != Liveness::Online);
         let cordon = unread.map_or(device.info.cordon, |record| record.cordon);
         let labels = unread
@@ -81,19 +82,6 @@ impl<'a> FleetSnapshot<'a> {
         })
     }
 
-    /// The highest generation of a deployment on any device. After the server was wiped or
-    /// restored, devices ignore a write that doesn't exceed it.
-    pub(crate) fn generation_on_devices(self, name: &DeploymentName) -> u64 {
-        let generations =
-            self.members().filter_map(|member| Some(member.workload(name)?.generation));
-        generations.filter(|generation| *generation < LATEST_GENERATION).max().unwrap_or(0)
-    }
-
-    /// Whether some device has a later version than `entry`, as after a restore of an old backup.
-    pub(crate) fn is_behind_devices(self, name: &DeploymentName, entry: &Entry) -> bool {
-        self.generation_on_devices(name) > entry.revision()
-    }
-
     /// The deployments of the plan, and those that only devices have.
     pub(crate) fn deployments(self) -> BTreeSet<&'a DeploymentName> {
         let planned = self.plan.entries().map(|(name, _)| name);
@@ -123,6 +111,19 @@ impl<'a> FleetSnapshot<'a> {
 impl<'a> Member<'a> {
     pub fn id(&self) -> &'a DeviceId {
         &self.device.info.device_id
+    }
+
+    /// Its last heartbeat, with the labels and the cordon that it has or will have.
+    pub(crate) fn info(&self) -> Cow<'a, DeviceInfo> {
+        let info = &self.device.info;
+        match (&*self.labels, self.cordon) == (&info.labels, info.cordon) {
+            true => Cow::Borrowed(info),
+            false => Cow::Owned(DeviceInfo {
+                labels: self.labels.clone().into_owned(),
+                cordon: self.cordon,
+                ..info.clone()
+            }),
+        }
     }
 
     pub fn is_selected(&self, selector: &Selector) -> bool {

@@ -45,6 +45,10 @@ pub enum DeploymentState {
     Drained,
     /// It has a newer version than the plan.
     Ahead,
+    /// It still has a deployment that the plan has no word of.
+    Orphaned,
+    /// A container crashed after the version had passed its probation.
+    Crashed,
     /// Offline or stopped.
     Away(Liveness),
     /// It fell silent during its wave, and may still return.
@@ -70,6 +74,8 @@ impl fmt::Display for DeploymentState {
             Self::Paused => "paused",
             Self::Drained => "drained",
             Self::Ahead => "ahead",
+            Self::Orphaned => "orphaned",
+            Self::Crashed => "crashed",
             Self::Away(liveness) => liveness.as_str(),
             Self::Silent => "silent",
             Self::WentSilent => "went silent",
@@ -160,6 +166,11 @@ pub(crate) fn of(
     };
     let is_frozen = member.cordon.paused && workload.is_none_or(|one| one.generation < generation);
     let status = match entry {
+        _ if slot.is_none() && is_ahead(None) => {
+            DeploymentStatus::new(Phase::Failed, DeploymentState::Orphaned).because(
+                "the plan has no word of it, so it keeps running; apply or delete it".to_owned(),
+            )
+        }
         _ if is_frozen => {
             held(DeploymentState::Paused, "`fleetctl uncordon` lets it take changes again")
         }
@@ -238,6 +249,13 @@ pub(crate) fn reported(
 }
 
 fn not_started(member: &Member<'_>, name: &DeploymentName) -> DeploymentStatus {
+    if member.device.extras.omitted > 0 && member.workload(name).is_none() {
+        return DeploymentStatus::new(
+            Phase::Struggling,
+            DeploymentState::Workload(WorkloadState::Unknown),
+        )
+        .because("its heartbeat has no room for this deployment".to_owned());
+    }
     let obstacle = member.device.info.conditions.iter().find(|one| match one.known_code() {
         Some(Code::PlanBehind) => one.lists(name.as_str()),
         Some(Code::PlanInvalid | Code::PlanUnreadable | Code::SignatureInvalid) => true,
@@ -246,7 +264,7 @@ fn not_started(member: &Member<'_>, name: &DeploymentName) -> DeploymentStatus {
     DeploymentStatus::waiting(obstacle.map(|one| format!("{}: {}", one.code, one.message)))
 }
 
-fn of_workload(workload: &WorkloadStatus) -> DeploymentStatus {
+pub(super) fn of_workload(workload: &WorkloadStatus) -> DeploymentStatus {
     let trying = if workload.reason.is_some() { Phase::Struggling } else { Phase::Working };
     let mut state = DeploymentState::Workload(workload.state);
     let phase = match (workload.state, workload.verdict) {

@@ -1,7 +1,8 @@
 //! The fleet as its heartbeats describe it. Pure: messages and the server's time go in.
 
-use crate::protocol::device_info::{DeviceInfo, RunState};
+use crate::protocol::device_info::{DeviceInfo, Extras, RunState};
 use crate::protocol::names::DeviceId;
+use crate::protocol::workload::{PodState, Verdict, WorkloadStatus};
 use crate::protocol::{MAX_REPORT_BYTES, subjects};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -39,6 +40,7 @@ pub struct Device {
     pub info: DeviceInfo,
     /// By the server's clock.
     pub last_seen: SystemTime,
+    pub(crate) extras: Extras,
     /// Those that have not said goodbye, the most recently heard last.
     instances: Vec<Instance>,
 }
@@ -63,6 +65,39 @@ fn silence_limit(info: &DeviceInfo) -> Duration {
     Duration::from_secs(u64::from(info.interval_s.clamp(1, 86_400)) * 3 + 2)
 }
 
+/// What can be told of an agent of version 0.1, which sends no extras.
+fn infer_extras(info: &DeviceInfo, before: Option<&Device>) -> Extras {
+    const CUT_AT: usize = 100;
+    let has_passed = |one: &&WorkloadStatus| one.verdict == Verdict::Passed && !info.cordon.drained;
+    let crash = |now: &WorkloadStatus| {
+        let before = before.filter(|before| before.info.instance == info.instance);
+        let mut earlier =
+            before.into_iter().flat_map(|before| &before.info.workloads).filter(has_passed);
+        let earlier = earlier.find(|one| (&one.name, &one.spec) == (&now.name, &now.spec));
+        let known = earlier.and_then(|_| before?.extras.crashed.get(&now.name).cloned());
+        let crashed = now.pods.iter().find(|pod| {
+            let mut earlier = earlier.into_iter().flat_map(|one| &one.pods);
+            matches!(pod.state, PodState::Backoff | PodState::Unhealthy | PodState::Failed)
+                || earlier.any(|old| {
+                    (&old.name, old.replica, old.state)
+                        == (&pod.name, pod.replica, PodState::Running)
+                        && old.restarts < pod.restarts
+                })
+        });
+        known
+            .or(crashed
+                .map(|pod| now.reason.clone().unwrap_or(format!("{} was restarted", pod.name))))
+    };
+    let crashed = info
+        .workloads
+        .iter()
+        .filter(has_passed)
+        .filter_map(|one| Some((one.name.clone(), crash(one)?)));
+    let is_cut =
+        info.workloads.len() == CUT_AT && info.workloads.iter().all(|one| one.pods.is_empty());
+    Extras { held: None, crashed: crashed.collect(), omitted: is_cut.into() }
+}
+
 impl FleetView {
     /// Takes in one message, and gives the device that it was about unless it was garbage.
     pub fn apply(&mut self, subject: &str, body: &[u8], time: SystemTime) -> Option<DeviceId> {
@@ -76,9 +111,14 @@ impl FleetView {
             return None;
         };
         let id = info.device_id.clone();
-        match self.devices.get_mut(&id) {
-            Some(device) => device.hear(info, time),
-            None => drop(self.devices.insert(id.clone(), Device::new(info, time))),
+        let mut extras: Extras = serde_json::from_slice(body).unwrap_or_default();
+        let known = self.devices.get_mut(&id);
+        if extras.held.is_none() {
+            extras = infer_extras(&info, known.as_deref());
+        }
+        match known {
+            Some(device) => device.hear(info, extras, time),
+            None => drop(self.devices.insert(id.clone(), Device::new(info, extras, time))),
         }
         Some(id)
     }
@@ -103,12 +143,12 @@ impl FleetView {
 }
 
 impl Device {
-    fn new(info: DeviceInfo, time: SystemTime) -> Self {
+    fn new(info: DeviceInfo, extras: Extras, time: SystemTime) -> Self {
         let running = (info.state == RunState::Running).then(|| Instance::new(&info, time, time));
-        Self { info, last_seen: time, instances: Vec::from_iter(running) }
+        Self { info, extras, last_seen: time, instances: Vec::from_iter(running) }
     }
 
-    fn hear(&mut self, info: DeviceInfo, time: SystemTime) {
+    fn hear(&mut self, info: DeviceInfo, extras: Extras, time: SystemTime) {
         let known = self.instances.iter().position(|instance| instance.id == info.instance);
         let first_seen = known.map_or(time, |index| self.instances.remove(index).first_seen);
         if info.state == RunState::Running {
@@ -125,6 +165,7 @@ impl Device {
             return;
         }
         self.info = info;
+        self.extras = extras;
         self.last_seen = time;
     }
 
@@ -136,6 +177,8 @@ impl Device {
         match self.info.state {
             RunState::Stopping => Liveness::Stopped,
             RunState::Running if now > self.last_seen + self.silence_limit() => Liveness::Offline,
+            // The server's clock has been put back since. A live device soon says otherwise.
+            RunState::Running if self.last_seen > now + self.silence_limit() => Liveness::Offline,
             RunState::Running => Liveness::Online,
         }
     }
@@ -183,6 +226,7 @@ mod tests {
         assert_eq!(after("a", 32).0, Liveness::Online);
         assert_eq!(after("a", 33).0, Liveness::Offline);
         assert_eq!(after("aA", 999).0, Liveness::Stopped);
+        assert_eq!(after(&"a".repeat(99), 0).0, Liveness::Offline, "heard in the future");
     }
 
     #[test]

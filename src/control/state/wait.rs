@@ -1,10 +1,12 @@
 //! States of devices and deployments that can be waited for.
 
+use super::health;
 use super::live::LiveFleet;
 use super::snapshot::{FleetSnapshot, Member};
 use super::status::{self, Phase};
 use super::view::Liveness;
 use crate::control::error::{ErrorKind, OpError, StoreError};
+use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Entry;
 use crate::protocol::rollout::State;
@@ -23,7 +25,7 @@ pub enum DeviceCondition {
     Online,
     /// Offline or stopped.
     Offline,
-    /// Online, without conditions.
+    /// Online, and with nothing wrong.
     Ready,
     /// With every container stopped.
     Drained,
@@ -114,7 +116,7 @@ impl FromStr for DeploymentCondition {
 }
 
 impl DeviceCondition {
-    fn obstacle(&self, member: &Member<'_>) -> Option<String> {
+    fn obstacle(&self, fleet: FleetSnapshot<'_>, member: &Member<'_>) -> Option<String> {
         let info = &member.device.info;
         let cause = match self {
             Self::Offline => (member.liveness == Liveness::Online).then(|| "is online".into()),
@@ -123,7 +125,8 @@ impl DeviceCondition {
             }
             Self::Online => None,
             Self::Ready => {
-                info.conditions.first().map(|one| format!("has {}: {}", one.code, one.message))
+                let verdict = health::of_device(fleet, member);
+                verdict.troubles().next().map(|one| format!("has {}: {}", one.code, one.text()))
             }
             Self::Drained if !info.cordon.drained => Some("is not drained".into()),
             Self::Drained => {
@@ -141,10 +144,7 @@ impl DeviceCondition {
             Self::Version(version) => {
                 (info.agent_version != *version).then(|| format!("runs {}", info.agent_version))
             }
-            Self::Condition(code) => info
-                .conditions
-                .iter()
-                .all(|one| one.code != *code)
+            Self::Condition(code) => (!health::of_device(fleet, member).has(code))
                 .then(|| format!("doesn't have {code}")),
         };
         cause.map(|cause| format!("{} {}", member.id(), text::escape(&cause)))
@@ -209,7 +209,7 @@ impl Condition {
             }
             Self::Devices(ids, wanted) => {
                 let lines = ids.iter().filter_map(|id| match fleet.find(id) {
-                    Some(member) => wanted.obstacle(&member),
+                    Some(member) => wanted.obstacle(fleet, &member),
                     None => Some(format!("{id} has never reported")),
                 });
                 lines.map(Obstacle::passing).collect()
@@ -218,7 +218,8 @@ impl Condition {
                 vec![Obstacle::passing(format!("no device matches {selector}"))]
             }
             Self::Selected(selector, wanted) => {
-                let lines = fleet.matching(selector).filter_map(|member| wanted.obstacle(&member));
+                let lines =
+                    fleet.matching(selector).filter_map(|member| wanted.obstacle(fleet, &member));
                 lines.map(Obstacle::passing).collect()
             }
         }
@@ -227,39 +228,41 @@ impl Condition {
     /// Goes on waiting if NATS is lost. Until it is back, the condition doesn't hold.
     pub async fn wait(&self, fleet: &mut LiveFleet, timeout: Duration) -> Result<(), WaitError> {
         const MAX_LINES: usize = 20;
-        let lines =
-            |all: Vec<Obstacle>| all.into_iter().take(MAX_LINES).map(|one| one.line).collect();
+        let lines = |all: Vec<Obstacle>| {
+            let more =
+                (all.len() > MAX_LINES).then(|| format!("and {} more", all.len() - MAX_LINES));
+            all.into_iter().take(MAX_LINES).map(|one| one.line).chain(more).collect()
+        };
         let started = Instant::now();
         let mut read_at = started;
-        let mut lost = None::<StoreError>;
+        let mut reports_lost = None;
+        let mut bucket_lost = None;
         loop {
-            let mut obstacles = match &lost {
-                Some(error) => vec![Obstacle::passing(error.to_string())],
-                None => self.obstacles(fleet.snapshot()),
-            };
+            let damage = fleet.damage.clone().filter(|_| matches!(self, Self::Deployments(..)));
+            let damage = damage.map(|cause| StoreError::Stored(Key::Plan.to_string(), cause));
+            let mut obstacles =
+                match reports_lost.as_ref().or(bucket_lost.as_ref()).or(damage.as_ref()) {
+                    Some(error) => vec![Obstacle::passing(error.to_string())],
+                    None => self.obstacles(fleet.snapshot()),
+                };
             if obstacles.is_empty() {
                 return Ok(());
             } else if obstacles.iter().any(|one| one.is_final) {
                 // Devices may be on a version that we have not read yet.
                 let judged = fleet.plan.generation;
-                fleet.reload_plan().await?;
-                if fleet.plan.generation == judged {
+                bucket_lost = fleet.follow().await.err();
+                if fleet.plan.generation == judged && bucket_lost.is_none() {
                     obstacles.retain(|one| one.is_final);
                     return Err(WaitError::Failed(lines(obstacles)));
                 }
             } else if started.elapsed() >= timeout {
                 return Err(WaitError::Timeout(lines(obstacles)));
             }
-            fleet.watch.follow_for(LOOK_EVERY, |update| update.note_loss(&mut lost)).await;
-            if matches!(self, Self::Deployments(..))
-                && lost.is_none()
-                && read_at.elapsed() > READ_EVERY
-            {
-                match fleet.reload_plan().await {
-                    // The next reading tries again.
-                    Err(error) if error.is_passing() => drop(fleet.bucket.reopen().await),
-                    read => read?,
-                }
+            fleet.watch.follow_for(LOOK_EVERY, |update| update.note_loss(&mut reports_lost)).await;
+            if reports_lost.is_none() && read_at.elapsed() > READ_EVERY {
+                let left = timeout.saturating_sub(started.elapsed()).max(READ_EVERY);
+                let followed = tokio::time::timeout(left, fleet.follow()).await;
+                bucket_lost = followed.unwrap_or(Err(StoreError::Timeout)).err();
                 read_at = Instant::now();
             }
         }

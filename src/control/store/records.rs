@@ -1,13 +1,12 @@
 //! Changes devices' records, which hold what an operator has set on a single device.
 
-use super::bucket::{Bucket, try_each};
-use super::value::unix_millis;
+use super::bucket::{Bucket, Usage};
 use crate::control::error::{ErrorKind, OpResult, StoreError};
 use crate::protocol::keys::Key;
 use crate::protocol::labels::{self, DEVICE_ID, MAX_LABELS};
 use crate::protocol::names::{DeviceId, VariableName};
 use crate::protocol::record::{DeviceRecord, MAX_VARIABLE_BYTES, Setting};
-use crate::protocol::stored::next_generation;
+use crate::protocol::stored::{Stored, next_generation};
 use crate::sys::text::quote;
 use std::collections::BTreeMap;
 
@@ -23,35 +22,46 @@ pub(crate) async fn ids(
     Ok(keys.iter().filter_map(|key| key.strip_prefix("device.")?.parse().ok()).collect())
 }
 
-/// Tells whether any value changed. It writes even if none did, since the device may hold a later
-/// value that the server has lost.
+/// How many removals of variables and secrets a record remembers, once its device has read it.
+const KEPT_REMOVALS: usize = 32;
+
+/// What a write must know of its device.
+#[derive(Clone, Copy)]
+pub(crate) struct Recipient {
+    /// The least generation that it takes.
+    pub floor: u64,
+    pub has_read_record: bool,
+}
+
+pub(crate) struct Edited {
+    pub has_changed: bool,
+    pub is_nearly_full: bool,
+}
+
+/// It writes even if no value changes, since the device may hold a later one that the server has lost.
 pub(crate) async fn edit(
     bucket: &Bucket,
     device: &DeviceId,
     settings: &[Setting],
-) -> OpResult<bool> {
+    recipient: Recipient,
+) -> OpResult<Edited> {
     let key = Key::Device(device.clone());
     let edited = bucket.try_update(&key, |record: &mut DeviceRecord| {
-        let generation = next_generation(record.generation, unix_millis());
+        if recipient.has_read_record {
+            record.forget_removals(KEPT_REMOVALS);
+        }
+        let generation = next_generation(record.generation, recipient.floor);
         let changes =
             settings.iter().filter(|setting| record.set((*setting).clone(), generation)).count();
         if record.labels.values().flatten().count() > MAX_LABELS {
             return Err(ErrorKind::Invalid
                 .because(format!("{device} would have more than {MAX_LABELS} labels set")));
         }
-        Ok(changes > 0)
+        let bytes = record.encode().map_or(0, |bytes| bytes.len() as u64);
+        let usage = Usage { bytes, limit: Some(DeviceRecord::MAX_BYTES as u64) };
+        Ok(Edited { has_changed: changes > 0, is_nearly_full: usage.is_nearly_full() })
     });
     edited.await
-}
-
-/// Gives the devices on which that changed anything.
-pub(crate) async fn edit_all<'a>(
-    bucket: &Bucket,
-    devices: &'a [DeviceId],
-    settings: &[Setting],
-) -> OpResult<Vec<&'a DeviceId>> {
-    let changed = try_each(devices, |id| edit(bucket, id, settings)).await?;
-    Ok(devices.iter().zip(changed).filter(|(_, changed)| *changed).map(|(id, _)| id).collect())
 }
 
 /// `key=value`, or `key-`.

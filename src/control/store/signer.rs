@@ -5,7 +5,7 @@ use crate::protocol::FORMAT;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeviceId, FleetName};
 use crate::protocol::signature::{PublicKey, Statement, Trust};
-use crate::protocol::stored::{Forged, Stored, next_generation};
+use crate::protocol::stored::{Forged, Stored};
 use crate::sys::text;
 use anyhow::{Context, Error, Result, ensure};
 use nkeys::KeyPair;
@@ -43,11 +43,10 @@ impl Signer {
     pub fn first(fleet: &FleetName, root: &KeyPair) -> Result<Self> {
         let key = KeyPair::new_account();
         let keys = [(public(&key)?, ADMIN.parse().map_err(Error::msg)?)].into();
-        Self::under(fleet, key, root, Trust { keys, ..Trust::default() })
+        Self::under(fleet, key, root, Trust { v: FORMAT, generation: unix_millis(), keys })
     }
 
-    /// Signs `trust` with the root as the next version of that record, and gives `key` as a signer
-    /// under it.
+    /// Signs `trust` with the root, and gives `key` as a signer under it.
     pub(crate) fn under(
         fleet: &FleetName,
         key: KeyPair,
@@ -55,7 +54,6 @@ impl Signer {
         mut trust: Trust,
     ) -> Result<Self> {
         trust.v = FORMAT;
-        trust.generation = next_generation(trust.generation, unix_millis());
         let body = trust.encode()?;
         let signature =
             Statement { fleet, place: &Key::Trust.to_string(), body: &body }.sign(root)?;

@@ -4,10 +4,11 @@
 //! stream would deliver it again each time. So a reader has a connection of its own, and after a
 //! loss it steps over the next messages with a request that returns them encoded in JSON.
 
-use super::connection::{Connection, ROLL_CALL_WAIT};
-use super::jetstream::{self, Got, NO_MESSAGE};
+use super::connection::{Connection, ELECTION_WAIT, ROLL_CALL_WAIT};
+use super::jetstream::{self, Got};
 use super::target::Target;
 use crate::control::error::StoreError;
+use crate::control::error::code::NO_MESSAGE;
 use crate::net::backoff::Backoff;
 use crate::protocol::names::DeviceId;
 use crate::protocol::subjects::Report;
@@ -15,7 +16,6 @@ use crate::sys::task::Task;
 use async_nats::{Message, StatusCode};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use serde::Deserialize;
 use serde_json::json;
 use std::convert::Infallible;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -26,6 +26,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 const BATCH: u64 = 256;
 const PULL_EXPIRES: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(15);
+/// A backlog flows at once, unless a cluster has put the consumer on a node that is down.
+const BACKLOG_SILENCE: Duration = Duration::from_secs(4);
+/// A message whose date is further than this from the time that we expect shows a stepped clock.
+const CLOCK_STEP: Duration = Duration::from_secs(5);
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(5) };
 
 /// After this many messages in a row without headers, reading one at a time gives way to batches again.
@@ -136,9 +140,10 @@ impl Pump {
 
     async fn follow(&mut self, target: &Target) -> Result<Infallible, StoreError> {
         let mut connection = Connection::connect(target).await?;
+        let mut flowed_at = Instant::now();
         loop {
             let stream = match connection.stream(self.report).await {
-                // A server that is starting, or electing a leader, can briefly look like this too.
+                // A server that is starting can briefly look like this too.
                 Err(StoreError::NoJetStream)
                     if self.report == Report::Info && self.created.is_none() =>
                 {
@@ -152,13 +157,17 @@ impl Pump {
                 self.send(Update::Item(StreamEntry::Reset)).await;
             }
             self.created = Some(stream.created);
-            self.step(&mut connection, stream.state.last_seq).await?;
-            self.consume(&mut connection, stream.state.last_seq).await?;
+            self.step(&connection, stream.state.last_seq).await?;
+            if self.consume(&mut connection, stream.state.last_seq).await? {
+                flowed_at = Instant::now();
+            } else if flowed_at.elapsed() > ELECTION_WAIT {
+                return Err(StoreError::Timeout);
+            }
         }
     }
 
     /// Reads one message a request, for as long as any might be malformed.
-    async fn step(&mut self, connection: &mut Connection, last: u64) -> Result<(), StoreError> {
+    async fn step(&mut self, connection: &Connection, last: u64) -> Result<(), StoreError> {
         let get = format!("STREAM.MSG.GET.{}", self.stream);
         while self.steps > 0 && self.next <= last {
             let wanted = json!({ "seq": self.next, "next_by_subj": self.filter });
@@ -177,29 +186,19 @@ impl Pump {
         Ok(())
     }
 
-    /// Reads in batches through a temporary consumer. Returns when that needs making again.
-    async fn consume(&mut self, connection: &mut Connection, last: u64) -> Result<(), StoreError> {
-        #[derive(Deserialize)]
-        struct Consumer {
-            name: String,
-            created: String,
-            num_pending: u64,
-        }
-        let config = json!({ "stream_name": self.stream, "config": {
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": self.next,
-            "filter_subject": self.filter,
-            "ack_policy": "none",
-            "mem_storage": true,
-            "num_replicas": 1,
-            "inactive_threshold": SILENCE.as_nanos() as u64,
-        }});
-        let create = format!("CONSUMER.CREATE.{}", self.stream);
-        let consumer: Consumer = connection.call(&create, config).await?;
-        // The only way to ask a 2.9 server the time.
-        self.send(Update::Item(StreamEntry::Now(jetstream::time(&consumer.created)?))).await;
+    /// Reads in batches through a temporary consumer. Returns when that needs making again, and tells
+    /// whether it worked until then.
+    async fn consume(
+        &mut self,
+        connection: &mut Connection,
+        last: u64,
+    ) -> Result<bool, StoreError> {
+        let consumer = connection.consumer(&self.stream, &self.filter, self.next).await?;
+        let clock = (jetstream::time(&consumer.created)?, Instant::now());
+        self.send(Update::Item(StreamEntry::Now(clock.0))).await;
 
-        let client = connection.session.client.clone();
+        connection.settle();
+        let client = connection.client();
         let inbox = client.new_inbox();
         let mut messages =
             client.subscribe(inbox.clone()).await.map_err(|_| StoreError::Disconnected)?;
@@ -223,12 +222,14 @@ impl Pump {
                 asked.await.map_err(|_| StoreError::Disconnected)?;
                 outstanding += BATCH;
             }
+            let is_stuck_soon = connection.is_clustered && !announced && delivered == 0;
+            let silence = if is_stuck_soon { BACKLOG_SILENCE } else { SILENCE };
             let message = tokio::select! {
                 // What arrived before a drop comes first, so that `next` stops at the culprit.
                 biased;
                 message = messages.next() => message.ok_or(StoreError::Disconnected)?,
-                notice = connection.session.notice() => return Err(notice.into()),
-                () = sleep(SILENCE) => return Ok(()),
+                error = connection.home.broken() => return Err(error),
+                () = sleep(silence) => return Ok(announced || delivered > 0),
             };
             match Delivery::of(&message) {
                 Some(delivery) if delivery.count == delivered + 1 => {
@@ -239,6 +240,13 @@ impl Pump {
                     self.next = delivery.sequence + 1;
                     self.send(Update::Item(StreamEntry::Message(stored(message, delivery.time))))
                         .await;
+                    let expected = clock.0 + clock.1.elapsed();
+                    let off =
+                        expected.duration_since(delivery.time).unwrap_or_else(|by| by.duration());
+                    let is_live = delivery.sequence > last && delivery.pending == 0;
+                    if is_live && off.min(clock.1.elapsed()) > CLOCK_STEP {
+                        return Ok(true);
+                    }
                 }
                 None if announced && message.status == Some(StatusCode::TIMEOUT) => {
                     (outstanding, pending) = (0, 0)
@@ -246,15 +254,15 @@ impl Pump {
                 // A gap, a consumer that is gone, or pending messages that were purged meanwhile.
                 _ => {
                     sleep(RETRY.first).await;
-                    return Ok(());
+                    return Ok(announced || delivered > 0);
                 }
             }
         }
     }
 
     /// Without JetStream: asks every device for a heartbeat, and passes on whatever is published.
-    async fn listen(&mut self, mut connection: Connection) -> Result<Infallible, StoreError> {
-        let subscribed = connection.session.client.subscribe(self.filter.clone()).await;
+    async fn listen(&mut self, connection: Connection) -> Result<Infallible, StoreError> {
+        let subscribed = connection.client().subscribe(self.filter.clone()).await;
         let mut messages = subscribed.map_err(|_| StoreError::Disconnected)?;
         self.send(Update::Item(StreamEntry::LiveOnly)).await;
         self.send(Update::Item(StreamEntry::Now(SystemTime::now()))).await;
@@ -270,7 +278,7 @@ impl Pump {
                     announced = true;
                     self.send(Update::CaughtUp).await;
                 }
-                notice = connection.session.notice() => return Err(notice.into()),
+                error = connection.home.broken() => return Err(error),
             }
         }
     }

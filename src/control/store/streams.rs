@@ -6,12 +6,15 @@ use crate::protocol::{MAX_REPORT_BYTES, keys};
 use serde_json::{Value, json};
 use std::time::Duration;
 
-/// JetStream reserves this much storage for each.
-const MAX_STREAM_BYTES: u64 = 256 << 20;
+/// JetStream reserves this much storage for the bucket, and as much for the events.
+pub(super) const MAX_STREAM_BYTES: u64 = 256 << 20;
+
+pub(crate) const EVENTS_PER_DEVICE: u32 = 200;
+pub(crate) const EVENTS_KEPT_FOR: Duration = Duration::from_hours(7 * 24);
 
 /// In the order in which they are made.
 pub(super) fn all(fleet: &FleetName, replicas: u8) -> [Value; 3] {
-    let reports = |report: Report, per_device: u32, max_age: Duration| {
+    let reports = |report: Report, per_device: u32, max_age: Duration, max_bytes: i64| {
         json!({
             "name": report.stream(fleet),
             "subjects": [report.wildcard(fleet)],
@@ -20,7 +23,7 @@ pub(super) fn all(fleet: &FleetName, replicas: u8) -> [Value; 3] {
             "discard": "old",
             "max_msgs_per_subject": per_device,
             "max_age": max_age.as_nanos() as u64,
-            "max_bytes": MAX_STREAM_BYTES,
+            "max_bytes": max_bytes,
             "max_msg_size": MAX_REPORT_BYTES,
             // An acknowledgement goes wherever the publisher asks, and a rollup header erases
             // other devices' messages.
@@ -30,8 +33,9 @@ pub(super) fn all(fleet: &FleetName, replicas: u8) -> [Value; 3] {
     };
     [
         bucket(fleet, replicas),
-        reports(Report::Event, 200, Duration::from_hours(7 * 24)),
-        reports(Report::Info, 4, Duration::ZERO),
+        reports(Report::Event, EVENTS_PER_DEVICE, EVENTS_KEPT_FOR, MAX_STREAM_BYTES as i64),
+        // Each device's share is bounded. A limit on the whole would evict those that are offline.
+        reports(Report::Info, 4, Duration::ZERO, -1),
     ]
 }
 

@@ -35,7 +35,7 @@ impl StoredValue {
     }
 }
 
-/// The operator's clock, in the unit that generations use.
+/// This machine's clock, for what is made before there is a server to ask.
 pub fn unix_millis() -> u64 {
-    clock::since_epoch(SystemTime::now()).as_millis() as u64
+    clock::unix_millis(SystemTime::now())
 }

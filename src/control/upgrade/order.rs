@@ -7,10 +7,9 @@ use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
 use crate::control::state::upgrade;
 use crate::control::store::bucket::{Bucket, for_each};
-use crate::control::store::value::unix_millis;
 use crate::protocol::keys::Key;
 use crate::protocol::rollout::{RolloutProgress, State};
-use crate::protocol::stored::{Stored, next_generation};
+use crate::protocol::stored::Stored;
 use crate::protocol::upgrade::{Release, SUBJECT, Upgrade, Upgrades};
 use std::collections::BTreeSet;
 
@@ -19,7 +18,8 @@ const KEPT_ORDERS: usize = 8;
 /// Few enough that each upload is acknowledged in time on a slow link.
 const CHUNKS_AT_ONCE: usize = 4;
 
-/// Adds `order` to `upgrades`, with its first wave open. One that it supersedes is halted.
+/// Adds `order` to `upgrades`, with its first wave open, unless it is under way already. One that it
+/// supersedes is halted.
 pub(crate) fn enter(
     upgrades: &mut Upgrades,
     fleet: FleetSnapshot<'_>,
@@ -27,14 +27,19 @@ pub(crate) fn enter(
     supersede: bool,
 ) -> OpResult<()> {
     if let Some(running) = upgrades.orders.last_mut().filter(|last| last.course.is_under_way()) {
-        if !supersede {
+        let what = |one: &Upgrade| {
+            (one.releases.clone(), one.selector.clone(), one.course.policy.waves.clone())
+        };
+        if !supersede && what(running) == what(&order) {
+            return Ok(());
+        } else if !supersede {
             let cause = format!("the upgrade to {} is under way", running.version);
             return Err(ErrorKind::Conflict.because(cause).with(Remedy::ResumeOrSupersede(None)));
         }
         running.course.state = State::Halted;
         running.halted = Some("superseded".into());
     }
-    upgrades.generation = next_generation(upgrades.generation, unix_millis());
+    upgrades.generation = fleet.next_for_list(upgrades.generation);
     order.course = RolloutProgress { id: upgrades.generation, gates: Vec::new(), ..order.course };
     let members = upgrade::members(fleet, &order, &BTreeSet::new());
     waves::begin(&mut order.course, SUBJECT, &members, upgrades.generation, fleet)?;
@@ -64,6 +69,7 @@ pub(crate) async fn send(
 ) -> OpResult<()> {
     let bucket = &fleet.bucket;
     let blobs = Vec::from_iter(&packed.blobs);
+    bucket.require_room(blobs.iter().map(|(_, bytes)| bytes.len()).sum()).await?;
     for some in blobs.chunks(CHUNKS_AT_ONCE) {
         for_each(some, |(hash, bytes)| async {
             bucket.put(&Key::Blob((*hash).clone()), bytes).await

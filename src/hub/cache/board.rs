@@ -1,23 +1,27 @@
 //! The fleet as the hub shows it. A heartbeat costs work for that device alone.
 
-use super::bucket_reader::Reading;
-use super::row::{self, Basis, Row};
-use crate::control::state::events::DatedEvent;
+use super::bucket_reader::{Reading, Wanted};
+use super::history::History;
+use super::row::{Basis, Row};
+use crate::control::rollout::history::BY_HAND;
+use crate::control::rollout::lease;
+use crate::control::state::events::{DatedEvent, KEPT_FOR};
+use crate::control::state::health::{self, Health, Problem, RolloutFacts, Verdict};
 use crate::control::state::live::LiveFleet;
+use crate::control::state::snapshot::FleetSnapshot;
 use crate::control::state::view::Liveness;
 use crate::hub::discovery::catalogue::{self, Catalogue};
-use crate::hub::discovery::planned::Planned;
 use crate::hub::gateway::listeners::Listeners;
 use crate::net::redial::RETURN_TIME;
-use crate::protocol::names::DeviceId;
-use crate::sys::text;
-use std::collections::{BTreeMap, VecDeque};
+use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::plan::Entry;
+use crate::protocol::rollout::Course;
+use crate::sys::clock;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-const EVENTS: usize = 500;
-/// A longer message is cut, since each device's last few are kept.
-const EVENT_BYTES: usize = 1000;
+const EXPIRE_EVERY: Duration = Duration::from_mins(10);
 /// The bucket is read each second. After this long the server may have hung, which heartbeats can't
 /// tell.
 const DOUBT_AFTER: Duration = Duration::from_millis(2500);
@@ -37,14 +41,21 @@ pub(crate) struct Board {
     pub version: u64,
     /// Changes when a row goes, so that readers start afresh.
     pub epoch: u32,
-    pub events: VecDeque<DatedEvent>,
+    pub history: History,
+    /// Whether `history` has caught up with the server.
+    pub has_events: bool,
+    /// The outages that have yet to be stored.
+    pub outages: Vec<DatedEvent>,
     pub is_cut_off: bool,
+    /// When it was last in touch with NATS.
+    heard_at: SystemTime,
     /// The time at which NATS was lost, and the time until which the devices that were online then
-    /// still count as online.
+    /// are still routed to.
     hold: Option<(SystemTime, SystemTime)>,
     listeners: Option<Listeners>,
     has_moved: bool,
     refreshed: Instant,
+    expired: Instant,
 }
 
 impl Board {
@@ -65,82 +76,159 @@ impl Board {
             rows: BTreeMap::new(),
             version: 0,
             epoch: fastrand::u32(..),
-            events: VecDeque::new(),
+            history: History::default(),
+            has_events: false,
+            outages: Vec::new(),
+            expired: Instant::now(),
             is_cut_off: false,
+            heard_at: now,
             hold,
             listeners,
             has_moved: true,
             refreshed: Instant::now(),
         };
-        board.adopt_plan();
+        board.adopt_reading();
         board
     }
 
-    pub(crate) fn planned(&self) -> &Planned {
-        &self.reading.planned
-    }
-
-    pub(crate) fn is_driven(&self, rollout: u64) -> bool {
-        self.reading.leases.get(&rollout).is_some_and(|end| *end > self.fleet.watch.now())
-    }
-
-    fn adopt_plan(&mut self) {
-        self.fleet.plan = self.planned().plan.clone();
-        self.fleet.upgrades = self.planned().upgrades.clone();
-        self.has_moved = true;
-        for id in Vec::from_iter(self.fleet.snapshot().members().map(|member| member.id().clone()))
-        {
-            self.hear(&id);
+    /// While the hub is cut off, as of when that happened.
+    pub(crate) fn snapshot(&self) -> FleetSnapshot<'_> {
+        let fleet = self.fleet.snapshot();
+        FleetSnapshot {
+            now: if self.is_cut_off { self.heard_at } else { fleet.now },
+            is_plan_known: self.reading.damage.is_none(),
+            ..fleet
         }
     }
 
-    fn basis(&self, id: &DeviceId, now: SystemTime) -> Option<Basis> {
-        let device = self.fleet.watch.view.device(id)?;
-        Some(Basis {
-            liveness: device.liveness(self.hold.map_or(now, |(lost, _)| lost)),
+    /// Why the hub is not following the fleet.
+    pub(crate) fn doubt(&self) -> Option<String> {
+        match &self.reading.damage {
+            _ if self.is_cut_off => Some("the hub has lost NATS".into()),
+            Some(cause) => Some(format!("the hub can't read the plan: {cause}")),
+            None => None,
+        }
+    }
+
+    pub(crate) fn is_driven(&self, course: Option<&Course>) -> bool {
+        let end = course.and_then(|course| self.reading.leases.get(&course.id));
+        end.is_some_and(|end| lease::is_current(*end, self.snapshot().now))
+    }
+
+    pub(crate) fn facts(&self, name: &DeploymentName) -> RolloutFacts<'_> {
+        RolloutFacts {
+            is_driven: self.is_driven(self.fleet.plan.entry(name).and_then(Entry::course)),
+            halt: self.reading.stored.halts.get(name).map(|halt| &*halt.reason),
+        }
+    }
+
+    /// The verdict on each rollout that is unfinished or has failed. The agent's has no name.
+    pub(crate) fn rollouts(&self) -> Vec<(Option<&DeploymentName>, Verdict)> {
+        let deployments = self.fleet.plan.entries().map(|(name, entry)| {
+            let state = entry.course().map(|course| course.state);
+            (Some(name), health::of_rollout(state, self.facts(name)))
+        });
+        let agent = self.fleet.upgrades.orders.last().map(|order| {
+            let facts = RolloutFacts {
+                is_driven: self.is_driven(Some(&order.course)),
+                halt: order.halted.as_deref().filter(|reason| *reason != BY_HAND),
+            };
+            (None, health::of_rollout(Some(order.course.state), facts))
+        });
+        deployments.chain(agent).filter(|(_, verdict)| !verdict.0.is_empty()).collect()
+    }
+
+    /// What a hub that is cut off knew to be wrong stays so. The rest is unknown.
+    pub(crate) fn verdict(&self, id: &DeviceId) -> Verdict {
+        let fleet = self.snapshot();
+        let judged = fleet.find(id).map(|member| health::of_device(fleet, &member));
+        let is_known = judged.is_some() && !self.is_cut_off;
+        let Verdict(mut problems) = judged.unwrap_or_default();
+        if !is_known {
+            problems.push(Problem::new(Health::Unknown, "unknown", "the hub has no news of it"));
+            problems.sort();
+        }
+        Verdict(problems)
+    }
+
+    fn adopt_reading(&mut self) {
+        self.fleet.plan = self.reading.stored.plan.clone();
+        self.fleet.upgrades = self.reading.stored.upgrades.clone();
+        self.fleet.records.by_id = self.reading.records.clone();
+        self.has_moved = true;
+        self.hear_all();
+    }
+
+    fn hear_all(&mut self) {
+        let ids = self.fleet.watch.view.devices().map(|device| device.info.device_id.clone());
+        Vec::from_iter(ids).iter().for_each(|id| self.hear(id));
+    }
+
+    /// The events have all been read, so problems can be dated and outages added.
+    pub(crate) fn catch_up(&mut self) {
+        self.has_events = true;
+        self.hear_all();
+    }
+
+    fn basis(&self, id: &DeviceId, now: SystemTime) -> Basis {
+        let device = self.fleet.watch.view.device(id);
+        let is_online = |time| device.is_some_and(|one| one.liveness(time) == Liveness::Online);
+        Basis {
+            liveness: device.filter(|_| !self.is_cut_off).map(|one| one.liveness(now)),
+            is_routed_to: is_online(now) || self.hold.is_some_and(|(lost, _)| is_online(lost)),
             has_tunnel: self.listeners.as_ref().is_some_and(|all| all.has_tunnel(id)),
-            is_duplicated: device.is_duplicated(now),
-        })
+            is_duplicated: device.is_some_and(|one| one.is_duplicated(now)),
+        }
     }
 
     /// Works out one device's row again.
     pub(crate) fn hear(&mut self, id: &DeviceId) {
-        let (Some(member), Some(basis)) =
-            (self.fleet.snapshot().find(id), self.basis(id, self.fleet.watch.now()))
-        else {
-            return;
-        };
-        let Basis { liveness, has_tunnel, is_duplicated } = basis;
-        let places = if liveness == Liveness::Online {
-            catalogue::places(&member, &self.reading.planned, has_tunnel)
-        } else {
-            Vec::new()
-        };
+        let now = self.fleet.watch.now();
+        let basis = self.basis(id, now);
+        let verdict = self.verdict(id);
+        let member = self.fleet.snapshot().find(id);
+        let last_seen = member.as_ref().map(|member| member.device.last_seen);
         let row = self.rows.entry(id.clone()).or_default();
-        self.has_moved |= row.places != places;
+        row.judge(&verdict, clock::unix_millis(now), |problem| match problem.health {
+            Health::Offline => last_seen.map(clock::unix_millis),
+            _ => self.history.onset(id, problem),
+        });
         self.version += 1;
         row.version = self.version;
         row.basis = Some(basis);
+        // After a wipe of the server, its places stay until it is back or given up.
+        let Some(member) = member else { return };
+        let places = match basis.is_routed_to {
+            true => catalogue::places(&member, &self.reading.planned, basis.has_tunnel),
+            false => Vec::new(),
+        };
+        self.has_moved |= row.places != places;
         row.places = places;
-        row.judge(member.device, liveness, is_duplicated);
         row.sample(member.device);
-    }
 
-    pub(crate) fn note(&mut self, mut dated: DatedEvent) {
-        let event = &mut dated.event;
-        event.reason = row::plain(&event.reason).into();
-        event.message = text::shorten(&event.message, EVENT_BYTES).into();
-        if let Some(row) = self.rows.get_mut(&dated.device) {
-            row.note(dated.clone());
+        let seen = member.device.last_seen;
+        let absence = verdict.0.first().filter(|worst| worst.health == Health::Offline);
+        let is_certain = match basis.liveness {
+            Some(Liveness::Online) => true,
+            Some(_) => absence.is_some() && !basis.is_routed_to && seen + KEPT_FOR > now,
+            None => false,
+        };
+        if is_certain && self.has_events {
+            let why = absence.map(|problem| &*problem.message);
+            self.outages.extend(self.history.note_presence(id, seen, why));
         }
-        row::push(&mut self.events, dated, EVENTS);
     }
 
-    /// Takes in the latest reading of the bucket, and updates what has changed with time.
-    pub(crate) fn tick(&mut self, reading: Reading, has_lost_reports: bool) {
+    /// Takes in the latest reading of the bucket, and updates what has changed with time. Now and
+    /// then it tells what to read next.
+    pub(crate) fn tick(&mut self, reading: Reading, has_lost_reports: bool) -> Option<Wanted> {
         let now = self.fleet.watch.now();
         let silence = reading.at.elapsed();
+        let was_cut_off = self.is_cut_off;
         self.is_cut_off = has_lost_reports || silence > DOUBT_AFTER;
+        if !self.is_cut_off {
+            self.heard_at = now - silence;
+        }
         let has_broken = reading.breaks != self.reading.breaks;
         self.hold = match self.hold {
             hold if self.is_cut_off || has_broken => {
@@ -150,8 +238,8 @@ impl Board {
             hold => hold.filter(|(_, until)| now < *until),
         };
         let earlier = std::mem::replace(&mut self.reading, reading);
-        if !Arc::ptr_eq(&earlier.planned, &self.reading.planned) {
-            self.adopt_plan();
+        if !earlier.has_same_contents(&self.reading) {
+            self.adopt_reading();
         }
         if !Arc::ptr_eq(&earlier.reporters, &self.reading.reporters) && self.hold.is_none() {
             let reporters = &self.reading.reporters;
@@ -160,31 +248,45 @@ impl Board {
                     || reporters.contains(device.info.device_id.as_str())
             });
         }
-        if self.refreshed.elapsed() >= REFRESH_PAUSE * self.rows.len() as u32 {
-            self.refresh_all(now);
+        if self.expired.elapsed() > EXPIRE_EVERY {
+            self.expired = Instant::now();
+            self.history.expire(now, |id| self.rows.contains_key(id));
         }
+        let is_due = self.refreshed.elapsed() >= REFRESH_PAUSE * self.rows.len() as u32;
+        (is_due || was_cut_off != self.is_cut_off).then(|| {
+            self.refresh_all(now);
+            let workloads = self.fleet.watch.view.devices().flat_map(|one| &one.info.workloads);
+            let unplanned = workloads.filter(|one| self.fleet.plan.entry(&one.name).is_none());
+            Wanted {
+                records: self.fleet.away(),
+                deployments: unplanned.map(|one| one.name.clone()).collect(),
+            }
+        })
     }
 
     /// Catches up with the devices that changed without a heartbeat.
     fn refresh_all(&mut self, now: SystemTime) {
         self.refreshed = Instant::now();
-        let stale = self
-            .rows
-            .iter()
-            .filter(|(id, row)| row.basis != self.basis(id, now))
-            .map(|(id, _)| id.clone());
-        for id in Vec::from_iter(stale) {
-            match self.fleet.watch.view.device(&id) {
-                Some(_) => self.hear(&id),
-                // The server may have been wiped, and the device be on its way back.
-                None if self.hold.is_some() => {}
-                None => {
-                    self.rows.remove(&id);
-                    self.epoch = self.epoch.wrapping_add(1);
-                    self.has_moved = true;
-                }
+        let before = self.rows.len();
+        // During a hold the server may have been wiped, and the device be on its way back.
+        self.rows.retain(|id, _| {
+            let stays = self.hold.is_some() || self.fleet.watch.view.device(id).is_some();
+            if !stays {
+                self.history.forget(id);
             }
+            stays
+        });
+        if self.rows.len() < before {
+            self.epoch = self.epoch.wrapping_add(1);
+            self.has_moved = true;
         }
+        let stale = self.rows.iter().filter(|(id, row)| {
+            let basis = self.basis(id, now);
+            let may_be_restarting =
+                basis.liveness == Some(Liveness::Stopped) && row.health() == Health::Unknown;
+            may_be_restarting || row.basis != Some(basis)
+        });
+        Vec::from_iter(stale.map(|(id, _)| id.clone())).iter().for_each(|id| self.hear(id));
     }
 
     /// The catalogue, if it may have changed since the last.

@@ -2,26 +2,29 @@
 
 mod board;
 mod bucket_reader;
+mod history;
 mod row;
 
 pub(super) use board::Board;
-pub(super) use row::{Basis, Health, Row, memory_percent, plain};
+pub(super) use history::{Filter, Page};
+pub(super) use row::{Noted, Row, memory_percent, plain};
 
 use super::discovery::catalogue::Catalogue;
 use super::gateway::listeners::Listeners;
-use crate::control::state::events::EventLog;
+use crate::control::state::events::{self, EventLog};
 use crate::control::state::live::LiveFleet;
 use crate::control::store::stream_reader::Update;
 use crate::control::store::target::Target;
 use crate::protocol::names::FleetName;
 use crate::sys::task::{Task, lock};
+use bucket_reader::{Reader, Reading, Wanted};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
 use tokio::sync::watch;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
 const TICK: Duration = Duration::from_millis(250);
 /// Each change makes a watching Traefik read the whole catalogue, so a burst of them becomes one a
@@ -47,15 +50,16 @@ impl FleetCache {
             problem: Mutex::default(),
         });
         let (readings, reading) = watch::channel(None);
-        let reporter = cache.clone();
-        let watcher = cache.clone();
+        let (wants, wanted) = watch::channel(Arc::default());
+        let reader = Reader { target: target.clone(), readings, wanted };
+        let [reporter, watcher, recorder] = [(); 3].map(|()| cache.clone());
         let same = target.clone();
         let tasks = vec![
-            Task::spawn(async move {
-                match bucket_reader::follow(same, readings, |problem| reporter.report(problem))
-                    .await {}
-            }),
-            Task::spawn(async move { watcher.follow(&target, reading, listeners).await }),
+            Task::spawn(
+                async move { match reader.follow(|problem| reporter.report(problem)).await {} },
+            ),
+            Task::spawn(async move { watcher.follow(&target, reading, wants, listeners).await }),
+            Task::spawn(async move { recorder.store_outages(&same).await }),
         ];
         (cache, tasks)
     }
@@ -102,7 +106,8 @@ impl FleetCache {
     async fn follow(
         &self,
         target: &Target,
-        mut readings: watch::Receiver<Option<bucket_reader::Reading>>,
+        mut readings: watch::Receiver<Option<Reading>>,
+        wants: watch::Sender<Arc<Wanted>>,
         listeners: Option<Listeners>,
     ) {
         let _ = readings.wait_for(Option::is_some).await;
@@ -113,6 +118,12 @@ impl FleetCache {
             }
             sleep(RETRY).await;
         };
+        wants.send_replace(Arc::new(Wanted { records: fleet.away(), ..Wanted::default() }));
+        let has_records = |reading: &Option<Reading>| {
+            let mut ids = fleet.records.by_id.keys();
+            reading.as_ref().is_some_and(|one| ids.all(|id| one.records.contains_key(id)))
+        };
+        let _ = timeout(RETRY * 3, readings.wait_for(has_records)).await;
         let Some(reading) = readings.borrow().clone() else { return };
         tracing::info!("fleet {} loaded", self.fleet);
         *lock(&self.board) = Some(Board::new(fleet, reading, listeners));
@@ -131,8 +142,9 @@ impl FleetCache {
             tokio::select! {
                 biased;
                 now = ticks.tick() => self.change(|board| {
-                    if let Some(reading) = readings.borrow().clone() {
-                        board.tick(reading, lost.is_some());
+                    let reading = readings.borrow().clone();
+                    if let Some(wanted) = reading.and_then(|one| board.tick(one, lost.is_some())) {
+                        wants.send_replace(Arc::new(wanted));
                     }
                     if publish_at <= now && board.catalogue().is_some_and(|new| self.publish(new)) {
                         publish_at = now + PUBLISH_EVERY;
@@ -142,9 +154,28 @@ impl FleetCache {
                     Update::Item(id) => self.change(|board| board.hear(&id)),
                     other => other.note_loss(&mut lost),
                 },
-                update = events.next() => if let Update::Item(event) = update {
-                    self.change(|board| board.note(event));
+                update = events.next() => match update {
+                    Update::Item(event) => self.change(|board| board.history.add(event)),
+                    Update::CaughtUp => self.change(Board::catch_up),
+                    Update::Lost(_) => {}
                 },
+            }
+        }
+    }
+
+    /// With a read-only login, or if this fails, they last only as long as the hub runs.
+    async fn store_outages(&self, target: &Target) {
+        loop {
+            sleep(RETRY).await;
+            let taken = lock(&self.board)
+                .as_mut()
+                .map(|board| (std::mem::take(&mut board.outages), board.fleet.watch.now()));
+            if let Some((outages, now)) = taken
+                && !outages.is_empty()
+                && !target.is_read_only()
+                && let Err(error) = events::record(target, outages, now).await
+            {
+                tracing::warn!("can't store devices' outages: {error}");
             }
         }
     }

@@ -1,10 +1,9 @@
-//! The plan as the hub keeps it. Like a device, it gives up an entry only for a later one, so a wiped
+//! The plan that the hub routes by. Like a device, it gives up an entry only for a later one, so a wiped
 //! server takes no service out of the catalogue. Pure.
 
 use crate::protocol::names::{DeploymentName, PortName};
-use crate::protocol::plan::{Entry, Plan, Slot};
+use crate::protocol::plan::{Entry, Plan, Slot, horizon};
 use crate::protocol::spec::{ImageRef, NetworkMode, Service, Spec, SpecHash};
-use crate::protocol::upgrade::Upgrades;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -52,14 +51,22 @@ pub(crate) struct Planned {
     pub outlines: BTreeMap<SpecHash, Arc<Outline>>,
     /// The latest first.
     pub earlier: BTreeMap<DeploymentName, Vec<Earlier>>,
-    pub upgrades: Upgrades,
-    /// Why a deployment's last rollout was halted.
-    pub halts: BTreeMap<DeploymentName, String>,
 }
 
 impl Planned {
     pub(crate) fn outline(&self, version: &Entry) -> Option<&Outline> {
         self.outlines.get(&version.spec).map(Arc::as_ref)
+    }
+
+    /// Forgets what `plan` has reclaimed, but for the deployments that devices still `report`.
+    pub(crate) fn reclaim(&mut self, plan: &Plan, reported: &BTreeSet<DeploymentName>) {
+        let horizon = horizon(&plan.deployments);
+        self.plan.deployments.retain(|name, slot| {
+            slot.generation() > horizon
+                || plan.deployments.contains_key(name)
+                || reported.contains(name)
+        });
+        self.earlier.retain(|name, _| self.plan.deployments.contains_key(name));
     }
 
     /// The slots of `plan` that are no older than ours, and the specs that they need.
@@ -117,24 +124,5 @@ impl Planned {
         let all = left.chain(self.earlier.remove(name).unwrap_or_default());
         let kept = all.filter(|one| has_left(&one.spec)).take(EARLIER_VERSIONS).collect();
         self.earlier.insert(name.clone(), kept);
-    }
-
-    /// The deployments that a rollout has touched since they were applied.
-    pub(crate) fn rolled_out(&self) -> Vec<(DeploymentName, Entry)> {
-        self.plan
-            .entries()
-            .filter(|(_, entry)| entry.since != 0)
-            .map(|(name, entry)| (name.clone(), entry.clone()))
-            .collect()
-    }
-
-    /// The ids of the rollouts that are under way.
-    pub(crate) fn under_way(&self) -> Vec<u64> {
-        let courses = self
-            .plan
-            .entries()
-            .filter_map(|(_, entry)| entry.course())
-            .chain(self.upgrades.orders.last().map(|order| &order.course));
-        courses.filter(|course| course.is_under_way()).map(|course| course.id).collect()
     }
 }

@@ -7,7 +7,7 @@ pub(super) mod forward;
 pub(super) mod listeners;
 mod revocations;
 
-use crate::config::Stamp;
+use super::files::Files;
 use crate::control::identity::authority::{CA, GATEWAY, OPERATOR};
 use crate::control::identity::register::read_local;
 use crate::control::identity::{revocation, server};
@@ -27,11 +27,7 @@ use revocations::Revocations;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
-use tokio::sync::watch;
 use tokio::time::sleep;
-
-/// How long to wait before reading a file that has changed, since half of a file can be valid too.
-const SETTLE: Duration = Duration::from_millis(250);
 
 pub struct GateSettings {
     pub listen: ListenAddr,
@@ -50,19 +46,23 @@ pub(super) struct GatewayService {
 }
 
 impl GatewayService {
-    pub(super) async fn start(settings: GateSettings, tasks: &mut Vec<Task>) -> Result<Self> {
+    pub(super) async fn start(
+        settings: GateSettings,
+        files: &Files,
+        tasks: &mut Vec<Task>,
+    ) -> Result<Self> {
         let path = |name| settings.folder.join(name);
-        let (tls, tls_reloads) = follow(vec![path(GATEWAY), path(CA)], |files| {
+        let (tls, tls_reloads) = files.follow(vec![path(GATEWAY), path(CA)], |files| {
             Ok(gateway::tls_config(files[0], files[1])?)
         })?;
         let mut denied = Denied::default();
-        let (denied, denied_reloads) = follow(vec![path(DENIED)], move |files| {
+        let (denied, denied_reloads) = files.follow(vec![path(DENIED)], move |files| {
             denied.reload(files[0]);
             Ok(denied.clone())
         })?;
         let revocations = Arc::new(Revocations::open(&settings.folder, &settings.state)?);
         let from_file = revocations.clone();
-        let (_, revoked_reloads) = follow(vec![path(revocation::FILE)], move |files| {
+        let (_, revoked_reloads) = files.follow(vec![path(revocation::FILE)], move |files| {
             read_local(files[0]).map(|revoked| from_file.learn(&revoked))
         })?;
         let (policy, policy_updates) = admission::combine(denied, revocations.revoked.subscribe());
@@ -95,7 +95,13 @@ impl GatewayService {
         self.target().map(|_| self.enrolment.revocations.bucket().is_some())
     }
 
-    /// A lost NATS is only a warning, since tunnels work without it.
+    /// A gateway that has never reached its NATS is used for tunnels alone, and has nothing to follow.
+    pub(super) fn doubt(&self) -> Option<String> {
+        let has_lost =
+            self.is_connected() == Some(false) && self.enrolment.revocations.was_followed();
+        has_lost.then(|| format!("{}: no new revocation is seen", Code::NatsUnreachable.as_str()))
+    }
+
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
         let cut_off = (self.is_connected() == Some(false))
             .then(|| format!("{}: no device can enrol", Code::NatsUnreachable.as_str()));
@@ -114,32 +120,6 @@ impl GatewayService {
             );
         }
     }
-}
-
-/// What `read` makes of some files, kept current. A bad edit is reported, and the old value stays.
-fn follow<T: Send + Sync + 'static>(
-    files: Vec<PathBuf>,
-    mut read: impl FnMut(&[&Path]) -> Result<T> + Send + 'static,
-) -> Result<(watch::Receiver<T>, Task)> {
-    let mut stamp = Stamp::of(&files);
-    let (sender, receiver) =
-        watch::channel(read(&files.iter().map(PathBuf::as_path).collect::<Vec<_>>())?);
-    let reloads = Task::spawn(async move {
-        let files: Vec<&Path> = files.iter().map(PathBuf::as_path).collect();
-        loop {
-            stamp.outdated(&files).await;
-            sleep(SETTLE).await;
-            stamp = Stamp::of(&files);
-            match read(&files) {
-                Ok(value) => {
-                    sender.send_replace(value);
-                    tracing::info!("applied {}", files[0].display());
-                }
-                Err(error) => tracing::warn!("keeping the old settings: {error}"),
-            }
-        }
-    });
-    Ok((receiver, reloads))
 }
 
 fn expiries(folder: &Path) -> Expiries {

@@ -16,11 +16,14 @@ use futures_util::StreamExt;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 const SAVED: &str = "revoked-seen.json";
+/// An empty file, made at the first connection.
+const FOLLOWED: &str = "nats-followed";
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(2) };
 /// The server announces each write only once, so the list is also read this often.
 const RECHECK: Duration = Duration::from_secs(5);
@@ -33,6 +36,7 @@ pub(super) struct Revocations {
     pub revoked: watch::Sender<Revoked>,
     bucket: watch::Sender<Option<Arc<Bucket>>>,
     saved: PathBuf,
+    has_connected: AtomicBool,
 }
 
 impl Revocations {
@@ -53,11 +57,17 @@ impl Revocations {
             revoked: watch::Sender::new(revoked),
             bucket: watch::Sender::new(None),
             saved,
+            has_connected: AtomicBool::new(false),
         })
     }
 
     pub(super) fn bucket(&self) -> Option<Arc<Bucket>> {
         self.bucket.borrow().clone()
+    }
+
+    /// Whether this hub has had a connection to NATS, in this run or an earlier one.
+    pub(super) fn was_followed(&self) -> bool {
+        self.has_connected.load(Ordering::Relaxed) || self.saved.with_file_name(FOLLOWED).exists()
     }
 
     pub(super) fn learn(&self, more: &Revoked) {
@@ -110,6 +120,9 @@ impl Revocations {
         let mut news = news.map_err(|_| StoreError::Disconnected)?;
         self.refresh(&bucket).await?;
         tracing::info!("connected to NATS");
+        self.has_connected.store(true, Ordering::Relaxed);
+        // Without it, only a restart during an outage is wrongly ready.
+        let _ = std::fs::File::create(self.saved.with_file_name(FOLLOWED));
         self.bucket.send_replace(Some(bucket.clone()));
         loop {
             let _ = bucket.unless_broken(timeout(RECHECK, news.next())).await?;

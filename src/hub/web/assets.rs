@@ -22,9 +22,12 @@ const FILES: &[(&str, &str, &str)] = &files! {
     "dom.js": SCRIPT,
     "events.js": SCRIPT,
     "grid.js": SCRIPT,
+    "health.js": SCRIPT,
     "hub.js": SCRIPT,
     "overview.js": SCRIPT,
     "plot.js": SCRIPT,
+    "search.js": SCRIPT,
+    "summary.js": SCRIPT,
 };
 
 pub(super) fn has(path: &str) -> bool {

@@ -1,7 +1,9 @@
 //! `/healthz`, `/readyz` and `/metrics`, which the web listener and the health endpoint both serve.
 
 use super::prometheus;
-use crate::hub::cache::FleetCache;
+use crate::control::state::capacity::Gauge;
+use crate::hub::cache::{Board, FleetCache};
+use crate::hub::files::Files;
 use crate::hub::gateway::GatewayService;
 use crate::net::http;
 use hyper::StatusCode;
@@ -12,6 +14,7 @@ use std::sync::Arc;
 pub(crate) struct HealthPages {
     pub gateway: Option<GatewayService>,
     pub cache: Option<Arc<FleetCache>>,
+    pub files: Files,
 }
 
 impl HealthPages {
@@ -25,14 +28,27 @@ impl HealthPages {
     }
 
     fn readiness(&self) -> http::Response {
-        let unread = self.cache.as_ref().and_then(|cache| cache.read(|_| ()).err());
-        // A gateway is of use before the fleet has been read, and may be the way to NATS.
-        if let (Some(cause), None) = (&unread, &self.gateway) {
-            return http::text(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"));
+        let mut faults = self.files.faults();
+        let mut warnings = Vec::from_iter(self.gateway.iter().flat_map(GatewayService::warnings));
+        faults.extend(self.gateway.as_ref().and_then(GatewayService::doubt));
+        let read = |board: &Board| {
+            warnings.extend(board.reading.gauges.iter().filter_map(Gauge::warning));
+            board.doubt()
+        };
+        match self.cache.as_ref().map(|cache| cache.read(read)) {
+            // A gateway is of use before the fleet has been read, and may be the way to NATS.
+            Some(Err(unread)) if self.gateway.is_some() => warnings.push(unread),
+            Some(Err(fault) | Ok(Some(fault))) => faults.push(fault),
+            Some(Ok(None)) | None => {}
         }
-        let warnings = self.gateway.iter().flat_map(GatewayService::warnings).chain(unread);
-        let lines: String = warnings.map(|line| format!("warning {line}\n")).collect();
-        http::text(StatusCode::OK, format!("ok\n{lines}"))
+        let lines: String = warnings.iter().map(|line| format!("warning {line}\n")).collect();
+        match faults.is_empty() {
+            true => http::text(StatusCode::OK, format!("ok\n{lines}")),
+            false => http::text(
+                StatusCode::SERVICE_UNAVAILABLE,
+                format!("{}\n{lines}", faults.join("\n")),
+            ),
+        }
     }
 
     fn metrics(&self) -> http::Response {

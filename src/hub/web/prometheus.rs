@@ -1,8 +1,9 @@
 //! The catalogue as Prometheus' HTTP service discovery, and the fleet as metrics.
 
 use super::{Params, Refusal, not_loaded};
+use crate::control::state::health::{self, Health};
 use crate::control::state::view::Liveness;
-use crate::hub::cache::{Basis, Board, FleetCache, plain};
+use crate::hub::cache::{Board, FleetCache, plain};
 use crate::hub::discovery::catalogue::Instance;
 use crate::net::address::HostPort;
 use crate::protocol::labels::Labels;
@@ -44,13 +45,7 @@ fn group(board: &Board, service: &PortName, one: &Instance) -> Value {
         ("tags", format!(",{},", one.tags.join(","))),
     ];
     let mut labels = Labels::from(own.map(|(name, value)| (format!("__meta_fleet_{name}"), value)));
-    for (key, value) in board
-        .fleet
-        .watch
-        .view
-        .device(&one.device)
-        .into_iter()
-        .flat_map(|device| &device.info.labels)
+    for (key, value) in board.snapshot().find(&one.device).iter().flat_map(|one| one.labels.iter())
     {
         let key = key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         labels.insert(format!("__meta_fleet_label_{key}"), value.clone());
@@ -58,6 +53,9 @@ fn group(board: &Board, service: &PortName, one: &Instance) -> Value {
     let target = HostPort { host: one.address.clone(), port: one.port };
     json!({ "targets": [target.to_string()], "labels": labels })
 }
+
+/// A device could make up any number of series.
+const PER_DEVICE: usize = 16;
 
 type Gauges<const N: usize> = Family<[(&'static str, String); N], Gauge>;
 
@@ -80,7 +78,9 @@ pub(super) fn register(cache: &FleetCache, registry: &mut Registry) {
     let is_current = cache.read(|board| {
         devices(board, registry);
         rollouts(board, registry);
-        !board.is_cut_off
+        verdicts(board, registry);
+        stores(board, registry);
+        board.doubt().is_none()
     });
     registry.register(
         "fleet_current",
@@ -123,25 +123,22 @@ fn devices(board: &Board, registry: &mut Registry) {
         "Online devices, by the state of a deployment there",
         ["deployment", "state"],
     );
-    [Liveness::Online, Liveness::Offline, Liveness::Stopped]
-        .into_iter()
-        .for_each(|status| totals([status.as_str()], 0));
+    const UNKNOWN: &str = "unknown";
+    let statuses = [Liveness::Online, Liveness::Offline, Liveness::Stopped].map(Liveness::as_str);
+    statuses.into_iter().chain([UNKNOWN]).for_each(|status| totals([status], 0));
     for (id, row) in &board.rows {
-        let (Some(device), Some(Basis { liveness, .. })) =
-            (board.fleet.watch.view.device(id), row.basis)
-        else {
-            continue;
-        };
-        totals([liveness.as_str()], 1);
-        up([id.as_str()], (liveness == Liveness::Online).into());
+        let liveness = row.basis.and_then(|basis| basis.liveness);
+        totals([liveness.map_or(UNKNOWN, Liveness::as_str)], 1);
+        let Some(device) = board.fleet.watch.view.device(id) else { continue };
         seen([id.as_str()], clock::since_epoch(device.last_seen).as_secs() as i64);
+        let Some(liveness) = liveness else { continue };
+        up([id.as_str()], (liveness == Liveness::Online).into());
         if liveness == Liveness::Online {
-            // A device could make up any number of series.
             device
                 .info
                 .conditions
                 .iter()
-                .take(16)
+                .take(PER_DEVICE)
                 .for_each(|one| conditions([id.as_str(), plain(&one.code)], 1));
             let planned = device
                 .info
@@ -160,23 +157,54 @@ fn rollouts(board: &Board, registry: &mut Registry) {
         "Rollouts that are staged, running, undriven, paused, or halted with nothing applied since",
         ["name", "state"],
     );
-    let planned = board.planned();
-    let agent = board.planned().upgrades.orders.last().map(|order| ("fleet-agent", &order.course));
-    for (name, course) in planned
-        .plan
-        .entries()
-        .filter_map(|(name, entry)| Some((name.as_str(), entry.course()?)))
-        .chain(agent)
-    {
-        match course.state {
-            State::Done => {}
-            State::Running if !board.is_driven(course.id) => rollouts([name, "undriven"], 1),
-            state => rollouts([name, state.as_str()], 1),
+    for (name, verdict) in board.rollouts() {
+        let course = match name {
+            Some(name) => board.fleet.plan.entry(name).and_then(|entry| entry.course()),
+            None => board.fleet.upgrades.orders.last().map(|order| &order.course),
+        };
+        let state = match course.map(|course| course.state) {
+            _ if verdict.has(health::UNDONE) => continue,
+            Some(State::Running) if !board.is_driven(course) => "undriven",
+            Some(state) if !verdict.has(health::HALTED) => state.as_str(),
+            _ => State::Halted.as_str(),
+        };
+        rollouts([name.map_or("fleet-agent", |name| name.as_str()), state], 1);
+    }
+}
+
+fn verdicts(board: &Board, registry: &mut Registry) {
+    let totals = gauges(registry, "devices_by_health", "Devices, by health", ["health"]);
+    let problems = gauges(
+        registry,
+        "device_problem",
+        "Why a device is not well",
+        ["device", "health", "code", "deployment"],
+    );
+    let deployments =
+        gauges(registry, "deployment_health", "Each deployment's health", ["deployment", "health"]);
+    Health::ALL.iter().for_each(|health| totals([health.as_str()], 0));
+    for (id, row) in &board.rows {
+        totals([row.health().as_str()], 1);
+        let troubles = row.problems.iter().filter(|one| !one.health.is_well());
+        for one in troubles.take(PER_DEVICE).filter(|_| !board.is_cut_off) {
+            let planned =
+                one.deployment.as_ref().filter(|name| board.fleet.plan.entry(name).is_some());
+            let name = planned.map_or("", |name| name.as_str());
+            problems([id.as_str(), one.health.as_str(), &one.code, name], 1);
         }
     }
-    let returned = planned
-        .halts
-        .keys()
-        .filter(|name| planned.plan.entry(name).is_some_and(|entry| entry.rollout.is_none()));
-    returned.for_each(|name| rollouts([name.as_str(), State::Halted.as_str()], 1));
+    for (name, _) in board.fleet.plan.entries() {
+        let health = health::of_deployment(board.snapshot(), name, board.facts(name)).health();
+        let health = if board.doubt().is_some() { health.min(Health::Unknown) } else { health };
+        deployments([name.as_str(), health.as_str()], 1);
+    }
+}
+
+fn stores(board: &Board, registry: &mut Registry) {
+    let used = gauges(registry, "store_bytes", "What each store on the server holds", ["store"]);
+    let limits = gauges(registry, "store_limit_bytes", "What it can hold", ["store"]);
+    for gauge in &board.reading.gauges {
+        used([gauge.store], gauge.usage.bytes as i64);
+        gauge.usage.limit.iter().for_each(|limit| limits([gauge.store], *limit as i64));
+    }
 }

@@ -83,6 +83,12 @@ impl ConnectError {
                 "the server rejected the credentials",
                 "check them against the server's configuration, and that they were not revoked",
             ),
+            _ if cause.to_lowercase().contains("maximum control line") => Self::at(
+                url,
+                Fault::AuthRejected,
+                "the login is longer than the server takes",
+                "make the login anew, or raise max_control_line in the server's configuration",
+            ),
             Kind::TimedOut => Self::timed_out(url),
             Kind::Dns => Self::at(
                 url,
@@ -102,7 +108,7 @@ impl ConnectError {
     }
 
     /// One error for a round of attempts: every cause, with the kind of the one that got furthest.
-    pub(super) fn combine(failures: impl Iterator<Item = Self>) -> Self {
+    pub(crate) fn combine(failures: impl Iterator<Item = Self>) -> Self {
         let mut combined = Self { fault: Fault::Files, cause: String::new(), fix: CHECK_SERVER };
         let mut causes = Vec::new();
         for failure in failures {

@@ -11,8 +11,11 @@ pub use error::{ConnectError, Fault};
 pub use session::{Dial, Notice, Session};
 pub use url::NatsUrl;
 
+use super::redial::Outcome;
 use super::tls::TlsFiles;
 use std::path::Path;
+use std::time::Duration;
+use tokio::time::Instant;
 
 /// Where NATS is and how to get in.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,16 +34,32 @@ impl Endpoint {
 
     /// Connects to the first URL that works, starting at a random one to spread the load.
     pub async fn connect(&self, dial: &Dial) -> Result<Session, ConnectError> {
+        let tried = self.try_each(dial, &|_| dial.timeout).await;
+        tried
+            .map_err(|failures| ConnectError::combine(failures.into_iter().map(|(error, _)| error)))
+    }
+
+    /// The same, with a timeout for each URL by its index. Gives how each of them failed, in their order.
+    pub(crate) async fn try_each(
+        &self,
+        dial: &Dial,
+        timeout: &(dyn Fn(usize) -> Duration + Sync),
+    ) -> Result<Session, Vec<(ConnectError, Outcome)>> {
         let start = fastrand::usize(..self.urls.len().max(1));
         let mut failures = Vec::new();
         for (index, url) in self.urls.iter().enumerate().cycle().skip(start).take(self.urls.len()) {
-            match Session::open(self, url, dial).await {
+            let dialled = Instant::now();
+            match Session::open(self, url, &Dial { timeout: timeout(index), ..dial.clone() }).await
+            {
                 Ok(session) => return Ok(session),
-                Err(error) => failures.push((index, error)),
+                Err(error) => {
+                    let outcome = error.outcome(dialled.elapsed());
+                    failures.push((error, outcome));
+                }
             }
         }
-        // In a fixed order, so that the same outage reads the same each time.
-        failures.sort_by_key(|(index, _)| *index);
-        Err(ConnectError::combine(failures.into_iter().map(|(_, error)| error)))
+        // So that the same outage reads the same each time.
+        failures.rotate_right(start);
+        Err(failures)
     }
 }

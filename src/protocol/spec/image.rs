@@ -24,6 +24,11 @@ impl ImageRef {
         &self.repository
     }
 
+    /// The registry and the repository.
+    pub(crate) fn place(&self) -> String {
+        format!("{}/{}", self.registry(), self.repository())
+    }
+
     pub fn tag(&self) -> Option<&str> {
         self.tag.as_deref()
     }

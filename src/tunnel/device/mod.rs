@@ -75,10 +75,11 @@ impl Client {
         &self,
         identity: &mut Identity<'_>,
         tell: &impl Fn(News<'_>),
+        patience: Duration,
     ) -> Result<(dial::Link, Keys), DialError> {
         let (url, mut keys) = (&self.access.url, identity.load()?);
         tell(News::Keys(&keys));
-        let link = match dial::enter(url, &keys, wire::DEVICE).await {
+        let link = match dial::enter(url, &keys, wire::DEVICE, patience).await {
             Err(error) if error.fault == Fault::Expired => {
                 keys = identity.renew(&keys).await.map_err(|refusal| DialError {
                     cause: format!("{}, and renewing it failed: {}", error.cause, refusal.cause),
@@ -90,7 +91,7 @@ impl Client {
                     },
                 })?;
                 tell(News::Keys(&keys));
-                dial::enter(url, &keys, wire::DEVICE).await?
+                dial::enter(url, &keys, wire::DEVICE, patience).await?
             }
             entered => entered?,
         };
@@ -109,7 +110,8 @@ impl Client {
         let (mut redial, mut identity) = (Redial::new(self.metered), Identity::new(&self.access));
         loop {
             let stamp = Stamp::of(&files);
-            let entering = self.enter(&mut identity, &tell);
+            let dialled = Instant::now();
+            let entering = self.enter(&mut identity, &tell, redial.patience());
             let entered = tokio::select! {
                 entered = Box::pin(entering) => entered,
                 () = stopped(&mut stop) => return,
@@ -129,7 +131,7 @@ impl Client {
                 }
                 Err(error) => {
                     self.meters.connect_failures.inc();
-                    (error.outcome(), error)
+                    (error.outcome_after(dialled.elapsed()), error)
                 }
             };
             if *stop.borrow() {

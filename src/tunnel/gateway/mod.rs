@@ -1,5 +1,6 @@
 //! The gateway: one TLS port for devices, operators and plain HTTPS, told apart by ALPN.
 
+mod early;
 mod pages;
 mod peer;
 mod relay;
@@ -100,9 +101,9 @@ pub fn tls_config(identity: &Path, ca: &Path) -> Result<Arc<ServerConfig>, tls::
         WebPkiClientVerifier::builder_with_provider(tls::roots(&ca)?.into(), tls::provider());
     let mut config = ServerConfig::builder_with_provider(tls::provider())
         .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(
+        .with_client_cert_verifier(Arc::new(early::AllowEarly(
             clients.allow_unauthenticated().build().map_err(|error| ca.error(error))?,
-        )
+        )))
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(tls::identity(&identity, &identity)?)));
     config.alpn_protocols =
         [wire::DEVICE, wire::OPERATOR, RELAY, wire::HTTPS].map(Vec::from).into();

@@ -35,7 +35,13 @@ impl Gateway {
             return http::text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD\n");
         }
         let page = async {
-            match uri.path() {
+            // A script that joins a URL with a trailing slash to the path sends two.
+            match uri
+                .path()
+                .strip_prefix('/')
+                .filter(|rest| rest.starts_with('/'))
+                .unwrap_or(uri.path())
+            {
                 "/statuscheck" => {
                     self.statuscheck(uri.query().unwrap_or_default(), peer.map_err(Refusal::clone)?)
                         .await

@@ -22,6 +22,9 @@ use tokio::io::AsyncWrite;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
 
+const HUNG_UP: [io::ErrorKind; 3] =
+    [io::ErrorKind::ConnectionReset, io::ErrorKind::BrokenPipe, io::ErrorKind::NotConnected];
+
 /// One stream, from its request to its audit line, which is written however it ends.
 struct Visit<'a> {
     gateway: &'a Gateway,
@@ -59,6 +62,10 @@ impl Drop for Visit<'_> {
         let (outcome, counter): (&dyn Display, _) = match &self.outcome {
             Some(Ok(())) => (&"closed", &meters.streams),
             Some(Err(refusal @ Break::Refused(_))) => (refusal, &meters.refused),
+            // ssh ends a clean session so: it doesn't wait for the other side to close.
+            Some(Err(Break::Local(error))) if HUNG_UP.contains(&error.kind()) => {
+                (&"closed by the visitor", &meters.streams)
+            }
             Some(Err(cause)) => (cause, &meters.streams),
             None => (&"cut off", &meters.streams),
         };
@@ -141,8 +148,16 @@ impl Gateway {
                 pass_on(answer, back, &self.backlog, traffic.map(|one| &one.received)).await
             };
             // A write that fails here is a reset at the far end.
-            let far = |cause| if matches!(cause, Break::Local(_)) { Break::Remote } else { cause };
-            carry::both_ways(async { up.await.map_err(far) }, down).await
+            let mut has_left = false;
+            let far = |cause| {
+                has_left = matches!(cause, Break::Remote);
+                if matches!(cause, Break::Local(_)) { Break::Remote } else { cause }
+            };
+            let outcome = carry::both_ways(async { up.await.map_err(far) }, down).await;
+            outcome.map_err(|cause| match cause {
+                Break::Remote if has_left => Break::Local(reset(())),
+                cause => cause,
+            })
         };
         let outcome = relaying.await;
         match visit.outcome.insert(outcome) {

@@ -86,7 +86,7 @@ impl World {
             FreezeAgent(device) => self.devices[device].agent.signal(Signal::STOP),
             KillPodman(device) => self.devices[device].podman.kill_service(),
             FreezePodman(device) => self.devices[device].podman.signal_service(Signal::STOP),
-            CutOffDevice(_) | CutOffNode(_) => self.firewall("--append", fault),
+            CutOffDevice(device) => drop_packets("--append", self.devices[device].group, ""),
             FillDisk(device) => {
                 let filler = self.devices[device].on_disk("filler");
                 assert!(std::fs::write(filler, vec![0; 32 << 20]).is_err());
@@ -96,8 +96,7 @@ impl World {
             }
             KillHub => drop(self.site.stop(Signal::KILL)),
             FreezeHub => self.site.process().signal(Signal::STOP),
-            KillNode(node) => self.site.kill_nats(node),
-            FreezeNode(node) => self.site.server(node).signal(Signal::STOP),
+            KillNode(_) | FreezeNode(_) | CutOffNode(_) => fault.strike(&mut self.site),
             // The OUTPUT chain of the filter table has the faults that cut parts off.
             FlushFirewall => drop(sh("iptables -w -t nat -F; iptables -w -F FORWARD")),
             ChangeNameServer => {
@@ -128,36 +127,52 @@ impl World {
             FreezeAgent(device) => self.devices[device].agent.signal(Signal::CONT),
             KillPodman(device) => self.devices[device].podman.serve(),
             FreezePodman(device) => self.devices[device].podman.signal_service(Signal::CONT),
-            CutOffDevice(_) | CutOffNode(_) => self.firewall("--delete", fault),
+            CutOffDevice(device) => drop_packets("--delete", self.devices[device].group, ""),
             FillDisk(device) => {
                 std::fs::remove_file(self.devices[device].on_disk("filler")).unwrap()
             }
             StepClock(device, _) => drop(self.devices[device].agent.dir.write("clock", "+0")),
             KillHub => self.site.resume(),
             FreezeHub => self.site.process().signal(Signal::CONT),
-            KillNode(node) => self.site.start_nats(node),
-            FreezeNode(node) => self.site.server(node).signal(Signal::CONT),
+            KillNode(_) | FreezeNode(_) | CutOffNode(_) => fault.lift(&mut self.site),
             ClaimSubnet(_) => drop(sh("ip route flush proto 99")),
             FlushFirewall | ChangeNameServer | KillMonitor(_) | DeleteState(_) => {}
         }
     }
+}
 
-    /// Drops what one process sends, which stalls its connections in both directions.
-    fn firewall(&self, verb: &str, fault: Fault) {
-        let routes = self.site.ports[0] + 2000;
-        let rules = match fault {
-            CutOffDevice(device) => vec![(self.devices[device].group, String::new())],
-            CutOffNode(node) => ["--sport", "--dport"]
-                .map(|end| (Site::group(node), format!("{end} {routes}:{}", routes + 2)))
-                .into(),
+/// Those of the cluster's nodes.
+impl Fault {
+    pub fn strike(self, site: &mut Site) {
+        match self {
+            KillNode(node) => site.kill_nats(node),
+            FreezeNode(node) => site.server(node).signal(Signal::STOP),
+            CutOffNode(node) => drop_routes("--append", site, node),
             _ => unreachable!(),
-        };
-        for (group, ports) in rules {
-            let rule =
-                format!("-w {verb} OUTPUT -p tcp {ports} -m owner --gid-owner {group} -j DROP");
-            run(command("iptables", &[]).args(rule.split_whitespace())).ok();
         }
     }
+
+    pub fn lift(self, site: &mut Site) {
+        match self {
+            KillNode(node) => site.start_nats(node),
+            FreezeNode(node) => site.server(node).signal(Signal::CONT),
+            CutOffNode(node) => drop_routes("--delete", site, node),
+            _ => unreachable!(),
+        }
+    }
+}
+
+fn drop_routes(verb: &str, site: &Site, node: usize) {
+    let routes = site.ports[0] + 2000;
+    for end in ["--sport", "--dport"] {
+        drop_packets(verb, Site::group(node), &format!("{end} {routes}:{}", routes + 2));
+    }
+}
+
+/// Drops what one process sends, which stalls its connections in both directions.
+fn drop_packets(verb: &str, group: u32, ports: &str) {
+    let rule = format!("-w {verb} OUTPUT -p tcp {ports} -m owner --gid-owner {group} -j DROP");
+    run(command("iptables", &[]).args(rule.split_whitespace())).ok();
 }
 
 pub struct Schedule(fastrand::Rng);
@@ -180,7 +195,7 @@ impl Schedule {
             if all.len() < count && !is_taken && !(is_cluster && now < cluster_rests_until) {
                 if is_cluster {
                     // A node that has not caught up is as good as down.
-                    world.wait_for_replicas();
+                    world.site.wait_for_replicas();
                     cluster_rests_until = now + span + seconds(2.0);
                 }
                 world.inflict(fault);

@@ -76,16 +76,6 @@ impl World {
             || resolver.split_whitespace().any(|word| word == format!("lan{}", self.name_server));
         require(is_current, || format!("{id} has old DNS settings: {resolver}"))
     }
-
-    pub fn wait_for_replicas(&self) {
-        wait_until("each node to have the whole bucket", || {
-            let login = self.site.login(&self.site.key("operator.creds"));
-            let info =
-                login.and_then(|login| login.try_ask("$JS.API.STREAM.INFO.KV_fleet_default"));
-            let replicas = info.as_ref().and_then(|info| info["cluster"]["replicas"].as_array());
-            replicas.is_some_and(|all| all.iter().filter(|one| one["current"] == true).count() == 2)
-        });
-    }
 }
 
 impl Board {

@@ -1,6 +1,7 @@
 //! Real agents, podmans, a hub and a three-node cluster under a seeded run of faults, while an
 //! operator keeps applying. The seed fixes the faults and their order, but not the timing.
 
+mod cluster;
 mod faults;
 mod invariants;
 mod operator;
@@ -30,8 +31,9 @@ fn a_seeded_run_of_faults_breaks_no_invariant() {
         let (mut schedule, mut kinds) = (Schedule::new(seed), BTreeMap::new());
         for done in (0..count).step_by(ROUND) {
             let faults = ROUND.min(count - done);
-            let inflicted =
-                while_changing(&mut operators[1..], || schedule.inflict(&mut world, faults));
+            let inflicted = while_changing(&mut operators[1..], seconds(5.0), || {
+                schedule.inflict(&mut world, faults)
+            });
             inflicted.iter().for_each(|fault| *kinds.entry(fault.kind()).or_insert(0) += 1);
             let mended = Instant::now();
             if let Err(violation) = world.settle(&mut operators, DEADLINE * 2) {

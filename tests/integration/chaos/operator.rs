@@ -2,6 +2,7 @@
 
 use crate::harness::*;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 /// The first never changes, and the last is also deleted now and then.
 pub const DEPLOYMENTS: [&str; 4] = ["anchor", "steady", "networked", "visitor"];
@@ -21,11 +22,11 @@ pub struct Operator {
 }
 
 impl Operator {
-    pub fn start(site: &Site, deployment: &'static str) -> Self {
+    pub fn start(site: &Site, deployment: &'static str, flags: &[&str]) -> Self {
         let (home, dir, possible) = (site.dir.join(""), Dir::new(), vec![Some(0)]);
         let operator =
             Self { deployment, home, dir, possible, tried: 0, acknowledged: 0, violation: None };
-        operator.ctl(&["apply", "--wait", "-f", &operator.manifest()]).ok();
+        operator.ctl(&[&["apply", "-f", &operator.manifest()], flags].concat()).ok();
         operator
     }
 
@@ -67,6 +68,9 @@ impl Operator {
     pub fn change(&mut self) {
         // The new version would hide the loss of the one before.
         let deletes = self.planned().flatten().is_some() && self.deployment == "visitor";
+        if self.violation.is_some() {
+            return;
+        }
         self.tried += 1;
         let outcome = match deletes {
             true => self.ctl(&["delete", "deployment", self.deployment, "--yes"]),
@@ -75,13 +79,19 @@ impl Operator {
         if outcome.code == Some(0) {
             self.possible.clear();
             self.acknowledged += 1;
+        } else {
+            println!("{} {}: {}", self.deployment, self.tried, outcome.err.trim());
         }
         self.possible.push((!deletes).then_some(self.tried));
     }
 }
 
-/// The operators race each other for as long as `work` takes.
-pub fn while_changing<T>(operators: &mut [Operator], work: impl FnOnce() -> T) -> T {
+/// The operators race each other for as long as `work` takes, each resting up to `pause` in between.
+pub fn while_changing<T>(
+    operators: &mut [Operator],
+    pause: Duration,
+    work: impl FnOnce() -> T,
+) -> T {
     struct Stop<'a>(&'a AtomicBool);
     impl Drop for Stop<'_> {
         fn drop(&mut self) {
@@ -94,7 +104,7 @@ pub fn while_changing<T>(operators: &mut [Operator], work: impl FnOnce() -> T) -
             scope.spawn(move || {
                 while !stopped.load(SeqCst) {
                     operator.change();
-                    std::thread::sleep(seconds(fastrand::f64() * 5.0));
+                    std::thread::sleep(pause.mul_f64(fastrand::f64()));
                 }
             });
         }

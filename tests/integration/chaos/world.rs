@@ -34,7 +34,7 @@ impl World {
         let site = Site::cluster(&[&format!("--http={page}"), "--ping-interval=3s"]);
         let mut devices: Vec<Board> =
             (0..DEVICES).map(|index| Board::start(&site, index)).collect();
-        let operators = DEPLOYMENTS.map(|name| Operator::start(&site, name));
+        let operators = DEPLOYMENTS.map(|name| Operator::start(&site, name, &["--wait"]));
         for device in &mut devices {
             device.anchor = device.podman.running(".anchor.");
             assert_eq!(device.anchor.len(), 1);

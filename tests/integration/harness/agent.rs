@@ -35,6 +35,14 @@ pub fn fake_clock(command: &mut Command, clock_file: &str) {
         .env("NO_FAKE_STAT", "1");
 }
 
+/// Runs it with a clock that is this many days ahead.
+#[allow(dead_code, reason = "for the compatibility tests")]
+pub fn run_shifted(mut command: Command, days: i64) -> Outcome {
+    let dir = Dir::new();
+    fake_clock(&mut command, &dir.write("clock", format!("{days:+}d")));
+    run(&mut command)
+}
+
 /// A real agent with its health endpoint on.
 pub struct Agent {
     process: Process,

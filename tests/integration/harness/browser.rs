@@ -61,15 +61,16 @@ impl Browser {
         serde_json::from_str::<Value>(&text).unwrap()["value"].take()
     }
 
+    pub fn devtools(&self, command: &str, params: Value) -> Value {
+        self.call("/goog/cdp/execute", json!({ "cmd": command, "params": params }))
+    }
+
     pub fn set_screen(&self, width: u32, height: u32, is_dark: bool) {
-        let devtools = |cmd: &str, params| {
-            self.call("/goog/cdp/execute", json!({ "cmd": cmd, "params": params }))
-        };
-        devtools(
+        self.devtools(
             "Emulation.setDeviceMetricsOverride",
             json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 500 }),
         );
-        devtools(
+        self.devtools(
             "Emulation.setEmulatedMedia",
             json!({ "features": [{ "name": "prefers-color-scheme", "value": if is_dark { "dark" } else { "light" } }] }),
         );

@@ -11,6 +11,7 @@ pub struct Nats {
     pub port: u16,
     pub dir: Dir,
     process: Option<Process>,
+    shift: Option<i64>,
 }
 
 impl Nats {
@@ -26,7 +27,7 @@ impl Nats {
     }
 
     pub fn stopped(settings: &str) -> Self {
-        let nats = Self { port: free_port(), dir: Dir::new(), process: None };
+        let nats = Self { port: free_port(), dir: Dir::new(), process: None, shift: None };
         nats.configure(settings);
         nats
     }
@@ -42,10 +43,26 @@ impl Nats {
         }
     }
 
+    /// From its next start, its clock is this many days ahead.
+    #[allow(dead_code, reason = "for the compatibility tests")]
+    pub fn shift_clock(&mut self, days: i64) {
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/go_clock.rs");
+        let flags =
+            ["--edition=2024", "--crate-type=cdylib", "-o", &self.dir.join("clock.so"), source];
+        let rustc = Path::new(env!("CARGO")).with_file_name("rustc");
+        if self.shift.replace(days).is_none() {
+            run(&mut command(rustc.to_str().unwrap(), &flags)).ok();
+        }
+    }
+
     pub fn resume(&mut self) {
         let program = std::env::var("NATS_SERVER").unwrap_or("nats-server".into());
-        let process =
-            Process::spawn(command(&program, &["-c", "nats.conf"]).current_dir(self.dir.path()));
+        let mut server = command(&program, &["-c", "nats.conf"]);
+        if let Some(days) = self.shift {
+            server.env("LD_PRELOAD", self.dir.join("clock.so"));
+            server.env("CLOCK_SHIFT", (days * 86_400).to_string());
+        }
+        let process = Process::spawn(server.current_dir(self.dir.path()));
         process.wait_log("Server is ready");
         self.process = Some(process);
     }
@@ -56,6 +73,23 @@ impl Nats {
 
     pub fn signal(&self, signal: Signal) {
         self.process.as_ref().unwrap().signal(signal);
+    }
+
+    /// The keys in the default fleet's bucket that start with `prefix`.
+    pub fn keys(&self, prefix: &str) -> Vec<String> {
+        let all = r#"{"subjects_filter":">"}"#;
+        let info = self.login().ask_json("$JS.API.STREAM.INFO.KV_fleet_default", all);
+        let subjects = info["state"]["subjects"].as_object().into_iter().flatten();
+        let keys = subjects.map(|(subject, _)| subject.replace("$KV.fleet_default.", ""));
+        keys.filter(|key| key.starts_with(prefix)).collect()
+    }
+
+    pub fn login(&self) -> Login {
+        Login::open(&self.url(), None).unwrap()
+    }
+
+    pub fn plan(&self) -> Value {
+        serde_json::from_slice(&self.login().get("plan").payload).unwrap()
     }
 
     /// Restarts with nothing stored.

@@ -97,6 +97,18 @@ impl Site {
         self.servers[node].as_ref().unwrap()
     }
 
+    /// Waits until each node has the whole bucket, and gives its leader.
+    pub fn wait_for_replicas(&self) -> usize {
+        wait_for("each node to have the whole bucket", || {
+            let login = self.login(&self.key("operator.creds"))?;
+            let cluster = login.try_ask("$JS.API.STREAM.INFO.KV_fleet_default")?["cluster"].take();
+            let current =
+                cluster["replicas"].as_array()?.iter().filter(|one| one["current"] == true);
+            let leader: usize = cluster["leader"].as_str()?.rsplit('-').next()?.parse().ok()?;
+            (current.count() == 2).then_some(leader - 1)
+        })
+    }
+
     pub fn kill_nats(&mut self, node: usize) {
         self.servers[node] = None;
     }

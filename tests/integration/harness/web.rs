@@ -41,6 +41,13 @@ impl WebHub {
         get_with(self.port, path, &[]).unwrap()
     }
 
+    /// Waits for an answer that has `text`, and gives its status.
+    #[track_caller]
+    pub fn wait_text(&self, path: &str, text: &str) -> u16 {
+        let what = format!("{text:?} in {path}");
+        wait_for(&what, || Some(self.get(path)).filter(|(_, body)| body.contains(text))).0
+    }
+
     /// Waits for an answer of which `holds`.
     #[track_caller]
     pub fn wait_json(&self, path: &str, holds: impl Fn(&Value) -> bool) -> Value {

@@ -1,4 +1,4 @@
-//! What a workload lacks of its host, and the agent can't mend.
+//! What is wrong with a workload or its host, and the agent can't mend.
 
 use super::Workload;
 use crate::agent::runtime::{Instance, facts};
@@ -55,6 +55,17 @@ impl Workload {
             all.push((
                 HostCode::HelperUnavailable,
                 format!("changes to the firewall and to devices go unseen: {cause}"),
+            ));
+        }
+        let looping = self.crash_loops().map(|(one, _)| (one, "keeps crashing"));
+        let failed =
+            self.running.iter().filter(|one| self.finished(&one.id).is_some_and(|code| code != 0));
+        for (one, words) in
+            looping.chain(failed.map(|one| (one, "has failed"))).filter(|_| !self.is_drained())
+        {
+            all.push((
+                HostCode::WorkloadFailing,
+                format!("{} {words}", super::outcomes::pod(&one.id)),
             ));
         }
         all.extend(self.port_problem().map(|words| (HostCode::PortTaken, words)));

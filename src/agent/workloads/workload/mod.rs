@@ -127,6 +127,8 @@ pub(super) struct Workload {
     is_checking: bool,
     /// Since when every container has been ready.
     ready_since: Option<Instant>,
+    /// The wanted version's first crash since it passed its probation.
+    pub late_crash: Option<String>,
     untidy: bool,
     events: Vec<(Level, &'static str, String)>,
 }
@@ -180,6 +182,7 @@ impl Workload {
             tracks: BTreeMap::new(),
             fetches: BTreeMap::new(),
             ready_since: None,
+            late_crash: None,
             events: Vec::new(),
         };
         workload.retarget();
@@ -216,6 +219,7 @@ impl Workload {
                     self.fetches.values_mut().for_each(|fetch| *fetch = Fetch::default());
                     self.doubts.values_mut().for_each(|doubt| doubt.retry = Fetch::default());
                     self.reordered = true;
+                    self.late_crash = None;
                     self.changed();
                 }
             }

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 /// A reason is repeated in each heartbeat, so each of its two parts is kept short.
 const MAX_CAUSE_BYTES: usize = 400;
 const MAX_OUTPUT_BYTES: usize = 400;
+const MAX_LATE_CRASH_BYTES: usize = 100;
 
 /// The ladder: a container that keeps crashing is made anew before this crash, and its image is
 /// checked at it. Both are done again each time that the count has doubled.
@@ -226,6 +227,11 @@ impl Workload {
         last_code.into_iter().for_each(|code| self.finish(id, code));
         if !is_excused && self.condemn(id, &reason) {
             return;
+        }
+        let is_wanted = self.progress.wanted_id() == self.progress.active.as_ref();
+        if !is_excused && is_wanted && self.suspect(id).is_none() {
+            let cause = format!("{} {what}", pod(id));
+            self.late_crash.get_or_insert(text::shorten(&cause, MAX_LATE_CRASH_BYTES).into_owned());
         }
         // A crash loop is reported ever more rarely.
         if crashes.is_power_of_two() {

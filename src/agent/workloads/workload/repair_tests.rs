@@ -33,7 +33,7 @@ fn a_crash_loop_is_restarted_then_made_anew_then_has_its_image_checked_ever_more
     let mut world = running(json!({ "image": "a" }), |_| {});
     let crash = |world: &mut World| {
         world.exit(1);
-        while world.run(1).state != WorkloadState::Running {}
+        while world.run(1).pods[0].state != crate::protocol::workload::PodState::Running {}
     };
     (0..4).for_each(|_| crash(&mut world));
     assert_eq!(world.done, ["start", "start", "remove", "create", "start", "check", "start"]);

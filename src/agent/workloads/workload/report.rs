@@ -201,6 +201,9 @@ impl Workload {
             {
                 (Done, None)
             }
+            _ if let Some((_, crash)) = self.crash_loops().next() => {
+                (Degraded, Some(crash.clone()))
+            }
             _ if self.running.iter().all(|one| self.is_ready(one)) => (Running, None),
             _ => self.crash().map_or((Starting, self.awaited()), |crash| (Degraded, Some(crash))),
         }
@@ -246,6 +249,12 @@ impl Workload {
                 }
             }
         })
+    }
+
+    /// The containers that keep crashing, even if they are up just now, each with its last crash.
+    pub(super) fn crash_loops(&self) -> impl Iterator<Item = (&Instance, &String)> {
+        let services = self.running.iter().filter(|one| self.finished(&one.id).is_none());
+        services.filter_map(|one| Some((one, self.tracks.get(&one.id)?.crash_loop(self.seen_at)?)))
     }
 
     fn crash(&self) -> Option<String> {

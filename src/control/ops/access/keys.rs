@@ -89,7 +89,7 @@ pub(super) async fn withdraw_all(
         (withdrawal.approve)(&theirs).map_err(cancelled)?;
     }
     signer::withdraw(bucket, &root, keys, &theirs).await?;
-    // A bucket keeps the list of keys that it first read, so the new list takes a new one.
+    // `Bucket::signer` keeps the list of keys that it first read, so the new list takes a new bucket.
     let late = unsigned(&Bucket::open(target).await?).await?;
     if !late.is_empty() {
         withdrawal.notices.send(Notice::Unsigned(&late))?;

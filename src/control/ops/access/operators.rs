@@ -12,7 +12,6 @@ use crate::control::ops::lookup;
 use crate::control::ops::notice::{Notice, Notices};
 use crate::control::provision::{bundle, issue};
 use crate::control::store::bucket::Bucket;
-use crate::control::store::value::unix_millis;
 use crate::protocol::names::DeviceId;
 use crate::tunnel::gateway::Role;
 use nkeys::KeyPair;
@@ -51,7 +50,7 @@ pub(crate) async fn revoke(
     }
     let bucket = revoke::principal(context, &Principal::operator(name), withdrawal.notices).await?;
     for (id, token) in tokens::list(&bucket).await? {
-        if token.by.as_ref() == Some(name) && token.spent(unix_millis()).is_none() {
+        if token.by.as_ref() == Some(name) && !token.revoked && token.used < token.uses {
             tokens::revoke(&bucket, &id).await?;
             withdrawal.notices.send(Notice::TokenRevoked(&id))?;
         }

@@ -1,25 +1,24 @@
 //! The bucket as one file: every key, with its exact bytes and headers.
 
+use super::check::Check;
 use crate::control::error::{ErrorKind, OpResult, Remedy, StoreError};
 use crate::control::identity::register;
 use crate::control::identity::revocation::{self, Revoked};
 use crate::control::identity::tokens::{self, JoinToken};
+use crate::control::ops::gc::{self, roster::EXPECTED};
 use crate::control::store::bucket::{Bucket, for_each};
-use crate::control::upgrade::order;
+use crate::protocol::enroll::TokenId;
 use crate::protocol::keys::Key;
 use crate::protocol::names::FleetName;
-use crate::protocol::plan::Plan;
-use crate::protocol::record::DeviceRecord;
 use crate::protocol::signature::Trust;
-use crate::protocol::spec::{Spec, SpecHash};
-use crate::protocol::stored::{Blob, SecretValue, Stored, Unreadable};
-use crate::protocol::upgrade::{BlobHash, Release};
-use crate::sys::{digest, text};
+use crate::protocol::stored::{Blob, Stored};
+use crate::sys::text;
 use async_nats::{HeaderMap, HeaderName, HeaderValue};
+use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,8 +34,8 @@ pub struct Backup {
 #[serde(deny_unknown_fields)]
 pub struct Item {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    headers: Vec<(String, String)>,
-    value: Blob,
+    pub(super) headers: Vec<(String, String)>,
+    pub(super) value: Blob,
 }
 
 impl Stored for Backup {
@@ -52,7 +51,21 @@ fn is_merged(key: &str) -> bool {
         || tokens::id_of(key).is_some()
 }
 
+/// Whether the hub, `fleetctl` or a device would put the key back on a wiped server by themselves.
+pub(super) fn is_hollow(key: &str) -> bool {
+    (is_merged(key) && tokens::id_of(key).is_none())
+        || key.starts_with(EXPECTED)
+        || key.starts_with("options.")
+}
+
 impl Item {
+    pub(super) async fn read(bucket: &Bucket, key: &str) -> Result<Option<Self>, StoreError> {
+        Ok(bucket
+            .read(key)
+            .await?
+            .map(|found| Self { headers: found.headers, value: Blob(found.bytes) }))
+    }
+
     async fn restore(&self, bucket: &Bucket, key: &str) -> Result<(), StoreError> {
         let bytes = &self.value.0;
         let damaged = |cause| StoreError::Stored(key.into(), cause);
@@ -75,6 +88,13 @@ impl Item {
         bucket.write(key, bytes, self.header_map().unwrap_or_default()).await
     }
 
+    pub(super) fn check(&self, key: &str, check: &mut Check) -> Result<(), String> {
+        check.add(key, &self.value.0)?;
+        self.header_map()
+            .map(drop)
+            .ok_or_else(|| format!("{key} has a header that can't be written"))
+    }
+
     fn header_map(&self) -> Option<HeaderMap> {
         let mut headers = HeaderMap::new();
         for (name, value) in &self.headers {
@@ -84,36 +104,53 @@ impl Item {
     }
 }
 
-fn checksum(keys: &BTreeMap<String, Item>) -> String {
-    digest::sha256(&serde_json::to_vec(keys).unwrap_or_default())
+/// The SHA-256 of `keys` as compact JSON, taken one key at a time.
+pub(super) struct Checksum {
+    context: ring::digest::Context,
+    is_empty: bool,
 }
 
-async fn read_all(bucket: &Bucket) -> Result<BTreeMap<String, Item>, StoreError> {
-    let keys = bucket
-        .keys(">")
-        .await?
-        .into_iter()
-        .filter(|key| !matches!(Key::parse(key), Some(Key::Head | Key::Driver(_))));
-    let items = for_each(keys, |key| async move {
-        Ok(bucket
-            .read(&key)
-            .await?
-            .map(|found| (key, Item { headers: found.headers, value: Blob(found.bytes) })))
-    });
-    Ok(items.await?.into_iter().flatten().collect())
+impl Checksum {
+    pub(super) fn new() -> Self {
+        let mut context = ring::digest::Context::new(&ring::digest::SHA256);
+        context.update(b"{");
+        Self { context, is_empty: true }
+    }
+
+    pub(super) fn add(&mut self, key: &str, item: &Item) {
+        let json = serde_json::to_vec(&BTreeMap::from([(key, item)])).unwrap_or_default();
+        if !std::mem::take(&mut self.is_empty) {
+            self.context.update(b",");
+        }
+        self.context.update(&json[1..json.len() - 1]);
+    }
+
+    pub(super) fn finish(mut self) -> String {
+        self.context.update(b"}");
+        HEXLOWER.encode(self.context.finish().as_ref())
+    }
+}
+
+fn checksum(keys: &BTreeMap<String, Item>) -> String {
+    let mut checksum = Checksum::new();
+    keys.iter().for_each(|(key, item)| checksum.add(key, item));
+    checksum.finish()
 }
 
 impl Backup {
-    /// The bucket as it is, which may not be whole if someone is writing to it.
+    /// The whole bucket in memory, which may not be consistent if someone is writing to it.
     pub(super) async fn of(bucket: &Bucket) -> Result<Self, StoreError> {
-        let keys = read_all(bucket).await?;
+        let names = bucket.keys(">").await?.into_iter().filter(|key| !gc::is_transient(key));
+        let items = for_each(names, |key| async move {
+            Ok(Item::read(bucket, &key).await?.map(|item| (key, item)))
+        });
+        let keys = items.await?.into_iter().flatten().collect();
         Ok(Self { v: VERSION, fleet: bucket.fleet.clone(), sha256: checksum(&keys), keys })
     }
 
-    /// Whether it holds nothing but the keys that the hub and `fleetctl` put back on a wiped server
-    /// by themselves.
+    /// Whether it holds nothing but the keys that come back to a wiped server by themselves.
     pub fn is_hollow(&self) -> bool {
-        self.keys.keys().all(|key| is_merged(key) && tokens::id_of(key).is_none())
+        self.keys.keys().all(|key| is_hollow(key))
     }
 
     pub fn read(bytes: &[u8]) -> Result<Self, String> {
@@ -127,60 +164,20 @@ impl Backup {
         Ok(backup)
     }
 
-    fn decoded<T: Stored>(&self, key: &Key) -> Result<T, String> {
-        let item = self.keys.get(&key.to_string()).ok_or_else(|| format!("{key} is missing"))?;
-        T::decode(&item.value.0).map_err(|cause: Unreadable| format!("{key} {cause}"))
+    pub(super) fn check(&self) -> Result<(), String> {
+        let mut check = Check::default();
+        self.keys.iter().try_for_each(|(key, item)| item.check(key, &mut check))?;
+        check.finish()
     }
 
-    /// Every value that another points at is there, and is what it should be.
-    pub(super) fn check(&self) -> Result<(), String> {
-        let mut references = Vec::new();
-        for (name, item) in &self.keys {
-            let plain = |token: &str| {
-                !token.is_empty()
-                    && token.chars().all(|c| c.is_ascii_alphanumeric() || "-_/=".contains(c))
-            };
-            if !name.split('.').all(plain) || item.header_map().is_none() {
-                return Err(format!("{} is not a key that can be written", text::quote(name)));
-            }
-            match &Key::parse(name) {
-                Some(key @ Key::Plan) => references.extend(self.decoded::<Plan>(key)?.references()),
-                Some(key @ Key::Device(id)) => {
-                    references.extend(self.decoded::<DeviceRecord>(key)?.references(id))
-                }
-                Some(key @ Key::Upgrades) => {
-                    for release in order::releases(&self.decoded(key)?) {
-                        references.extend(
-                            self.decoded::<Release>(&release)?.chunks.into_iter().map(Key::Blob),
-                        );
-                        references.push(release);
-                    }
-                }
-                _ => {}
-            }
-        }
-        references.iter().try_for_each(|key| match key {
-            Key::Spec(hash) => {
-                self.decoded::<Spec>(key)?;
-                let sound = self
-                    .keys
-                    .get(&key.to_string())
-                    .is_some_and(|item| SpecHash::of(&item.value.0) == *hash);
-                if sound { Ok(()) } else { Err(format!("{key} does not match its hash")) }
-            }
-            Key::Blob(hash) => {
-                let sound = self
-                    .keys
-                    .get(&key.to_string())
-                    .is_some_and(|item| BlobHash::of(&item.value.0) == *hash);
-                if sound {
-                    Ok(())
-                } else {
-                    Err(format!("{key} is missing, or does not match its hash"))
-                }
-            }
-            _ => self.decoded::<SecretValue>(key).map(drop),
-        })
+    /// The tokens that could still admit a device at `now`.
+    pub(super) fn valid_tokens(&self, now: u64) -> impl Iterator<Item = TokenId> {
+        let is_valid = move |item: &Item| {
+            JoinToken::decode(&item.value.0).is_ok_and(|token| token.spent(now).is_none())
+        };
+        self.keys
+            .iter()
+            .filter_map(move |(key, item)| tokens::id_of(key).filter(|_| is_valid(item)))
     }
 
     /// The keys that the bucket has with another value.
@@ -190,13 +187,14 @@ impl Backup {
                 ErrorKind::Invalid.because(format!("the backup is of fleet {}", self.fleet));
             return Err(error.with(Remedy::UseFleet(self.fleet.clone())));
         }
-        let present = read_all(bucket).await?.into_iter();
-        Ok(present
-            .filter(|(key, item)| {
-                !is_merged(key) && self.keys.get(key).is_some_and(|ours| ours != item)
-            })
-            .map(|(key, _)| key)
-            .collect())
+        let replaced = self.keys.iter().filter(|(key, _)| !is_merged(key));
+        let differing = for_each(replaced, |(key, ours)| async move {
+            Ok(Item::read(bucket, key)
+                .await?
+                .is_some_and(|theirs| theirs != *ours)
+                .then(|| key.clone()))
+        });
+        Ok(differing.await?.into_iter().flatten().collect())
     }
 
     /// Writes values before whatever points at them. Records come before the plan, since their

@@ -2,12 +2,18 @@
 
 use crate::control::context::{ContextError, Contexts};
 use crate::control::error::{ErrorKind, OpResult, Remedy};
+use crate::control::identity::accounts::Account;
+use crate::control::identity::authority::CA;
 use crate::control::identity::init::{self, Layout};
 use crate::control::identity::keyring::Keyring;
+use crate::control::identity::resolver::Resolver;
+use crate::control::identity::revocation;
+use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
 use crate::net::address::HostPort;
 use crate::protocol::names::{ContextName, FleetName};
-use std::path::PathBuf;
+use crate::sys::text;
+use std::path::{Path, PathBuf};
 
 const GATEWAY_PORT: u16 = 8443;
 
@@ -34,6 +40,10 @@ pub(crate) struct Initialised {
     /// Empty if the fleet has a NATS of its own.
     pub server_configs: Vec<PathBuf>,
     pub gateway_port: u16,
+    /// The server's configs in the folder that lack `server::SYNC_LINES`.
+    pub unsynced: Vec<PathBuf>,
+    /// The fleet, if the folder had set it up before.
+    pub existing: Option<Target>,
 }
 
 /// Makes whichever of the folder's files are missing, and saves the context.
@@ -74,6 +84,7 @@ pub(crate) fn init(
         server_home: request.server_home,
     };
     layout.keep_nodes(folder, request.are_nodes_given)?;
+    let is_again = folder.join(CA).exists();
     let made = init::init(folder, &layout, own_nats.is_some())?;
     let mut context = layout.context(folder)?;
     let mut server_configs = Vec::new();
@@ -90,5 +101,55 @@ pub(crate) fn init(
         }
     }
     contexts.save(name, &context).map_err(anyhow::Error::from)?;
-    Ok(Initialised { made, server_configs, gateway_port: layout.gateway_port })
+    let lacks_sync = |path: &PathBuf| {
+        let is_set =
+            |line: &str| line.split('#').next().is_some_and(|own| own.contains("sync_interval"));
+        text::read(path).is_ok_and(|config| !config.lines().any(is_set))
+    };
+    Ok(Initialised {
+        made,
+        server_configs,
+        gateway_port: layout.gateway_port,
+        unsynced: layout
+            .server_configs()
+            .map(|file| folder.join(file))
+            .filter(lacks_sync)
+            .collect(),
+        existing: is_again.then_some(context.target),
+    })
+}
+
+/// What a running server lacked.
+pub(crate) struct Renewed {
+    /// Those that got new rights.
+    pub accounts: Vec<Account>,
+    /// The heartbeats' stream had a limit at which it forgot offline devices.
+    pub had_limit: bool,
+    pub warning: Option<String>,
+}
+
+/// Brings the running NATS of an existing fleet up to today's settings.
+pub(crate) async fn renew(target: &Target, folder: &Path) -> OpResult<Renewed> {
+    let bucket = Bucket::open(target).await?;
+    Ok(Renewed {
+        accounts: renew_accounts(target, &bucket, folder).await?,
+        // An account may insist on a limit, and its gauge then warns instead.
+        had_limit: bucket.unbound_heartbeats().await.unwrap_or(false),
+        warning: bucket.server_warning(),
+    })
+}
+
+/// Gives NATS' accounts today's rights and every revocation, and names those that lacked a right.
+pub(crate) async fn renew_accounts(
+    target: &Target,
+    bucket: &Bucket,
+    folder: &Path,
+) -> anyhow::Result<Vec<Account>> {
+    let renewed = match Resolver::open(target, folder).await? {
+        Some(resolver) => resolver.renew_rights().await?,
+        None => Vec::new(),
+    };
+    // This comes last, since it also mends a revocation that the change of rights has crossed.
+    revocation::spread(target, bucket, folder).await?;
+    Ok(renewed)
 }

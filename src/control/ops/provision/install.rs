@@ -5,16 +5,16 @@ use crate::control::context::Context;
 use crate::control::error::{ErrorKind, OpError, OpResult, Remedy};
 use crate::control::ops::notice::Notices;
 use crate::control::ops::observer::cancelled;
+use crate::control::ops::query::DeviceList;
 use crate::control::provision::bundle::DeviceOptions;
 use crate::control::provision::install::{Configured, Host, Ssh};
 use crate::control::provision::package::{Package, Packages};
-use crate::control::state::view::Device;
 use crate::control::state::watch::FleetWatch;
 use crate::control::store::target::Target;
 use crate::protocol::names::DeviceId;
 use crate::sys::text;
 use semver::Version;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 pub(crate) struct InstallRequest {
     /// Without one, the host keeps the id that it has, or else takes one from its hardware.
@@ -41,7 +41,7 @@ pub(crate) enum InstallStep<'a> {
     Diagnosis(&'a str),
 }
 
-/// Gives the device as it first reports, and the server's time. `connect` is awaited only once the
+/// Gives the device as it first reports. `connect` is awaited only once the
 /// fleet has answered, so that a wrong server is found before the host is touched.
 pub(crate) async fn install(
     context: &Context,
@@ -49,7 +49,7 @@ pub(crate) async fn install(
     connect: impl Future<Output = anyhow::Result<Ssh>>,
     progress: impl Fn(InstallStep<'_>) -> anyhow::Result<()>,
     notices: Notices,
-) -> OpResult<(Device, SystemTime)> {
+) -> OpResult<DeviceList> {
     let progress = |step: InstallStep<'_>| progress(step).map_err(cancelled);
     let before = FleetWatch::load(&context.target, None).await?;
     let ssh = connect.await.map_err(|error| ErrorKind::Unavailable.caused_by(error))?;
@@ -140,15 +140,11 @@ async fn choose_id(
 }
 
 /// Waits for a heartbeat from any run of the agent but `replaced`.
-async fn heartbeat(
-    target: &Target,
-    id: &DeviceId,
-    replaced: Option<&str>,
-) -> OpResult<(Device, SystemTime)> {
+async fn heartbeat(target: &Target, id: &DeviceId, replaced: Option<&str>) -> OpResult<DeviceList> {
     let mut watch = FleetWatch::load(target, Some(id)).await?;
     loop {
-        if let Some(device) = watch.online(id).filter(|one| Some(&*one.info.instance) != replaced) {
-            return Ok((device.clone(), watch.now()));
+        if watch.online(id).is_some_and(|one| Some(&*one.info.instance) != replaced) {
+            return Ok(watch.into());
         }
         watch.next().await;
     }

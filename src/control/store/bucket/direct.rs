@@ -11,15 +11,16 @@ use async_nats::StatusCode;
 
 impl Bucket {
     pub(super) async fn read_directly(&self, key: &str) -> Result<Option<StoredValue>, StoreError> {
-        if key.starts_with("secret.") || key.starts_with("token.") {
+        if ["secret.", "token.", "options."].iter().any(|kind| key.starts_with(kind)) {
             return Err(StoreError::Refused(
                 "these credentials are read-only, and can't read secrets or tokens".into(),
             ));
         }
-        let asked = self
-            .unless_broken(self.client.request(keys::direct_get(&self.fleet, key), "".into()))
-            .await?;
-        let answer = asked.map_err(|_| StoreError::Timeout)?;
+        let subject = keys::direct_get(&self.fleet, key);
+        let answer = match self.connection.request(&subject, None, "".into(), Ok).await {
+            Err(StoreError::NoJetStream) => Err(StoreError::Timeout),
+            answer => answer,
+        }?;
         if answer.status == Some(StatusCode::NOT_FOUND) {
             return Ok(None);
         }

@@ -1,53 +1,64 @@
-//! The fleet's key-value bucket, from the operator's side. Reads go to the stream's leader, so
-//! they never lag.
+//! The fleet's key-value bucket, from the operator's side.
 
 mod direct;
+mod fence;
+mod listing;
+mod server;
 mod signing;
 
+pub(crate) use server::Usage;
+
 use super::connection::Connection;
-use super::jetstream::{self, Got, NO_MESSAGE, STREAM_NOT_FOUND};
+use super::jetstream::{self, Encoded, Got};
 use super::signer::Signer;
 use super::streams;
 use super::target::Target;
 use super::value::StoredValue;
-use crate::control::error::{ErrorKind, OpResult, StoreError};
+use crate::control::error::code::{self, NO_MESSAGE, STREAM_NOT_FOUND};
+use crate::control::error::{OpResult, StoreError};
 use crate::protocol::keys::{self, Key};
-use crate::protocol::names::{DeviceId, FleetName};
+use crate::protocol::names::FleetName;
 use crate::protocol::spec::{Spec, SpecHash};
 use crate::protocol::stored::{Stored, Unreadable};
 use crate::protocol::subjects::Report;
-use crate::sys::task::Task;
 use async_nats::header::{NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, NATS_MESSAGE_ID};
-use async_nats::{Client, HeaderMap, Request};
+use async_nats::{Client, HeaderMap};
+use bytes::Bytes;
+use fence::Fence;
 use futures_util::stream::{FuturesOrdered, StreamExt};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::time::Duration;
-use tokio::sync::{OnceCell, watch};
+use std::time::{Duration, SystemTime};
+use tokio::sync::{Mutex, OnceCell};
+use tokio::time::Instant;
+
+pub(crate) use fence::KEY as FENCE;
 
 const REQUESTS_AT_ONCE: usize = 64;
-/// The key has changed since it was read. Newer servers have a second number for it.
-const CHANGED: [u64; 2] = [10071, 10164];
 const MAX_RACES: u32 = 100;
+/// Room for a signature, and for the conditions on a write.
+const HEADER_BYTES: usize = 512;
 
 pub struct Bucket {
-    client: Client,
+    connection: Connection,
     pub fleet: FleetName,
-    target: Target,
-    api: &'static str,
     signer: OnceCell<Option<Signer>>,
+    /// The signer with the list of keys as it was last read, and when that was.
+    latest_signer: Mutex<Option<(Signer, Instant)>>,
     /// Set once the server is known to have the keys that this operator's writes need.
     trust_offered: OnceCell<()>,
-    /// Set once the server has refused something, or gone.
-    broken: watch::Receiver<Option<StoreError>>,
-    _listener: Task,
+    fence: Mutex<Fence>,
+    /// The server's time, and when it was learnt.
+    clock: Mutex<Option<(SystemTime, Instant)>>,
+    /// How many bytes the bucket has free at least, and when the server was last asked.
+    room: Mutex<Option<(u64, Instant)>>,
 }
 
 #[derive(Deserialize)]
 struct Receipt {
+    seq: u64,
     #[serde(default)]
     duplicate: bool,
 }
@@ -88,33 +99,38 @@ impl Bucket {
         // NATS 2.9 crashes if a stream is read while it is being made. The heartbeats' is made last.
         let mut connection = Connection::connect(target).await?;
         connection.stream(Report::Info).await?;
-        let Connection { mut session, name, api, .. } = connection;
-        let client = session.client.clone();
-        let (tell, broken) = watch::channel(None);
-        let _listener =
-            Task::spawn(
-                async move { drop(tell.send_replace(Some(session.notice().await.into()))) },
-            );
-        Ok(Self {
-            client,
-            fleet: name,
-            target: target.clone(),
-            api,
+        let mut bucket = Self {
+            fleet: target.fleet.clone(),
+            fence: Mutex::new(Fence::of(&connection)),
+            connection,
             signer: OnceCell::new(),
+            latest_signer: Mutex::default(),
             trust_offered: OnceCell::new(),
-            broken,
-            _listener,
-        })
+            clock: Mutex::default(),
+            room: Mutex::default(),
+        };
+        bucket.fence().await?;
+        bucket.connection.settle();
+        Ok(bucket)
     }
 
     /// A bucket that has lost its server stays broken, so a caller that runs for long must reconnect.
     pub async fn reopen(&mut self) -> Result<(), StoreError> {
-        *self = Self::open(&self.target).await?;
+        *self = Self::open(self.target()).await?;
         Ok(())
     }
 
-    fn is_read_only(&self) -> bool {
-        self.api == jetstream::VIEW_API
+    pub(crate) fn target(&self) -> &Target {
+        &self.connection.target
+    }
+
+    /// Rises with each request that had to be sent again, as during a cluster's election.
+    pub(crate) fn retries(&self) -> u64 {
+        self.connection.retries()
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.connection.api == jetstream::VIEW_API
     }
 
     pub fn require_writer(&self) -> Result<(), StoreError> {
@@ -128,40 +144,12 @@ impl Bucket {
     }
 
     pub fn client(&self) -> &Client {
-        &self.client
+        self.connection.client()
     }
 
     /// Gives up on `work` as soon as the server refuses something, or goes.
     pub async fn unless_broken<T>(&self, work: impl Future<Output = T>) -> Result<T, StoreError> {
-        let mut broken = self.broken.clone();
-        let failure =
-            async { broken.wait_for(Option::is_some).await.ok().and_then(|error| error.clone()) };
-        tokio::select! {
-            done = work => Ok(done),
-            error = failure => Err(error.unwrap_or(StoreError::Disconnected)),
-        }
-    }
-
-    async fn send<T: DeserializeOwned>(
-        &self,
-        subject: String,
-        request: Request,
-    ) -> Result<T, StoreError> {
-        self.unless_broken(jetstream::send(&self.client, subject, request)).await?
-    }
-
-    /// Whether the server holds a heartbeat of `device`.
-    pub async fn has_heard_from(&self, device: &DeviceId) -> Result<bool, StoreError> {
-        let wanted = json!({ "last_by_subj": Report::Info.subject(&self.fleet, device) });
-        let (subject, request) = jetstream::prepare(
-            self.api,
-            &format!("STREAM.MSG.GET.{}", Report::Info.stream(&self.fleet)),
-            &wanted,
-        );
-        match self.send::<IgnoredAny>(subject, request).await {
-            Err(error) if error.is_api(NO_MESSAGE) => Ok(false),
-            found => found.map(|_| true),
-        }
+        self.connection.home.unless_broken(work).await
     }
 
     async fn call<T: DeserializeOwned>(
@@ -169,30 +157,23 @@ impl Bucket {
         operation: &str,
         body: Value,
     ) -> Result<T, StoreError> {
-        let (subject, request) = jetstream::prepare(
-            self.api,
-            &format!("{operation}.{}", keys::stream(&self.fleet)),
-            &body,
-        );
-        self.send(subject, request).await
+        self.connection.call(&format!("{operation}.{}", keys::stream(&self.fleet)), body).await
     }
 
-    async fn create(&self) -> Result<(), StoreError> {
-        let config = streams::bucket(&self.fleet, self.target.replicas);
-        self.unless_broken(jetstream::create_stream(&self.client, self.api, &config)).await?
+    /// The message that `wanted` asks for, if there is one.
+    async fn message(&self, wanted: Value) -> Result<Option<Encoded>, StoreError> {
+        match self.call::<Got>("STREAM.MSG.GET", wanted).await {
+            Err(error) if error.is_api(NO_MESSAGE) || error.is_api(STREAM_NOT_FOUND) => Ok(None),
+            answer => Ok(Some(answer?.message)),
+        }
     }
 
     pub async fn read(&self, key: impl Display) -> Result<Option<StoredValue>, StoreError> {
+        let key = key.to_string();
         if self.is_read_only() {
-            return self.read_directly(&key.to_string()).await;
+            return self.read_directly(&key).await;
         }
-        let wanted = json!({ "last_by_subj": keys::subject(&self.fleet, key) });
-        let message = match self.call::<Got>("STREAM.MSG.GET", wanted).await {
-            Err(error) if error.is_api(NO_MESSAGE) || error.is_api(STREAM_NOT_FOUND) => {
-                return Ok(None);
-            }
-            answer => answer?.message,
-        };
+        let Some(message) = self.latest(&key).await? else { return Ok(None) };
         let block = String::from_utf8_lossy(&message.hdrs.unwrap_or_default().0).into_owned();
         let headers = block.lines().skip(1).filter_map(|line| line.split_once(':'));
         // These were conditions on the write, and are no part of the value.
@@ -232,56 +213,6 @@ impl Bucket {
         Ok(sound.and_then(|found| Spec::decode(&found.bytes).ok()))
     }
 
-    /// The keys that match `wildcard`, in order.
-    pub async fn keys(&self, wildcard: &str) -> Result<Vec<String>, StoreError> {
-        self.subjects(&keys::stream(&self.fleet), &keys::subject(&self.fleet, ""), wildcard).await
-    }
-
-    /// The ids that the server has heartbeats of, in order.
-    pub async fn reporters(&self) -> Result<Vec<String>, StoreError> {
-        self.subjects(
-            &Report::Info.stream(&self.fleet),
-            &Report::Info.subject(&self.fleet, ""),
-            "*",
-        )
-        .await
-    }
-
-    /// What follows `prefix` in each of a stream's subjects.
-    async fn subjects(
-        &self,
-        stream: &str,
-        prefix: &str,
-        wildcard: &str,
-    ) -> Result<Vec<String>, StoreError> {
-        #[derive(Deserialize)]
-        struct Page {
-            #[serde(default)]
-            total: usize,
-            state: State,
-        }
-        #[derive(Deserialize)]
-        struct State {
-            #[serde(default)]
-            subjects: BTreeMap<String, IgnoredAny>,
-        }
-        let mut found = Vec::new();
-        loop {
-            let wanted =
-                json!({ "subjects_filter": format!("{prefix}{wildcard}"), "offset": found.len() });
-            let (subject, request) =
-                jetstream::prepare(self.api, &format!("STREAM.INFO.{stream}"), &wanted);
-            let Page { total, state } = match self.send(subject, request).await {
-                Err(error) if error.is_api(STREAM_NOT_FOUND) => return Ok(found),
-                page => page?,
-            };
-            found.extend(state.subjects.keys().map(|subject| subject.replacen(prefix, "", 1)));
-            if state.subjects.is_empty() || found.len() >= total {
-                return Ok(found);
-            }
-        }
-    }
-
     /// Makes the bucket if there is none.
     pub async fn write(
         &self,
@@ -299,13 +230,30 @@ impl Bucket {
         headers: HeaderMap,
     ) -> Result<Receipt, StoreError> {
         self.require_writer()?;
-        let request = || Request::new().headers(headers.clone()).payload(bytes.to_vec().into());
+        let key = key.to_string();
+        let limit = self.connection.line().client.server_info().max_payload;
+        if bytes.len() + HEADER_BYTES > limit {
+            let description = format!(
+                "{key} takes {} KiB, and the server's `max_payload` is {} KiB; raise that to 1MB in its config",
+                bytes.len().div_ceil(1024),
+                limit / 1024
+            );
+            return Err(StoreError::Api { code: code::TOO_LARGE, description });
+        }
+        self.prevent_eviction(&key, bytes.len() + HEADER_BYTES).await?;
         let subject = keys::subject(&self.fleet, key);
-        match self.send(subject.clone(), request()).await {
+        let body = Bytes::copy_from_slice(bytes);
+        let send =
+            || self.connection.request(&subject, Some(&headers), body.clone(), jetstream::decode);
+        match send().await {
             Err(StoreError::NoJetStream) => self.create().await?,
             written => return written,
         }
-        self.send(subject, request()).await
+        send().await
+    }
+
+    async fn create(&self) -> Result<(), StoreError> {
+        self.connection.create_stream(&streams::bucket(&self.fleet, self.target().replicas)).await
     }
 
     pub async fn put(&self, key: &Key, bytes: &[u8]) -> Result<(), StoreError> {
@@ -333,19 +281,29 @@ impl Bucket {
         headers.insert(NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, sequence.to_string());
         // Before 2.9.21, a cluster accepts every write that arrives until the first is stored
         // (nats-server issue 4320). With one id for all that follow a revision, it drops the rest.
-        if sequence > 0 && !self.client.is_server_compatible(2, 9, 21) {
+        if sequence > 0 && !self.client().is_server_compatible(2, 9, 21) {
             headers.insert(NATS_MESSAGE_ID, sequence.to_string());
         }
-        match self.store(key, bytes, headers).await {
-            Err(error) if CHANGED.iter().any(|code| error.is_api(*code)) => Ok(false),
-            stored => stored.map(|receipt| !receipt.duplicate),
+        let retries = self.retries();
+        let has_won = match self.store(key, bytes, headers).await {
+            Err(error) if error.is_lost_race() => false,
+            stored => !stored?.duplicate,
+        };
+        // The write that it lost to may be its own first try.
+        if !has_won && self.retries() != retries {
+            return Ok(self.read(key).await?.is_some_and(|found| found.bytes == bytes));
         }
+        Ok(has_won)
     }
 
     /// Changes the `head` key. Devices poll that, so one that misses the next write still finds it.
     pub async fn announce(&self) -> Result<(), StoreError> {
-        self.write(Key::Head, format!("{:08x}", fastrand::u32(..)).as_bytes(), HeaderMap::new())
-            .await
+        let head = format!("{:08x}", fastrand::u32(..));
+        match self.write(Key::Head, head.as_bytes(), HeaderMap::new()).await {
+            // The write that follows may be the one that makes room.
+            Err(error) if error.is_full() => Ok(()),
+            written => written,
+        }
     }
 
     /// Changes a value by compare-and-swap, so that no other writer's change is lost. `change`
@@ -399,11 +357,17 @@ impl Bucket {
             }
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..=u64::from(race) * 5))).await;
         }
-        Err(ErrorKind::Conflict.because(format!("{key} keeps being changed by others; try again")))
+        let description = format!("{key} keeps being changed by others; try again");
+        Err(StoreError::Api { code: code::CHANGED[0], description }.into())
     }
 
     /// Erases a key, if it is there.
     pub async fn remove(&self, key: &Key) -> Result<(), StoreError> {
+        self.discard(key).await
+    }
+
+    /// The same for any key.
+    pub(crate) async fn discard(&self, key: impl Display) -> Result<(), StoreError> {
         match self.read(key).await? {
             Some(revision) => self.erase(&revision).await,
             None => Ok(()),

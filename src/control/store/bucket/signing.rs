@@ -8,10 +8,13 @@ use crate::control::store::value::SignedTrust;
 use crate::control::store::value::StoredValue;
 use crate::protocol::keys::Key;
 use crate::protocol::signature::HEADER;
-use crate::protocol::stored::{Stored, Unreadable};
+use crate::protocol::stored::{Forged, Stored, Unreadable};
 use crate::sys::text;
 use async_nats::HeaderMap;
+use std::time::Duration;
+use tokio::time::Instant;
 
+const TRUST_LASTS: Duration = Duration::from_secs(1);
 const UNSIGNED: &str = "this fleet's devices take only what is signed; use a context that has a signing key, or pass --signing-key";
 
 pub(super) fn is_signed(key: &str) -> bool {
@@ -35,7 +38,7 @@ impl Bucket {
     /// later.
     pub async fn signer(&self) -> Result<Option<&Signer>, StoreError> {
         let loaded = self.signer.get_or_try_init(async || {
-            let Some(path) = &self.target.signing_key else { return Ok(None) };
+            let Some(path) = &self.target().signing_key else { return Ok(None) };
             let mut signer = Signer::read(path).map_err(refusal)?;
             if signer.fleet != self.fleet {
                 return Err(StoreError::Refused(format!(
@@ -53,6 +56,24 @@ impl Bucket {
         Ok(loaded.await?.as_ref())
     }
 
+    /// As [`Self::signer`], with the list of keys read again if it is older than `max_age`. A caller
+    /// that runs for long thus follows keys that are added or withdrawn.
+    pub(crate) async fn latest_signer(
+        &self,
+        max_age: Duration,
+    ) -> Result<Option<Signer>, StoreError> {
+        let Some(first) = self.signer().await? else { return Ok(None) };
+        let mut latest = self.latest_signer.lock().await;
+        let (signer, read_at) = latest.get_or_insert_with(|| (first.clone(), Instant::now()));
+        if read_at.elapsed() >= max_age {
+            if let Some(trust) = self.read(Key::Trust).await?.and_then(|stored| stored.charter()) {
+                signer.learn(trust);
+            }
+            *read_at = Instant::now();
+        }
+        Ok(Some(signer.clone()))
+    }
+
     pub(super) async fn open_value<T: Stored>(
         &self,
         key: &str,
@@ -62,7 +83,13 @@ impl Bucket {
         let Some(key) = Key::parse(key).filter(|key| key.is_signed() && value.is_ok()) else {
             return Ok(value);
         };
-        let checked = self.signer().await?.map(|signer| signer.verify(&key, found)).transpose();
+        let verify =
+            |signer: Option<Signer>| signer.map(|signer| signer.verify(&key, found)).transpose();
+        let mut checked = verify(self.latest_signer(TRUST_LASTS).await?);
+        // Its key may have been added just now.
+        if matches!(checked, Err(Forged::Stranger(_) | Forged::Ahead)) {
+            checked = verify(self.latest_signer(Duration::ZERO).await?);
+        }
         Ok(checked.map_err(Unreadable::Forged).and(value))
     }
 
@@ -73,7 +100,7 @@ impl Bucket {
     ) -> Result<HeaderMap, StoreError> {
         if !is_signed(key) {
             return Ok(HeaderMap::new());
-        } else if self.target.signing_key.is_none() && self.read(Key::Trust).await?.is_some() {
+        } else if self.target().signing_key.is_none() && self.read(Key::Trust).await?.is_some() {
             return Err(StoreError::Refused(UNSIGNED.into()));
         }
         self.signed(key, bytes).await
@@ -81,9 +108,11 @@ impl Bucket {
 
     /// The signature for `body` at `place`, if there is a key to make one.
     pub async fn signed(&self, place: &str, body: &[u8]) -> Result<HeaderMap, StoreError> {
-        let Some(signer) = self.signer().await? else { return Ok(HeaderMap::new()) };
+        let Some(signer) = self.latest_signer(TRUST_LASTS).await? else {
+            return Ok(HeaderMap::new());
+        };
         let signature = signer.sign(place, body).map_err(refusal)?;
-        self.trust_offered.get_or_try_init(|| self.offer_trust(signer)).await?;
+        self.trust_offered.get_or_try_init(|| self.offer_trust(&signer)).await?;
         Ok(headers(Some(signature)))
     }
 

@@ -2,9 +2,9 @@
 
 import { deploymentsView } from "./deployments.js";
 import { deviceView } from "./device.js";
-import { h, span } from "./dom.js";
+import { focusOn, h, keyOf, span } from "./dom.js";
 import { eventsView } from "./events.js";
-import { fleet, Refusal, setToken, update } from "./hub.js";
+import { fleet, loseTouch, Refusal, setToken, update } from "./hub.js";
 import { overview } from "./overview.js";
 
 const POLL_MS = 1500;
@@ -13,7 +13,12 @@ const [main, banner, link, brand] = ["main", "#banner", "#link", "#fleet"].map(
   (selector) => /** @type {HTMLElement} */ (document.querySelector(selector)),
 );
 
-/** @type {{ path: string, view: import("./hub.js").View } | null} */
+/** It keeps its length while another view is shown. */
+const devices = overview();
+/** Where the reader was in each entry of the history. @type {Map<number, { y: number, focus: ?string }>} */
+const places = new Map();
+
+/** @type {{ path: string, entry: number, view: import("./hub.js").View } | null} */
 let current = null;
 let heardAt = 0;
 let [timer, isBusy, isDue] = [0, false, false];
@@ -32,7 +37,7 @@ function viewOf(path) {
   const [section, id] = path.split("/");
   if (section === "device" && id) return deviceView(id);
   if (section === "deployments") return deploymentsView();
-  return section === "events" ? eventsView() : overview();
+  return section === "events" ? eventsView() : devices;
 }
 
 /**
@@ -50,7 +55,7 @@ function tell(state, words, warning) {
 
 function askForToken() {
   // Coming back from another tab asks the hub again, and must not wipe what has been typed.
-  const shown = main.querySelector("form");
+  const shown = /** @type {?HTMLElement} */ (main.querySelector("form.login"));
   if (shown && !shown.dataset.sent) return;
   const input = h("input", { id: "token", type: "password", autocomplete: "current-password", required: true });
   const form = h(
@@ -81,13 +86,19 @@ async function refresh() {
   await update();
   const [path, query] = address();
   const view = current?.path === path ? current.view : viewOf(path);
+  if (!history.state) history.replaceState(Math.random(), "");
+  const entry = history.state;
+  if (current && current.entry !== entry)
+    places.set(current.entry, { y: scrollY, focus: keyOf(document.activeElement) });
   await view.refresh(query);
+  const place = current?.entry === entry ? undefined : places.get(entry);
   if (current?.view !== view) {
     main.replaceChildren(view.root);
-    if (current) main.focus({ preventScroll: true });
+    if (current) focusOn(main, place?.focus ?? null);
     scrollTo(0, 0);
-    current = { path, view };
   }
+  if (place) scrollTo(0, place.y);
+  current = { path, entry, view };
   const section = ["deployments", "events"].includes(path) ? `#/${path}` : "#/";
   for (const item of document.querySelectorAll("nav a")) {
     item.ariaCurrent = item.getAttribute("href") === section ? "page" : null;
@@ -96,6 +107,7 @@ async function refresh() {
   document.title = `${main.querySelector("h1")?.textContent} · ${fleet.name}`;
   heardAt = Date.now();
   if (fleet.isCutOff) tell("lost", "No NATS", "The hub has lost NATS, so this is the fleet as it last saw it.");
+  else if (fleet.doubt) tell("lost", "Behind", `This may be out of date, since ${fleet.doubt}.`);
   else tell("live", "Live", "");
 }
 
@@ -114,6 +126,8 @@ async function poll() {
       else askForToken();
       return;
     }
+    loseTouch();
+    if (current?.view === devices) devices.refresh(address()[1]).catch(() => {});
     const age = heardAt ? ` This is the fleet as it was at ${new Date(heardAt).toLocaleTimeString()}.` : "";
     const cause = error instanceof Refusal ? `The hub says: ${error.message}.` : "The hub does not answer.";
     tell("lost", heardAt ? `Lost ${span(Date.now() - heardAt)} ago` : "Connecting", `${cause}${age} Trying again.`);
@@ -123,11 +137,13 @@ async function poll() {
   timer = setTimeout(poll, isDue ? 0 : POLL_MS);
 }
 
+document.querySelector("#stuck")?.remove();
+history.scrollRestoration = "manual";
 addEventListener("hashchange", poll);
 document.addEventListener("visibilitychange", poll);
 addEventListener("keydown", (event) => {
   const search = /** @type {HTMLElement | null} */ (main.querySelector("input[type=search]"));
-  if (event.key === "/" && search && document.activeElement !== search) {
+  if (event.key === "/" && search && !(document.activeElement instanceof HTMLInputElement)) {
     event.preventDefault();
     search.focus();
   }

@@ -1,24 +1,27 @@
 // Deployments, and their rollouts wave by wave.
 
-import { badge, count, deviceLink, h, listAddress, show, svg } from "./dom.js";
-import { ask } from "./hub.js";
+import { badge, count, deviceLink, h, listAddress, show, span, svg } from "./dom.js";
+import { rank } from "./health.js";
+import { ask, fleet } from "./hub.js";
 
 /**
  * @typedef {object} Tally
  * @property {{ phase: string, state: string, count: number }[]} counts
  * @property {{ id: string, state: string, reason: ?string }[]} troubled
+ * @property {number} unnamed How many more are in trouble.
  */
 
 /**
  * @typedef {object} Deployment
  * @property {string} name
- * @property {string} selector
- * @property {string} version
+ * @property {?string} selector None if only devices have it.
+ * @property {?string} version
+ * @property {import("./health.js").Problem[]} problems The worst first.
  * @property {string[]} images
  * @property {{ name: string, instances: number }[]} services
  * @property {?Tally} tally
- * @property {?{ state: string, driven: boolean, waves: { wave: string, begun: boolean, tally: Tally }[] }} rollout
- * @property {?string} halted
+ * @property {?{ wave: string, begun: boolean, tally: Tally }[]} waves
+ * @property {?{ reason: string, version: string, at?: number }} halt
  */
 
 /** @type {Record<string, string>} */
@@ -52,14 +55,25 @@ function bar({ counts }, empty) {
 
 /**
  * @param {Deployment} deployment
- * @returns {?HTMLElement}
+ * @returns {HTMLElement}
  */
-function standing({ rollout, halted, tally, name }) {
-  if (halted !== null || rollout?.state === "halted") return badge("failing", "rollout halted");
-  if (!rollout) return tally?.troubled.length ? badge("warning", "not on every device") : null;
-  if (rollout.state !== "running") return badge("resting", rollout.state);
-  const resume = `no driver: run fleetctl rollout resume ${tally ? name : "--agent"}`;
-  return rollout.driven ? badge("updating", "rolling out") : badge("warning", resume);
+function standing({ problems }) {
+  const badges = problems.map(({ health, code }) => badge(health, code.replace(/^workload-/, "").replace("-", " ")));
+  return h("span", { class: "chips" }, ...badges);
+}
+
+/**
+ * @param {Deployment} deployment
+ * @returns {string | false}
+ */
+function story({ name, version, problems, tally, halt }) {
+  if (problems.some((one) => one.code === "rollout-undriven")) {
+    return `Nobody takes ${version} to its next wave. Run fleetctl rollout resume ${tally ? name : "--agent"}`;
+  }
+  if (!halt) return false;
+  const when = halt.at ? ` ${span(fleet.now - halt.at)} ago` : "";
+  const now = version === halt.version ? "" : ` Devices were sent back to ${version}.`;
+  return `Version ${halt.version} was halted${when}: ${halt.reason}.${now}`;
 }
 
 /**
@@ -67,8 +81,8 @@ function standing({ rollout, halted, tally, name }) {
  * @returns {HTMLElement}
  */
 function deploymentCard(deployment) {
-  const { name, selector, version, images, services, tally, rollout, halted } = deployment;
-  const waves = rollout?.waves.map((one, index) =>
+  const { name, selector, version, images, services, tally } = deployment;
+  const waves = deployment.waves?.map((one, index) =>
     h(
       "li",
       {},
@@ -76,24 +90,41 @@ function deploymentCard(deployment) {
       bar(one.tally, one.begun ? "no further device" : "not begun"),
     ),
   );
-  const troubled = (rollout ? rollout.waves.flatMap((one) => one.tally.troubled) : (tally?.troubled ?? [])).map((one) =>
+  const tallies = deployment.waves?.map((one) => one.tally) ?? (tally ? [tally] : []);
+  const named = tallies.flatMap((one) => one.troubled);
+  const troubled = named.map((one) =>
     h("li", {}, deviceLink(one.id), ` ${one.state}`, one.reason && h("span", { class: "muted" }, `: ${one.reason}`)),
   );
+  const unnamed = tallies.reduce((sum, one) => sum + one.unnamed, 0);
+  const others = h("a", { href: listAddress({ q: name }) }, `and ${count(unnamed, "more device")}`);
+  const told = story(deployment);
   const facts = [
-    version,
+    version ?? "not in the plan",
     ...images,
     ...services.map((one) => `service ${one.name}: ${count(one.instances, "instance")}`),
   ];
-  const devices = h("a", { href: listAddress({ q: selector }) }, selector === "*" ? "every device" : selector);
+  const where = selector === "*" ? "every device" : (selector ?? "its devices");
+  const devices = h("a", { href: listAddress({ q: selector ?? name }) }, where);
+  const events = tally && h("a", { href: listAddress({ deployment: name }, "events") }, "events");
   return h(
     "section",
     { class: "card deployment" },
     h("div", { class: "title" }, h("h2", {}, name), standing(deployment)),
-    h("p", { class: "muted" }, devices, ` · ${facts.join(" · ")}`),
-    halted && h("p", {}, halted),
-    waves && rollout?.state !== "staged" ? h("ol", { class: "waves" }, ...waves) : tally && bar(tally, "on no device"),
-    troubled.length > 0 && h("ul", { class: "troubled" }, ...troubled),
+    h("p", { class: "muted" }, devices, ` · ${facts.join(" · ")}`, events && " · ", events),
+    told && h("p", { class: "message" }, told),
+    waves ? h("ol", { class: "waves" }, ...waves) : tally && bar(tally, "on no device"),
+    named.length > 0 && h("ul", { class: "troubled" }, ...troubled, unnamed > 0 && h("li", {}, others)),
   );
+}
+
+/**
+ * @param {Deployment[]} all
+ * @returns {HTMLElement[]}
+ */
+function worstFirst(all) {
+  /** @type {(one: Deployment) => number} */
+  const own = (one) => rank(one.problems[0] ?? { health: "fine" });
+  return all.toSorted((a, b) => own(a) - own(b)).map(deploymentCard);
 }
 
 /**
@@ -101,7 +132,7 @@ function deploymentCard(deployment) {
  * @returns {Promise<HTMLElement[]>}
  */
 export async function rolloutCards() {
-  return /** @type {Deployment[]} */ (await ask("rollouts")).map(deploymentCard);
+  return worstFirst(await ask("rollouts"));
 }
 
 /** @returns {import("./hub.js").View} */
@@ -111,9 +142,7 @@ export function deploymentsView() {
     /** @type {Deployment[]} */
     const all = await ask("deployments");
     const none = all.length === 0 && h("p", { class: "muted" }, "“fleetctl apply -f FILE” makes one.");
-    const first = all.filter((one) => standing(one));
-    const cards = [...first, ...all.filter((one) => !first.includes(one))].map(deploymentCard);
-    show(root, h("h1", {}, count(all.filter((one) => one.tally).length, "deployment")), none, ...cards);
+    show(root, h("h1", {}, count(all.filter((one) => one.tally).length, "deployment")), none, ...worstFirst(all));
   }
   return { root, refresh };
 }

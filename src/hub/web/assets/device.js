@@ -1,7 +1,8 @@
 // All that is known of one device.
 
-import { badge, card, h, listAddress, show, span, table } from "./dom.js";
-import { eventTable } from "./events.js";
+import { badge, card, count, h, listAddress, moment, show, span, table } from "./dom.js";
+import { eventTable, extent } from "./events.js";
+import { lasting, nameOf, summary } from "./health.js";
 import { ask, fleet, Refusal } from "./hub.js";
 import { plot } from "./plot.js";
 
@@ -9,8 +10,6 @@ import { plot } from "./plot.js";
  * @typedef {object} Info The parts of a heartbeat that are shown here.
  * @property {number} interval_s
  * @property {string[]} allow
- * @property {{ code: string, message: string }[]} conditions
- * @property {{ state: string, reason?: string }} [upgrade]
  * @property {{ disk_mib: number, uptime_s: number }} usage
  * @property {{ hostname: string, model?: string, os: string, kernel: string, arch: string, cpus: number,
  *   memory_mib: number, disk_mib: number, addresses: string[] }} inventory
@@ -22,21 +21,13 @@ import { plot } from "./plot.js";
  * @typedef {object} Detail
  * @property {import("./hub.js").Line} line
  * @property {Info} info
- * @property {{ name: string, state: string, reason: ?string }[]} deployments
+ * @property {import("./health.js").Problem[]} problems
+ * @property {{ name: string, health: string, state: string, reason: ?string }[]} deployments
  * @property {[number, ?number, ?number, ?number][]} samples
- * @property {import("./events.js").Event[]} events
+ * @property {import("./events.js").History} history
  */
 
 const ABSENT = "not here";
-
-/** @type {[string, string[]][]} */
-const TONES = [
-  ["fine", ["running", "done"]],
-  ["failing", ["degraded", "rolled-back", "refused", "ahead"]],
-  ["warning", ["retrying", "unmanaged", "unknown"]],
-  ["offline", ["offline"]],
-  ["updating", ["pending", "pulling", "starting", "on-probation", "waiting", "removing", "deferred"]],
-];
 
 /**
  * @param {number} mib
@@ -61,7 +52,7 @@ function inventory({ line, info }) {
     ["CPUs", String(cpus)],
     ["Memory", size(memory_mib)],
     ["Disk", `${size(info.usage.disk_mib)} used of ${size(disk_mib)}`],
-    ["Uptime", span(info.usage.uptime_s * 1000)],
+    ["Uptime", line.is_online && span(info.usage.uptime_s * 1000)],
     ["Agent", line.agent],
     ["Allows", info.allow.join(", ")],
   ];
@@ -72,22 +63,23 @@ function inventory({ line, info }) {
  * @param {Detail} detail
  * @returns {HTMLElement}
  */
-function workloads({ info, deployments }) {
+function workloads({ line, info, deployments }) {
   const here = deployments.filter((one) => one.state !== ABSENT);
-  const rows = [...here, ...deployments.filter((one) => one.state === ABSENT)].map(({ name, state, reason }) => {
+  const rows = [...here, ...deployments.filter((one) => one.state === ABSENT)].map((deployment) => {
+    const { name, health, state, reason } = deployment;
     const own = info.workloads.find((one) => one.name === name);
     const pods = (own?.pods ?? []).map((pod) => {
-      const facts = [pod.state, pod.restarts && `restarted ${pod.restarts}×`, ...(pod.ports ?? [])];
+      const facts = [
+        line.is_online ? pod.state : `was ${pod.state}`,
+        pod.restarts && `restarted ${pod.restarts}×`,
+        ...(pod.ports ?? []),
+      ];
       const about = h("span", { class: "muted" }, ` ${facts.filter(Boolean).join(" · ")}`);
       return h("div", {}, pod.replica ? `${pod.name}/${pod.replica}` : pod.name, about);
     });
     return [
       h("span", { class: state === ABSENT ? "muted" : "name" }, name),
-      h(
-        "span",
-        { class: "figure" },
-        badge(TONES.find(([, states]) => states.includes(state))?.[0] ?? "resting", state),
-      ),
+      h("span", { class: "figure" }, badge(health, state)),
       h("span", { class: "figure" }, own?.running ?? own?.spec ?? ""),
       h("div", { class: "message" }, reason && h("div", { class: state === ABSENT && "muted" }, reason), ...pods),
     ];
@@ -100,16 +92,17 @@ function workloads({ info, deployments }) {
  * @returns {import("./dom.js").Child[]}
  */
 function page(detail) {
-  const { line, info, samples, events } = detail;
+  const { line, info, samples, history } = detail;
   const labels = Object.entries(line.labels).flatMap(([key, value]) =>
     key === "device-id"
       ? []
       : h("a", { class: "chip", href: listAddress({ q: `${key}=${value}` }) }, `${key}=${value}`),
   );
-  const upgrade = info.upgrade?.reason ? [{ code: `upgrade ${info.upgrade.state}`, message: info.upgrade.reason }] : [];
-  const conditions = [...info.conditions, ...upgrade].map(({ code, message }) =>
-    h("li", {}, badge("warning", code), h("span", { class: "message" }, ` ${message}`)),
-  );
+  const problems = detail.problems.map((one) => {
+    const noted = line.problems.find((other) => nameOf(other) === nameOf(one));
+    const since = noted && h("span", { class: "muted" }, ` ${lasting(noted)}`);
+    return h("li", {}, badge(one.health, nameOf(one)), since, h("div", { class: "message" }, one.message));
+  });
   const figures = [
     ["CPU", "%"],
     ["Memory", "%"],
@@ -120,17 +113,24 @@ function page(detail) {
       unit,
       samples.map((sample) => [sample[0], sample[index + 1]]),
       info.interval_s * 3 + 2,
+      line.is_online,
     ),
   );
-  const summary = `${line.problems.join(", ") || "Fine"} · last heard ${span(fleet.now - line.seen)} ago`;
+  const seen = line.seen ?? fleet.now;
+  const then = line.is_online ? "" : ` as of ${moment(seen)}`;
+  const old = !line.is_online && `. All figures are from ${moment(seen)} or before`;
+  const filters = { device: line.id };
+  const all = h("a", { href: listAddress(filters, "events") }, `Search all ${count(history.matching, "event")}`);
+  const events = history.next ? `The latest ${history.events.length} events` : "Events";
+  const columns = [card(`Workloads${then}`, workloads(detail)), card(`Inventory${then}`, inventory(detail))];
   return [
     h("h1", {}, h("i", { class: `mark ${line.health}` }), line.id),
-    h("p", { class: "muted lead" }, summary),
+    h("p", { class: "muted lead" }, `${summary(line.problems)} · last heard ${span(fleet.now - seen)} ago`, old),
     h("div", { class: "chips" }, ...labels),
-    h("div", {}, conditions.length > 0 && card("Conditions", h("ul", { class: "troubled" }, ...conditions))),
-    h("div", { class: "plots" }, ...figures),
-    h("div", { class: "columns" }, card("Workloads", workloads(detail)), card("Inventory", inventory(detail))),
-    card("Latest events", eventTable(events, false)),
+    h("div", {}, problems.length > 0 && h("ul", { class: "card troubled" }, ...problems)),
+    h("div", { class: line.is_online ? "plots" : "plots old" }, ...figures),
+    h("div", { class: "columns" }, ...columns),
+    card(events, eventTable(history.events, filters), h("p", { class: "pages" }, all), extent(history)),
   ];
 }
 

@@ -64,11 +64,33 @@ function patchChildren(old, next) {
 }
 
 /**
+ * What a link stands for, however the page is rearranged.
+ * @param {?Element} element
+ * @returns {?string}
+ */
+export function keyOf(element) {
+  return element instanceof HTMLAnchorElement ? (element.dataset.key ?? element.getAttribute("href")) : null;
+}
+
+/**
+ * Focuses the link that stands for `key`, or else no link, so that Enter never opens another.
+ * @param {Element} parent
+ * @param {?string} key
+ */
+export function focusOn(parent, key) {
+  const links = [...parent.querySelectorAll("a")].filter((link) => key && keyOf(link) === key);
+  const found = links.findLast((link) => link.tabIndex === 0) ?? document.querySelector("main");
+  found?.focus({ preventScroll: true });
+}
+
+/**
  * @param {Element} parent
  * @param {...Child} children
  */
 export function show(parent, ...children) {
+  const focused = parent.contains(document.activeElement) ? keyOf(document.activeElement) : null;
   patchChildren(parent, [...h("div", {}, ...children).childNodes]);
+  if (focused && keyOf(document.activeElement) !== focused) focusOn(parent, focused);
 }
 
 /**
@@ -113,13 +135,34 @@ export function deviceLink(id) {
 }
 
 /**
- * The address of the device list with these filters.
+ * The address of a list with these filters.
  * @param {Record<string, string>} filters
+ * @param {string} path
  * @returns {string}
  */
-export function listAddress(filters) {
+export function listAddress(filters, path = "") {
   const query = new URLSearchParams(Object.entries(filters).filter(([, value]) => value)).toString();
-  return query ? `#/?${query}` : "#/";
+  return query ? `#/${path}?${query}` : `#/${path}`;
+}
+
+/**
+ * A filter that is in force. Following the link lifts it.
+ * @param {string} words
+ * @param {string} href
+ * @returns {HTMLElement}
+ */
+export function filterChip(words, href) {
+  const about = { "aria-current": "true", "aria-label": `Remove the filter ${words}`, "data-key": `lift ${words}` };
+  return h("a", { class: "chip filter", href, ...about }, `${words} ×`);
+}
+
+/**
+ * In the reader's time zone.
+ * @param {number} millis
+ * @returns {string}
+ */
+export function moment(millis) {
+  return new Date(millis).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" }).replace(/ \d{4}/, "");
 }
 
 /**

@@ -1,7 +1,7 @@
 // What has happened on devices.
 
-import { badge, deviceLink, h, show, span, table } from "./dom.js";
-import { ask, fleet } from "./hub.js";
+import { badge, count, deviceLink, filterChip, h, listAddress, moment, show, span, table } from "./dom.js";
+import { ask, fleet, Refusal } from "./hub.js";
 
 /**
  * @typedef {object} Event
@@ -13,40 +13,97 @@ import { ask, fleet } from "./hub.js";
  * @property {string} message
  */
 
-const SHOWN = 200;
+/**
+ * @typedef {object} History
+ * @property {Event[]} events The latest first.
+ * @property {number} matching
+ * @property {?string} next What the next page is before.
+ * @property {?number} cut_before
+ * @property {boolean} is_loaded
+ */
 
 /**
  * @param {Event[]} events
- * @param {boolean} withDevice
+ * @param {Record<string, string>} filters
  * @returns {HTMLElement}
  */
-export function eventTable(events, withDevice) {
-  const rows = events.map(({ time, device_id, level, reason, deployment, message }) => [
-    h("time", { class: "figure", datetime: time, title: time }, `${span(fleet.now - Date.parse(time))} ago`),
-    ...(withDevice ? [deviceLink(device_id)] : []),
-    h("span", { class: "figure" }, badge(level === "warning" ? "warning" : "resting", reason)),
-    h("span", { class: "message" }, deployment ? `${deployment}: ${message}` : message),
-  ]);
-  return table(["When", ...(withDevice ? ["Device"] : []), "-What", "Message"], rows, "No events.");
+export function eventTable(events, filters) {
+  const rows = events.map(({ time, device_id, level, reason, deployment, message }) => {
+    const millis = Date.parse(time);
+    const href = deployment && listAddress({ ...filters, deployment }, "events");
+    return [
+      h("time", { class: "figure", datetime: time, title: `${span(fleet.now - millis)} ago` }, moment(millis)),
+      ...(filters.device ? [] : [deviceLink(device_id)]),
+      h("span", { class: "figure" }, badge(level === "warning" ? "warning" : "resting", reason)),
+      h("span", { class: "message" }, href && h("a", { href }, deployment), href && ": ", message),
+    ];
+  });
+  return table(["When", ...(filters.device ? [] : ["Device"]), "What", "Message"], rows, "No events.");
+}
+
+/**
+ * What the list leaves out.
+ * @param {History} history
+ * @returns {HTMLElement}
+ */
+export function extent({ cut_before, is_loaded }) {
+  const cut = cut_before ? ` Some from before ${moment(cut_before)} are gone.` : "";
+  const words = `Each device’s last 200 events are kept for 7 days.${cut}`;
+  return h("p", { class: "muted" }, is_loaded ? words : "The hub has not read all events yet.");
 }
 
 /** @returns {import("./hub.js").View} */
 export function eventsView() {
-  const root = h("div");
+  const [title, chips, list] = [h("div"), h("div", { class: "chips" }), h("div")];
+  const inputs = ["device", "deployment"].map((name) =>
+    h("input", { type: "search", name, placeholder: `Any ${name}`, "aria-label": `Only this ${name}` }),
+  );
+  const form = h("form", { class: "tools" }, ...inputs, h("button", {}, "Filter"));
+  const root = h("div", {}, title, h("section", { class: "card" }, form, chips, list));
+  /** @type {Record<string, string>} */
+  let filters = {};
+  let page = "";
+
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    const typed = Object.fromEntries(inputs.map((input) => [input.name, input.value.trim()]));
+    location.assign(listAddress({ ...filters, ...typed }, "events"));
+  });
+
   /** @param {URLSearchParams} query */
   async function refresh(query) {
-    /** @type {Event[]} */
-    const all = await ask("events");
-    const onlyWarnings = query.has("warnings");
-    const href = onlyWarnings ? "#/events" : "#/events?warnings";
-    const toggle = h(
-      "a",
-      { class: "chip", href, "aria-current": onlyWarnings && "true" },
-      badge("warning", "only warnings"),
+    const [device, deployment, before] = ["device", "deployment", "before"].map((name) => query.get(name) ?? "");
+    const earlier = filters;
+    filters = { device, deployment, warnings: query.has("warnings") ? "only" : "" };
+    for (const input of inputs) if (filters[input.name] !== earlier[input.name]) input.value = filters[input.name];
+    /** @type {(changes: Record<string, string>) => string} */
+    const address = (changes) => listAddress({ ...filters, ...changes }, "events");
+    const href = address({ warnings: filters.warnings ? "" : "only" });
+    const toggle = { class: "chip", href, "aria-current": filters.warnings ? "true" : null, "data-key": "warnings" };
+    show(
+      chips,
+      h("a", toggle, badge("warning", "only warnings"), filters.warnings && " ×"),
+      device && filterChip(`device ${device}`, address({ device: "" })),
+      deployment && filterChip(`deployment ${deployment}`, address({ deployment: "" })),
     );
-    const shown = all.filter((event) => !onlyWarnings || event.level === "warning").slice(0, SHOWN);
-    const list = h("section", { class: "card" }, h("div", { class: "chips" }, toggle), eventTable(shown, true));
-    show(root, h("h1", {}, "Latest events"), list);
+    try {
+      /** @type {History} */
+      const history = await ask(`events?${query}`);
+      const pages = [
+        before && h("a", { class: "chip", href: address({}) }, "Latest"),
+        history.next &&
+          h("a", { class: "chip", href: address({ before: history.next }), "data-key": "older" }, "Older"),
+      ];
+      const shown = history.events.length < history.matching ? `${history.events.length} of ` : "";
+      show(title, h("h1", {}, shown + count(history.matching, "event")));
+      show(list, eventTable(history.events, filters), h("div", { class: "chips pages" }, ...pages), extent(history));
+    } catch (error) {
+      if (!(error instanceof Refusal) || error.status !== 400) throw error;
+      show(title, h("h1", {}, "Events"));
+      show(list, h("p", { class: "hint" }, error.message));
+    }
+    if (before !== page) scrollTo(0, 0);
+    page = before;
   }
   return { root, refresh };
 }

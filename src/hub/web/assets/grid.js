@@ -1,6 +1,7 @@
 // A square for each device. They are kept between updates, since there may be ten thousand.
 
-import { count, h } from "./dom.js";
+import { count, focusOn, h } from "./dom.js";
+import { summary } from "./health.js";
 
 /** @typedef {import("./hub.js").Line} Line */
 
@@ -19,6 +20,7 @@ export class Grid {
 
   constructor() {
     this.root.addEventListener("keydown", (event) => this.#move(event));
+    this.root.addEventListener("focusin", (event) => this.#rest(/** @type {HTMLElement} */ (event.target), false));
   }
 
   /**
@@ -34,7 +36,7 @@ export class Grid {
       const before = cell && this.#drawn.get(cell);
       if (!cell || before === line) continue;
       this.#drawn.set(cell, line);
-      const title = `${line.id}: ${line.problems.join(", ") || "fine"}`;
+      const title = `${line.id}: ${summary(line.problems)}`;
       if (before?.health !== line.health) cell.className = `mark ${line.health}`;
       if (cell.title !== title) cell.title = title;
     }
@@ -65,7 +67,9 @@ export class Grid {
         h("div", {}, name && h("h3", {}, name, h("small", {}, count(cells.childElementCount, "device"))), cells),
       ),
     );
-    this.#rest(this.#stop && this.root.contains(this.#stop) ? this.#stop : this.root.querySelector("a"), hadFocus);
+    const stays = this.root.contains(this.#stop);
+    this.#rest(stays ? this.#stop : this.root.querySelector("a"), hadFocus && stays);
+    if (hadFocus && !stays) focusOn(this.root, null);
   }
 
   /**

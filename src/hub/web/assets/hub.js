@@ -4,13 +4,14 @@
  * @typedef {object} Line
  * @property {string} id
  * @property {string} health
- * @property {string[]} problems
+ * @property {import("./health.js").Noted[]} problems The worst first.
  * @property {Record<string, string>} labels
- * @property {number} seen
+ * @property {boolean} is_online Otherwise its figures are old.
+ * @property {?number} seen
  * @property {?number} cpu
  * @property {?number} memory
  * @property {?number} temperature
- * @property {string} agent
+ * @property {?string} agent
  */
 
 /**
@@ -60,6 +61,12 @@ export const fleet = {
   /** By the clock of NATS, as every time here is. */
   now: 0,
   isCutOff: false,
+  /** Why none of this can be relied on. @type {?string} */
+  doubt: null,
+  /** The health and the code of each that is not well. @type {[string, string][]} */
+  rollouts: [],
+  /** @type {string[]} */
+  warnings: [],
   /** Rises when a device comes, goes or changes its labels. */
   roster: 0,
   epoch: -1,
@@ -68,7 +75,10 @@ export const fleet = {
 
 /** @returns {Promise<void>} */
 export async function update() {
-  /** @type {{ fleet: string, epoch: number, version: number, now: number, is_cut_off: boolean, devices: Line[] }} */
+  /**
+   * @type {{ fleet: string, epoch: number, version: number, now: number, is_cut_off: boolean, doubt: ?string,
+   *   rollouts: [string, string][], warnings: string[], devices: Line[] }}
+   */
   const changes = await ask(`devices?epoch=${fleet.epoch}&version=${fleet.version}`);
   if (changes.epoch !== fleet.epoch) {
     fleet.devices.clear();
@@ -79,6 +89,17 @@ export async function update() {
     if (!known || JSON.stringify(known.labels) !== JSON.stringify(line.labels)) fleet.roster++;
     fleet.devices.set(line.id, line);
   }
-  const { epoch, version, now } = changes;
-  Object.assign(fleet, { name: changes.fleet, epoch, version, now, isCutOff: changes.is_cut_off });
+  const { epoch, version, now, doubt, rollouts, warnings, is_cut_off: isCutOff } = changes;
+  Object.assign(fleet, { name: changes.fleet, epoch, version, now, doubt, rollouts, warnings, isCutOff });
+}
+
+/** Without the hub, no device is known to be well. */
+export function loseTouch() {
+  for (const line of fleet.devices.values()) {
+    const health = ["failing", "offline", "warning"].includes(line.health) ? line.health : "unknown";
+    const unknown = { health, code: "unknown", deployment: null, since: fleet.now, is_exact: true };
+    const problems = health === "unknown" ? [unknown] : line.problems;
+    fleet.devices.set(line.id, { ...line, health, problems, is_online: false });
+  }
+  Object.assign(fleet, { epoch: -1, doubt: "the hub does not answer" });
 }

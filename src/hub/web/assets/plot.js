@@ -9,9 +9,10 @@ const [WIDTH, HEIGHT] = [300, 70];
  * @param {string} unit
  * @param {[number, ?number][]} samples Unix seconds, and the value then.
  * @param {number} gap The line is broken where samples are more seconds apart.
+ * @param {boolean} isCurrent
  * @returns {HTMLElement}
  */
-export function plot(title, unit, samples, gap) {
+export function plot(title, unit, samples, gap, isCurrent) {
   const known = samples.flatMap(([time, value]) => (value === null ? [] : [{ time, value }]));
   const [first, last] = [known[0], known.at(-1)];
   if (!last)
@@ -37,6 +38,6 @@ export function plot(title, unit, samples, gap) {
     svg("path", { class: "area", d: areas.join("") }),
     svg("path", { class: "line", d: lines.join("") }),
   );
-  const caption = h("figcaption", {}, title, h("b", {}, `${last.value}${unit}`));
+  const caption = h("figcaption", {}, title, h("b", {}, `${isCurrent ? "" : "was "}${last.value}${unit}`));
   return h("figure", { class: "card plot" }, caption, picture, h("p", { class: "muted" }, range));
 }

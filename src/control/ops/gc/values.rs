@@ -1,37 +1,106 @@
 //! Erases the specs, versions of secrets and chunks of releases that nothing points at any more.
 
-use super::observer::{Event, Observer, notify};
-use crate::control::error::{OpResult, StoreError};
+use super::Round;
+use crate::control::error::StoreError;
 use crate::control::rollout::history::{self, History};
 use crate::control::store::bucket::{Bucket, for_each};
+use crate::control::store::value::StoredValue;
 use crate::control::upgrade::order;
 use crate::protocol::keys::Key;
 use crate::protocol::plan::Plan;
 use crate::protocol::record::DeviceRecord;
+use crate::sys::text;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// A writer stores a value before it points at it, and has this long to do so.
 pub const GRACE: Duration = Duration::from_hours(1);
+/// The same when room is wanted now. It outlasts a cluster's election.
+const LEAST_GRACE: Duration = Duration::from_mins(2);
 
-/// The change itself has been made, so a failure here is only an event.
-pub(crate) async fn after_change(bucket: &Bucket, observer: &mut impl Observer) -> OpResult<()> {
-    match collect(bucket, GRACE).await {
-        Ok(_) => Ok(()),
-        Err(error) => notify(observer, Event::GcFailed(&error)),
-    }
+#[derive(Clone, Copy)]
+pub(super) enum Grace {
+    Usual(Duration),
+    Least,
 }
 
 /// Gives how many values it erased. It erases by revision, so one that is stored again meanwhile stays.
-pub async fn collect(bucket: &Bucket, grace: Duration) -> Result<usize, StoreError> {
-    // The time of the last write is the server's time, or an earlier one.
-    let Some(now) = bucket.read(Key::Head).await?.map(|head| head.time) else { return Ok(0) };
+pub async fn sweep(bucket: &Bucket, grace: Duration) -> Result<usize, StoreError> {
+    let mut round = Round::new(bucket.now().await?, false);
+    collect(&mut round, bucket, Grace::Usual(grace), false).await?;
+    Ok(round.findings.iter().filter(|one| one.kept.is_none()).count())
+}
+
+fn kind(key: &Key) -> &'static str {
+    match key {
+        Key::Spec(_) => "spec",
+        Key::Secret(..) => "secret version",
+        Key::Blob(_) => "release chunk",
+        _ => "driver's lease",
+    }
+}
+
+/// Only with `is_thorough` does it read the record of every device that has a secret.
+pub(super) async fn collect(
+    round: &mut Round,
+    bucket: &Bucket,
+    grace: Grace,
+    is_thorough: bool,
+) -> Result<(), StoreError> {
+    // Read first, so that it is no later than the plan that is judged by.
+    let plan_sequence = match grace {
+        Grace::Least => bucket.read(Key::Plan).await?.map_or(0, |plan| plan.sequence),
+        Grace::Usual(_) => 0,
+    };
     let plan = bucket.get::<Plan>(&Key::Plan).await?;
     let stored = for_each(collectable(plan.as_ref()), |kind| bucket.keys(kind)).await?.concat();
-    let mut unused = candidates(stored.iter().filter_map(|key| Key::parse(key)).collect());
-    let plan = plan.unwrap_or_default();
+    let stored: Vec<Key> = stored.iter().filter_map(|key| Key::parse(key)).collect();
+    let unused =
+        if is_thorough { stored.iter().cloned().collect() } else { candidates(stored.clone()) };
+    let unused = without_used(bucket, &plan.unwrap_or_default(), unused).await?;
+    for key in stored.iter().filter(|key| !unused.contains(key)) {
+        round.note(
+            kind(key),
+            key,
+            Some("the plan, a history, a record or an upgrade uses it".into()),
+        );
+    }
+    // Their bytes are dropped at once, since they may be most of the bucket.
+    let found = for_each(unused, |key| async move {
+        Ok(bucket.read(&key).await?.map(|found| (key, StoredValue { bytes: Vec::new(), ..found })))
+    });
+    let found: Vec<_> = found.await?.into_iter().flatten().collect();
+    let age = match grace {
+        Grace::Usual(age) => age,
+        Grace::Least => LEAST_GRACE,
+    };
+    let is_uploading = found
+        .iter()
+        .any(|(key, value)| matches!(key, Key::Blob(_)) && !round.is_older(value.time, age));
+    let mut spent = Vec::new();
+    for (key, value) in found {
+        let is_spent = match key {
+            Key::Blob(_) => !is_uploading,
+            // A writer that finds a later plan than it had read stores its spec again.
+            Key::Spec(_) if value.sequence < plan_sequence => true,
+            _ => round.is_older(value.time, age),
+        };
+        let why = || {
+            format!("it was stored in the last {}, and may be about to be used", text::span(age))
+        };
+        round.note(kind(&key), &key, (!is_spent).then(why));
+        spent.extend((is_spent && !round.dry_run).then_some(value));
+    }
+    for_each(&spent, |value| bucket.erase(value)).await.map(drop)
+}
+
+/// Reads only what may point at something that is left.
+async fn without_used(
+    bucket: &Bucket,
+    plan: &Plan,
+    mut unused: BTreeSet<Key>,
+) -> Result<BTreeSet<Key>, StoreError> {
     spare(&mut unused, plan.references());
-    // The rest is read only if something that it may point at is left.
     let owners = unused.iter().filter_map(|key| match key {
         Key::Secret(owner, ..) => owner.clone(),
         _ => None,
@@ -48,13 +117,7 @@ pub async fn collect(bucket: &Bucket, grace: Duration) -> Result<usize, StoreErr
     if unused.iter().any(|key| matches!(key, Key::Blob(_))) {
         spare(&mut unused, order::references(bucket).await?);
     }
-    let erased = for_each(unused, |key| async move {
-        match bucket.read(&key).await?.filter(|found| found.time + grace <= now) {
-            Some(old) => bucket.erase(&old).await.map(|()| 1),
-            None => Ok(0),
-        }
-    });
-    Ok(erased.await?.into_iter().sum())
+    Ok(unused)
 }
 
 /// The kinds of key that may be erased. Without a whole plan, any spec or secret may be in use.

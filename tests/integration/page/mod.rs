@@ -1,6 +1,9 @@
 //! The web page, in a real Chromium. Each test has a network of its own, since Chromium drops
 //! its requests when another test changes an address of the host.
 
+mod finding;
+mod truth;
+
 use crate::harness::*;
 use serde_json::json;
 
@@ -8,6 +11,26 @@ fn open(hub: &WebHub, place: &str) -> Browser {
     let browser = Browser::start();
     browser.open(&format!("http://127.0.0.1:{}/{place}", hub.port));
     browser
+}
+
+/// Runs `check` at a desktop's width and at a phone's, where nothing may be wider than the screen.
+fn at_both_widths(browser: &Browser, check: impl Fn()) {
+    for (width, height) in [(390, 844), (1280, 900)] {
+        browser.set_screen(width, height, false);
+        check();
+        let overflow = "[document.documentElement, ...document.querySelectorAll('.card')].some((one) => one.scrollWidth > one.clientWidth)";
+        assert_eq!(browser.eval(overflow), false, "at {width} px");
+    }
+}
+
+/// Presses Tab until the focus is on `text`.
+#[track_caller]
+fn tab_to(browser: &Browser, text: &str) {
+    let is_there = format!(
+        "document.activeElement.matches('a, button') && document.activeElement.innerText.startsWith({text:?})"
+    );
+    let mut presses = (0..300).map(|_| browser.press(TAB));
+    assert!(presses.any(|()| browser.eval(&is_there) == true), "Tab never reaches {text:?}");
 }
 
 #[test]
@@ -54,6 +77,8 @@ fn it_follows_real_devices_and_a_rollout_live_and_says_when_it_has_lost_nats_or_
         b.end(Signal::KILL);
         wait_until("the square to change", || browser.count(".cells .offline") == 1);
         rig.ctl(&["delete", "device", &b.id]).ok();
+        wait_until("its square to go", || browser.count(".cells a") == 1);
+        rig.deploy(&release("exec sleep 999"));
         browser.wait_text("Nothing is wrong with 1 device");
         rig.nats.stop();
         browser.wait_text("The hub has lost NATS");

@@ -1,0 +1,161 @@
+//! Foresees on which devices a new version can't run: where another deployment has its port, and
+//! where its image has no build for the processor.
+
+use super::preview::{Effect, Preview};
+use super::registry::{self, Platforms};
+use super::resolve::{self, Pinning};
+use crate::control::error::OpResult;
+use crate::control::state::live::LiveFleet;
+use crate::control::state::snapshot::Member;
+use crate::control::store::bucket::{for_each, try_each};
+use crate::protocol::labels::ARCH;
+use crate::protocol::selector::Selector;
+use crate::protocol::spec::{Port, Spec};
+use crate::sys::text;
+use std::collections::BTreeMap;
+use tokio::task::spawn_blocking;
+
+/// For each of `previews`, a sentence for each such failure.
+pub(crate) async fn warnings(
+    fleet: &LiveFleet,
+    previews: &[Preview],
+    pinning: &Pinning,
+) -> OpResult<Vec<Vec<String>>> {
+    let all = try_each(previews, |preview| async move {
+        if preview.effect == Effect::Unchanged {
+            return Ok(Vec::new());
+        }
+        let members: Vec<_> = fleet.snapshot().selected(&preview.new.selector).collect();
+        let mut warnings = port_clashes(fleet, previews, preview, &members).await?;
+        if !pinning.off && !members.is_empty() {
+            warnings.extend(missing_builds(fleet, preview, &members, pinning).await);
+        }
+        Ok(warnings)
+    });
+    all.await
+}
+
+fn fixed_ports(spec: &Spec) -> Vec<Port> {
+    let running = spec.containers.values().filter(|one| one.replicas() > 0);
+    running.flat_map(|one| &one.ports).filter(|port| port.host.is_some()).copied().collect()
+}
+
+async fn port_clashes(
+    fleet: &LiveFleet,
+    previews: &[Preview],
+    preview: &Preview,
+    members: &[Member<'_>],
+) -> OpResult<Vec<String>> {
+    let name = &preview.new.name;
+    let ours = fixed_ports(&preview.new.spec);
+    if ours.is_empty() {
+        return Ok(Vec::new());
+    }
+    let shared = |selector: &Selector| -> Vec<_> {
+        members.iter().filter(|one| one.is_selected(selector)).map(Member::id).collect()
+    };
+    let staying = fleet
+        .plan
+        .entries()
+        .filter(|(other, _)| previews.iter().all(|one| one.new.name != **other));
+    let neighbours = staying.map(|(other, entry)| (other, entry, shared(&entry.selector)));
+    let planned = for_each(
+        neighbours.filter(|(.., ids)| !ids.is_empty()),
+        |(other, entry, ids)| async move {
+            Ok((
+                other,
+                fleet.bucket.spec(&entry.spec).await?.iter().flat_map(fixed_ports).collect(),
+                ids,
+            ))
+        },
+    );
+    let mut all: Vec<(_, Vec<Port>, _)> = planned.await?;
+    // Of two that change together, the later one tells.
+    let others =
+        previews.iter().filter(|one| one.new.name < *name || one.effect == Effect::Unchanged);
+    all.extend(
+        others.map(|one| (&one.new.name, fixed_ports(&one.new.spec), shared(&one.new.selector))),
+    );
+    let clashes = all.into_iter().filter(|(.., ids)| !ids.is_empty()).filter_map(|(other, theirs, ids)| {
+        let port = ours.iter().find(|port| theirs.iter().any(|their| port.clashes_with(their)))?;
+        Some(format!("{name} and {other} both want the host port of {port} on {}, so one of them will wait there", text::counted(&ids, "device")))
+    });
+    Ok(clashes.collect())
+}
+
+/// `machine` is the kernel's word, which tells the generations of 32-bit ARM apart.
+fn runs_on(image: &Platforms, arch: &str, machine: &str) -> bool {
+    image.names.is_empty()
+        || image.names.iter().any(|name| match (arch, name.split('/').next().unwrap_or_default()) {
+            ("arm", "arm") => !machine.starts_with("armv6") || name.as_str() <= "arm/v6",
+            ("arm64", "arm") | ("amd64", "386") => !image.is_index,
+            (own, built) => own == built,
+        })
+}
+
+/// A registry that doesn't answer is no obstacle here.
+async fn missing_builds(
+    fleet: &LiveFleet,
+    preview: &Preview,
+    members: &[Member<'_>],
+    pinning: &Pinning,
+) -> Vec<String> {
+    let old = preview.old.iter().flat_map(|old| old.spec.containers.values());
+    let proven: Vec<_> = old.filter(|_| preview.gain.is_empty()).map(|one| &one.image).collect();
+    let containers = preview.new.spec.containers.values();
+    let new = containers.filter(|one| !one.image.is_local() && !proven.contains(&&one.image));
+    let mut asked = Vec::new();
+    for (image, container) in BTreeMap::from_iter(new.map(|one| (&one.image, one))) {
+        let login = resolve::login(fleet, container).await.ok().flatten();
+        let insecure = pinning.is_insecure(image);
+        let own = image.clone();
+        asked.push((
+            image,
+            spawn_blocking(move || registry::platforms(&own, login.as_ref(), insecure)),
+        ));
+    }
+    let mut warnings = Vec::new();
+    for (image, answer) in asked {
+        let Ok(Ok(platforms)) = answer.await else { continue };
+        let mut lacking = BTreeMap::<_, Vec<_>>::new();
+        for member in members {
+            let info = &member.device.info;
+            if let Some(arch) = info
+                .labels
+                .get(ARCH)
+                .filter(|arch| !runs_on(&platforms, arch, &info.inventory.arch))
+            {
+                lacking.entry(arch).or_default().push(member.id());
+            }
+        }
+        warnings.extend(lacking.iter().map(|(arch, ids)| {
+            let devices = text::counted(ids, "device");
+            let built = platforms.names.join(", ");
+            format!("{} has no build for the {arch} of {devices}, only for {built}", image.brief())
+        }));
+    }
+    warnings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_runs_where_podman_finds_a_build_that_the_processor_takes() {
+        for (names, is_index, arch, machine, runs) in [
+            ("amd64 arm64", true, "arm64", "aarch64", true),
+            ("amd64", false, "arm64", "aarch64", false),
+            ("arm/v7", true, "arm64", "aarch64", false),
+            ("arm/v7", false, "arm64", "aarch64", true),
+            ("arm/v7", true, "arm", "armv6l", false),
+            ("arm/v6", true, "arm", "armv7l", true),
+            ("arm", true, "arm", "armv6l", true),
+            ("", true, "arm", "armv6l", true),
+        ] {
+            let image =
+                Platforms { names: names.split_whitespace().map(Into::into).collect(), is_index };
+            assert_eq!(runs_on(&image, arch, machine), runs, "{names} on {machine}");
+        }
+    }
+}

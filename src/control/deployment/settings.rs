@@ -1,0 +1,97 @@
+//! Writes devices' labels, variables, secrets and cordons, at generations that the devices take.
+
+use crate::control::error::OpResult;
+use crate::control::state::generation::YEAR;
+use crate::control::state::live::LiveFleet;
+use crate::control::state::view::Device;
+use crate::control::store::bucket::try_each;
+use crate::control::store::records::{self, Recipient};
+use crate::protocol::condition::Code;
+use crate::protocol::names::DeviceId;
+use crate::protocol::record::Setting;
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// An agent of version 0.1 doesn't say which generation it holds, only that it has ignored a write.
+/// That is then made again, each time further ahead: past a wrong zone, a wrong year, and anything.
+const LEAPS: [u64; 3] = [YEAR / 100, 2 * YEAR, 99 * YEAR];
+/// A device tells of a change within a second.
+const ANSWER_WAIT: Duration = Duration::from_secs(2);
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub(crate) struct Written {
+    /// The devices on which any value changed.
+    pub changed: Vec<DeviceId>,
+    /// Those whose records have little room left.
+    pub nearly_full: Vec<DeviceId>,
+}
+
+pub(crate) async fn write(
+    fleet: &mut LiveFleet,
+    devices: &[DeviceId],
+    settings: &[Setting],
+) -> OpResult<Written> {
+    let written = write_ahead(fleet, devices, settings, 0).await?;
+    let is_old =
+        |id: &&DeviceId| fleet.watch.online(id).is_some_and(|one| one.extras.held.is_none());
+    let mut doubtful: Vec<DeviceId> = devices.iter().filter(is_old).cloned().collect();
+    for leap in LEAPS {
+        let deadline = Instant::now() + ANSWER_WAIT;
+        while !doubtful.is_empty() && Instant::now() < deadline {
+            fleet.watch.follow_for(LOOK_EVERY, drop).await;
+            doubtful.retain(|id| fleet.watch.online(id).is_some_and(|one| !shows(one, settings)));
+        }
+        doubtful.retain(|id| fleet.watch.online(id).is_some_and(|one| has_ignored(one, settings)));
+        write_ahead(fleet, &doubtful, settings, leap).await?;
+    }
+    Ok(written)
+}
+
+async fn write_ahead(
+    fleet: &LiveFleet,
+    devices: &[DeviceId],
+    settings: &[Setting],
+    leap: u64,
+) -> OpResult<Written> {
+    let snapshot = fleet.snapshot();
+    let edits = try_each(devices, |id| {
+        let floor =
+            snapshot.next_for_record(id).max((snapshot.clock() + leap).min(snapshot.ceiling));
+        let has_read_record =
+            fleet.watch.online(id).is_some_and(|one| one.info.conditions.is_empty());
+        records::edit(&fleet.bucket, id, settings, Recipient { floor, has_read_record })
+    });
+    let mut written = Written::default();
+    for (id, edit) in devices.iter().zip(edits.await?) {
+        written.changed.extend(edit.has_changed.then(|| id.clone()));
+        written.nearly_full.extend(edit.is_nearly_full.then(|| id.clone()));
+    }
+    Ok(written)
+}
+
+/// Whether the heartbeat has the value. It tells nothing of variables and secrets.
+fn echo(device: &Device, setting: &Setting) -> Option<bool> {
+    let info = &device.info;
+    match setting {
+        Setting::Label(key, value) => Some(info.labels.get(key) == value.as_ref()),
+        Setting::Drained(on) => Some(info.cordon.drained == *on),
+        Setting::Paused(on) => Some(info.cordon.paused == *on),
+        Setting::Variable(..) | Setting::Secret(..) => None,
+    }
+}
+
+pub(crate) fn shows(device: &Device, settings: &[Setting]) -> bool {
+    settings.iter().all(|setting| echo(device, setting) == Some(true))
+}
+
+/// `plan-behind` names the settings only if the plan itself is not behind too.
+fn has_ignored(device: &Device, settings: &[Setting]) -> bool {
+    let mut behind =
+        device.info.conditions.iter().filter(|one| one.known_code() == Some(Code::PlanBehind));
+    behind.any(|condition| {
+        settings.iter().any(|setting| {
+            echo(device, setting).map_or(condition.lists(&setting.key()), |has| !has)
+        })
+    })
+}

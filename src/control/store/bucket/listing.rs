@@ -1,0 +1,71 @@
+//! Which keys the bucket has, and which devices the server has heard from.
+
+use super::Bucket;
+use crate::control::error::StoreError;
+use crate::control::error::code::{NO_MESSAGE, STREAM_NOT_FOUND};
+use crate::protocol::keys;
+use crate::protocol::names::DeviceId;
+use crate::protocol::subjects::Report;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use std::collections::BTreeMap;
+
+#[derive(Deserialize)]
+struct Page {
+    #[serde(default)]
+    total: usize,
+    state: State,
+}
+
+#[derive(Deserialize)]
+struct State {
+    #[serde(default)]
+    subjects: BTreeMap<String, IgnoredAny>,
+}
+
+impl Bucket {
+    /// The keys that match `wildcard`, in order.
+    pub async fn keys(&self, wildcard: &str) -> Result<Vec<String>, StoreError> {
+        self.subjects(&keys::stream(&self.fleet), &keys::subject(&self.fleet, ""), wildcard).await
+    }
+
+    /// The ids that the server has heartbeats of, in order.
+    pub async fn reporters(&self) -> Result<Vec<String>, StoreError> {
+        let prefix = Report::Info.subject(&self.fleet, "");
+        self.subjects(&Report::Info.stream(&self.fleet), &prefix, "*").await
+    }
+
+    /// Whether the server holds a heartbeat of `device`.
+    pub async fn has_heard_from(&self, device: &DeviceId) -> Result<bool, StoreError> {
+        let wanted = json!({ "last_by_subj": Report::Info.subject(&self.fleet, device) });
+        let operation = format!("STREAM.MSG.GET.{}", Report::Info.stream(&self.fleet));
+        match self.connection.call::<IgnoredAny>(&operation, wanted).await {
+            Err(error) if error.is_api(NO_MESSAGE) => Ok(false),
+            found => found.map(|_| true),
+        }
+    }
+
+    /// What follows `prefix` in each of a stream's subjects.
+    async fn subjects(
+        &self,
+        stream: &str,
+        prefix: &str,
+        wildcard: &str,
+    ) -> Result<Vec<String>, StoreError> {
+        let operation = format!("STREAM.INFO.{stream}");
+        let mut found = Vec::new();
+        loop {
+            let wanted =
+                json!({ "subjects_filter": format!("{prefix}{wildcard}"), "offset": found.len() });
+            let Page { total, state } = match self.connection.call(&operation, wanted).await {
+                Err(error) if error.is_api(STREAM_NOT_FOUND) => return Ok(found),
+                page => page?,
+            };
+            found.extend(state.subjects.keys().map(|subject| subject.replacen(prefix, "", 1)));
+            if state.subjects.is_empty() || found.len() >= total {
+                return Ok(found);
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! `init`, run again on a folder that the release made.
+
+use crate::harness::*;
+use crate::shop::agent;
+use crate::{NEW, OLD};
+
+#[test]
+fn init_brings_a_running_server_up_to_date_and_keeps_identities_and_revocations() {
+    let mut site = Site::made_by(OLD.fleetctl, &[]);
+    let device = agent(OLD, &site.joining("till", &site.token(&[])));
+    device.wait_ready();
+    for name in ["eve", "ana"] {
+        site.ctl(&["operator", "add", name, "--read-only", "--out", &site.dir.join(name)]).ok();
+    }
+    site.ctl(&["operator", "revoke", "eve", "--yes"]).ok();
+    let hashes =
+        |site: &Site| sh(&format!("cd {}; sha256sum *.pem *.nk *.creds *.conf", site.key("")));
+    let before = hashes(&site);
+
+    site.fleetctl = NEW.fleetctl;
+    let init = |site: &Site| site.ctl(&["init", &site.key(""), "--host", "127.0.0.1"]);
+    let said = init(&site).ok();
+    assert_has(&said, "NATS got new rights for viewers, room for every device's heartbeats");
+    assert_eq!(hashes(&site), before);
+
+    // The lines that it prints, added as it says, let this server start.
+    let lines = said.lines().skip_while(|line| !line.contains("jetstream block")).skip(1).take(3);
+    let block = format!("jetstream {{\n{}\n", Vec::from_iter(lines).join("\n"));
+    let config = site.dir.read("keys/nats-server.conf").replace("jetstream {\n", &block);
+    site.dir.write("keys/nats-server.conf", config);
+    site.stop_nats(0);
+    init(&site).fails(0, "NATS was not brought up to date");
+    site.start_nats(0);
+    let said = init(&site).ok();
+    assert!(said.contains("today's rights and streams already") && !said.contains("sync_interval"));
+
+    site.ctl(&["operator", "add", "new", "--read-only", "--out", &site.dir.join("new")]).ok();
+    let login = |name: &str| site.login(&site.dir.join(&format!("{name}/operator.creds")));
+    assert!(login("eve").is_none());
+    for name in ["ana", "new"] {
+        login(name).unwrap().cannot_publish("$KV.fleet_default.plan");
+    }
+    site.ctl(&["label", "device", "till", "ring=lab"]).ok();
+    site.wait_device("till", "its label", |one| {
+        one["status"] == "online" && one["labels"]["ring"] == "lab"
+    });
+    site.fleetctl = OLD.fleetctl;
+    site.ctl(&["operator", "revoke", "ana", "--yes"]).ok();
+}
