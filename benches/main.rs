@@ -11,6 +11,7 @@ mod measure;
 mod month;
 mod scale;
 mod soak;
+mod syncing;
 mod tunnel;
 mod tunnels;
 mod workload;
@@ -27,6 +28,7 @@ const SUITES: &[(&str, fn())] = &[
     ("tunnel-loopback", tunnel::loopback),
     ("tunnel-far", tunnel::far),
     ("scale", scale::scale),
+    ("syncing", syncing::cost),
     ("soak", soak::soak),
 ];
 

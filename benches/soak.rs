@@ -30,7 +30,6 @@ pub fn soak() {
     let (started, mut samples) = (Instant::now(), Vec::new());
     while started.elapsed() < LENGTH {
         let round = samples.len();
-        // Each name that was ever deleted keeps a tombstone, so a few take turns.
         let (name, web) =
             (format!("app{}", round % 8), script("web", "echo up; exec httpd -f -h /www"));
         for version in [1, 2] {

@@ -46,6 +46,13 @@ groups:
         annotations:
           summary: "{{ $labels.service }} has no healthy instance, or is scaled to zero."
 
+      - alert: FleetStoreNearlyFull
+        expr: fleet_hub_store_bytes / fleet_hub_store_limit_bytes > 0.8
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The {{ $labels.store }} store is over 80% full; see fleetctl gc."
+
       - alert: FleetRolloutStuck
         expr: fleet_hub_rollout{state=~"undriven|halted"} > 0
         for: 10m

@@ -71,6 +71,11 @@ impl Nats {
         self.process.take().unwrap().end(Signal::INT);
     }
 
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().pid()
+    }
+
     pub fn signal(&self, signal: Signal) {
         self.process.as_ref().unwrap().signal(signal);
     }

@@ -1,6 +1,6 @@
 // All that is known of one device.
 
-import { badge, card, count, h, listAddress, moment, show, span, table } from "./dom.js";
+import { badge, card, h, listAddress, moment, show, span, table } from "./dom.js";
 import { eventTable, extent } from "./events.js";
 import { lasting, nameOf, summary } from "./health.js";
 import { ask, fleet, Refusal } from "./hub.js";
@@ -120,7 +120,7 @@ function page(detail) {
   const then = line.is_online ? "" : ` as of ${moment(seen)}`;
   const old = !line.is_online && `. All figures are from ${moment(seen)} or before`;
   const filters = { device: line.id };
-  const all = h("a", { href: listAddress(filters, "events") }, `Search all ${count(history.matching, "event")}`);
+  const all = h("a", { href: listAddress(filters, "events") }, "Search all its events");
   const events = history.next ? `The latest ${history.events.length} events` : "Events";
   const columns = [card(`Workloads${then}`, workloads(detail)), card(`Inventory${then}`, inventory(detail))];
   return [
