@@ -125,6 +125,14 @@ mod tests {
         waits
     }
 
+    #[test]
+    fn a_silent_url_does_not_make_a_quick_failure_beside_it_count_as_a_swamped_server() {
+        use Outcome::{Failed, Silent, Swamped};
+        assert_eq!(Outcome::of_round(&[Silent, Failed]), Failed);
+        assert_eq!(Outcome::of_round(&[Silent, Silent]), Silent);
+        assert_eq!(Outcome::of_round(&[Failed, Swamped]), Swamped);
+    }
+
     #[tokio::test(start_paused = true)]
     async fn a_rejected_device_ends_up_waiting_minutes() {
         assert!(day(false, Outcome::Rejected).await[8] >= Duration::from_secs(150));

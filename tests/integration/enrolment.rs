@@ -273,3 +273,30 @@ fn no_mishap_around_enrolling_leaves_a_device_stuck() {
     std::fs::remove_file(broken).unwrap();
     device.wait_ready();
 }
+
+/// Leads to `port` as to a server that has just come back: it drops one connection, and then is slow.
+fn swamped(port: u16) -> String {
+    let is_first = std::sync::Arc::new(std::sync::atomic::AtomicBool::new(true));
+    let own = service(move |near| {
+        if is_first.swap(false, std::sync::atomic::Ordering::Relaxed) {
+            return Ok(());
+        }
+        std::thread::sleep(fleet_agent::net::redial::PATIENCE + seconds(2.0));
+        let far = std::net::TcpStream::connect(("127.0.0.1", port))?;
+        std::thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &near, &mut &far));
+            std::io::copy(&mut &far, &mut &near).map(drop)
+        })
+    });
+    format!("https://127.0.0.1:{own}")
+}
+
+#[test]
+fn enrolment_and_the_tunnel_wait_longer_for_a_hub_that_has_shown_signs_of_life() {
+    let site = Site::start();
+    let config = site.joining("new", &site.token(&[])).replace(&site.url(), &swamped(site.port));
+    let _joining = Agent::start(&config);
+    let _tunnel = tunnel_alone(&swamped(site.port), &site.identity("old"), |_| {});
+    site.wait_connected("old");
+    site.wait_device("new", "online", |device| device["status"] == "online");
+}

@@ -119,6 +119,7 @@ fn statuscheck_and_errors_tell_an_offline_device_from_an_unknown_target_from_a_r
     let mut waiting = check("--wait 80");
     let agent = hub.device("a", &[("web", port)]);
     assert_eq!(curl(&hub, Some(&pem), "/statuscheck?connected"), "OK 200");
+    assert_eq!(curl(&hub, Some(&pem), "//statuscheck?connected"), "OK 200");
     assert_eq!(check("--connected").wait().ok(), "OK\n");
     assert_has(&curl(&hub, Some(&pem), "/statuscheck"), "Connection refused (os error 111))\n 503");
     assert_has(&curl(&hub, Some(&hub.identity("b")), "/statuscheck?connected&device=a"), " 403");
