@@ -37,7 +37,9 @@ SEED ?= $(shell date +%s)
 chaos:
 	@scripts/deps.sh test
 	FAULTS=$(FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::a_seeded_run
-	NODE_FAULTS=$(NODE_FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::cluster
+	scripts/debian-file.sh trixie nats-server target/tools/nats-trixie
+	NATS_SERVER=$${NATS_SERVER:-$(CURDIR)/target/tools/nats-trixie/usr/sbin/nats-server} \
+		NODE_FAULTS=$(NODE_FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::cluster
 
 # With the slow suites.
 test-all: test test-traefik test-compat chaos test-versions test-kubernetes test-shipped test-vm test-workflows

@@ -64,6 +64,9 @@ pub(super) struct Progress {
     /// The image that is to be checked before the failure is held against its release.
     #[serde(skip_serializing_if = "is_default")]
     pub unconfirmed: Option<ImageRef>,
+    /// The wanted version's first crash since it passed its probation.
+    #[serde(skip_serializing_if = "is_default")]
+    pub late_crash: Option<String>,
     /// A digest of the DNS settings that the running containers have.
     #[serde(skip_serializing_if = "is_default")]
     pub resolver: String,

@@ -332,7 +332,7 @@ impl<R: Runtime> Worker<R> {
             self.event(level, reason, &message);
         }
         self.shared.status.set_services(&self.name, self.workload.services());
-        self.shared.status.set_late_crash(&self.name, self.workload.late_crash.as_ref());
+        self.shared.status.set_late_crash(&self.name, self.workload.progress.late_crash.as_ref());
         let status = self.workload.status();
         if status == self.reported {
             return;

@@ -8,7 +8,10 @@ use crate::control::error::OpResult;
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::Member;
 use crate::control::store::bucket::{for_each, try_each};
+use crate::control::store::records::LabelChanges;
 use crate::protocol::labels::ARCH;
+use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::record::DeviceRecord;
 use crate::protocol::selector::Selector;
 use crate::protocol::spec::{Port, Spec};
 use crate::sys::text;
@@ -76,11 +79,55 @@ async fn port_clashes(
     all.extend(
         others.map(|one| (&one.new.name, fixed_ports(&one.new.spec), shared(&one.new.selector))),
     );
-    let clashes = all.into_iter().filter(|(.., ids)| !ids.is_empty()).filter_map(|(other, theirs, ids)| {
-        let port = ours.iter().find(|port| theirs.iter().any(|their| port.clashes_with(their)))?;
-        Some(format!("{name} and {other} both want the host port of {port} on {}, so one of them will wait there", text::counted(&ids, "device")))
-    });
+    let clashes =
+        all.into_iter().filter(|(.., ids)| !ids.is_empty()).filter_map(|(other, theirs, ids)| {
+            let port =
+                ours.iter().find(|port| theirs.iter().any(|their| port.clashes_with(their)))?;
+            Some(clash(name, other, port, &ids))
+        });
     Ok(clashes.collect())
+}
+
+fn clash(name: &DeploymentName, other: &DeploymentName, port: &Port, ids: &[&DeviceId]) -> String {
+    let devices = text::counted(ids, "device");
+    format!(
+        "{name} and {other} both want the host port of {port} on {devices}, so one of them will wait there"
+    )
+}
+
+/// The same for the deployments that devices would gain by a change of labels.
+pub(crate) async fn relabelling(
+    fleet: &LiveFleet,
+    gains: &BTreeMap<DeploymentName, Vec<DeviceId>>,
+    changes: &LabelChanges,
+) -> OpResult<Vec<String>> {
+    let record = DeviceRecord { labels: changes.clone(), ..DeviceRecord::default() };
+    let planned = fleet.plan.entries().filter(|_| !gains.is_empty());
+    let ports = for_each(planned, |(name, entry)| async move {
+        let spec = fleet.bucket.spec(&entry.spec).await?;
+        Ok((name, (entry, Vec::from_iter(spec.iter().flat_map(fixed_ports)))))
+    });
+    let ports = BTreeMap::from_iter(ports.await?);
+    let mut warnings = Vec::new();
+    for (name, ids) in gains {
+        let Some((_, ours)) = ports.get(name) else { continue };
+        // Of two that are gained together, the later one tells.
+        for (other, (entry, theirs)) in
+            ports.iter().filter(|(other, _)| **other < name || !gains.contains_key(**other))
+        {
+            let port = ours.iter().find(|port| theirs.iter().any(|their| port.clashes_with(their)));
+            let members =
+                ids.iter().filter(|_| port.is_some()).filter_map(|id| fleet.snapshot().find(id));
+            let shared = members.filter(|one| {
+                entry.selector.matches(&record.relabel(one.labels.clone().into_owned()))
+            });
+            let shared = Vec::from_iter(shared.map(|one| one.id()));
+            warnings.extend(
+                port.filter(|_| !shared.is_empty()).map(|port| clash(name, other, port, &shared)),
+            );
+        }
+    }
+    Ok(warnings)
 }
 
 /// `machine` is the kernel's word, which tells the generations of 32-bit ARM apart.

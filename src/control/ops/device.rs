@@ -3,6 +3,7 @@
 use super::gc::{Room, roster};
 use super::lookup;
 use super::observer::{Event, Observer, cancelled, notify};
+use crate::control::deployment::foresee;
 use crate::control::deployment::settings;
 use crate::control::error::{ErrorKind, OpError, OpResult};
 use crate::control::state::live::LiveFleet;
@@ -141,7 +142,21 @@ pub(crate) async fn preview_labels(
     observer: &mut impl Observer,
 ) -> OpResult<Relabelling> {
     let fleet = LiveFleet::take(target).await?;
-    Ok(Relabelling::new(fleet.snapshot(), devices.resolve(fleet.snapshot(), observer)?, changes))
+    foresee_labels(&fleet, devices, changes, observer).await
+}
+
+async fn foresee_labels(
+    fleet: &LiveFleet,
+    devices: Devices,
+    changes: &LabelChanges,
+    observer: &mut impl Observer,
+) -> OpResult<Relabelling> {
+    let impact =
+        Relabelling::new(fleet.snapshot(), devices.resolve(fleet.snapshot(), observer)?, changes);
+    for words in foresee::relabelling(fleet, &impact.gains, changes).await? {
+        notify(observer, Event::Foreseen(&words))?;
+    }
+    Ok(impact)
 }
 
 /// `stored` gets the devices on which that changed anything, before the wait for them to report it.
@@ -154,8 +169,7 @@ pub(crate) async fn label(
     observer: &mut impl Observer,
 ) -> OpResult<()> {
     let mut fleet = LiveFleet::take(target).await?;
-    let impact =
-        Relabelling::new(fleet.snapshot(), devices.resolve(fleet.snapshot(), observer)?, changes);
+    let impact = foresee_labels(&fleet, devices, changes, observer).await?;
     approve(&impact).map_err(cancelled)?;
     let settings = changes.iter().map(|(key, value)| Setting::Label(key.clone(), value.clone()));
     let settings: Vec<_> = settings.collect();

@@ -132,7 +132,7 @@ pub(crate) async fn watch_devices(
             let began = Instant::now();
             bucket_lost = fleet.follow().await.err();
             // Heartbeats have queued up meanwhile, so silence says nothing yet.
-            if began.elapsed() > second.period() {
+            if bucket_lost.is_none() && began.elapsed() > second.period() {
                 second.reset();
                 continue;
             }

@@ -2,8 +2,10 @@
 
 use super::observer::{Event, Observer, notify};
 use super::{gc, lookup};
+use crate::control::error::Remedy;
 use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
 use crate::control::rollout::driver::{Pacer, RolloutDriver};
+use crate::control::rollout::history;
 use crate::control::rollout::lease;
 use crate::control::rollout::report::{Ending, RolloutReport};
 use crate::control::rollout::subject::RolloutSubject;
@@ -11,10 +13,12 @@ use crate::control::state::live::LiveFleet;
 use crate::control::state::settle::DeploymentProgress;
 use crate::control::state::status::{self, DeploymentState, DeploymentStatus, Phase};
 use crate::control::store::target::Target;
+use crate::net::nats::Fault;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::Entry;
 use crate::protocol::rollout::RolloutProgress;
 use crate::protocol::spec::SpecHash;
+use crate::sys::text;
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -162,7 +166,19 @@ pub async fn until(
     condition: &Condition,
     timeout: Duration,
 ) -> Result<(), OpError> {
-    Ok(condition.wait(&mut LiveFleet::take(target).await?, timeout).await?)
+    let mut fleet = LiveFleet::take(target).await?;
+    condition.wait(&mut fleet, timeout).await?;
+    let Condition::Deployments(names, DeploymentCondition::Ready) = condition else {
+        return Ok(());
+    };
+    for (name, entry) in names.iter().filter_map(|name| Some((name, fleet.plan.entry(name)?))) {
+        if let Some(halt) = history::failure(&fleet.bucket, name, entry).await? {
+            let cause =
+                format!("the last rollout of {name} was halted: {}", text::escape(&halt.reason));
+            return Err(ErrorKind::Failed.because(cause).with(Remedy::SeeHistory(name.clone())));
+        }
+    }
+    Ok(())
 }
 
 /// Waits until a deployment is ready, or else every deployment that has a device to run on.
@@ -197,6 +213,11 @@ impl Outage {
         cause: Option<&StoreError>,
         observer: &mut impl Observer,
     ) -> OpResult<()> {
+        if let Some(error @ StoreError::Connect(refusal)) = cause
+            && refusal.fault == Fault::AuthRejected
+        {
+            return Err(error.clone().into());
+        }
         match (std::mem::replace(&mut self.is_on, cause.is_some()), cause) {
             (false, Some(error)) => notify(observer, Event::ConnectionLost(error)),
             (true, None) => notify(observer, Event::ConnectionBack),

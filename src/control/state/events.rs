@@ -34,12 +34,20 @@ impl DatedEvent {
     }
 }
 
-pub struct EventLog(StreamReader);
+pub struct EventLog {
+    reader: StreamReader,
+    /// The server's time, while stored events are being read.
+    now: Option<SystemTime>,
+    is_live: bool,
+    /// Of the last event whose date could be true.
+    last_date: Option<SystemTime>,
+}
 
 impl EventLog {
     /// From the oldest that is stored.
     pub fn open(target: &Target, device: Option<&DeviceId>) -> Self {
-        Self(StreamReader::open(target, Report::Event, device))
+        let reader = StreamReader::open(target, Report::Event, device);
+        Self { reader, now: None, is_live: false, last_date: None }
     }
 
     /// The log, and its `limit` latest `wanted` events with the oldest first.
@@ -72,17 +80,33 @@ impl EventLog {
     /// Passes over whatever isn't an event. Safe to cancel.
     pub async fn next(&mut self) -> Update<DatedEvent> {
         loop {
-            match self.0.next().await {
+            match self.reader.next().await {
                 Update::Item(StreamEntry::Message(message)) => {
                     if let Some(event) = date(&message) {
-                        return Update::Item(event);
+                        return Update::Item(self.redate(event));
                     }
                 }
+                Update::Item(StreamEntry::Now(now)) => self.now = Some(now),
                 Update::Item(_) => {}
-                Update::CaughtUp => return Update::CaughtUp,
+                Update::CaughtUp => {
+                    self.is_live = true;
+                    return Update::CaughtUp;
+                }
                 Update::Lost(error) => return Update::Lost(error),
             }
         }
+    }
+
+    /// One that was stored while the server's clock was ahead would pass for the latest until then.
+    fn redate(&mut self, mut dated: DatedEvent) -> DatedEvent {
+        match self.now.filter(|now| !self.is_live && dated.time > *now + Duration::from_hours(1)) {
+            Some(now) => {
+                dated.time = self.last_date.unwrap_or(now - KEPT_FOR / 2);
+                dated.event.message += " (its time is not known: the server's clock was ahead)";
+            }
+            None => self.last_date = Some(dated.time),
+        }
+        dated
     }
 }
 

@@ -170,7 +170,15 @@ pub(crate) fn of_workload(
     member: &Member<'_>,
     name: &DeploymentName,
 ) -> Option<Problem> {
-    let own = member.workload(name).map(status::of_workload);
+    let own =
+        member.workload(name).map(|workload| match member.device.is_between_crashes(workload) {
+            true if workload.state == WorkloadState::Running => DeploymentStatus::new(
+                Phase::Struggling,
+                DeploymentState::Workload(WorkloadState::Degraded),
+            )
+            .because("it is up just now, but keeps crashing".to_owned()),
+            _ => status::of_workload(workload),
+        });
     let planned = status::of(member, name, fleet.plan.deployments.get(name))
         .filter(|_| fleet.is_plan_known && !has_later_plan(fleet, member));
     // A device that waits for its wave, or is paused, may be failing all the same.
@@ -270,6 +278,8 @@ pub(crate) fn of_deployment(
     }
     if has_away && !has_online {
         all.push(Problem::new(Health::Unknown, "unreachable", "none of its devices is online"));
+    } else if !has_online {
+        all.push(Problem::new(Health::Resting, "no-devices", "it selects no device"));
     }
     Verdict::of(all)
 }
@@ -334,6 +344,16 @@ mod tests {
         assert_eq!(device(fleet.fall_silent()), "offline: stopped");
         let verdict = of_deployment(fleet.snapshot(), &web(), RolloutFacts::default());
         assert_eq!(words(&verdict), "unknown: unreachable");
+    }
+
+    #[test]
+    fn an_old_agents_crash_loop_is_failing_between_its_crashes_too() {
+        let mut fleet = TestFleet::new();
+        let pods = |state| json!({ "pods": [{ "name": "web", "state": state, "restarts": 2 }] });
+        fleet.hear("a", fleet.report("degraded", "passed", pods("backoff")));
+        let up = fleet.report("running", "passed", pods("running"));
+        assert_eq!(device(fleet.hear("a", up.clone())), "failing: workload-failing");
+        assert_eq!(device(fleet.fall_silent().hear("a", up)), "fine: ");
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use crate::protocol::device_info::{DeviceInfo, Extras, RunState};
 use crate::protocol::names::DeviceId;
-use crate::protocol::workload::{PodState, Verdict, WorkloadStatus};
+use crate::protocol::workload::{Pod, PodState, Verdict, WorkloadStatus};
 use crate::protocol::{MAX_REPORT_BYTES, subjects};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -10,6 +10,8 @@ use std::time::{Duration, SystemTime};
 
 /// Instances remembered for each device.
 const MAX_INSTANCES: usize = 4;
+/// How long after a crash a crash loop counts as over.
+const CALM: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -41,6 +43,8 @@ pub struct Device {
     /// By the server's clock.
     pub last_seen: SystemTime,
     pub(crate) extras: Extras,
+    /// When an agent of version 0.1 last had each spec in backoff. Between crashes it says `running`.
+    backoffs: BTreeMap<String, SystemTime>,
     /// Those that have not said goodbye, the most recently heard last.
     instances: Vec<Instance>,
 }
@@ -145,7 +149,26 @@ impl FleetView {
 impl Device {
     fn new(info: DeviceInfo, extras: Extras, time: SystemTime) -> Self {
         let running = (info.state == RunState::Running).then(|| Instance::new(&info, time, time));
-        Self { info, extras, last_seen: time, instances: Vec::from_iter(running) }
+        let instances = Vec::from_iter(running);
+        let mut device =
+            Self { info, extras, last_seen: time, backoffs: BTreeMap::new(), instances };
+        device.note_backoffs();
+        device
+    }
+
+    fn note_backoffs(&mut self) {
+        let now = self.last_seen;
+        self.backoffs.retain(|_, then| (*then..*then + CALM).contains(&now));
+        let is_looping = |pod: &Pod| pod.state == PodState::Backoff && pod.restarts > 0;
+        let looping = self.info.workloads.iter().filter(|one| one.pods.iter().any(is_looping));
+        let own =
+            looping.filter(|one| self.extras.held.is_none() && one.verdict == Verdict::Passed);
+        self.backoffs.extend(own.map(|one| (one.spec.clone(), now)));
+    }
+
+    /// Whether it runs just now, but keeps crashing, which its agent is too old to say.
+    pub(crate) fn is_between_crashes(&self, workload: &WorkloadStatus) -> bool {
+        self.backoffs.contains_key(&workload.spec)
     }
 
     fn hear(&mut self, info: DeviceInfo, extras: Extras, time: SystemTime) {
@@ -167,6 +190,7 @@ impl Device {
         self.info = info;
         self.extras = extras;
         self.last_seen = time;
+        self.note_backoffs();
     }
 
     pub fn silence_limit(&self) -> Duration {

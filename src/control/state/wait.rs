@@ -1,11 +1,13 @@
 //! States of devices and deployments that can be waited for.
 
 use super::health;
+use super::health::RolloutFacts;
 use super::live::LiveFleet;
 use super::snapshot::{FleetSnapshot, Member};
 use super::status::{self, Phase};
 use super::view::Liveness;
 use crate::control::error::{ErrorKind, OpError, StoreError};
+use crate::net::nats::Fault;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Entry;
@@ -197,7 +199,16 @@ impl DeploymentCondition {
             line: format!("{name} on {}: {}", member.id(), text::escape(&status.to_string())),
             is_final: self == Self::Ready && status.phase == Phase::Failed,
         });
-        obstacles.collect()
+        let mut obstacles = Vec::from_iter(obstacles);
+        if self == Self::Ready && obstacles.is_empty() {
+            // Such as a crash on a paused device.
+            let verdict =
+                health::of_deployment(fleet, name, RolloutFacts { is_driven: true, halt: None });
+            let lines =
+                verdict.troubles().map(|one| format!("{name} on {}", text::escape(&one.message)));
+            obstacles.extend(lines.map(Obstacle::passing));
+        }
+        obstacles
     }
 }
 
@@ -242,6 +253,11 @@ impl Condition {
             let damage = damage.map(|cause| StoreError::Stored(Key::Plan.to_string(), cause));
             let mut obstacles =
                 match reports_lost.as_ref().or(bucket_lost.as_ref()).or(damage.as_ref()) {
+                    Some(error @ StoreError::Connect(refusal))
+                        if refusal.fault == Fault::AuthRejected =>
+                    {
+                        return Err(error.clone().into());
+                    }
                     Some(error) => vec![Obstacle::passing(error.to_string())],
                     None => self.obstacles(fleet.snapshot()),
                 };

@@ -44,6 +44,8 @@ pub(crate) struct Board {
     pub history: History,
     /// Whether `history` has caught up with the server.
     pub has_events: bool,
+    /// The events must be read again from the first.
+    pub is_history_stale: bool,
     /// The outages that have yet to be stored.
     pub outages: Vec<DatedEvent>,
     pub is_cut_off: bool,
@@ -78,6 +80,7 @@ impl Board {
             epoch: fastrand::u32(..),
             history: History::default(),
             has_events: false,
+            is_history_stale: false,
             outages: Vec::new(),
             expired: Instant::now(),
             is_cut_off: false,
@@ -115,11 +118,18 @@ impl Board {
         end.is_some_and(|end| lease::is_current(*end, self.snapshot().now))
     }
 
-    pub(crate) fn facts(&self, name: &DeploymentName) -> RolloutFacts<'_> {
+    fn facts(&self, name: &DeploymentName) -> RolloutFacts<'_> {
         RolloutFacts {
             is_driven: self.is_driven(self.fleet.plan.entry(name).and_then(Entry::course)),
             halt: self.reading.stored.halts.get(name).map(|halt| &*halt.reason),
         }
+    }
+
+    pub(crate) fn deployment_verdict(&self, name: &DeploymentName) -> Verdict {
+        let Verdict(mut problems) = health::of_deployment(self.snapshot(), name, self.facts(name));
+        problems.extend(self.doubt().map(|why| Problem::new(Health::Unknown, "unknown", &why)));
+        problems.sort();
+        Verdict(problems)
     }
 
     /// The verdict on each rollout that is unfinished or has failed. The agent's has no name.
@@ -190,7 +200,7 @@ impl Board {
         let last_seen = member.as_ref().map(|member| member.device.last_seen);
         let row = self.rows.entry(id.clone()).or_default();
         row.judge(&verdict, clock::unix_millis(now), |problem| match problem.health {
-            Health::Offline => last_seen.map(clock::unix_millis),
+            Health::Offline => last_seen.filter(|seen| *seen <= now).map(clock::unix_millis),
             _ => self.history.onset(id, problem),
         });
         self.version += 1;
@@ -215,7 +225,7 @@ impl Board {
         };
         if is_certain && self.has_events {
             let why = absence.map(|problem| &*problem.message);
-            self.outages.extend(self.history.note_presence(id, seen, why));
+            self.outages.extend(self.history.note_presence(id, seen.min(now), why));
         }
     }
 
@@ -224,6 +234,16 @@ impl Board {
     pub(crate) fn tick(&mut self, reading: Reading, has_lost_reports: bool) -> Option<Wanted> {
         let now = self.fleet.watch.now();
         let silence = reading.at.elapsed();
+        // The server's clock has been put back, so the dates that were kept are wrong.
+        if now + Duration::from_hours(1) < self.heard_at {
+            self.history = History::default();
+            self.has_events = false;
+            self.heard_at = now;
+            self.rows.values_mut().for_each(|row| *row = Row::default());
+            self.hold = None;
+            self.adopt_reading();
+            self.is_history_stale = true;
+        }
         let was_cut_off = self.is_cut_off;
         self.is_cut_off = has_lost_reports || silence > DOUBT_AFTER;
         if !self.is_cut_off {

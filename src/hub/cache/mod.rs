@@ -146,6 +146,9 @@ impl FleetCache {
                     if let Some(wanted) = reading.and_then(|one| board.tick(one, lost.is_some())) {
                         wants.send_replace(Arc::new(wanted));
                     }
+                    if std::mem::take(&mut board.is_history_stale) {
+                        events = EventLog::open(target, None);
+                    }
                     if publish_at <= now && board.catalogue().is_some_and(|new| self.publish(new)) {
                         publish_at = now + PUBLISH_EVERY;
                     }

@@ -16,6 +16,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 /// The parameters `service` and `tag` each narrow the targets.
@@ -56,6 +57,7 @@ fn group(board: &Board, service: &PortName, one: &Instance) -> Value {
 
 /// A device could make up any number of series.
 const PER_DEVICE: usize = 16;
+const ORPHANS: usize = 100;
 
 type Gauges<const N: usize> = Family<[(&'static str, String); N], Gauge>;
 
@@ -182,21 +184,24 @@ fn verdicts(board: &Board, registry: &mut Registry) {
     );
     let deployments =
         gauges(registry, "deployment_health", "Each deployment's health", ["deployment", "health"]);
+    let (mut named, orphans): (BTreeSet<_>, BTreeSet<_>) = board
+        .snapshot()
+        .deployments()
+        .into_iter()
+        .partition(|name| board.fleet.plan.entry(name).is_some());
+    named.extend(orphans.into_iter().take(ORPHANS));
     Health::ALL.iter().for_each(|health| totals([health.as_str()], 0));
     for (id, row) in &board.rows {
         totals([row.health().as_str()], 1);
         let troubles = row.problems.iter().filter(|one| !one.health.is_well());
         for one in troubles.take(PER_DEVICE).filter(|_| !board.is_cut_off) {
-            let planned =
-                one.deployment.as_ref().filter(|name| board.fleet.plan.entry(name).is_some());
+            let planned = one.deployment.as_ref().filter(|name| named.contains(name));
             let name = planned.map_or("", |name| name.as_str());
             problems([id.as_str(), one.health.as_str(), &one.code, name], 1);
         }
     }
-    for (name, _) in board.fleet.plan.entries() {
-        let health = health::of_deployment(board.snapshot(), name, board.facts(name)).health();
-        let health = if board.doubt().is_some() { health.min(Health::Unknown) } else { health };
-        deployments([name.as_str(), health.as_str()], 1);
+    for name in named {
+        deployments([name.as_str(), board.deployment_verdict(name).health().as_str()], 1);
     }
 }
 

@@ -44,7 +44,6 @@ impl Nats {
     }
 
     /// From its next start, its clock is this many days ahead.
-    #[allow(dead_code, reason = "for the compatibility tests")]
     pub fn shift_clock(&mut self, days: i64) {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/go_clock.rs");
         let flags =

@@ -36,6 +36,9 @@ fn the_hub_and_wait_follow_a_new_operator_and_the_hub_is_not_ready_when_it_canno
     assert!(waiting.is_running());
     as_ana(&["delete", "deployment", "shop", "--yes"]);
     waiting.wait().ok();
+    let as_long =
+        |args: &[&str]| Process::spawn(command(FLEETCTL, args).env("FLEETCTL_HOME", home.path()));
+    let revoked = [as_long(&["wait", "device", "nobody"]), as_long(&["get", "devices", "-w"])];
 
     let admin = site.admin();
     let plan = admin.get("plan");
@@ -52,6 +55,22 @@ fn the_hub_and_wait_follow_a_new_operator_and_the_hub_is_not_ready_when_it_canno
     wait_ready(site.health, 503, "no new revocation is seen");
     site.start_nats(0);
     wait_ready(http, 200, "ok");
+
+    site.ctl(&["operator", "revoke", "ana", "--yes"]).ok();
+    for mut command in revoked {
+        command.wait().fails(1, "rejected the credentials");
+    }
+}
+
+#[test]
+fn a_watch_says_when_the_server_has_hung() {
+    let nats = Nats::start();
+    let _agent = Agent::start(&config("a", &nats.url(), ""));
+    let watch = Process::spawn(&mut nats.ctl_command(&["get", "devices", "-w"]));
+    watch.wait_stdout("online");
+    nats.signal(Signal::STOP);
+    watch.wait_log("trying again");
+    assert!(!watch.stdout().contains("offline"));
 }
 
 #[test]

@@ -19,12 +19,60 @@ fn a_version_that_dies_after_its_probation_halts_the_rollout() {
     let listed = rig.ctl(&["get", "deployments", "-o", "json"]).json();
     assert_eq!(listed[0]["health"], "failing");
     assert_has(&listed[0]["problems"].to_string(), "crashed");
+    rig.ctl(&["wait", "deployment", "shop"]).fails(1, "the last rollout of shop was halted");
     for device in &devices {
         rig.nats.wait_device(&device.id, "well again", |info| info["health"] == "fine");
         assert_eq!(rig.podman.exec(&device.id, "echo $V").trim(), "good");
     }
     rig.deploy(&idle("shop", "good"));
     assert_eq!(rig.ctl(&["get", "deployments", "-o", "json"]).json()[0]["health"], "fine");
+}
+
+#[test]
+fn a_late_crash_outlasts_a_restart_of_the_agent_and_counts_on_a_paused_device() {
+    let rig = Rig::start();
+    let (mut canary, other) = (rig.device("a", "[labels]\nring = 'lab'"), rig.device("b", ""));
+    let release = |version| {
+        idle("shop", version)
+            .replace("exec sleep 999", "until test -e /tmp/die; do sleep 0.1; done; exit 3")
+    };
+    rig.deploy(&release("1"));
+    rig.apply(&release("2"), &["--waves", "ring=lab", "--timeout", "0s"]).fails(1, "no driver");
+    let spec = rig.nats.plan()["deployments"]["shop"]["spec"].as_str().unwrap()[..8].to_owned();
+    rig.wait_workload(&canary, "shop", "passed", |one| {
+        one["spec"] == *spec && one["verdict"] == "passed"
+    });
+    rig.podman.run(&["kill", &rig.podman.running(&canary.id)[0].0]);
+    rig.wait_workload(&canary, "shop", "up again", |one| {
+        one["pods"][0]["restarts"] == 1 && one["pods"][0]["state"] == "running"
+    });
+    canary.restart();
+    rig.wait_beats(&canary, 2);
+    rig.ctl(&["rollout", "resume", "shop"]).fails(1, "crashed");
+
+    rig.deploy(&release("1"));
+    rig.ctl(&["pause", &other.id]).ok();
+    rig.podman.exec(&other.id, "(sleep 1; touch /tmp/die) >/dev/null 2>&1 &");
+    rig.nats.wait_device(&other.id, "failing", |info| info["health"] == "failing");
+    rig.ctl(&["wait", "deployment", "shop", "--timeout", "0"]).fails(28, &other.id);
+}
+
+#[test]
+fn events_from_a_clock_that_was_ahead_do_not_pass_for_the_latest() {
+    let mut nats = Nats::start();
+    nats.devices();
+    let hub = WebHub::start(&nats, &[]);
+    for (days, message) in [(3, "earlier"), (0, "later")] {
+        nats.stop();
+        nats.shift_clock(days);
+        nats.resume();
+        let event = json!({ "level": "info", "reason": "test", "message": message });
+        Wire::connect(&nats).publish("fleet.default.up.event.a", event.to_string());
+        hub.wait_json("/api/events", |page| page["events"][0]["message"] == message);
+        hub.wait_text("/readyz", "ok");
+    }
+    assert_has(&nats.ctl(&["get", "events", "--tail", "1"]).ok(), "later");
+    hub.wait_text("/api/events", "earlier (its time is not known");
 }
 
 #[test]
@@ -67,6 +115,8 @@ fn a_clash_of_ports_and_a_missing_build_are_foreseen() {
     }
     let elsewhere = manifest("third", &web(8080, "3")).replace("\"*\"", "\"site=oslo\"");
     assert!(!apply(&nats, &elsewhere, &[]).err.contains("host port"));
+    nats.ctl(&["label", "device", "board", "site=oslo", "--dry-run"])
+        .fails(0, "third and first both want");
 }
 
 #[test]

@@ -127,8 +127,6 @@ pub(super) struct Workload {
     is_checking: bool,
     /// Since when every container has been ready.
     ready_since: Option<Instant>,
-    /// The wanted version's first crash since it passed its probation.
-    pub late_crash: Option<String>,
     untidy: bool,
     events: Vec<(Level, &'static str, String)>,
 }
@@ -182,7 +180,6 @@ impl Workload {
             tracks: BTreeMap::new(),
             fetches: BTreeMap::new(),
             ready_since: None,
-            late_crash: None,
             events: Vec::new(),
         };
         workload.retarget();
@@ -219,7 +216,7 @@ impl Workload {
                     self.fetches.values_mut().for_each(|fetch| *fetch = Fetch::default());
                     self.doubts.values_mut().for_each(|doubt| doubt.retry = Fetch::default());
                     self.reordered = true;
-                    self.late_crash = None;
+                    self.progress.late_crash = None;
                     self.changed();
                 }
             }

@@ -229,9 +229,15 @@ impl Workload {
             return;
         }
         let is_wanted = self.progress.wanted_id() == self.progress.active.as_ref();
-        if !is_excused && is_wanted && self.suspect(id).is_none() {
+        if !is_excused
+            && is_wanted
+            && self.suspect(id).is_none()
+            && self.progress.late_crash.is_none()
+        {
             let cause = format!("{} {what}", pod(id));
-            self.late_crash.get_or_insert(text::shorten(&cause, MAX_LATE_CRASH_BYTES).into_owned());
+            self.progress.late_crash =
+                Some(text::shorten(&cause, MAX_LATE_CRASH_BYTES).into_owned());
+            self.changed();
         }
         // A crash loop is reported ever more rarely.
         if crashes.is_power_of_two() {

@@ -55,7 +55,7 @@ fn deployment(board: &Board, catalogue: &Catalogue, name: &DeploymentName) -> Va
         "name": name,
         "selector": entry.map(|entry| &entry.selector),
         "version": entry.map(|entry| entry.spec.short()),
-        "problems": health::of_deployment(fleet, name, board.facts(name)).0,
+        "problems": board.deployment_verdict(name).0,
         "images": Value::from_iter(images.map(|image| image.brief())),
         "services": Value::from_iter(services),
         "tally": tally(&statuses),
