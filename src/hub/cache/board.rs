@@ -183,9 +183,10 @@ impl Board {
     fn basis(&self, id: &DeviceId, now: SystemTime) -> Basis {
         let device = self.fleet.watch.view.device(id);
         let is_online = |time| device.is_some_and(|one| one.liveness(time) == Liveness::Online);
+        let held = self.hold.zip(device).map(|((lost, _), one)| lost.max(one.last_seen));
         Basis {
             liveness: device.filter(|_| !self.is_cut_off).map(|one| one.liveness(now)),
-            is_routed_to: is_online(now) || self.hold.is_some_and(|(lost, _)| is_online(lost)),
+            is_routed_to: is_online(now) || held.is_some_and(is_online),
             has_tunnel: self.listeners.as_ref().is_some_and(|all| all.has_tunnel(id)),
             is_duplicated: device.is_some_and(|one| one.is_duplicated(now)),
         }

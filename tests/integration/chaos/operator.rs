@@ -80,7 +80,7 @@ impl Operator {
             self.possible.clear();
             self.acknowledged += 1;
         } else {
-            println!("{} {}: {}", self.deployment, self.tried, outcome.err.trim());
+            eprintln!("{} {}: {}", self.deployment, self.tried, outcome.err.trim());
         }
         self.possible.push((!deletes).then_some(self.tried));
     }
