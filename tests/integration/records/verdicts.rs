@@ -53,7 +53,7 @@ fn a_late_crash_outlasts_a_restart_of_the_agent_and_counts_on_a_paused_device() 
     rig.deploy(&release("1"));
     rig.ctl(&["pause", &other.id]).ok();
     rig.podman.exec(&other.id, "(sleep 1; touch /tmp/die) >/dev/null 2>&1 &");
-    rig.nats.wait_device(&other.id, "failing", |info| info["health"] == "failing");
+    rig.nats.wait_device(&other.id, "a crash loop", |info| codes(info) == ["workload-failing"]);
     rig.ctl(&["wait", "deployment", "shop", "--timeout", "0"]).fails(28, &other.id);
 }
 
