@@ -90,11 +90,15 @@ impl StoreError {
         code::CHANGED.iter().any(|code| self.is_api(*code))
     }
 
+    /// Trying again would not help.
+    pub(crate) fn is_rejected_login(&self) -> bool {
+        matches!(self, Self::Connect(ConnectError { fault: Fault::AuthRejected, .. }))
+    }
+
     fn kind(&self) -> ErrorKind {
         match self {
-            Self::Connect(ConnectError { fault: Fault::AuthRejected, .. })
-            | Self::Denied(_)
-            | Self::Refused(_) => ErrorKind::Forbidden,
+            Self::Denied(_) | Self::Refused(_) => ErrorKind::Forbidden,
+            _ if self.is_rejected_login() => ErrorKind::Forbidden,
             Self::Connect(ConnectError { fault: Fault::Files, .. }) => ErrorKind::Invalid,
             Self::Stored(..) | Self::Api { code: code::TOO_LARGE, .. } => ErrorKind::Failed,
             _ if self.is_lost_race() => ErrorKind::Conflict,

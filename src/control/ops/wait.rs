@@ -13,7 +13,6 @@ use crate::control::state::live::LiveFleet;
 use crate::control::state::settle::DeploymentProgress;
 use crate::control::state::status::{self, DeploymentState, DeploymentStatus, Phase};
 use crate::control::store::target::Target;
-use crate::net::nats::Fault;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::Entry;
 use crate::protocol::rollout::RolloutProgress;
@@ -166,7 +165,10 @@ pub async fn until(
     condition: &Condition,
     timeout: Duration,
 ) -> Result<(), OpError> {
-    let mut fleet = LiveFleet::take(target).await?;
+    reach(LiveFleet::take(target).await?, condition, timeout).await
+}
+
+async fn reach(mut fleet: LiveFleet, condition: &Condition, timeout: Duration) -> OpResult<()> {
     condition.wait(&mut fleet, timeout).await?;
     let Condition::Deployments(names, DeploymentCondition::Ready) = condition else {
         return Ok(());
@@ -187,7 +189,7 @@ pub(crate) async fn until_ready(
     name: Option<DeploymentName>,
     timeout: Duration,
 ) -> OpResult<()> {
-    let mut fleet = LiveFleet::take(target).await?;
+    let fleet = LiveFleet::take(target).await?;
     let names = match name {
         Some(name) => lookup::require_deployment(&fleet, &name).map(|()| vec![name])?,
         None => {
@@ -197,8 +199,7 @@ pub(crate) async fn until_ready(
             runnable.map(|(name, _)| name.clone()).collect()
         }
     };
-    let condition = Condition::Deployments(names, DeploymentCondition::Ready);
-    Ok(condition.wait(&mut fleet, timeout).await?)
+    reach(fleet, &Condition::Deployments(names, DeploymentCondition::Ready), timeout).await
 }
 
 /// Tells the observer, once each, that NATS was lost and that it is back.
@@ -213,9 +214,7 @@ impl Outage {
         cause: Option<&StoreError>,
         observer: &mut impl Observer,
     ) -> OpResult<()> {
-        if let Some(error @ StoreError::Connect(refusal)) = cause
-            && refusal.fault == Fault::AuthRejected
-        {
+        if let Some(error) = cause.filter(|error| error.is_rejected_login()) {
             return Err(error.clone().into());
         }
         match (std::mem::replace(&mut self.is_on, cause.is_some()), cause) {

@@ -7,7 +7,6 @@ use super::snapshot::{FleetSnapshot, Member};
 use super::status::{self, Phase};
 use super::view::Liveness;
 use crate::control::error::{ErrorKind, OpError, StoreError};
-use crate::net::nats::Fault;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Entry;
@@ -253,11 +252,7 @@ impl Condition {
             let damage = damage.map(|cause| StoreError::Stored(Key::Plan.to_string(), cause));
             let mut obstacles =
                 match reports_lost.as_ref().or(bucket_lost.as_ref()).or(damage.as_ref()) {
-                    Some(error @ StoreError::Connect(refusal))
-                        if refusal.fault == Fault::AuthRejected =>
-                    {
-                        return Err(error.clone().into());
-                    }
+                    Some(error) if error.is_rejected_login() => return Err(error.clone().into()),
                     Some(error) => vec![Obstacle::passing(error.to_string())],
                     None => self.obstacles(fleet.snapshot()),
                 };

@@ -211,9 +211,11 @@ impl Pump {
         let mut outstanding = 0;
         let mut delivered = 0;
         let mut pending = 0;
+        let (mut asked_at, mut heard_at) = (Instant::now(), Instant::now());
         loop {
             if at_end && !std::mem::replace(&mut announced, true) {
                 self.send(Update::CaughtUp).await;
+                heard_at = Instant::now();
             }
             // With a backlog, the server reads the next batch while this side parses the last.
             if outstanding == 0 || (outstanding <= BATCH && pending > outstanding) {
@@ -221,6 +223,7 @@ impl Pump {
                     client.publish_with_reply(pull.clone(), inbox.clone(), batch.clone().into());
                 asked.await.map_err(|_| StoreError::Disconnected)?;
                 outstanding += BATCH;
+                asked_at = Instant::now();
             }
             let is_stuck_soon = connection.is_clustered && !announced && delivered == 0;
             let silence = if is_stuck_soon { BACKLOG_SILENCE } else { SILENCE };
@@ -229,11 +232,16 @@ impl Pump {
                 biased;
                 message = messages.next() => message.ok_or(StoreError::Disconnected)?,
                 error = connection.home.broken() => return Err(error),
-                () = sleep(silence) => return Ok(announced || delivered > 0),
+                // An early 2.9 server says nothing of a pull that expires as a message arrives.
+                () = sleep_until(asked_at + PULL_EXPIRES), if announced && pending == 0 => {
+                    outstanding = 0;
+                    continue;
+                }
+                () = sleep_until(heard_at + silence) => return Ok(announced || delivered > 0),
             };
             match Delivery::of(&message) {
                 Some(delivery) if delivery.count == delivered + 1 => {
-                    outstanding -= 1;
+                    outstanding = outstanding.saturating_sub(1);
                     delivered = delivery.count;
                     pending = delivery.pending;
                     at_end = delivery.pending == 0 || delivery.sequence >= last;
@@ -248,15 +256,14 @@ impl Pump {
                         return Ok(true);
                     }
                 }
-                None if announced && message.status == Some(StatusCode::TIMEOUT) => {
-                    (outstanding, pending) = (0, 0)
-                }
+                None if announced && message.status == Some(StatusCode::TIMEOUT) => pending = 0,
                 // A gap, a consumer that is gone, or pending messages that were purged meanwhile.
                 _ => {
                     sleep(RETRY.first).await;
                     return Ok(announced || delivered > 0);
                 }
             }
+            heard_at = Instant::now();
         }
     }
 

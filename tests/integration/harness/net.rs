@@ -57,13 +57,25 @@ struct RelayState {
     accepted: AtomicUsize,
     /// Connections numbered below this one forward nothing.
     silent_below: AtomicUsize,
+    /// What is read at once is dropped if it holds this.
+    unwanted: Option<&'static str>,
+    dropped: AtomicUsize,
 }
 
 impl Relay {
     pub fn to(target: u16) -> Self {
+        Self::start(target, RelayState::default())
+    }
+
+    /// On a quiet connection, loses the messages that hold `unwanted`.
+    pub fn losing(target: u16, unwanted: &'static str) -> Self {
+        Self::start(target, RelayState { unwanted: Some(unwanted), ..Default::default() })
+    }
+
+    fn start(target: u16, state: RelayState) -> Self {
         let port = free_port();
         let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
-        let state = Arc::<RelayState>::default();
+        let state = Arc::new(state);
         let shared = state.clone();
         thread::spawn(move || {
             for near in listener.incoming().flatten() {
@@ -72,9 +84,7 @@ impl Relay {
                 for (from, to) in [(&near, &far), (&far, &near)] {
                     let (from, to, shared) =
                         (from.try_clone().unwrap(), to.try_clone().unwrap(), shared.clone());
-                    thread::spawn(move || {
-                        forward(from, to, || number < shared.silent_below.load(SeqCst))
-                    });
+                    thread::spawn(move || forward(from, to, number, &shared));
                 }
             }
         });
@@ -83,6 +93,10 @@ impl Relay {
 
     pub fn connections(&self) -> usize {
         self.state.accepted.load(SeqCst)
+    }
+
+    pub fn dropped(&self) -> usize {
+        self.state.dropped.load(SeqCst)
     }
 
     /// Stops forwarding, for new connections too.
@@ -96,17 +110,26 @@ impl Relay {
     }
 }
 
-fn forward(mut from: TcpStream, mut to: TcpStream, silent: impl Fn() -> bool) -> io::Result<()> {
+fn forward(
+    mut from: TcpStream,
+    mut to: TcpStream,
+    number: usize,
+    state: &RelayState,
+) -> io::Result<()> {
     to.set_nodelay(true)?;
     let mut buffer = [0; 16384];
     loop {
         let length = from.read(&mut buffer).unwrap_or(0);
-        match (silent(), length) {
+        let is_unwanted = |text| String::from_utf8_lossy(&buffer[..length]).contains(text);
+        match (number < state.silent_below.load(SeqCst), length) {
             (true, _) => {
                 thread::sleep(DEADLINE * 2);
                 return Ok(());
             }
             (false, 0) => return to.shutdown(Shutdown::Write),
+            (false, _) if state.unwanted.is_some_and(is_unwanted) => {
+                state.dropped.fetch_add(1, SeqCst);
+            }
             (false, _) => to.write_all(&buffer[..length])?,
         }
     }

@@ -73,6 +73,22 @@ fn a_watch_says_when_the_server_has_hung() {
     assert!(!watch.stdout().contains("offline"));
 }
 
+/// nats-server 2.9.10 says nothing of a pull that expires just as a heartbeat arrives.
+#[test]
+fn a_watch_goes_on_without_a_gap_when_a_pull_expires_unannounced() {
+    let nats = Nats::start();
+    nats.ctl(&["get", "devices"]).ok();
+    let relay = Relay::losing(nats.port, "NATS/1.0 408");
+    let mut consumers = Wire::subscribe(&nats, "$JS.API.CONSUMER.CREATE.>");
+    let url = format!("nats://127.0.0.1:{}", relay.port);
+    let watch = Process::spawn(&mut nats.ctl_command(&["get", "devices", "-w", "--server", &url]));
+    wait_for("a pull to expire", || (relay.dropped() > 0).then_some(()));
+    assert!(!consumers.drain().is_empty());
+    let _agent = Agent::start(&config("a", &nats.url(), ""));
+    watch.wait_stdout("online");
+    assert_eq!(consumers.drain(), [] as [serde_json::Value; 0], "the watch began anew");
+}
+
 #[test]
 fn every_answer_has_an_offline_devices_present_labels() {
     let nats = Nats::start();

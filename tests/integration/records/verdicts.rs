@@ -20,6 +20,9 @@ fn a_version_that_dies_after_its_probation_halts_the_rollout() {
     assert_eq!(listed[0]["health"], "failing");
     assert_has(&listed[0]["problems"].to_string(), "crashed");
     rig.ctl(&["wait", "deployment", "shop"]).fails(1, "the last rollout of shop was halted");
+    let action = rig.nats.dir.write("action", r#"{"action_type":"wait"}"#);
+    let answer = run(rig.nats.ctl_command(&["act"]).stdin(std::fs::File::open(action).unwrap()));
+    assert_has(&answer.ok(), "the last rollout of shop was halted");
     for device in &devices {
         rig.nats.wait_device(&device.id, "well again", |info| info["health"] == "fine");
         assert_eq!(rig.podman.exec(&device.id, "echo $V").trim(), "good");
