@@ -69,9 +69,10 @@ struct Unattended {
 impl Observer for Unattended {
     fn notify(&mut self, event: Event<'_>) -> Result<()> {
         match event {
-            Event::PlanDamaged(_) | Event::NearlyFull(_) | Event::GcFailed(_) => {
-                Terminal::default().notify(event)
-            }
+            Event::PlanDamaged(_)
+            | Event::NearlyFull(_)
+            | Event::UnsafeServer(_)
+            | Event::GcFailed(_) => Terminal::default().notify(event),
             _ => Ok(()),
         }
     }

@@ -51,12 +51,10 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
     let workloads = chosen().flat_map(|device| &device.info.workloads);
     let empty = match workloads.filter(|one| is_wanted(one) && one.pods.is_empty()).count() {
         0 => return Ok(()),
-        1 => "1 workload has".into(),
-        count => format!("{count} workloads have"),
+        1 => "1 workload reports".into(),
+        count => format!("{count} workloads report"),
     };
-    output::note(format_args!(
-        "note: {empty} no container yet; `fleetctl get deployments` shows why"
-    ));
+    output::note(format_args!("note: {empty} no container; `fleetctl get deployments` shows why"));
     Ok(())
 }
 

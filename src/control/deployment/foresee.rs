@@ -81,11 +81,13 @@ async fn port_clashes(
     );
     let clashes =
         all.into_iter().filter(|(.., ids)| !ids.is_empty()).filter_map(|(other, theirs, ids)| {
-            let port =
-                ours.iter().find(|port| theirs.iter().any(|their| port.clashes_with(their)))?;
-            Some(clash(name, other, port, &ids))
+            Some(clash(name, other, contested(&ours, &theirs)?, &ids))
         });
     Ok(clashes.collect())
+}
+
+fn contested<'a>(ours: &'a [Port], theirs: &[Port]) -> Option<&'a Port> {
+    ours.iter().find(|port| theirs.iter().any(|their| port.clashes_with(their)))
 }
 
 fn clash(name: &DeploymentName, other: &DeploymentName, port: &Port, ids: &[&DeviceId]) -> String {
@@ -115,7 +117,7 @@ pub(crate) async fn relabelling(
         for (other, (entry, theirs)) in
             ports.iter().filter(|(other, _)| **other < name || !gains.contains_key(**other))
         {
-            let port = ours.iter().find(|port| theirs.iter().any(|their| port.clashes_with(their)));
+            let port = contested(ours, theirs);
             let members =
                 ids.iter().filter(|_| port.is_some()).filter_map(|id| fleet.snapshot().find(id));
             let shared = members.filter(|one| {
