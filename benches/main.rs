@@ -2,6 +2,7 @@
 //! `docs/performance.md` describes the methods. A missed goal is printed, not failed.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout)]
 
+mod delivery;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../tests/integration/harness/mod.rs"]
 mod harness;
@@ -25,6 +26,9 @@ const SUITES: &[(&str, fn())] = &[
     ("apply", workload::apply),
     ("workload-idle", workload::idle),
     ("crash", workload::crash),
+    ("delivery-updates", delivery::updates),
+    ("delivery-first", delivery::first),
+    ("delivery-large", delivery::large),
     ("tunnel-loopback", tunnel::loopback),
     ("tunnel-far", tunnel::far),
     ("scale", scale::scale),

@@ -59,6 +59,11 @@ pub fn bytes_written(pid: u32) -> f64 {
     field(&format!("/proc/{pid}/io"), "write_bytes:")
 }
 
+/// Without what was deleted before it reached the disk.
+pub fn bytes_kept(pid: u32) -> f64 {
+    bytes_written(pid) - field(&format!("/proc/{pid}/io"), "cancelled_write_bytes:")
+}
+
 /// Of the threads now alive, to the nanosecond. `/proc/PID/stat` counts only in 10 ms ticks.
 pub fn cpu_time(pid: u32) -> Duration {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();

@@ -20,7 +20,7 @@ fn app(name: &str, port: u16, more: &str) -> String {
     manifest(name, &container)
 }
 
-fn api(podman: &Podman, method: &str, path: &str, body: Value) {
+pub fn api(podman: &Podman, method: &str, path: &str, body: Value) {
     let mut socket = UnixStream::connect(podman.socket()).unwrap();
     let body = if body.is_null() { String::new() } else { body.to_string() };
     let length = body.len();

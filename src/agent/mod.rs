@@ -3,12 +3,14 @@
 
 mod commands;
 pub mod daemon;
+mod delivery;
 mod enroll;
 mod health;
 mod heartbeat;
 mod helper;
 pub mod host;
 mod link;
+mod pace;
 pub(crate) mod plan;
 mod reboot;
 mod released;
@@ -59,6 +61,8 @@ impl<H: Host, R: Runtime> Agent<H, R> {
         status.event(Level::Info, "agent-started", format!("fleet-agent {version} started"));
         status.forget_workloads();
         let (orders, ordered) = watch::channel(workloads::Orders::default());
+        let (online, connection) = watch::channel(None);
+        let pace = pace::Pace::new(config.clone());
         let (mut documents, mut supervisor, mut held) = (None, None, Vec::new());
         if let Some(Platform { runtime, store }) = platform {
             let saved = documents.insert(Arc::new(Documents::new(store, status.clone()))).clone();
@@ -68,6 +72,12 @@ impl<H: Host, R: Runtime> Agent<H, R> {
                 config.clone(),
                 status.clone(),
                 ordered,
+                delivery::Courier::new(
+                    config.clone(),
+                    status.clone(),
+                    connection.clone(),
+                    pace.clone(),
+                ),
             );
             (supervisor, held) = (Some(started.0), started.1);
         }
@@ -94,8 +104,8 @@ impl<H: Host, R: Runtime> Agent<H, R> {
             status: status.clone(),
             guard,
             readings: follower.readings(),
+            pace,
         };
-        let (online, connection) = watch::channel(None);
         let heartbeat =
             heartbeat::Heartbeat::new(config.clone(), host, status.clone(), connection.clone());
         let (stopping, stopped) = watch::channel(false);

@@ -8,7 +8,7 @@ use async_nats::{Client, Message, Request, RequestErrorKind, StatusCode, Subscri
 use std::time::Duration;
 
 /// Enough for the largest spec on a 2G link.
-const DEADLINE: Duration = Duration::from_mins(2);
+pub(super) const DEADLINE: Duration = Duration::from_mins(2);
 /// For values of a few bytes.
 const SHORT_DEADLINE: Duration = Duration::from_secs(20);
 
@@ -74,9 +74,16 @@ pub(super) async fn request(
     key: &Key,
     deadline: Duration,
 ) -> Result<Message, Answer> {
+    direct_get(client, keys::direct_get(fleet, key), deadline).await
+}
+
+pub(super) async fn direct_get(
+    client: &Client,
+    subject: String,
+    deadline: Duration,
+) -> Result<Message, Answer> {
     let request = Request::new().timeout(Some(deadline));
-    let (reply, server) =
-        (client.send_request(keys::direct_get(fleet, key), request).await, client.server_info());
+    let (reply, server) = (client.send_request(subject, request).await, client.server_info());
     match reply {
         Ok(message) if message.status.is_none_or(|status| status == StatusCode::OK) => Ok(message),
         Ok(message) if message.status == Some(StatusCode::NOT_FOUND) => Err(Answer::Absent),

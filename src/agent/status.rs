@@ -3,11 +3,12 @@
 use crate::net::expiry::Expiries;
 use crate::protocol::FORMAT;
 use crate::protocol::condition::{Code, Condition, HostCode};
+use crate::protocol::delivery::Download;
 use crate::protocol::device_info::Extras;
 use crate::protocol::event::{Event, Level};
 use crate::protocol::names::{DeploymentName, PortName};
 use crate::protocol::record::DeviceRecord;
-use crate::protocol::upgrade::UpgradeStatus;
+use crate::protocol::upgrade::{BlobHash, UpgradeStatus};
 use crate::protocol::workload::WorkloadStatus;
 use crate::sys::text;
 use crate::tunnel::device::Meters;
@@ -23,6 +24,7 @@ use vecmap::VecMap;
 /// Events kept while offline. The oldest make room.
 const MAX_EVENTS: usize = 64;
 const MAX_CRASHES: usize = 16;
+const MAX_DOWNLOADS: usize = 8;
 const MAX_CONDITION_BYTES: usize = 1024;
 const MAX_EVENT_BYTES: usize = 4096;
 
@@ -68,6 +70,8 @@ pub struct State {
     /// The highest generation that was seen of the keys and the upgrades.
     held: u64,
     late_crashes: VecMap<DeploymentName, String>,
+    /// By deployment and build.
+    downloads: VecMap<(DeploymentName, BlobHash), Download>,
     events: VecDeque<(Instant, Event)>,
     /// Since the queue was last emptied.
     dropped_events: u64,
@@ -120,7 +124,12 @@ impl State {
             crashed.insert(name.clone(), cause.clone());
         }
         let held = Some(self.held.max(self.record.generation));
-        Extras { held, crashed, omitted: self.workloads.len() - listed.len() }
+        let mut downloads = BTreeMap::<_, Download>::new();
+        for ((name, _), download) in self.downloads.iter().take(MAX_DOWNLOADS) {
+            let sum = downloads.entry(name.clone()).or_default();
+            *sum = sum.plus(*download);
+        }
+        Extras { held, crashed, downloads, omitted: self.workloads.len() - listed.len() }
     }
 
     pub fn wire_conditions(&self) -> Vec<Condition> {
@@ -269,6 +278,20 @@ impl Status {
                 state.late_crashes.extend(cause.map(|cause| (name.clone(), cause.clone())));
             });
         }
+    }
+
+    pub(super) fn set_download(
+        &self,
+        key: &(DeploymentName, BlobHash),
+        download: Option<Download>,
+    ) {
+        self.0.state.send_if_modified(|state| {
+            download
+                != match download {
+                    Some(download) => state.downloads.insert(key.clone(), download),
+                    None => state.downloads.remove(key),
+                }
+        });
     }
 
     pub fn set_upgrade(&self, upgrade: Option<UpgradeStatus>) {

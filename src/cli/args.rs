@@ -7,7 +7,8 @@ use super::admin::{
 use super::device::{cordon, events, list, ping, records, tunnels, upgrade};
 use super::flags::connection::ConnectionFlags;
 use super::workload::{
-    apply, deployments, edit, exec, logs, pods, resources, rollout, secrets, top, volumes, wait,
+    apply, deployments, edit, exec, images, logs, pods, resources, rollout, secrets, top, volumes,
+    wait,
 };
 use super::{dev, help};
 use crate::protocol::names::{DeploymentName, DeviceId};
@@ -144,6 +145,9 @@ pub enum Get {
     /// Autoscalers, and the numbers of copies that devices have picked
     #[command(aliases = ["autoscaler", "hpas", "hpa"])]
     Autoscalers(resources::GetArgs),
+    /// Images that the fleet stores and delivers, and who uses them
+    #[command(alias = "image")]
+    Images(images::GetArgs),
     /// Secrets, without their values
     #[command(alias = "secret")]
     Secrets(secrets::ListArgs),

@@ -29,7 +29,7 @@ use std::process::ExitCode;
 use ui::{failure, output};
 use workload::resources::Kind;
 use workload::{
-    apply, deployments, describe, edit, exec, logs, pods, resources, rollout, secrets, top,
+    apply, deployments, describe, edit, exec, images, logs, pods, resources, rollout, secrets, top,
     volumes, wait,
 };
 
@@ -65,6 +65,7 @@ async fn dispatch(connection: ConnectionFlags, command: Command) -> Result<()> {
         Command::Apply(args) => apply::run(&target()?, args).await,
         Command::Get(Get::Deployments(args)) => deployments::get(&target()?, args).await,
         Command::Get(Get::Pods(args)) => pods::get(&target()?, args).await,
+        Command::Get(Get::Images(args)) => images::get(&target()?, args).await,
         Command::Get(Get::Secrets(args)) => secrets::list(&target()?, args).await,
         Command::Describe(Describe::Deployment { name, device: Some(id) }) => {
             describe::pods(

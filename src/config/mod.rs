@@ -6,6 +6,7 @@ pub mod endpoint;
 pub mod enroll;
 mod files;
 mod hardware_id;
+mod rate;
 mod render;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ mod window;
 mod writer;
 
 pub use files::{Source, Stamp};
+pub use rate::Rate;
 pub use window::Window;
 pub use writer::TomlWriter;
 
@@ -40,6 +42,8 @@ pub struct Config {
     pub heartbeat_interval: Duration,
     /// Bytes cost money, so dials and pulls are rationed.
     pub metered: bool,
+    /// For images and upgrades that come through the fleet.
+    pub download_limit: Option<Rate>,
     /// Where proxies reach this device, unless that is its first address.
     pub advertise_address: Option<HostName>,
     pub state_dir: PathBuf,
@@ -70,6 +74,7 @@ impl Config {
             runtime_enabled: true,
             heartbeat_interval: Duration::from_secs(30),
             metered: false,
+            download_limit: None,
             advertise_address: None,
             state_dir: DEFAULT_STATE_DIR.into(),
             allow: BTreeSet::new(),

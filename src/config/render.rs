@@ -19,6 +19,7 @@ impl Config {
         if self.metered {
             out.boolean("metered", true);
         }
+        self.download_limit.iter().for_each(|rate| out.text("download_limit", rate));
         out.path("state_dir", &self.state_dir);
         self.advertise_address.iter().for_each(|address| out.text("advertise_address", address));
         out.list("allow", &self.allow);

@@ -30,6 +30,7 @@ const KEYS: &[(&str, &[&str])] = &[
             "runtime_enabled",
             "heartbeat_interval",
             "metered",
+            "download_limit",
             "state_dir",
             "allow",
             "advertise_address",
@@ -53,6 +54,7 @@ pub(super) fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
     let intervals = Duration::from_millis(100)..=Duration::from_hours(24);
     let interval = agent.get("heartbeat_interval").and_then(|field| field.duration(intervals));
     let metered = agent.get("metered").and_then(|field| field.boolean()).unwrap_or_default();
+    let download_limit = agent.get("download_limit").and_then(|field| field.parse());
     let state_dir = state_dir(&agent);
     let advertise_address = agent.get("advertise_address").and_then(|field| field.parse());
     let allow = agent.get("allow").map(|field| field.list()).unwrap_or_default();
@@ -77,6 +79,7 @@ pub(super) fn config(root: &Table<'_>, open_files: bool) -> Option<Config> {
             .or(metered.then_some(METERED_HEARTBEAT))
             .unwrap_or(defaults.heartbeat_interval),
         metered,
+        download_limit,
         state_dir,
         advertise_address,
         allow,

@@ -23,6 +23,11 @@ pub(crate) mod code {
     pub(super) const LEADERLESS: [u64; 3] = [UNAVAILABLE, 10009, 10118];
     /// Of the account, of the server, and of the server for a new stream.
     const NO_STORAGE: [u64; 3] = [10002, 10023, NO_ROOM_FOR_STREAM];
+
+    pub(super) fn is_no_storage(code: u64, description: &str) -> bool {
+        NO_STORAGE.contains(&code) || description.contains("insufficient storage")
+    }
+
     /// Only these words tell a full stream from a failing disk.
     pub(crate) const FULL: &str = "maximum bytes exceeded";
 
@@ -35,7 +40,7 @@ pub(crate) mod code {
             _ if LEADERLESS.contains(&code) => {
                 "; check that most of the cluster's nodes are up and reach each other"
             }
-            _ if NO_STORAGE.contains(&code) || description.contains("insufficient storage") => {
+            _ if is_no_storage(code, description) => {
                 "; a fleet reserves 512 MiB of the server's store, and needs room for heartbeats beside that, so free its disk or raise `max_file_store` in its `jetstream` block"
             }
             _ => "",
@@ -84,6 +89,11 @@ impl StoreError {
     /// Whether the bucket is full.
     pub(crate) fn is_full(&self) -> bool {
         matches!(self, Self::Api { code: code::STORE_FAILED, description } if description.contains(code::FULL))
+    }
+
+    /// Whether the server or the account is.
+    pub(crate) fn is_out_of_storage(&self) -> bool {
+        matches!(self, Self::Api { code, description } if code::is_no_storage(*code, description))
     }
 
     pub(crate) fn is_lost_race(&self) -> bool {

@@ -209,7 +209,7 @@ pub(super) mod top {
             }
 
             pub(crate) fn of(status: DeploymentStatus) -> Self {
-                let DeploymentStatus { phase, state, reason, serving } = status;
+                let DeploymentStatus { phase, state, reason, serving, .. } = status;
                 Self { phase, state: state.to_string(), reason, serving }
             }
         }
@@ -579,7 +579,18 @@ impl Edit {
         manner: Manner,
         pinning: &Pinning,
     ) -> anyhow::Result<(Preview, Manner)> {
-        self.prepare(census, name, manner, pinning).await.map_err(OpError::into_cause)
+        let prepared = self.prepare(census, name, manner, pinning, &Default::default()).await;
+        let (preview, manner, shipment) = prepared.map_err(OpError::into_cause)?;
+        // The caller knows of no later step that would store a new image.
+        let shipping = super::deployment::delivery::ship(
+            census,
+            std::slice::from_ref(&preview),
+            shipment,
+            (pinning, false),
+            |_| Ok(()),
+        );
+        shipping.await.map_err(OpError::into_cause)?;
+        Ok((preview, manner))
     }
 }
 

@@ -2,12 +2,15 @@
 
 use crate::sys::task::Task;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
+use http_body_util::BodyExt;
+use hyper::body::{Frame, Incoming, SizeHint};
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::mpsc;
 
 /// The longest line that [`Reply::line`] takes.
 const MAX_LINE_BYTES: usize = 256 * 1024;
@@ -27,13 +30,62 @@ pub async fn send<S>(socket: S, request: Request<Bytes>) -> io::Result<Reply>
 where
     S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
 {
+    send_body(socket, request.map(Body::from)).await
+}
+
+/// What a request carries.
+pub(crate) enum Body {
+    Whole(Option<Bytes>),
+    /// An empty piece is the last. Without that one, the request is broken off.
+    Pieces(mpsc::Receiver<Bytes>),
+}
+
+impl From<Bytes> for Body {
+    fn from(bytes: Bytes) -> Self {
+        Self::Whole(Some(bytes).filter(|bytes| !bytes.is_empty()))
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = &'static str;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Self::Error>>> {
+        match self.get_mut() {
+            Self::Whole(bytes) => Poll::Ready(bytes.take().map(Frame::data).map(Ok)),
+            Self::Pieces(pieces) => pieces.poll_recv(context).map(|piece| match piece {
+                Some(piece) => (!piece.is_empty()).then(|| Ok(Frame::data(piece))),
+                None => Some(Err("the request was given up")),
+            }),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        matches!(self, Self::Whole(None))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
+            Self::Whole(bytes) => SizeHint::with_exact(bytes.as_ref().map_or(0, Bytes::len) as u64),
+            Self::Pieces(_) => SizeHint::new(),
+        }
+    }
+}
+
+pub(crate) async fn send_body<S>(socket: S, request: Request<Body>) -> io::Result<Reply>
+where
+    S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+{
     let handshake = hyper::client::conn::http1::Builder::new()
         .max_buf_size(BUFFER_BYTES)
         .handshake(TokioIo::new(socket));
     let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
     // Its errors reach the request or the body as well.
     let _connection = Task::spawn(async { drop(connection.with_upgrades().await) });
-    let response = sender.send_request(request.map(Full::new)).await.map_err(io::Error::other)?;
+    let response = sender.send_request(request).await.map_err(io::Error::other)?;
     Ok(Reply { status: response.status(), response, unread: Vec::new(), _connection })
 }
 

@@ -1,6 +1,7 @@
 //! The heartbeat. It is whole every time, so one message repairs any loss.
 
 use super::condition::Condition;
+use super::delivery::Download;
 use super::labels::Labels;
 use super::names::{DeploymentName, DeviceId, HostName};
 use super::record::Cordon;
@@ -102,6 +103,9 @@ pub(crate) struct Extras {
     /// How many workloads did not fit.
     #[serde(skip_serializing_if = "super::is_default")]
     pub omitted: usize,
+    /// Of the images that are on their way through the fleet.
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub downloads: BTreeMap<DeploymentName, Download>,
 }
 
 /// What a heartbeat may take before its [`Extras`] and the condition that tells of a cut.

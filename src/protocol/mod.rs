@@ -2,6 +2,7 @@
 
 pub mod command;
 pub mod condition;
+pub(crate) mod delivery;
 pub mod device_info;
 pub mod enroll;
 pub mod event;
@@ -11,6 +12,7 @@ pub mod labels;
 pub mod login;
 pub mod names;
 pub(crate) mod needs;
+pub(crate) mod patch;
 pub mod permission;
 pub mod plan;
 pub mod record;

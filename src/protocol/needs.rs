@@ -81,7 +81,7 @@ impl Spec {
 
     pub fn secrets(&self) -> BTreeSet<&SecretName> {
         let containers = self.containers.values();
-        containers.flat_map(|one| one.secrets.values().chain(&one.registry_secret)).gather()
+        containers.flat_map(|one| one.secrets.values().chain(one.pull_secret())).gather()
     }
 
     /// Where each secret is for `device`: its own, or else the one in `fleet_wide`.

@@ -38,6 +38,8 @@ pub enum Forged {
 /// A kind of value in the bucket.
 pub trait Stored: Serialize + DeserializeOwned {
     const MAX_BYTES: usize;
+    /// The highest format version that this program reads.
+    const NEWEST: u32 = FORMAT;
 
     fn encode(&self) -> Result<Vec<u8>, Unreadable> {
         let bytes =
@@ -49,12 +51,12 @@ pub trait Stored: Serialize + DeserializeOwned {
     }
 
     fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
-        check_envelope(bytes, Self::MAX_BYTES)?;
+        check_envelope(bytes, Self::MAX_BYTES, Self::NEWEST)?;
         serde_json::from_slice(bytes).map_err(explain)
     }
 }
 
-fn check_envelope(bytes: &[u8], limit: usize) -> Result<(), Unreadable> {
+fn check_envelope(bytes: &[u8], limit: usize, newest: u32) -> Result<(), Unreadable> {
     #[derive(Deserialize)]
     struct Versioned {
         v: u32,
@@ -65,7 +67,7 @@ fn check_envelope(bytes: &[u8], limit: usize) -> Result<(), Unreadable> {
         return Err(Unreadable::TooLarge(limit / 1024));
     }
     match serde_json::from_slice(bytes) {
-        Ok(Versioned { v }) if v > FORMAT => Err(Unreadable::Newer(format!("format {v}"))),
+        Ok(Versioned { v }) if v > newest => Err(Unreadable::Newer(format!("format {v}"))),
         Ok(_) => Ok(()),
         // The parser's message can quote the value, which may be a secret.
         Err(_) => Err(Unreadable::Damaged("not a JSON object with a version".into())),

@@ -196,6 +196,16 @@ pub(crate) fn counted(items: &[impl std::fmt::Display], noun: &str) -> String {
     }
 }
 
+#[cfg(feature = "operator")]
+pub(crate) fn mebibytes(mib: u64) -> String {
+    if mib < 1024 { format!("{mib} MiB") } else { format!("{:.1} GiB", mib as f64 / 1024.0) }
+}
+
+#[cfg(feature = "operator")]
+pub(crate) fn bytes(count: u64) -> String {
+    if count < 10 << 20 { format!("{} KiB", count.div_ceil(1024)) } else { mebibytes(count >> 20) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

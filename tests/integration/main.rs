@@ -13,6 +13,7 @@ mod console;
 mod containers;
 mod cordon;
 mod credentials;
+mod delivery;
 mod dev;
 mod discovery;
 mod doctor;

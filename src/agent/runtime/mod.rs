@@ -7,10 +7,13 @@ pub use super::released::runtime::*;
 pub use podman::Podman;
 
 use crate::protocol::command::{Exec, Input, LogQuery, Piece};
+use crate::protocol::delivery::Holding;
 use crate::protocol::login::Login;
 use crate::protocol::names::{ContainerName, DeploymentName, NetworkName};
 use crate::protocol::spec::{Container, ImageRef, Network, Port};
 use crate::protocol::stored::Blob;
+use crate::protocol::upgrade::BlobHash;
+use bytes::Bytes;
 use facts::{HostFacts, Mend, Needs, Observed, Setup, StoredImage};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -280,4 +283,33 @@ pub trait Runtime: Send + Sync + 'static {
     fn containers_of(&self, _image: &ImageRef) -> impl Answer<Vec<ObservedContainer>> {
         async { Ok(Vec::new()) }
     }
+
+    // The rest is for images that come through the fleet. By default a runtime takes none.
+
+    fn holdings(&self) -> impl Answer<Vec<Holding>> {
+        async { Err(takes_none()) }
+    }
+
+    fn name_image(&self, _id: &BlobHash, _name: &ImageRef) -> impl Answer<()> {
+        async { Err(takes_none()) }
+    }
+
+    /// Sends a tar of a folder in an image, until nobody reads on.
+    fn read_files(
+        &self,
+        _image: &BlobHash,
+        _folder: &str,
+        _tar: mpsc::Sender<Bytes>,
+    ) -> impl Answer<()> {
+        async { Err(takes_none()) }
+    }
+
+    /// Takes an OCI archive that lacks the layers which it has, and ends with an empty piece.
+    fn load_image(&self, _tar: mpsc::Receiver<Bytes>) -> impl Answer<()> {
+        async { Err(takes_none()) }
+    }
+}
+
+fn takes_none() -> Fault {
+    Fault::Passing("this runtime takes no images through the fleet".into())
 }

@@ -4,6 +4,7 @@ use super::chunks::Chunks;
 use super::decision::{self, Decision};
 use super::handover::{self, CONFIRMED, Ledger, Outcome, REQUEST, Request, Signed};
 use crate::agent::link::Connection;
+use crate::agent::pace::Pace;
 use crate::agent::plan::Readings;
 use crate::agent::source::{Answer, Source};
 use crate::agent::trust::{self, Guard};
@@ -34,6 +35,7 @@ pub(crate) struct Downloader {
     pub status: Status,
     pub guard: Guard,
     pub readings: Readings,
+    pub(in crate::agent) pace: Pace,
 }
 
 /// The newest orders that were sound, and the labels to judge them by.
@@ -318,7 +320,9 @@ impl Downloader {
         .await
         .map_err(passing)?;
         for (index, hash) in release.chunks.iter().enumerate() {
-            if fetch(source, hash, chunks).await?.1 {
+            tokio::time::sleep_until(self.pace.ready_at()).await;
+            if let (chunk, true) = fetch(source, hash, chunks).await? {
+                self.pace.spend(chunk.len());
                 // Each change is a heartbeat.
                 let percent = index * 4 / release.chunks.len() * 25;
                 self.report(

@@ -22,6 +22,7 @@ pub(super) use autoscale::milli_cores;
 pub(super) use order::{Command, Hold, Order, Orders, Stamp, Timing};
 pub(super) use release::{HeldSecret, Release};
 
+use super::delivery::Courier;
 use super::runtime::{InstanceId, Runtime};
 use super::store::Documents;
 use super::{LiveConfig, Status};
@@ -54,6 +55,7 @@ struct Shared<R> {
     runtime: R,
     documents: Arc<Documents>,
     images: Images,
+    courier: Courier,
     status: Status,
     config: LiveConfig,
     orders: watch::Receiver<Orders>,
@@ -119,6 +121,7 @@ impl<R: Runtime> Supervisor<R> {
         config: LiveConfig,
         status: Status,
         orders: watch::Receiver<Orders>,
+        courier: Courier,
     ) -> (Self, Vec<Arc<Release>>) {
         let names = documents.names();
         let names =
@@ -133,6 +136,7 @@ impl<R: Runtime> Supervisor<R> {
             runtime,
             documents,
             images,
+            courier,
             status,
             config,
             orders,

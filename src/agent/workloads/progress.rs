@@ -77,7 +77,7 @@ pub(super) struct Progress {
 }
 
 fn images(release: &Release) -> impl Iterator<Item = ImageRef> {
-    release.spec.containers.values().map(|container| container.image.exact())
+    release.logins().map(|(image, _)| image)
 }
 
 impl Progress {

@@ -3,11 +3,11 @@
 
 use super::autoscale::{self, Scales};
 use crate::agent::runtime::{Instance, InstanceId, Shape};
-use crate::protocol::is_default;
 use crate::protocol::login::Login;
 use crate::protocol::names::{DeploymentName, NetworkName, SecretName};
 use crate::protocol::spec::{Container, Health, ImageRef, Network, Restart, Spec, SpecHash};
 use crate::protocol::stored::Blob;
+use crate::protocol::{delivery, is_default, labels};
 use crate::sys::digest;
 use crate::sys::gather::Gather;
 use crate::sys::secret::HIDDEN;
@@ -45,6 +45,11 @@ fn digest_of(mut bytes: Vec<u8>, restarted: u64, digits: usize) -> String {
     digest::short(&bytes, digits)
 }
 
+fn own_platform() -> String {
+    let machine = rustix::system::uname().machine().to_string_lossy().into_owned();
+    delivery::platform(labels::native_arch(), &machine).into()
+}
+
 impl Release {
     pub(crate) fn new(
         hash: SpecHash,
@@ -68,7 +73,10 @@ impl Release {
         deployment: &DeploymentName,
         scales: &Scales,
     ) -> Result<Vec<Instance>, String> {
-        let spec = self.spec.fill(|name| self.values.get(name).cloned())?;
+        let mut spec = self.spec.fill(|name| self.values.get(name).cloned())?;
+        for one in spec.containers.values_mut().filter(|one| !one.image.builds().is_empty()) {
+            (one.image, one.registry_secret) = (one.image.on_device(&own_platform())?, None);
+        }
         let depths = spec.depths().ok_or("containers wait for each other")?;
         let mut instances = Vec::new();
         for (name, container) in &spec.containers {
@@ -101,7 +109,10 @@ impl Release {
     /// Its images, each with what it is pulled with.
     pub(crate) fn logins(&self) -> impl Iterator<Item = (ImageRef, Option<Login>)> {
         let containers = self.spec.containers.values();
-        containers.map(|one| (one.image.exact(), self.login_of(one).ok().flatten()))
+        let platform = own_platform();
+        containers.filter_map(move |one| {
+            Some((one.image.on_device(&platform).ok()?, self.login_of(one).ok().flatten()))
+        })
     }
 
     fn secret(&self, name: &SecretName) -> Result<&Blob, String> {
@@ -123,7 +134,7 @@ impl Release {
     }
 
     fn login_of(&self, container: &Container) -> Result<Option<Login>, String> {
-        let Some(name) = &container.registry_secret else { return Ok(None) };
+        let Some(name) = container.pull_secret() else { return Ok(None) };
         let login = Login::parse(&self.secret(name)?.0, &container.image.place());
         login.map(Some).map_err(|cause| format!("the secret {name} {cause}"))
     }

@@ -9,6 +9,7 @@ use crate::control::store::target::Target;
 use crate::protocol::stored::Stored;
 use crate::sys::{atomic, text};
 use anyhow::{Context, Error, Result, bail};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -53,6 +54,9 @@ pub(crate) async fn backup(target: &Target, BackupArgs { file }: BackupArgs) -> 
         target.fleet,
         file.display()
     ));
+    if ops::images::list(target).await.is_ok_and(|images| images.bytes > 0) {
+        output::note("note: it holds no image; after a restore, `apply` stores those again");
+    }
     Ok(())
 }
 
@@ -74,6 +78,13 @@ pub(crate) async fn restore(
         consent.require(&[format!("This replaces {count} on the server ({keys}). Devices keep any newer version that they have.")])
     };
     ops::backup::restore(context, &backup, approve, notices::PRINT).await?;
+    let builds = ops::images::list(&context.target).await.map(|images| images.builds);
+    let lacking = builds.iter().flatten().filter(|one| one.catalogue.is_none());
+    for name in BTreeSet::from_iter(lacking.flat_map(|one| &one.users.current)) {
+        output::note(format_args!(
+            "note: the server lacks the images of {name}; apply it again to store them"
+        ));
+    }
     output::print(format_args!(
         "{} restored to fleet {}",
         output::count(backup.keys.len(), "key"),

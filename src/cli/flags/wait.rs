@@ -13,7 +13,7 @@ pub struct WaitFlags {
     /// Wait until every online device has done it, and fail with the reasons of those that can't
     #[arg(long)]
     wait: bool,
-    /// Stop waiting after this long [default: the probation and 15m, and for a rollout never]
+    /// Stop waiting after this long [default: the probation and 15m after any download, and for a rollout never]
     #[arg(long, value_name = "DURATION", value_parser = text::duration)]
     timeout: Option<Duration>,
 }

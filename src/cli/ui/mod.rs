@@ -7,6 +7,7 @@ pub(super) mod outcome;
 pub(super) mod output;
 pub(super) mod printer;
 pub(super) mod sheet;
+mod shipping;
 pub(super) mod tables;
 pub(super) mod terminal;
 pub(super) mod waves;

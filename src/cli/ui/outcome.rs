@@ -18,9 +18,11 @@ const MAX_REASONS: usize = 20;
 
 /// `2 running, 1 pulling`.
 pub(crate) fn tally<'a>(statuses: impl IntoIterator<Item = &'a DeploymentStatus>) -> String {
+    let statuses = Vec::from_iter(statuses);
+    let bytes = status::downloads(statuses.iter().copied()).map(|sum| format!(" ({sum})"));
     let counts =
         status::tally(statuses).into_iter().map(|(_, state, count)| format!("{count} {state}"));
-    counts.collect::<Vec<_>>().join(", ")
+    counts.collect::<Vec<_>>().join(", ") + &bytes.unwrap_or_default()
 }
 
 /// A line for each reason, with its devices.

@@ -1,6 +1,8 @@
 //! Everything that fleetctl prints goes through here, so that devices' text is escaped and a
 //! closed pipe ends the command quietly.
 
+pub(crate) use crate::sys::text::{bytes, mebibytes as size};
+
 use crate::sys::{clock, text};
 use anyhow::Result;
 use comfy_table::{ColumnConstraint, Width, presets};
@@ -146,12 +148,8 @@ pub(crate) fn timestamp(millis: u64) -> String {
     clock::rfc3339(UNIX_EPOCH + Duration::from_millis(millis))
 }
 
-pub(crate) fn size(mib: u64) -> String {
-    if mib < 1024 { format!("{mib} MiB") } else { format!("{:.1} GiB", mib as f64 / 1024.0) }
-}
-
-pub(crate) fn bytes(count: u64) -> String {
-    if count < 10 << 20 { format!("{} KiB", count.div_ceil(1024)) } else { size(count >> 20) }
+pub(crate) fn progress(done: u64, total: u64) -> String {
+    format!("{} of {}", bytes(done), bytes(total))
 }
 
 pub(crate) fn share(part: u64, whole: u64) -> String {

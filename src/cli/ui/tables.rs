@@ -10,6 +10,7 @@ use crate::control::state::health::{DUPLICATE_ID, Health, Problem, Verdict};
 use crate::control::state::snapshot::Member;
 use crate::control::state::view::{Device, Liveness};
 use crate::protocol::command::Pods;
+use crate::protocol::delivery::Download;
 use crate::protocol::device_info::DeviceInfo;
 use crate::protocol::labels::{ARCH, DEVICE_ID, OS};
 use crate::protocol::names::DeviceId;
@@ -111,13 +112,21 @@ pub(crate) struct ListedPod<'a> {
     liveness: Liveness,
     pub workload: &'a WorkloadStatus,
     pod: &'a Pod,
+    download: Option<Download>,
 }
 
 pub(crate) fn pods_of(device: &Device, liveness: Liveness) -> impl Iterator<Item = ListedPod<'_>> {
     let id = &device.info.device_id;
     let workloads = device.info.workloads.iter();
     workloads.flat_map(move |workload| {
-        workload.pods.iter().map(move |pod| ListedPod { device: id, liveness, workload, pod })
+        let download = device.download(&workload.name);
+        workload.pods.iter().map(move |pod| ListedPod {
+            device: id,
+            liveness,
+            workload,
+            pod,
+            download,
+        })
     })
 }
 
@@ -146,7 +155,7 @@ impl ListedPod<'_> {
     }
 
     pub(crate) fn row(&self) -> [String; 9] {
-        let Self { device, liveness, workload, pod } = self;
+        let Self { device, liveness, workload, pod, download } = self;
         [
             device.to_string(),
             workload.name.to_string(),
@@ -158,6 +167,9 @@ impl ListedPod<'_> {
             match liveness {
                 Liveness::Online if workload.state == WorkloadState::Unknown => {
                     format!("was {} (podman does not answer)", pod.state)
+                }
+                Liveness::Online if let Some(download) = download => {
+                    format!("{} ({download})", pod.state)
                 }
                 Liveness::Online => pod.state.to_string(),
                 away => format!("was {} (device {})", pod.state, away.as_str()),
@@ -171,7 +183,7 @@ impl ListedPod<'_> {
     }
 
     pub(crate) fn json(&self) -> Value {
-        let Self { device, liveness, workload, pod } = self;
+        let Self { device, liveness, workload, pod, download } = self;
         json!({
             "name": format!("{device}/{}/{}/{}", workload.name, pod.name, pod.replica),
             "device_id": device,
@@ -185,6 +197,7 @@ impl ListedPod<'_> {
             "spec": self.spec(),
             "verdict": workload.verdict,
             "reason": workload.reason,
+            "download": download,
         })
     }
 }

@@ -4,6 +4,7 @@
 use super::confirm::Consent;
 use super::outcome;
 use super::output::{self, Throttle};
+use super::shipping::ShippingDisplay;
 use super::waves::WaveDisplay;
 use crate::control::ops::{Event, Observer, Risk};
 use crate::control::state::settle::DeploymentProgress;
@@ -19,6 +20,7 @@ pub struct Terminal {
     consent: Consent,
     /// While rollouts are followed.
     waves: Option<WaveDisplay>,
+    shipping: ShippingDisplay,
     progress: Throttle<DeploymentName>,
     /// Caught only once a wait begins. Until then, Ctrl-C ends the process as usual.
     signals: Option<Signals>,
@@ -71,6 +73,7 @@ impl Observer for Terminal {
             Event::RolloutsLeft(reports) => {
                 return self.waves.take().unwrap_or_else(WaveDisplay::new).show(reports, true);
             }
+            Event::Shipping(step) => return self.shipping.show(step),
             Event::RolledOut(report) => return outcome::show_rolled_out(report),
             Event::Progress(progress) => return self.show_progress(progress),
             Event::PlanDamaged(cause @ Unreadable::Forged(_)) => {

@@ -6,6 +6,7 @@ use crate::cli::ui::confirm::Consent;
 use crate::cli::ui::terminal::Terminal;
 use crate::cli::ui::{failure, output};
 use crate::config::document::Problems;
+use crate::control::deployment::delivery::{Cost, DeliveryOptions, ImageSource, PLATFORMS};
 use crate::control::deployment::preview::{Effect, Preview};
 use crate::control::deployment::resolve::Pinning;
 use crate::control::manifest::{self, Manifest, Options};
@@ -46,6 +47,15 @@ pub struct ChangeFlags {
     /// Ask this registry over plain HTTP, or without checking its certificate
     #[arg(long, value_name = "HOST[:PORT]")]
     insecure_registry: Vec<String>,
+    /// How images reach devices, in place of the file's `delivery`
+    #[arg(long, value_name = "WAY", value_parser = ["registry", "fleet"])]
+    delivery: Option<String>,
+    /// Deliver images from this OCI archive, or with `podman` from this machine's. May be repeated
+    #[arg(long, value_name = "FILE|podman")]
+    images_from: Vec<PathBuf>,
+    /// Deliver images for this platform too, beside the selected devices'. May be repeated
+    #[arg(long, value_parser = PLATFORMS, value_delimiter = ',')]
+    platform: Vec<String>,
     /// Have devices pull the images, and swap nothing until the next apply or `rollout resume`
     #[arg(long, conflicts_with = "now")]
     stage: bool,
@@ -62,7 +72,16 @@ pub struct ChangeFlags {
 
 impl ChangeFlags {
     pub fn options(&self) -> Result<ChangeOptions> {
+        let source = |path: &PathBuf| match path.as_os_str() == "podman" {
+            true => ImageSource::Podman,
+            false => ImageSource::Archive(path.clone()),
+        };
         Ok(ChangeOptions {
+            delivery: DeliveryOptions {
+                through_fleet: self.delivery.as_ref().map(|way| way == "fleet"),
+                platforms: self.platform.clone(),
+                sources: self.images_from.iter().map(source).collect(),
+            },
             rollout: RolloutOptions { stage: self.stage, now: self.now, ..self.rollout.options()? },
             pinning: Pinning {
                 off: self.no_pin,
@@ -167,7 +186,18 @@ fn notes(preview: &Preview) -> Vec<String> {
     refusals.chain(idle).chain(nobody).collect()
 }
 
-fn show_applied(Changed { preview, is_staged, is_resumed, .. }: &Changed) -> Result<()> {
+fn cost(Cost { bytes, whole_bytes, devices }: &Cost, verb: &str) -> String {
+    let (devices, size) = (output::devices(devices), output::bytes(*bytes));
+    match bytes < whole_bytes {
+        true => format!(
+            "{devices} {verb} download {size} each, of images of {}",
+            output::bytes(*whole_bytes)
+        ),
+        false => format!("{devices} {verb} download {size} each"),
+    }
+}
+
+fn show_applied(Changed { preview, is_staged, is_resumed, costs, .. }: &Changed) -> Result<()> {
     let name = &preview.new.name;
     let effect = match (is_staged, is_resumed) {
         (true, _) => "staged",
@@ -182,7 +212,7 @@ fn show_applied(Changed { preview, is_staged, is_resumed, .. }: &Changed) -> Res
     if *is_staged {
         output::note(format_args!("note: `fleetctl rollout resume {name}` releases it"));
     }
-    for remark in notes(preview) {
+    for remark in costs.iter().map(|one| cost(one, "will")).chain(notes(preview)) {
         output::note(format_args!("note: {remark}"));
     }
     Ok(())
@@ -206,6 +236,10 @@ fn show_dry_run(changed: &Changed) -> Result<()> {
         if !ids.is_empty() {
             output::print(format_args!("{} would {verb} {name}", output::devices(ids)))?;
         }
+    }
+    changed.costs.iter().try_for_each(|one| output::print(cost(one, "would")))?;
+    if preview.new.spec.is_delivered() && changed.costs.is_empty() && !preview.keep.is_empty() {
+        output::print("no device would download a layer")?;
     }
     remarks(changed).iter().try_for_each(output::print)?;
     match first_wave {

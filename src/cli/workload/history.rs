@@ -43,7 +43,7 @@ pub(crate) async fn versions(
         let (status, reason) = status(standing);
         let applied = output::timestamp(entry.since());
         let containers = deployment.iter().flat_map(|one| one.spec.containers.values());
-        let images: Vec<_> = containers.map(|one| &one.image).collect();
+        let images: Vec<_> = containers.map(|one| one.image.with_builds(Vec::new())).collect();
         objects.push(json!({
             "revision": number,
             "applied": applied,

@@ -6,6 +6,7 @@ pub(super) mod describe;
 pub(super) mod edit;
 pub(super) mod exec;
 pub(super) mod history;
+pub(super) mod images;
 pub(super) mod logs;
 pub(super) mod pods;
 pub(super) mod resources;

@@ -48,8 +48,20 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
         Some(name) => format!("No device reports a pod of {name}."),
         None => "No pods.".into(),
     })?;
-    let workloads = chosen().flat_map(|device| &device.info.workloads);
-    let empty = match workloads.filter(|one| is_wanted(one) && one.pods.is_empty()).count() {
+    let mut empty = 0;
+    for device in chosen() {
+        for one in device.info.workloads.iter().filter(|one| is_wanted(one) && one.pods.is_empty())
+        {
+            match device.download(&one.name) {
+                Some(download) => output::note(format_args!(
+                    "note: {}/{} has no container yet ({download})",
+                    device.info.device_id, one.name
+                )),
+                None => empty += 1,
+            }
+        }
+    }
+    let empty = match empty {
         0 => return Ok(()),
         1 => "1 workload reports".into(),
         count => format!("{count} workloads report"),

@@ -2,6 +2,7 @@
 //! checked as `apply` checks a file.
 
 use super::change;
+use super::delivery::{self, DeliveryOptions, Shipment};
 use super::preview::Preview;
 use super::resolve::{self, Pinning};
 use crate::control::error::{ErrorKind, OpResult, Remedy};
@@ -11,6 +12,7 @@ use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::{FleetSnapshot, Member};
 use crate::protocol::names::{ContainerName, DeploymentName};
 use crate::protocol::rollout::State;
+use crate::protocol::spec::ImageRef;
 use crate::protocol::spec::{Container, Restart, Source, Spec};
 use crate::protocol::workload::WorkloadState;
 use crate::sys::text;
@@ -141,7 +143,8 @@ impl Edit {
         name: &DeploymentName,
         mut options: RolloutOptions,
         pinning: &Pinning,
-    ) -> OpResult<(Preview, RolloutOptions)> {
+        delivery: &DeliveryOptions,
+    ) -> OpResult<(Preview, RolloutOptions, Shipment)> {
         let entry = change::planned(&fleet.plan, name)?;
         let generation = entry.generation;
         match entry.course().map(|rollout| rollout.state) {
@@ -162,15 +165,26 @@ impl Edit {
         })?;
         let mut manifests = [self.apply_to(&current)?];
         // What was applied unpinned stays so.
-        let spared = current.spec.containers.values().map(|one| one.image.clone()).collect();
-        resolve::resolve(fleet, &mut manifests, &Pinning { spared, ..pinning.clone() }).await?;
+        let mut spared =
+            Vec::from_iter(current.spec.containers.values().map(|one| one.image.clone()));
+        // A delivered image that is named again may have been built again.
+        if let Self::Images(named) = self {
+            let named =
+                Vec::from_iter(named.iter().filter_map(|(_, one)| one.parse::<ImageRef>().ok()));
+            spared.retain(|one| {
+                one.builds().is_empty() || !named.contains(&one.with_builds(Vec::new()))
+            });
+        }
+        let pinning = &Pinning { spared, ..pinning.clone() };
+        let shipment = delivery::pin(fleet, &mut manifests, delivery, pinning).await?;
+        resolve::resolve(fleet, &mut manifests, pinning).await?;
         if self.is_scaling() {
             options.waves = Some(Vec::new());
         }
         let [manifest] = manifests;
         let mut preview = change::preview(fleet, manifest.deployment).await?;
         preview.amends = Some(generation);
-        Ok((preview, options))
+        Ok((preview, options, shipment))
     }
 
     fn apply_to(&self, current: &Deployment) -> Result<Manifest> {

@@ -2,7 +2,7 @@
 //! where its image has no build for the processor.
 
 use super::preview::{Effect, Preview};
-use super::registry::{self, Platforms};
+use super::registry;
 use super::resolve::{self, Pinning};
 use crate::control::error::OpResult;
 use crate::control::state::live::LiveFleet;
@@ -30,7 +30,7 @@ pub(crate) async fn warnings(
         }
         let members: Vec<_> = fleet.snapshot().selected(&preview.new.selector).collect();
         let mut warnings = port_clashes(fleet, previews, preview, &members).await?;
-        if !pinning.off && !members.is_empty() {
+        if !pinning.off && !members.is_empty() && !preview.new.spec.is_delivered() {
             warnings.extend(missing_builds(fleet, preview, &members, pinning).await);
         }
         Ok(warnings)
@@ -132,16 +132,6 @@ pub(crate) async fn relabelling(
     Ok(warnings)
 }
 
-/// `machine` is the kernel's word, which tells the generations of 32-bit ARM apart.
-fn runs_on(image: &Platforms, arch: &str, machine: &str) -> bool {
-    image.names.is_empty()
-        || image.names.iter().any(|name| match (arch, name.split('/').next().unwrap_or_default()) {
-            ("arm", "arm") => !machine.starts_with("armv6") || name.as_str() <= "arm/v6",
-            ("arm64", "arm") | ("amd64", "386") => !image.is_index,
-            (own, built) => own == built,
-        })
-}
-
 /// A registry that doesn't answer is no obstacle here.
 async fn missing_builds(
     fleet: &LiveFleet,
@@ -169,10 +159,8 @@ async fn missing_builds(
         let mut lacking = BTreeMap::<_, Vec<_>>::new();
         for member in members {
             let info = &member.device.info;
-            if let Some(arch) = info
-                .labels
-                .get(ARCH)
-                .filter(|arch| !runs_on(&platforms, arch, &info.inventory.arch))
+            if let Some(arch) =
+                info.labels.get(ARCH).filter(|arch| !platforms.run_on(arch, &info.inventory.arch))
             {
                 lacking.entry(arch).or_default().push(member.id());
             }
@@ -188,7 +176,7 @@ async fn missing_builds(
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::registry::Platforms;
 
     #[test]
     fn an_image_runs_where_podman_finds_a_build_that_the_processor_takes() {
@@ -204,7 +192,7 @@ mod tests {
         ] {
             let image =
                 Platforms { names: names.split_whitespace().map(Into::into).collect(), is_index };
-            assert_eq!(runs_on(&image, arch, machine), runs, "{names} on {machine}");
+            assert_eq!(image.run_on(arch, machine), runs, "{names} on {machine}");
         }
     }
 }

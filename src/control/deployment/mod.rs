@@ -1,7 +1,8 @@
 //! Changes to deployments: what one would do, writing it into the plan, edits, secrets,
-//! devices' own settings, pinning images, and dropping tombstones.
+//! devices' own settings, pinning and delivering images, and dropping tombstones.
 
 pub(crate) mod change;
+pub(crate) mod delivery;
 pub(crate) mod edit;
 pub(crate) mod foresee;
 pub(crate) mod preview;

@@ -35,7 +35,7 @@ pub(crate) async fn resolve(
     let mut problems = Vec::new();
     for manifest in manifests {
         problems.extend(missing_secrets(fleet, manifest).await?);
-        if !pinning.off && problems.is_empty() {
+        if !pinning.off && !manifest.deployment.spec.is_delivered() && problems.is_empty() {
             problems.extend(pin(fleet, manifest, pinning).await?);
         }
     }

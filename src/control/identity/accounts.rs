@@ -6,9 +6,9 @@
 
 use crate::control::store::jetstream::{API, VIEW_API};
 pub use crate::control::store::target::READ_ONLY_TAG;
-use crate::protocol::keys;
 use crate::protocol::names::FleetName;
 use crate::protocol::subjects::{self, Report};
+use crate::protocol::{delivery, keys};
 use anyhow::Result;
 use nkeys::KeyPair;
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use super::jwt;
 
 /// Rises with each change to the rights below, so that an older `fleetctl` leaves newer ones alone.
-const RIGHTS: u32 = 2;
+const RIGHTS: u32 = 3;
 const RIGHTS_TAG: &str = "rights:";
 /// The server puts the user's name in its place.
 const NAME: &str = "{{name()}}";
@@ -42,6 +42,7 @@ fn with_devices(fleet: &FleetName) -> Shared {
     vec![
         (format!("fleet.{fleet}.up.>"), true),
         (keys::direct_get(fleet, ">"), true),
+        (delivery::direct_get(fleet, ">"), true),
         (format!("fleet.{fleet}.down.>"), false),
     ]
 }
@@ -60,7 +61,11 @@ fn with_viewers(fleet: &FleetName) -> Shared {
         "upgrades",
     ];
     let mut services = Vec::from(readable.map(|key| keys::direct_get(fleet, key)));
-    services.push(format!("$JS.API.STREAM.INFO.{}", keys::stream(fleet)));
+    services.push(delivery::direct_get(fleet, delivery::build_key("*")));
+    services.extend(
+        [keys::stream(fleet), delivery::stream(fleet)]
+            .map(|one| format!("$JS.API.STREAM.INFO.{one}")),
+    );
     for stream in [Report::Info, Report::Event].map(|report| report.stream(fleet)) {
         services.extend(
             ["STREAM.INFO", "STREAM.MSG.GET", "CONSUMER.CREATE"]
@@ -87,6 +92,7 @@ fn device_template(fleet: &FleetName) -> Value {
         Report::Info.subject(fleet, NAME),
         Report::Event.subject(fleet, NAME),
         subjects::reply(fleet, NAME, "*"),
+        delivery::direct_get(fleet, ">"),
     ];
     publish.extend(pushed.iter().chain(&asked).map(|key| keys::direct_get(fleet, key)));
     let mut subscribe = vec![

@@ -1,6 +1,6 @@
 //! The values that manifests and Compose files write alike.
 
-use crate::config::document::{Field, Value};
+use crate::config::document::{Field, Table, Value};
 use crate::protocol::rollout::{self, Policy};
 use crate::protocol::spec::{ContainerPath, Limit, Restart};
 use crate::sys::text::quote;
@@ -189,4 +189,10 @@ pub(super) fn signal(field: &Field<'_>) -> Option<u8> {
     named
         .or(given.parse().ok())
         .or_else(|| field.fail("give a signal such as \"SIGINT\", or its number"))
+}
+
+/// Whether images come through the fleet.
+pub(super) fn delivery(table: &Table<'_>) -> bool {
+    let choices = [("registry", false), ("fleet", true)];
+    table.get("delivery").and_then(|field| field.choice(&choices)).unwrap_or_default()
 }

@@ -7,6 +7,12 @@ use std::path::Path;
 
 pub fn to_json(Deployment { name, selector, spec, policy }: &Deployment) -> Value {
     let mut manifest = json!(spec);
+    if spec.is_delivered() {
+        manifest["delivery"] = json!("fleet");
+        for (name, one) in &spec.containers {
+            manifest["containers"][name.as_str()]["image"] = json!(one.image.to_string());
+        }
+    }
     manifest["name"] = json!(name);
     manifest["selector"] = json!(selector);
     if !policy.waves.is_empty() {

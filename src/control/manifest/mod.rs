@@ -55,6 +55,8 @@ pub struct Manifest {
     /// Where each container's keys stand, for mistakes that only the fleet or a registry shows.
     places: BTreeMap<(ContainerName, &'static str), Place>,
     carried: BTreeSet<PathBuf>,
+    /// It says `delivery = "fleet"`.
+    pub(crate) through_fleet: bool,
 }
 
 impl Manifest {
@@ -72,6 +74,7 @@ struct Draft<'a> {
     policy: Policy,
     notes: Vec<Problem>,
     carrier: carry::Carrier,
+    through_fleet: bool,
     /// The value that each key of each container came from. The key `""` is the container itself.
     origins: BTreeMap<(ContainerName, &'static str), Field<'a>>,
 }
@@ -130,7 +133,14 @@ impl Draft<'_> {
         let carried = self.carrier.paths;
         self.notes.sort();
         self.notes.dedup();
-        Some(Manifest { deployment, place, notes: self.notes, places, carried })
+        Some(Manifest {
+            deployment,
+            place,
+            notes: self.notes,
+            places,
+            carried,
+            through_fleet: self.through_fleet,
+        })
     }
 }
 

@@ -9,8 +9,17 @@ use crate::protocol::spec::{
 };
 use std::path::Path;
 
-const KEYS: &[&str] =
-    &["name", "selector", "probation", "isolated", "containers", "networks", "services", "rollout"];
+const KEYS: &[&str] = &[
+    "name",
+    "selector",
+    "probation",
+    "isolated",
+    "delivery",
+    "containers",
+    "networks",
+    "services",
+    "rollout",
+];
 /// What Compose and Kubernetes call some keys.
 const OTHER_NAMES: [(&str, &str); 10] = [
     ("environment", "env"),
@@ -49,6 +58,7 @@ pub(super) fn read(document: Node, folder: &Path, options: &Options) -> Result<M
         draft.spec.isolate();
     }
     table.get("services").iter().for_each(|field| services::read(field, &mut draft.spec));
+    draft.through_fleet = fields::delivery(&table);
     let sound = reader.is_sound();
     draft.policy = table.get("rollout").map(|field| fields::policy(&field)).unwrap_or_default();
     draft.name = options

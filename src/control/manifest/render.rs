@@ -9,11 +9,19 @@ use toml_writer::{ToTomlKey, ToTomlValue};
 /// A longer table gets a section, so that a diff shows the one entry that changed.
 const MAX_INLINE_BYTES: usize = 70;
 
-pub fn render(Deployment { name, selector, spec, policy }: &Deployment) -> String {
-    let spec = serde_json::to_value(spec).unwrap_or_default();
+pub fn render(deployment: &Deployment) -> String {
+    let Deployment { name, selector, policy, .. } = deployment;
+    let spec = super::json::to_json(deployment);
     let mut out =
         format!("name = \"{name}\"\nselector = {}\n", selector.to_string().to_toml_value());
     spec.get("probation").into_iter().for_each(|span| line(&mut out, "probation", span));
+    spec.get("delivery").into_iter().for_each(|way| line(&mut out, "delivery", way));
+    // A name need not change with its image, so these are what a diff shows.
+    for (name, container) in &deployment.spec.containers {
+        for (platform, id) in container.image.builds() {
+            let _ = writeln!(out, "# {name} on {}: {id:.12}", crate::sys::text::escape(platform));
+        }
+    }
     if !policy.waves.is_empty() {
         section(&mut out, "rollout", entries(&serde_json::to_value(policy).unwrap_or_default()));
     }

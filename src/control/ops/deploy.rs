@@ -7,6 +7,9 @@ use super::observer::{Event, Observer, Risk, approve, notify};
 use super::wait::Pending;
 use crate::config::document::Problems;
 use crate::control::deployment::change::{self, Committed};
+use crate::control::deployment::delivery::{
+    self, Cost, DeliveryOptions, Shipment, Shipped, Shipping,
+};
 use crate::control::deployment::edit::Edit;
 use crate::control::deployment::foresee;
 use crate::control::deployment::preview::Preview;
@@ -30,6 +33,7 @@ use std::time::Duration;
 pub struct ChangeOptions {
     pub rollout: RolloutOptions,
     pub pinning: Pinning,
+    pub delivery: DeliveryOptions,
     /// Work out what would happen, and change nothing.
     pub dry_run: bool,
 }
@@ -54,6 +58,8 @@ pub struct Changed {
     pub is_resumed: bool,
     /// Why some devices will fail to run it.
     pub warnings: Vec<String>,
+    /// What devices have to download, if the fleet delivers its images.
+    pub costs: Vec<Cost>,
     /// Why the fleet's state would refuse it just now. Only a dry run has this, in place of an error.
     pub refusal: Option<OpError>,
 }
@@ -72,7 +78,15 @@ impl Changed {
             &change::next_version(fleet.plan, &preview),
             options,
         );
-        Self { preview, is_staged: false, first_wave: None, is_resumed, warnings, refusal: None }
+        Self {
+            preview,
+            is_staged: false,
+            first_wave: None,
+            is_resumed,
+            warnings,
+            costs: Vec::new(),
+            refusal: None,
+        }
     }
 
     /// Once it is in the plan.
@@ -112,12 +126,14 @@ pub async fn apply(
             }
             _ => error,
         })?;
+    let shipment =
+        delivery::pin(&fleet, &mut manifests, &options.delivery, &options.pinning).await?;
     resolve::resolve(&fleet, &mut manifests, &options.pinning).await?;
     let mut previews = Vec::new();
     for manifest in manifests {
         previews.push(change::preview(&mut fleet, manifest.deployment).await?);
     }
-    enact(fleet, previews, options, "apply", observer).await
+    enact(fleet, previews, shipment, options, "apply", observer).await
 }
 
 /// Makes a new version from the one in the plan, by scaling it, patching it or changing its images.
@@ -132,7 +148,8 @@ pub async fn edit(
     // What is staged keeps an edit from being made, but not from being shown.
     let asked = &options.rollout;
     let lenient = RolloutOptions { supersede: asked.supersede || options.dry_run, ..asked.clone() };
-    let (preview, mut rollout) = edit.prepare(&mut fleet, name, lenient, &options.pinning).await?;
+    let (preview, mut rollout, shipment) =
+        edit.prepare(&mut fleet, name, lenient, &options.pinning, &options.delivery).await?;
     rollout.supersede = asked.supersede;
     let has_autoscaler = preview.new.spec.containers.values().any(|one| one.scaler().is_some());
     if matches!(edit, Edit::Scale(..)) && has_autoscaler {
@@ -143,18 +160,38 @@ pub async fn edit(
         approve(observer, &[Risk::Retries(name.clone(), retries)])?;
     }
     let options = ChangeOptions { rollout, ..options.clone() };
-    enact(fleet, vec![preview], &options, &edit.cause(), observer).await
+    enact(fleet, vec![preview], shipment, &options, &edit.cause(), observer).await
 }
 
 /// Asks if anything would be lost, and writes the plan. `cause` is for the history.
 pub(super) async fn enact(
     mut fleet: LiveFleet,
     previews: Vec<Preview>,
+    shipment: Shipment,
     options: &ChangeOptions,
     cause: &str,
     observer: &mut impl Observer,
 ) -> OpResult<Applied> {
-    let warnings = foresee::warnings(&fleet, &previews, &options.pinning).await?;
+    let mut warnings = foresee::warnings(&fleet, &previews, &options.pinning).await?;
+    if !options.dry_run {
+        warnings.iter().flatten().try_for_each(|words| notify(observer, Event::Foreseen(words)))?;
+        let losing = previews.iter().filter(|one| !one.lose.is_empty());
+        let risks: Vec<_> =
+            losing.map(|one| Risk::Deselects(one.new.name.clone(), one.lose.clone())).collect();
+        approve(observer, &risks)?;
+    }
+    let tell = |step: Shipping<'_>| notify(observer, Event::Shipping(step));
+    let how = (&options.pinning, options.dry_run);
+    let shipped = delivery::ship(&fleet, &previews, shipment, how, tell).await?;
+    let mut costs = Vec::new();
+    for (Shipped { costs: own, warnings: more }, warnings) in shipped.into_iter().zip(&mut warnings)
+    {
+        more.iter()
+            .filter(|_| !options.dry_run)
+            .try_for_each(|words| notify(observer, Event::Foreseen(words)))?;
+        warnings.extend(more);
+        costs.push(own);
+    }
     let probation = previews.iter().map(|one| one.new.spec.probation()).max().unwrap_or_default();
     let mut names = Vec::new();
     let mut refusals = Vec::new();
@@ -173,11 +210,6 @@ pub(super) async fn enact(
             }
         }
     } else {
-        warnings.iter().flatten().try_for_each(|words| notify(observer, Event::Foreseen(words)))?;
-        let losing = previews.iter().filter(|one| !one.lose.is_empty());
-        let risks: Vec<_> =
-            losing.map(|one| Risk::Deselects(one.new.name.clone(), one.lose.clone())).collect();
-        approve(observer, &risks)?;
         let mut room = Room::default();
         loop {
             match change::apply(&mut fleet, &previews, &options.rollout, cause).await {
@@ -188,13 +220,15 @@ pub(super) async fn enact(
         names.extend(previews.iter().map(|one| one.new.name.clone()));
     }
     let mut refusals = refusals.into_iter();
-    let deployments = previews.into_iter().zip(warnings).map(|(preview, warnings)| {
-        let earlier = FleetSnapshot { plan: &before, ..fleet.snapshot() };
-        let mut changed = Changed::new(earlier, preview, &options.rollout, warnings);
-        changed.refusal = refusals.next().flatten();
-        changed.note_rollout(fleet.snapshot());
-        changed
-    });
+    let deployments =
+        previews.into_iter().zip(warnings).zip(costs).map(|((preview, warnings), costs)| {
+            let earlier = FleetSnapshot { plan: &before, ..fleet.snapshot() };
+            let mut changed = Changed::new(earlier, preview, &options.rollout, warnings);
+            changed.costs = costs;
+            changed.refusal = refusals.next().flatten();
+            changed.note_rollout(fleet.snapshot());
+            changed
+        });
     let deployments = deployments.collect();
     let pending = Pending::deployments(fleet, names, probation).with_gc(!options.dry_run);
     Ok(Applied { deployments, pending })

@@ -12,6 +12,7 @@ pub mod deploy;
 pub(crate) mod describe;
 pub(crate) mod device;
 pub(crate) mod gc;
+pub(crate) mod images;
 mod lookup;
 pub(crate) mod notice;
 mod observer;
@@ -23,6 +24,7 @@ pub(crate) mod secrets;
 pub(crate) mod upgrade;
 pub mod wait;
 
+pub use super::deployment::delivery::{Cost, DeliveryOptions, ImageSource, Shipping};
 pub use super::deployment::edit::Edit;
 pub use super::deployment::preview::{Effect, Preview};
 pub use super::deployment::resolve::Pinning;

@@ -1,5 +1,6 @@
 //! How an operation reports its progress, and asks for consent.
 
+use crate::control::deployment::delivery::Shipping;
 use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
 use crate::control::rollout::report::RolloutReport;
 use crate::control::state::settle::DeploymentProgress;
@@ -33,6 +34,8 @@ pub enum Event<'a> {
     /// NATS can't be reached, and the operation is waiting for it.
     ConnectionLost(&'a StoreError),
     ConnectionBack,
+    /// How far an image is on its way to the server, or into an export. It comes several times a second.
+    Shipping(Shipping<'a>),
     /// How the rollouts stand. It comes several times a second.
     Rollouts(&'a [&'a RolloutReport]),
     /// How they stand when the operation stops following them.

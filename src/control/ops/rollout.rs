@@ -172,7 +172,15 @@ async fn go_back(
     };
     let options = ChangeOptions { rollout, ..Default::default() };
     let preview = change::preview(&mut fleet, old).await?;
-    deploy::enact(fleet, vec![preview], &options, &format!("undo to {number}"), observer).await
+    deploy::enact(
+        fleet,
+        vec![preview],
+        Default::default(),
+        &options,
+        &format!("undo to {number}"),
+        observer,
+    )
+    .await
 }
 
 /// How the latest change stands.

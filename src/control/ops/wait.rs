@@ -153,7 +153,6 @@ pub async fn settle(
 ) -> Result<Outcome, OpError> {
     let mut outcome = follow_rollouts(&mut pending, timeout, observer).await?;
     if outcome.unfinished.is_empty() {
-        let timeout = timeout.unwrap_or(pending.probation + DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT);
         outcome.deployments = follow_deployments(pending, timeout, observer).await?;
     }
     Ok(outcome)
@@ -323,12 +322,13 @@ pub(super) async fn after_halt(fleet: &mut LiveFleet, subject: &RolloutSubject) 
 
 async fn follow_deployments(
     pending: Pending,
-    timeout: Duration,
+    asked: Option<Duration>,
     observer: &mut impl Observer,
 ) -> OpResult<Vec<DeploymentProgress>> {
+    let timeout = asked.unwrap_or(pending.probation + DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT);
     let Pending { mut fleet, others, .. } = pending;
     let mut all: Vec<_> = others.into_iter().map(DeploymentProgress::new).collect();
-    let deadline = Instant::now() + timeout;
+    let (mut deadline, mut downloaded) = (Instant::now() + timeout, None);
     let mut lost = None;
     let mut outage = Outage::default();
     let mut read_at = Instant::now();
@@ -346,6 +346,11 @@ async fn follow_deployments(
                 progress.update(fleet.snapshot(), began.into_std());
                 notify(observer, Event::Progress(progress))?;
             }
+        }
+        // Unless the caller has set a limit, the time starts anew whenever a download gets on.
+        let downloads = status::downloads(all.iter().flat_map(|one| one.devices.values()));
+        if std::mem::replace(&mut downloaded, downloads) != downloads && asked.is_none() {
+            deadline = began + timeout;
         }
         if all.iter().all(DeploymentProgress::is_settled) || Instant::now() >= deadline {
             return Ok(all);

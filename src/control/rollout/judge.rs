@@ -28,6 +28,8 @@ pub(super) struct Deadlines {
 pub(super) struct Judge {
     busy_since: BTreeMap<DeviceId, SystemTime>,
     struggling_since: BTreeMap<DeviceId, SystemTime>,
+    /// The most that each has been seen to have downloaded.
+    downloaded: BTreeMap<DeviceId, u64>,
 }
 
 /// How long `holds` has been true of the device, without a break.
@@ -59,6 +61,13 @@ impl Judge {
         let is_busy = liveness == Liveness::Online
             && deadlines.now >= deadlines.heard_since
             && matches!(reported.phase, Phase::Working | Phase::Struggling);
+        // The deadline is for a device that is stuck, and not for one on a slow link.
+        if let Some(download) = reported.download
+            && self.downloaded.get(id) < Some(&download.done)
+        {
+            self.downloaded.insert(id.clone(), download.done);
+            self.busy_since.remove(id);
+        }
         let busy = unbroken(&mut self.busy_since, id, is_busy, deadlines.now);
         let struggling = unbroken(
             &mut self.struggling_since,

@@ -48,6 +48,14 @@ pub(crate) async fn all(bucket: &Bucket, plan: &Plan) -> Result<Vec<Gauge>, Stor
     ] {
         all.push(Gauge { store, usage: bucket.usage(Some(report)).await?, advice });
     }
+    // A read-only login from before there were images may not ask.
+    if !bucket.is_read_only() {
+        all.extend(bucket.images_usage().await?.map(|usage| Gauge {
+            store: "image",
+            usage,
+            advice: "",
+        }));
+    }
     let revoked = bucket.read("revoked").await?.map_or(0, |found| found.bytes.len());
     let usage = Usage { bytes: revoked as u64, limit: Some(MAX_REVOKED_BYTES as u64) };
     let advice =

@@ -26,7 +26,8 @@ pub(crate) fn explain(
 ) -> Explanation {
     let slot = fleet.plan.deployments.get(name);
     let workload = member.workload(name);
-    let Some(DeploymentStatus { state, reason, .. }) = status::of(member, name, slot) else {
+    let Some(DeploymentStatus { state, reason, download, .. }) = status::of(member, name, slot)
+    else {
         return Explanation { state: None, reason: Some(exclusion(member, slot)) };
     };
     let reason = match (&state, slot.and_then(Slot::live)) {
@@ -35,7 +36,7 @@ pub(crate) fn explain(
         (_, entry) if member.side(name, entry) == Assignment::Outside => {
             reason.or(Some(exclusion(member, slot)))
         }
-        _ => reason,
+        _ => reason.or(download.map(|download| download.to_string())),
     };
     Explanation { state: Some(state), reason }
 }

@@ -2,8 +2,9 @@
 
 use super::view::{Device, FleetView, Liveness};
 use crate::control::store::records::LabelChanges;
+use crate::protocol::delivery;
 use crate::protocol::device_info::DeviceInfo;
-use crate::protocol::labels::Labels;
+use crate::protocol::labels::{ARCH, Labels};
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
 use crate::protocol::needs::Surroundings;
 use crate::protocol::permission::Permission;
@@ -145,6 +146,12 @@ impl<'a> Member<'a> {
         self.liveness == Liveness::Online && self.cordon_word().is_none()
     }
 
+    /// What its build of a delivered image is filed under.
+    pub(crate) fn platform(&self) -> Option<&'a str> {
+        let info = &self.device.info;
+        Some(delivery::platform(info.labels.get(ARCH)?, &info.inventory.arch))
+    }
+
     pub fn has_own_secret(&self, name: &SecretName) -> bool {
         self.record.is_some_and(|record| record.secrets.contains_key(name))
     }
@@ -182,6 +189,17 @@ impl<'a> Member<'a> {
             return Some(format!(
                 "its agent, {version}, is too old for `isolated`; upgrade it to 0.2.0"
             ));
+        }
+        if is_old && spec.is_delivered() {
+            return Some(format!(
+                "its agent, {version}, is too old for `delivery = \"fleet\"`; upgrade it to 0.2.0"
+            ));
+        }
+        let mut images = spec.containers.values().map(|one| &one.image);
+        if let Some(own) = self.platform()
+            && let Some(image) = images.find(|image| image.on_device(own).is_err())
+        {
+            return Some(format!("{} has no build for its {own}", image.brief()));
         }
         let allowed = spec.check_allowed(|needed| self.allows(needed));
         allowed

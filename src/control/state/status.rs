@@ -3,6 +3,7 @@
 use super::snapshot::{FleetSnapshot, Member};
 use super::view::Liveness;
 use crate::protocol::condition::Code;
+use crate::protocol::delivery::Download;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Assignment, Entry, Slot};
 use crate::protocol::rollout::State;
@@ -92,11 +93,13 @@ pub struct DeploymentStatus {
     pub reason: Option<String>,
     /// Its containers are all up or done, of whichever version.
     pub serving: bool,
+    /// Of images that come through the fleet.
+    pub(crate) download: Option<Download>,
 }
 
 impl DeploymentStatus {
     pub(crate) fn new(phase: Phase, state: DeploymentState) -> Self {
-        Self { phase, state, reason: None, serving: false }
+        Self { phase, state, reason: None, serving: false, download: None }
     }
 
     pub(crate) fn because(self, reason: impl Into<Option<String>>) -> Self {
@@ -129,6 +132,13 @@ pub(crate) fn tally<'a>(
         *counts.entry((Reverse(status.phase), status.state.to_string())).or_insert(0) += 1;
     }
     counts.into_iter().map(|((Reverse(phase), state), count)| (phase, state, count)).collect()
+}
+
+/// All that these devices are downloading, unless that is nothing.
+pub(crate) fn downloads<'a>(
+    statuses: impl IntoIterator<Item = &'a DeploymentStatus>,
+) -> Option<Download> {
+    statuses.into_iter().filter_map(|status| status.download).reduce(Download::plus)
 }
 
 /// For each device that a deployment selects, or that still has it.
@@ -195,7 +205,7 @@ pub(crate) fn of(
         },
     };
     let serving = workload.is_some_and(is_serving) && !member.device.info.has_lost_runtime();
-    Some(DeploymentStatus { serving, ..status })
+    Some(DeploymentStatus { serving, download: member.device.download(name), ..status })
 }
 
 fn held(state: DeploymentState, reason: &str) -> DeploymentStatus {
@@ -242,10 +252,11 @@ pub(crate) fn reported(
     name: &DeploymentName,
     generation: u64,
 ) -> DeploymentStatus {
-    member
+    let status = member
         .workload(name)
         .filter(|workload| workload.generation >= generation)
-        .map_or_else(|| not_started(member, name), of_workload)
+        .map_or_else(|| not_started(member, name), of_workload);
+    DeploymentStatus { download: member.device.download(name), ..status }
 }
 
 fn not_started(member: &Member<'_>, name: &DeploymentName) -> DeploymentStatus {

@@ -1,7 +1,8 @@
 //! The fleet as its heartbeats describe it. Pure: messages and the server's time go in.
 
+use crate::protocol::delivery::Download;
 use crate::protocol::device_info::{DeviceInfo, Extras, RunState};
-use crate::protocol::names::DeviceId;
+use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::workload::{Pod, PodState, Verdict, WorkloadStatus};
 use crate::protocol::{MAX_REPORT_BYTES, subjects};
 use serde::Serialize;
@@ -99,7 +100,7 @@ fn infer_extras(info: &DeviceInfo, before: Option<&Device>) -> Extras {
         .filter_map(|one| Some((one.name.clone(), crash(one)?)));
     let is_cut =
         info.workloads.len() == CUT_AT && info.workloads.iter().all(|one| one.pods.is_empty());
-    Extras { held: None, crashed: crashed.collect(), omitted: is_cut.into() }
+    Extras { crashed: crashed.collect(), omitted: is_cut.into(), ..Extras::default() }
 }
 
 impl FleetView {
@@ -147,6 +148,10 @@ impl FleetView {
 }
 
 impl Device {
+    pub(crate) fn download(&self, name: &DeploymentName) -> Option<Download> {
+        self.extras.downloads.get(name).copied()
+    }
+
     fn new(info: DeviceInfo, extras: Extras, time: SystemTime) -> Self {
         let running = (info.state == RunState::Running).then(|| Instance::new(&info, time, time));
         let instances = Vec::from_iter(running);

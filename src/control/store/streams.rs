@@ -1,8 +1,8 @@
-//! The settings of a fleet's three streams.
+//! The settings of a fleet's streams.
 
 use crate::protocol::names::FleetName;
 use crate::protocol::subjects::Report;
-use crate::protocol::{MAX_REPORT_BYTES, keys};
+use crate::protocol::{MAX_REPORT_BYTES, delivery, keys};
 use serde_json::{Value, json};
 use std::time::Duration;
 
@@ -54,5 +54,20 @@ pub(super) fn bucket(fleet: &FleetName, replicas: u8) -> Value {
         "allow_rollup_hdrs": false,
         // NATS 2.9 can't add this later.
         "republish": { "src": all, "dest": keys::republished(fleet, ">") },
+    })
+}
+
+/// Made with the first image.
+pub(super) fn images(fleet: &FleetName, replicas: u8, max_bytes: u64) -> Value {
+    json!({
+        "name": delivery::stream(fleet),
+        "subjects": [delivery::subject(fleet, ">")],
+        "storage": "file",
+        "num_replicas": replicas,
+        "max_msgs_per_subject": 1,
+        "max_bytes": max_bytes,
+        "discard": "new",
+        "allow_direct": true,
+        "allow_rollup_hdrs": false,
     })
 }

@@ -1,7 +1,9 @@
 //! Image references. Short names expand as in Docker, since Debian's podman searches no registry.
 
-use super::values::{is_hex, travels_as_text};
+use super::values::is_hex;
+use crate::protocol::upgrade::BlobHash;
 use crate::sys::text::quote;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
 use std::str::FromStr;
 
@@ -11,9 +13,40 @@ pub struct ImageRef {
     repository: String,
     tag: Option<String>,
     digest: Option<String>,
+    /// Only an image that the fleet delivers has any.
+    builds: Builds,
 }
 
-travels_as_text!(ImageRef);
+/// Each platform, in order, with the id of the image that its devices run.
+pub(crate) type Builds = Vec<(String, BlobHash)>;
+
+/// Starts the tag that a delivered build has on a device. Its id follows.
+const DELIVERED: &str = "fleet-";
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Wire {
+    Name(String),
+    Delivered { name: String, builds: Builds },
+}
+
+impl Serialize for ImageRef {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (name, builds) = (self.to_string(), self.builds.clone());
+        if builds.is_empty() { Wire::Name(name) } else { Wire::Delivered { name, builds } }
+            .serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for ImageRef {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let (name, builds) = match Wire::deserialize(from)? {
+            Wire::Name(name) => (name, Builds::new()),
+            Wire::Delivered { name, builds } => (name, builds),
+        };
+        Ok(Self { builds, ..name.parse().map_err(serde::de::Error::custom)? })
+    }
+}
 
 impl ImageRef {
     pub fn registry(&self) -> &str {
@@ -59,8 +92,36 @@ impl ImageRef {
     /// With only the start of the digest.
     pub fn brief(&self) -> String {
         let mut full = self.to_string();
-        full.truncate(full.len() - if self.is_pinned() { 52 } else { 0 });
+        let is_long = self.is_pinned() || self.delivered_id().is_some();
+        full.truncate(full.len() - if is_long { 52 } else { 0 });
         full
+    }
+
+    pub(crate) fn builds(&self) -> &Builds {
+        &self.builds
+    }
+
+    #[cfg(feature = "operator")]
+    pub(crate) fn with_builds(&self, builds: Builds) -> Self {
+        Self { builds, ..self.clone() }
+    }
+
+    /// The name that podman knows it by on a device of `platform`. podman can't give a digest to an
+    /// image that was loaded.
+    pub(crate) fn on_device(&self, platform: &str) -> Result<Self, String> {
+        if self.builds.is_empty() {
+            return Ok(self.exact());
+        }
+        let (_, id) = self.builds.iter().find(|(other, _)| other == platform).ok_or_else(|| {
+            format!("{} was not sent for {platform}; apply the deployment again", self.brief())
+        })?;
+        let tag = Some(format!("{DELIVERED}{id}"));
+        Ok(Self { tag, digest: None, builds: Builds::new(), ..self.clone() })
+    }
+
+    /// Of a name that [`Self::on_device`] gave to a build.
+    pub(crate) fn delivered_id(&self) -> Option<BlobHash> {
+        self.tag()?.strip_prefix(DELIVERED)?.parse().ok()
     }
 
     /// What decides the bytes: beside a digest, a tag is only a remark.
@@ -133,6 +194,7 @@ impl FromStr for ImageRef {
             repository: format!("{}{repository}", if official { "library/" } else { "" }),
             tag: tag.map(Into::into),
             digest: digest.map(Into::into),
+            builds: Builds::new(),
         })
     }
 }

@@ -11,6 +11,8 @@ mod values;
 
 pub use super::released::spec::*;
 pub use check::{Flaw, MAX_REPLICAS};
+#[cfg(feature = "operator")]
+pub(crate) use image::Builds;
 pub use image::ImageRef;
 pub use mount::{DeviceNode, Mount, Source};
 pub(crate) use port::MAX_RANGE;
@@ -107,6 +109,8 @@ pub enum Via {
 impl Stored for Spec {
     /// Half of what a NATS server takes in one message by default.
     const MAX_BYTES: usize = 512 * 1024;
+    /// Only a spec whose images the fleet delivers has it, so that older agents refuse just those.
+    const NEWEST: u32 = 2;
 }
 
 sparse!(Container {
@@ -243,6 +247,12 @@ impl Spec {
         Span::or(self.probation, 60)
     }
 
+    /// Whether its images come through the fleet.
+    #[cfg(feature = "operator")]
+    pub(crate) fn is_delivered(&self) -> bool {
+        self.containers.values().any(|one| !one.image.builds().is_empty())
+    }
+
     /// Isolates each network that a container joins.
     #[cfg(feature = "operator")]
     pub(crate) fn isolate(&mut self) {
@@ -272,6 +282,11 @@ impl Spec {
 impl Container {
     pub fn replicas(&self) -> u32 {
         self.replicas.unwrap_or(1)
+    }
+
+    /// The secret that a device pulls its image with.
+    pub(crate) fn pull_secret(&self) -> Option<&SecretName> {
+        self.registry_secret.as_ref().filter(|_| self.image.builds().is_empty())
     }
 
     /// The most copies that a device may run.

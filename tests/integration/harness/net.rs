@@ -60,6 +60,10 @@ struct RelayState {
     /// What is read at once is dropped if it holds this.
     unwanted: Option<&'static str>,
     dropped: AtomicUsize,
+    /// In both directions.
+    bytes: AtomicUsize,
+    /// A connection is closed when that count passes one of these.
+    cuts: Mutex<Vec<usize>>,
 }
 
 impl Relay {
@@ -99,6 +103,19 @@ impl Relay {
         self.state.dropped.load(SeqCst)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.state.bytes.load(SeqCst)
+    }
+
+    /// Closes the connection after each of these many bytes from now.
+    pub fn cut_after(&self, counts: impl IntoIterator<Item = usize>) {
+        self.state
+            .cuts
+            .lock()
+            .unwrap()
+            .extend(counts.into_iter().map(|count| self.bytes() + count));
+    }
+
     /// Stops forwarding, for new connections too.
     pub fn go_silent(&self) {
         self.state.silent_below.store(usize::MAX, SeqCst);
@@ -130,7 +147,13 @@ fn forward(
             (false, _) if state.unwanted.is_some_and(is_unwanted) => {
                 state.dropped.fetch_add(1, SeqCst);
             }
-            (false, _) => to.write_all(&buffer[..length])?,
+            (false, _) => {
+                to.write_all(&buffer[..length])?;
+                let bytes = state.bytes.fetch_add(length, SeqCst) + length;
+                if state.cuts.lock().unwrap().extract_if(.., |cut| *cut <= bytes).count() > 0 {
+                    return from.shutdown(Shutdown::Both).and(to.shutdown(Shutdown::Both));
+                }
+            }
         }
     }
 }

@@ -125,6 +125,11 @@ impl Podman {
         self.service = None;
     }
 
+    #[allow(dead_code, reason = "for the benchmarks")]
+    pub fn service_pid(&self) -> u32 {
+        self.service.as_ref().unwrap().pid()
+    }
+
     pub fn signal_service(&self, signal: Signal) {
         self.service.as_ref().unwrap().signal(signal);
     }

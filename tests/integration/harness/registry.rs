@@ -73,6 +73,14 @@ impl Registry {
         self.upload(image)
     }
 
+    /// Pushes the image of an OCI archive.
+    pub fn push_archive(&self, name: &str, archive: &str) -> (String, String) {
+        let image = format!("127.0.0.1:{}/{name}", self.port);
+        let id = self.builder.run(&["pull", "--quiet", &format!("oci-archive:{archive}")]);
+        self.builder.run(&["tag", id.trim(), &image]);
+        self.upload(image)
+    }
+
     /// A line for each request.
     pub fn log(&self) -> String {
         self.process.as_ref().unwrap().stdout()

@@ -61,6 +61,13 @@ impl Rig {
         self.adopt(id, Agent::start(&config))
     }
 
+    /// One whose link to the server goes through a relay.
+    pub fn relayed_device(&self, name: &str, agent: &str) -> (Device, Relay) {
+        let (relay, (id, config)) = (Relay::to(self.nats.port), self.config(name, agent));
+        let config = config.replace(&format!(":{}", self.nats.port), &format!(":{}", relay.port));
+        (self.adopt(id, Agent::start(&config)), relay)
+    }
+
     pub fn adopt(&self, id: String, agent: Agent) -> Device {
         self.nats.wait_status(&id, "online");
         Device { id, agent }

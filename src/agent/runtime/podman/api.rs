@@ -1,7 +1,7 @@
 //! Requests to podman's libpod API, one connection each.
 
 use crate::agent::runtime::Fault;
-use crate::net::http_client::{self, Reply};
+use crate::net::http_client::{self, Body, Reply};
 use crate::sys::{kernel, text};
 use bytes::Bytes;
 use hyper::header::{CONTENT_TYPE, HOST};
@@ -16,7 +16,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 use tokio::net::UnixStream;
 use tokio::net::unix::UCred;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 
 const SYSTEM_SOCKET: &str = "/run/podman/podman.sock";
 /// The system's podman again, through the socket unit that comes with the agent's package.
@@ -125,7 +125,7 @@ pub(super) fn request(method: Method, path: &str) -> Builder {
     request.header(HOST, "podman").header(CONTENT_TYPE, "application/json")
 }
 
-async fn within<T>(
+pub(super) async fn within<T>(
     limit: Duration,
     work: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
@@ -202,6 +202,18 @@ impl Api {
             (Err(_), Some(request)) => http_client::send(self.connect().await?, request).await?,
             (reply, _) => reply?,
         };
+        Self::successful(reply).await
+    }
+
+    /// Sends a body as it is made. The deadline is the caller's.
+    pub(super) async fn upload(&self, path: &str, tar: mpsc::Receiver<Bytes>) -> Result<(), Error> {
+        let request = request(Method::POST, path).body(Body::Pieces(tar));
+        let reply =
+            http_client::send_body(self.connect().await?, request.map_err(io::Error::other)?);
+        Self::successful(reply.await?).await.map(drop)
+    }
+
+    async fn successful(reply: Reply) -> Result<Reply, Error> {
         reply.header("libpod-api-version").map_or(Ok(()), check_version)?;
         let status = reply.status;
         if status.is_success()

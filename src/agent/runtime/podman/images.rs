@@ -157,9 +157,13 @@ pub(super) async fn remove(api: &Api, image: &ImageRef) -> Result<(), Fault> {
         found => found?,
     };
     // Removing by digest would take an image away from whoever has tagged it.
-    let mut tags = found["RepoTags"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    if image.is_pinned() && tags.any(|tag| !tag.contains('@')) {
-        return Ok(());
+    let tags = found["RepoTags"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let is_delivered =
+        |tag: &str| tag.parse::<ImageRef>().is_ok_and(|own| own.delivered_id().is_some());
+    match tags.filter(|tag| image.is_pinned() && !tag.contains('@')).map(is_delivered).min() {
+        Some(true) => return Err(Fault::Passing("the fleet has delivered it too".into())),
+        Some(false) => return Ok(()),
+        None => {}
     }
     Ok(api.delete(&format!("images/{}", encode(image)), SLOW).await?)
 }

@@ -9,6 +9,7 @@ mod files;
 mod host;
 mod images;
 mod listing;
+mod loading;
 mod mends;
 mod naming;
 mod networks;
@@ -21,11 +22,14 @@ use super::{
 use crate::agent::helper::Request;
 use crate::config::Config;
 use crate::protocol::command::{Exec, Input, LogQuery};
+use crate::protocol::delivery::Holding;
 use crate::protocol::login::Login;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::spec::{ImageRef, NetworkMode, Port, Source};
+use crate::protocol::upgrade::BlobHash;
 use crate::sys::kernel;
 use api::{Api, SLOW, encode, unless};
+use bytes::Bytes;
 use classify::classify;
 use create::Creation;
 use files::Files;
@@ -47,6 +51,8 @@ pub struct Podman {
     processes: listing::Processes,
     /// Held while a network is looked at and made, since one on a bad subnet is made again.
     networking: tokio::sync::Mutex<()>,
+    /// Held while an image's files are read.
+    reading: tokio::sync::Mutex<()>,
 }
 
 impl Podman {
@@ -56,6 +62,7 @@ impl Podman {
             host: host::Host::default(),
             processes: listing::Processes::default(),
             networking: tokio::sync::Mutex::default(),
+            reading: tokio::sync::Mutex::default(),
             owner: Owner { fleet: config.fleet.clone(), device: config.device_id.clone() },
             files: Files { state: config.own_state_dir() },
         }
@@ -216,7 +223,32 @@ impl Runtime for Podman {
     }
 
     async fn remove_image(&self, image: &ImageRef) -> Result<(), Fault> {
-        images::remove(&self.api, image).await
+        let removed = images::remove(&self.api, image).await;
+        if removed.is_err() {
+            self.remove_idle_reader().await;
+        }
+        removed
+    }
+
+    async fn holdings(&self) -> Result<Vec<Holding>, Fault> {
+        self.held_images().await
+    }
+
+    async fn name_image(&self, id: &BlobHash, name: &ImageRef) -> Result<(), Fault> {
+        self.tag(id, name).await
+    }
+
+    async fn read_files(
+        &self,
+        image: &BlobHash,
+        folder: &str,
+        tar: mpsc::Sender<Bytes>,
+    ) -> Result<(), Fault> {
+        self.send_files(image, folder, tar).await
+    }
+
+    async fn load_image(&self, tar: mpsc::Receiver<Bytes>) -> Result<(), Fault> {
+        self.load_archive(tar).await
     }
 
     async fn create(&self, instance: &Instance) -> Result<(), Fault> {

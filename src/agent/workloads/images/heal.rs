@@ -200,7 +200,9 @@ impl<R: Runtime> Shared<R> {
     async fn replace(&self, findings: &mut Findings, how: &Pull<'_>) -> Result<(), Healing> {
         let image = how.instance.image();
         let damaged = self.all_damaged(findings, &image).await;
-        if let Some(local) = damaged.iter().find(|one| one.is_local()) {
+        if let Some(local) =
+            damaged.iter().find(|one| one.is_local() && one.delivered_id().is_none())
+        {
             return Err(Healing::Waiting(format!(
                 "no registry has {local}; remove it and load it again"
             )));
@@ -208,7 +210,12 @@ impl<R: Runtime> Shared<R> {
         self.idle_containers(&damaged).await?;
         // With all its layers here, this asks the registry for no more than an image's description.
         for one in &damaged {
-            self.runtime.pull(one, self.login(one).as_ref(), how.limit).await?;
+            match one.delivered_id() {
+                // A spare one is not fetched again, so it needn't be stored any more.
+                Some(id) if self.images.is_needed(one) => self.courier.confirm(&id).await?,
+                Some(_) => {}
+                None => self.runtime.pull(one, self.login(one).as_ref(), how.limit).await?,
+            }
         }
         // Whoever misses one meanwhile waits for it. One that is busy already is being waited for.
         let _busy: Vec<_> =
@@ -261,7 +268,12 @@ impl<R: Runtime> Shared<R> {
     async fn adopt_orphans(&self, how: &Pull<'_>) {
         let unsynced = task::lock(&self.images.unsynced).clone();
         for (one, _) in unsynced.iter().filter(|(_, boot)| **boot != self.boot) {
-            if self.runtime.has_image(one).await == Ok(false)
+            let can_come = match one.delivered_id() {
+                Some(id) => self.courier.confirm(&id).await.is_ok(),
+                None => true,
+            };
+            if can_come
+                && self.runtime.has_image(one).await == Ok(false)
                 && self.pull(one, self.login(one).as_ref(), how).await.is_ok()
             {
                 self.note_pulled(one).await;

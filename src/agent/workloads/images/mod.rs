@@ -159,14 +159,18 @@ impl<R: Runtime> Shared<R> {
         login: Option<&Login>,
         how: &Pull<'_>,
     ) -> Result<(), Fault> {
-        if !image.is_local() {
+        let id = image.delivered_id();
+        if !image.is_local() || id.is_some() {
             self.note_pulls(|all| _ = all.entry(image.clone()).or_insert(self.boot.clone())).await;
         }
+        let deployment = &how.instance.id.deployment;
         let pull = || async {
+            if let Some(id) = &id {
+                return Box::pin(self.courier.deliver(&self.runtime, image, id, deployment)).await;
+            }
             let work = Box::pin(self.runtime.pull_telling(image, login, how.limit, how.is_waiting));
             task::holding(&mut self.images.pulls.acquire().await.ok(), PULL_TURN, work).await
         };
-        let deployment = &how.instance.id.deployment;
         match pull().await {
             Err(fault) if fault.is_lack_of_room() && self.make_room(deployment).await => {
                 pull().await?
@@ -183,17 +187,20 @@ impl<R: Runtime> Shared<R> {
     pub(super) async fn fetch(&self, how: &Pull<'_>) -> Result<bool, Fault> {
         let image = how.instance.image();
         let _busy = self.images.occupy(&image).await;
+        let is_delivered = image.delivered_id().is_some();
         let must_pull = !self.runtime.has_image(&image).await?;
         if must_pull {
             match self.pull(&image, how.instance.shape.login.as_ref(), how).await {
-                Err(fault) if fault.is_lack_of_room() => return Err(self.shortage(&image).await),
+                Err(fault) if fault.is_lack_of_room() && !is_delivered => {
+                    return Err(self.shortage(&image).await);
+                }
                 outcome => outcome?,
             }
         } else if !self.images.is_unsynced(&image) {
             return Ok(false);
         }
         // Noted only now: if the pull had failed, an image of that name could be someone else's.
-        if must_pull || image.is_pinned() {
+        if must_pull || image.is_pinned() || is_delivered {
             self.note_pulled(&image).await;
         }
         // A pull that was cut off may have left empty layers, which any later one takes as they are.
@@ -253,6 +260,13 @@ impl<R: Runtime> Shared<R> {
         }
         let is_needed = |name: &str| name.parse().is_ok_and(|image| self.images.is_needed(&image));
         self.status.retain_host(HostCode::ImageDamaged, &is_needed);
+        self.status.retain_host(HostCode::DownloadFailed, &is_needed);
+        let pulled = self.images.pulled.lock().await.clone();
+        let is_awaited =
+            |image: &ImageRef| image.delivered_id().is_some() && !pulled.contains(image);
+        if !task::lock(&self.images.kept).values().any(|kept| kept.needed.keys().any(is_awaited)) {
+            self.courier.clear().await;
+        }
     }
 
     async fn remove_images(&self, stays: impl Fn(&ImageRef) -> bool) -> Vec<ImageRef> {

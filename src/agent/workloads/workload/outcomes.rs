@@ -144,7 +144,7 @@ impl Workload {
     /// Whether a pull that failed so may have used a metered link.
     pub(super) fn has_cost_bytes(&self, image: &ImageRef, fault: &Fault) -> bool {
         self.is_metered
-            && !image.is_local()
+            && (!image.is_local() || image.delivered_id().is_some())
             && !matches!(fault, Fault::Down(_) | Fault::NoRegistry(_))
     }
 

@@ -30,7 +30,10 @@ impl Workload {
                 .details
                 .values()
                 .any(|one| one.links.values().any(|link| link.address.is_some())),
-            servers: containers().filter_map(|one| registry(one.image.registry())).gather(),
+            servers: containers()
+                .filter(|one| one.image.delivered_id().is_none())
+                .filter_map(|one| registry(one.image.registry()))
+                .gather(),
         }
     }
 

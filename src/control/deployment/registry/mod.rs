@@ -3,8 +3,10 @@
 //! `docs/architecture.md` says why this is not left to an OCI client crate.
 
 pub(crate) mod logins;
+mod repository;
 
 pub use logins::local_login;
+pub(crate) use repository::Repository;
 
 use crate::control::error::ErrorKind;
 use crate::net::tls;
@@ -80,6 +82,29 @@ pub(crate) struct Platforms {
     pub is_index: bool,
 }
 
+impl Platforms {
+    /// `machine` is the kernel's word, which tells the generations of 32-bit ARM apart.
+    pub(crate) fn run_on(&self, arch: &str, machine: &str) -> bool {
+        self.names.is_empty()
+            || self.names.iter().any(|name| {
+                match (arch, name.split('/').next().unwrap_or_default()) {
+                    ("arm", "arm") => !machine.starts_with("armv6") || name.as_str() <= "arm/v6",
+                    ("arm64", "arm") | ("amd64", "386") => !self.is_index,
+                    (own, built) => own == built,
+                }
+            })
+    }
+}
+
+/// Of an index's entry or an image's config, if it is for Linux.
+pub(crate) fn platform_name(platform: &Value) -> Option<String> {
+    match (platform["architecture"].as_str()?, platform["variant"].as_str()) {
+        _ if platform["os"] != "linux" => None,
+        ("arm", Some(variant)) => Some(format!("arm/{variant}")),
+        (architecture, _) => Some(architecture.into()),
+    }
+}
+
 pub(crate) fn platforms(
     image: &ImageRef,
     login: Option<&Login>,
@@ -101,6 +126,9 @@ fn agent(image: &ImageRef, insecure: bool, deadline: Duration) -> Agent {
         .user_agent(concat!("fleetctl/", env!("CARGO_PKG_VERSION")))
         .http_status_as_error(false)
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .timeout_resolve(Some(DEADLINE))
+        .timeout_connect(Some(DEADLINE))
+        .timeout_recv_response(Some(DEADLINE))
         .timeout_global(Some(deadline));
     config.build().into()
 }
@@ -147,7 +175,7 @@ impl<'a> Client<'a> {
 
     fn by_any_scheme<T>(
         mut self,
-        ask: fn(&mut Self) -> Result<T, PinError>,
+        ask: impl Fn(&mut Self) -> Result<T, PinError>,
     ) -> Result<T, PinError> {
         match ask(&mut self) {
             Err(PinError::Unreachable(_)) if self.insecure => {
@@ -228,12 +256,7 @@ impl<'a> Client<'a> {
             (None, Some(config)) => vec![json(format!("blobs/{config}"))?],
             (None, None) => Vec::new(),
         };
-        let names = all.iter().filter(|one| one["os"] == "linux").filter_map(|one| {
-            match (one["architecture"].as_str()?, one["variant"].as_str()) {
-                ("arm", Some(variant)) => Some(format!("arm/{variant}")),
-                (architecture, _) => Some(architecture.into()),
-            }
-        });
+        let names = all.iter().filter_map(platform_name);
         Ok(Platforms { names: names.collect(), is_index: manifest["manifests"].is_array() })
     }
 

@@ -115,11 +115,12 @@ pub(super) fn read(
         );
     }
     let ours = root.section(EXTENSION);
-    ours.refuse_unknown(&["selector", "probation", "isolated", "rollout"], |_| None);
+    ours.refuse_unknown(&["selector", "probation", "isolated", "delivery", "rollout"], |_| None);
     if ours.get("isolated").is_some_and(|field| flag(&field)) {
         draft.spec.isolate();
     }
     draft.spec.probation = ours.get("probation").and_then(|field| field.parse());
+    draft.through_fleet = super::fields::delivery(&ours);
     draft.policy = ours.get("rollout").map(|field| policy(&field)).unwrap_or_default();
     draft.name = options.name.clone().or_else(|| root.require("name", "pass --name NAME")?.parse());
     draft.selector = options.selector.clone().or_else(|| match ours.get("selector") {

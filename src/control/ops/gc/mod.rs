@@ -1,5 +1,6 @@
 //! Reclaims what the fleet no longer needs: a little after each change, and all of it on demand.
 
+mod images;
 pub(crate) mod roster;
 mod tombstones;
 pub(crate) mod values;
@@ -82,6 +83,7 @@ impl Round {
         tombstones::collect_remains(self, fleet).await?;
         roster::collect(self, fleet).await?;
         self.collect_tokens(&fleet.bucket).await?;
+        images::collect(self, &fleet.bucket, grace).await?;
         if !self.dry_run {
             match fleet.bucket.write(LAST_ROUND, b"", Default::default()).await {
                 Err(error) if !error.is_full() => return Err(error.into()),

@@ -24,6 +24,15 @@ pub(super) enum Grace {
     Least,
 }
 
+impl Grace {
+    pub(super) fn age(self) -> Duration {
+        match self {
+            Self::Usual(age) => age,
+            Self::Least => LEAST_GRACE,
+        }
+    }
+}
+
 /// Gives how many values it erased. It erases by revision, so one that is stored again meanwhile stays.
 pub async fn sweep(bucket: &Bucket, grace: Duration) -> Result<usize, StoreError> {
     let mut round = Round::new(bucket.now().await?, false);
@@ -70,10 +79,7 @@ pub(super) async fn collect(
         Ok(bucket.read(&key).await?.map(|found| (key, StoredValue { bytes: Vec::new(), ..found })))
     });
     let found: Vec<_> = found.await?.into_iter().flatten().collect();
-    let age = match grace {
-        Grace::Usual(age) => age,
-        Grace::Least => LEAST_GRACE,
-    };
+    let age = grace.age();
     let is_uploading = found
         .iter()
         .any(|(key, value)| matches!(key, Key::Blob(_)) && !round.is_older(value.time, age));

@@ -47,7 +47,7 @@ impl Bucket {
     }
 
     /// What follows `prefix` in each of a stream's subjects.
-    async fn subjects(
+    pub(super) async fn subjects(
         &self,
         stream: &str,
         prefix: &str,

@@ -2,6 +2,7 @@
 
 mod direct;
 mod fence;
+mod images;
 mod listing;
 mod server;
 mod signing;

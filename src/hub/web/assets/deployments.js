@@ -8,6 +8,7 @@ import { ask, fleet } from "./hub.js";
  * @typedef {object} Tally
  * @property {{ phase: string, state: string, count: number }[]} counts
  * @property {{ id: string, state: string, reason: ?string }[]} troubled
+ * @property {?string} download The bytes that its devices have and lack, in words.
  * @property {number} unnamed How many more are in trouble.
  */
 
@@ -39,7 +40,7 @@ const TONES = {
  * @param {string} empty
  * @returns {HTMLElement}
  */
-function bar({ counts }, empty) {
+function bar({ counts, download }, empty) {
   const total = counts.reduce((sum, one) => sum + one.count, 0);
   // One device in thousands must still be seen.
   const widths = counts.map((one) => Math.max(one.count, total / 100));
@@ -50,7 +51,7 @@ function bar({ counts }, empty) {
   const viewBox = `0 0 ${widths.reduce((sum, width) => sum + width, 0) || 1} 1`;
   const words = counts.map((one) => `${one.count.toLocaleString("en")} ${one.state}`).join(", ");
   const picture = svg("svg", { class: "bar", viewBox, preserveAspectRatio: "none", "aria-hidden": "true" }, ...parts);
-  return h("div", {}, picture, h("p", { class: "muted" }, words || empty));
+  return h("div", {}, picture, h("p", { class: "muted" }, words || empty, download && ` (${download})`));
 }
 
 /**

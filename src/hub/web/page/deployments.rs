@@ -26,7 +26,9 @@ fn tally(devices: &[(DeviceId, DeploymentStatus)]) -> Value {
         .into_iter()
         .take(TROUBLED)
         .map(|(id, one)| json!({ "id": id, "state": one.state.to_string(), "reason": one.reason }));
-    json!({ "counts": Value::from_iter(counts), "troubled": Value::from_iter(troubled), "unnamed": unnamed })
+    let download =
+        status::downloads(devices.iter().map(|(_, status)| status)).map(|sum| sum.to_string());
+    json!({ "download": download, "counts": Value::from_iter(counts), "troubled": Value::from_iter(troubled), "unnamed": unnamed })
 }
 
 fn waves(board: &Board, subject: &RolloutSubject) -> Option<Value> {

@@ -1,0 +1,97 @@
+//! Makes an image from the packs on the device, and loads it.
+
+use super::archive::Archive;
+use super::packs::{Folder, PackFile};
+use super::{Setback, pieces};
+use crate::agent::runtime::{Fault, Runtime};
+use crate::protocol::delivery::{Layer, Patch, Way};
+use crate::protocol::patch::Rebuilder;
+use crate::protocol::spec::ImageRef;
+use crate::sys::task::blocking;
+use std::io::{self, ErrorKind};
+use tokio::sync::mpsc;
+
+/// One layer, and how it is had.
+#[derive(Clone)]
+pub(super) struct Step {
+    pub layer: Layer,
+    pub way: Way,
+    pub file: Option<PackFile>,
+}
+
+pub(super) async fn load<R: Runtime>(
+    runtime: &R,
+    folder: &Folder,
+    name: &ImageRef,
+    config: &str,
+    steps: &[Step],
+) -> Result<(), Setback> {
+    let (sender, receiver) = mpsc::channel(2);
+    let writing = async {
+        let mut archive = Archive::new(sender);
+        for Step { layer, way, file } in steps.iter().cloned() {
+            let pack = file.as_ref().map(|file| file.pack.clone());
+            let added = match (way, file) {
+                (_, None) => {
+                    archive.leave_out(&layer);
+                    continue;
+                }
+                (Way::Patch(patch), Some(file)) => {
+                    add_patched(runtime, folder.clone(), archive, layer, patch, file).await
+                }
+                (_, Some(file)) => {
+                    let add =
+                        move || archive.add_whole(&layer, &mut file.reader()).map(|()| archive);
+                    blocking(add).await
+                }
+            };
+            archive = added.map_err(|error| (pack, error))?;
+        }
+        let (name, config) = (name.clone(), config.to_owned());
+        blocking(move || archive.finish(&name, &config)).await.map_err(|error| (None, error))
+    };
+    let (written, loaded) = tokio::join!(writing, runtime.load_image(receiver));
+    match written {
+        Err((Some(pack), error)) => match error.kind() {
+            // podman has stopped reading, and says why.
+            ErrorKind::BrokenPipe => Ok(loaded?),
+            ErrorKind::NotConnected => Err(Fault::Down(error.to_string()).into()),
+            _ if error.raw_os_error().is_some() || error.kind() == ErrorKind::StorageFull => {
+                Err(Setback::unwritable(folder, &error))
+            }
+            _ => Err(Setback::Unusable(pack, error.to_string())),
+        },
+        _ => Ok(loaded?),
+    }
+}
+
+async fn add_patched<R: Runtime>(
+    runtime: &R,
+    folder: Folder,
+    mut archive: Archive,
+    layer: Layer,
+    patch: Patch,
+    file: PackFile,
+) -> io::Result<Archive> {
+    let open = move || Ok((Rebuilder::new(file.reader())?, folder.scratch()?));
+    let (mut rebuilder, scratch) = blocking(open).await?;
+    let (base_folder, (sender, mut receiver)) = (rebuilder.folder.clone(), mpsc::channel(2));
+    let gathering = blocking(move || {
+        let tar = &mut pieces::reader(Box::new(move || receiver.blocking_recv().map(Ok)));
+        rebuilder.gather(tar, &scratch, patch.scratch).map(|()| (rebuilder, scratch))
+    });
+    let (gathered, read) =
+        tokio::join!(gathering, runtime.read_files(&patch.base, &base_folder, sender));
+    let (mut rebuilder, scratch) = gathered.map_err(|error| match read {
+        Ok(()) => error,
+        // Neither is the patch's fault, and the whole layer costs much more than a wait.
+        Err(fault) if fault.is_lack_of_room() => ErrorKind::StorageFull.into(),
+        Err(Fault::Down(cause)) => io::Error::new(ErrorKind::NotConnected, cause),
+        Err(fault) => io::Error::other(fault),
+    })?;
+    blocking(move || {
+        archive.add_rebuilt(&layer, &mut |out| rebuilder.write(&scratch, out, layer.bytes))?;
+        Ok(archive)
+    })
+    .await
+}

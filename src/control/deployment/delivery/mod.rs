@@ -1,0 +1,23 @@
+//! The operator's side of delivery through the fleet. [`pin`] reads the images and names their builds
+//! in the specs, and [`ship`] stores them before the plan changes.
+
+mod bases;
+mod cost;
+mod diff;
+mod files;
+mod origin;
+mod pairs;
+mod pin;
+mod ship;
+#[cfg(test)]
+mod tests;
+mod uses;
+mod work;
+mod workshop;
+
+pub use cost::Cost;
+pub(crate) use pin::{PLATFORMS, pin};
+pub(crate) use ship::{Shipped, ship};
+pub(crate) use uses::{Users, uses};
+pub(crate) use work::Shipment;
+pub use work::{DeliveryOptions, ImageSource, Shipping};

@@ -1,0 +1,80 @@
+//! What is asked of a delivery, and what it tells and carries on its way.
+
+use super::origin::Build;
+use super::workshop::Workshop;
+use crate::protocol::upgrade::BlobHash;
+use anyhow::{Context, Result};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// How a change's images reach the devices.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct DeliveryOptions {
+    /// In place of each manifest's `delivery`.
+    pub through_fleet: Option<bool>,
+    /// Beside those of the selected devices, such as `arm64` or `arm/v7`.
+    pub platforms: Vec<String>,
+    /// Where images are looked for before their registries are asked.
+    pub sources: Vec<ImageSource>,
+}
+
+impl DeliveryOptions {
+    pub(super) fn is_plain(&self) -> bool {
+        self.platforms.is_empty() && self.sources.is_empty()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ImageSource {
+    /// This machine's.
+    Podman,
+    /// An OCI archive.
+    Archive(PathBuf),
+}
+
+impl fmt::Display for ImageSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Podman => f.write_str("this machine's podman"),
+            Self::Archive(path) => path.display().fmt(f),
+        }
+    }
+}
+
+/// How far one step with an image is, in bytes. The last word on a step has `done` equal to `total`.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Shipping<'a> {
+    pub what: &'a str,
+    /// Such as `storing`.
+    pub step: &'a str,
+    pub done: u64,
+    pub total: u64,
+}
+
+/// The builds whose origins are open.
+#[derive(Default)]
+pub(crate) struct Shipment {
+    pub(super) builds: BTreeMap<BlobHash, Arc<Build>>,
+    workshop: Option<Arc<Workshop>>,
+}
+
+impl Shipment {
+    pub(super) fn workshop(&mut self) -> Result<Arc<Workshop>> {
+        let workshop = match self.workshop.take() {
+            Some(workshop) => workshop,
+            None => Workshop::new().context("can't make a temporary folder")?.into(),
+        };
+        Ok(self.workshop.insert(workshop).clone())
+    }
+}
+
+pub(super) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
