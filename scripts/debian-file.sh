@@ -5,8 +5,10 @@ set -euo pipefail
 suite=$1 package=$2 folder=$3
 [[ -d $folder ]] && exit 0
 
+label=Debian
+[[ $suite == *-security ]] && label=Debian-Security
 # shellcheck disable=SC2016 # apt's own placeholder
-mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
+mirror=$(apt-get indextargets --format '$(REPO_URI)' "Label: $label" | head -n 1)
 [[ $mirror ]] || {
     echo "apt has no Debian mirror to fetch $package from." >&2
     exit 1

@@ -52,18 +52,19 @@ impl Keys {
     }
 }
 
-/// Writes for the owner of the state folder, which is not root when `sudo fleet-agent enroll` runs.
-fn save(folder: &Path, name: &str, content: &[u8]) -> io::Result<()> {
+/// The user and group that a new file is to be given to, when `sudo fleet-agent` makes it.
+pub(super) fn foreign_owner(state_dir: &Path) -> io::Result<(Option<u32>, Option<u32>)> {
+    let owner = std::fs::metadata(state_dir)?;
+    let is_foreign = rustix::process::geteuid().is_root() && owner.uid() != 0;
+    Ok(is_foreign.then(|| (owner.uid(), owner.gid())).unzip())
+}
+
+pub(super) fn save(folder: &Path, name: &str, content: &[u8]) -> io::Result<()> {
     let path = folder.join(name);
     atomic::private_folder(folder)?;
     atomic::write(&path, content, atomic::PRIVATE)?;
-    let owner = std::fs::metadata(folder.parent().unwrap_or(folder))?;
-    match rustix::process::geteuid().is_root() && owner.uid() != 0 {
-        true => [folder, &path].into_iter().try_for_each(|one| {
-            std::os::unix::fs::lchown(one, Some(owner.uid()), Some(owner.gid()))
-        }),
-        false => Ok(()),
-    }
+    let (user, group) = foreign_owner(folder.parent().unwrap_or(folder))?;
+    [folder, &path].into_iter().try_for_each(|one| std::os::unix::fs::lchown(one, user, group))
 }
 
 fn saved_or_new(

@@ -9,8 +9,10 @@ mod health;
 mod heartbeat;
 mod helper;
 pub mod host;
+mod import;
 mod link;
 mod pace;
+mod parcel;
 pub(crate) mod plan;
 mod reboot;
 mod released;
@@ -62,6 +64,7 @@ impl<H: Host, R: Runtime> Agent<H, R> {
         status.forget_workloads();
         let (orders, ordered) = watch::channel(workloads::Orders::default());
         let (online, connection) = watch::channel(None);
+        let (imports, imported) = watch::channel(None);
         let pace = pace::Pace::new(config.clone());
         let (mut documents, mut supervisor, mut held) = (None, None, Vec::new());
         if let Some(Platform { runtime, store }) = platform {
@@ -71,11 +74,12 @@ impl<H: Host, R: Runtime> Agent<H, R> {
                 saved,
                 config.clone(),
                 status.clone(),
-                ordered,
+                ordered.clone(),
                 delivery::Courier::new(
                     config.clone(),
                     status.clone(),
                     connection.clone(),
+                    imported.clone(),
                     pace.clone(),
                 ),
             );
@@ -99,6 +103,15 @@ impl<H: Host, R: Runtime> Agent<H, R> {
             documents,
             &std::mem::take(&mut held),
         );
+        let intake = supervisor.is_some().then(|| import::Intake {
+            config: config.clone(),
+            status: status.clone(),
+            guard: guard.clone(),
+            orders: ordered,
+            imports,
+        });
+        // Until then it has nobody to dial, and only runs what was preloaded.
+        let has_enrolled = config.borrow().enroll.is_none();
         let downloader = upgrade::Downloader {
             config: config.clone(),
             status: status.clone(),
@@ -116,10 +129,11 @@ impl<H: Host, R: Runtime> Agent<H, R> {
         let until_drained =
             join(heartbeat.run(stop), tunnel::keep_up(config.clone(), status.clone(), stopped));
         tokio::select! {
-            never = link::keep_up(config, status, online) => match never {},
+            never = link::keep_up(config, status, online), if has_enrolled => match never {},
             never = commands.run(connection.clone()) => match never {},
             never = Box::pin(downloader.run(connection.clone())) => match never {},
-            never = follower.run(connection) => match never {},
+            never = follower.run(connection, imported) => match never {},
+            Some(never) = async { Some(Box::pin(intake?.run()).await) } => match never {},
             Some(never) = async { Some(supervisor?.run().await) } => match never {},
             _ = until_drained => {}
         }

@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 use vecmap::VecMap;
 
@@ -39,6 +39,7 @@ struct Shared {
     next_pulse: watch::Sender<Option<Instant>>,
     counters: Counters,
     services: watch::Sender<BTreeMap<DeploymentName, Services>>,
+    state_folder: Notify,
 }
 
 /// The ports that a deployment offers to the tunnel, each with its copies that are ready.
@@ -148,6 +149,7 @@ impl Default for Status {
             next_pulse: watch::Sender::new(Some(Instant::now())),
             counters: Counters::default(),
             services: watch::Sender::default(),
+            state_folder: Notify::new(),
         }))
     }
 }
@@ -228,6 +230,15 @@ impl Status {
     pub fn judge_expiries(&self) {
         let warning = self.state().expiries.warning(SystemTime::now());
         self.set(Code::CertificateExpiring, warning);
+    }
+
+    /// For the one part that watches the state folder, so that no other needs to.
+    pub(super) fn stir_state_folder(&self) {
+        self.0.state_folder.notify_one();
+    }
+
+    pub(super) async fn state_folder_changed(&self) {
+        self.0.state_folder.notified().await
     }
 
     pub fn do_without_nats(&self) {

@@ -52,16 +52,16 @@ impl Guard {
 
     /// Takes in a `trust` record.
     pub(super) fn learn(&self, message: &Message) -> Result<(), String> {
+        self.learn_signed(header(message), &message.payload)
+    }
+
+    pub(super) fn learn_signed(&self, signature: Option<&str>, body: &[u8]) -> Result<(), String> {
         let config = self.config.borrow().clone();
-        let statement = Statement {
-            fleet: &config.fleet,
-            place: &Key::Trust.to_string(),
-            body: &message.payload,
-        };
+        let statement = Statement { fleet: &config.fleet, place: &Key::Trust.to_string(), body };
         let root = statement
-            .verify(header(message), &|key| config.root_keys.contains(key))
+            .verify(signature, &|key| config.root_keys.contains(key))
             .map_err(|cause| cause.to_string())?;
-        let trust = Trust::decode(&message.payload).map_err(|cause| cause.to_string())?;
+        let trust = Trust::decode(body).map_err(|cause| cause.to_string())?;
         match self.held().map(|held| held.trust.generation) {
             Some(known) if known > trust.generation => {
                 Err("is older than one that this device has seen".into())
@@ -76,6 +76,15 @@ impl Guard {
 
     /// Gives the holder of the key that signed it, or none where the device checks nothing.
     pub(super) fn admit(&self, place: &str, message: &Message) -> Result<Option<DeviceId>, Forged> {
+        self.admit_signed(place, header(message), &message.payload)
+    }
+
+    pub(super) fn admit_signed(
+        &self,
+        place: &str,
+        signature: Option<&str>,
+        body: &[u8],
+    ) -> Result<Option<DeviceId>, Forged> {
         if !self.is_on() {
             return Ok(None);
         }
@@ -83,8 +92,8 @@ impl Guard {
             self.config.borrow().fleet.clone(),
             self.held().map(|held| held.trust).unwrap_or_default(),
         );
-        let statement = Statement { fleet: &fleet, place, body: &message.payload };
-        let key = statement.verify(header(message), &|key| trust.keys.contains_key(key))?;
+        let statement = Statement { fleet: &fleet, place, body };
+        let key = statement.verify(signature, &|key| trust.keys.contains_key(key))?;
         trust.check_generations(statement.body).map(|()| trust.keys.remove(&key))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::act::{self, observe};
 use super::admin::{
-    backup, context, gc, init, install, keys, operators, provision, render, serve, tokens,
+    backup, context, export, gc, init, install, keys, operators, provision, render, serve, tokens,
 };
 use super::device::{cordon, events, list, ping, records, tunnels, upgrade};
 use super::flags::connection::ConnectionFlags;
@@ -86,6 +86,8 @@ pub enum Command {
     Backup(backup::BackupArgs),
     /// Put a backup back on the server
     Restore(backup::RestoreArgs),
+    /// Write all that some devices need into one file, for those without a network
+    Export(export::Args),
     /// Reclaim what the server no longer needs, and say what it keeps and why
     Gc(gc::Args),
     /// Listen on a local port that leads to a device's target

@@ -5,7 +5,10 @@ use std::fmt::Write;
 
 const GROUPS: [(&str, &[&str]); 8] = [
     ("Get started", &["dev", "init", "install", "context"]),
-    ("Deploy", &["apply", "rollout", "scale", "autoscale", "set", "patch", "secret", "delete"]),
+    (
+        "Deploy",
+        &["apply", "rollout", "scale", "autoscale", "set", "patch", "secret", "delete", "export"],
+    ),
     (
         "Look and debug",
         &["get", "describe", "logs", "exec", "top", "ping", "port-forward", "connect"],

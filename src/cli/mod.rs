@@ -17,7 +17,7 @@ use crate::protocol::command::Pods;
 use crate::sys::random;
 use act::observe;
 use admin::{
-    backup, context, gc, init, install, keys, operators, provision, render, serve, tokens,
+    backup, context, export, gc, init, install, keys, operators, provision, render, serve, tokens,
 };
 use anyhow::Result;
 use args::{Command, Delete, Describe, Get};
@@ -111,6 +111,7 @@ async fn dispatch(connection: ConnectionFlags, command: Command) -> Result<()> {
         Command::Secret(command) => secrets::run(&target()?, command).await,
         Command::Backup(args) => backup::backup(&target()?, args).await,
         Command::Restore(args) => backup::restore(&connection.context()?, args).await,
+        Command::Export(args) => export::run(&target()?, args).await,
         Command::Gc(args) => gc::run(&target()?, args).await,
         Command::Get(Get::Tunnels(args)) => tunnels::get(&connection, args).await,
         Command::PortForward(args) => tunnels::forward(&connection, args).await,

@@ -98,6 +98,7 @@ macro_rules! host_codes {
 host_codes! {
     ImageDamaged = "image-damaged", "let the device reach the registry. If a running container has the same layer, `fleetctl drain` the device until this clears";
     DownloadFailed = "download-failed", "`fleetctl apply` the deployment again, which stores its images anew";
+    ImportInvalid = "import-invalid", "`fleet-agent import` a sound file, or delete `import` in the state folder";
     StorageFull = "storage-full", "free some space, use a smaller image, or fit a larger card";
     PortTaken = "port-taken", "free the port, or publish another";
     AddressClash = "address-clash", "give the network another `subnet`, or none";

@@ -1,11 +1,12 @@
 //! Images that travel through the fleet. A signed spec names a build by the hash of its config, and
 //! that names each layer by its hash. So nothing here needs a signature.
 
+use super::hash::BlobHash;
 use super::names::FleetName;
 use super::stored::{Stored, Unreadable};
-use super::upgrade::BlobHash;
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use std::fmt::Display;
 
 /// A break in the link costs at most the chunks that are on their way.
@@ -46,6 +47,11 @@ pub(crate) fn platform<'a>(arch: &'a str, machine: &str) -> &'a str {
         "arm" => "arm/v7",
         other => other,
     }
+}
+
+pub(crate) fn own_platform() -> String {
+    let machine = rustix::system::uname().machine().to_string_lossy().into_owned();
+    platform(super::labels::native_arch(), &machine).into()
 }
 
 /// A layer as gzip, or a patch, in numbered chunks.
@@ -104,6 +110,10 @@ pub(crate) struct Catalogue {
     /// The images that patches have been tried from, so that no apply tries in vain again.
     #[serde(default)]
     pub tried: Vec<BlobHash>,
+    /// For a registry's image in an export: any index, and the manifest, byte for byte. With them podman
+    /// knows the image by its digest.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub manifests: Vec<String>,
 }
 
 impl Stored for Catalogue {
@@ -151,7 +161,7 @@ pub(crate) fn from_digest(digest: &str) -> Option<BlobHash> {
 
 /// The layers that an image's config names.
 pub(crate) fn layers_of(config: &str) -> Option<Vec<BlobHash>> {
-    let config: serde_json::Value = serde_json::from_str(config).ok()?;
+    let config: Value = serde_json::from_str(config).ok()?;
     let digests = config["rootfs"]["diff_ids"].as_array().filter(|all| all.len() <= MAX_LAYERS)?;
     digests.iter().map(|digest| from_digest(digest.as_str()?)).collect()
 }
@@ -168,7 +178,20 @@ impl Catalogue {
         Ok(miniz_oxide::deflate::compress_to_vec(&self.encode()?, 9))
     }
 
-    /// Takes only one whose config and layers are those of the build `id`.
+    /// Whether `id` is the hash of the first manifest, which names the next, and the last the config.
+    fn follows_from(&self, id: &BlobHash) -> bool {
+        let mut named = vec![id.clone()];
+        let is_named = self.manifests.iter().all(|text| {
+            let manifest: Value = serde_json::from_str(text).unwrap_or_default();
+            let next =
+                manifest["manifests"].as_array().into_iter().flatten().chain([&manifest["config"]]);
+            let next = next.filter_map(|one| from_digest(one["digest"].as_str()?)).collect();
+            std::mem::replace(&mut named, next).contains(&BlobHash::of(text.as_bytes()))
+        });
+        is_named && named.contains(&BlobHash::of(self.config.as_bytes()))
+    }
+
+    /// Takes only one whose config and layers are those that `id` stands for.
     pub(crate) fn unpack(id: &BlobHash, packed: &[u8]) -> Result<Self, Unreadable> {
         let damaged = |cause: &str| Unreadable::Damaged(cause.into());
         let json = miniz_oxide::inflate::decompress_to_vec_with_limit(packed, Self::MAX_BYTES);
@@ -179,9 +202,7 @@ impl Catalogue {
             let patches = layer.patches.iter().map(|patch| patch.pack.bytes.max(patch.scratch));
             patches.chain([layer.bytes, layer.whole.bytes]).all(|bytes| bytes <= MAX_LAYER_BYTES)
         };
-        if BlobHash::of(own.config.as_bytes()) != *id
-            || !layers_of(&own.config).is_some_and(is_named)
-        {
+        if !own.follows_from(id) || !layers_of(&own.config).is_some_and(is_named) {
             Err(damaged("it does not match the spec"))
         } else if !own.layers.iter().all(is_in_bounds) {
             Err(damaged("a layer is larger than 64 GiB"))
@@ -306,9 +327,22 @@ mod tests {
             config,
             layers: vec![layer(&[])],
             tried: Vec::new(),
+            manifests: Vec::new(),
         };
         assert_eq!(Catalogue::unpack(&id, &own.pack().unwrap()), Ok(own.clone()));
         assert!(Catalogue::unpack(&BlobHash::of(b"other"), &own.pack().unwrap()).is_err());
+        let manifest = format!(r#"{{"config":{{"digest":"sha256:{id}"}}}}"#);
+        let index = format!(
+            r#"{{"manifests":[{{"digest":"sha256:{}"}}]}}"#,
+            BlobHash::of(manifest.as_bytes())
+        );
+        let is_taken = |digest: &str, manifests: &[&String]| {
+            let manifests = manifests.iter().copied().cloned().collect();
+            let packed = Catalogue { manifests, ..own.clone() }.pack().unwrap();
+            Catalogue::unpack(&BlobHash::of(digest.as_bytes()), &packed).is_ok()
+        };
+        assert!(is_taken(&index, &[&index, &manifest]) && is_taken(&manifest, &[&manifest]));
+        assert!(!is_taken(&index, &[&index]) && !is_taken(&index, &[&manifest]));
         own.layers[0].hash = BlobHash::of(b"forged");
         assert!(Catalogue::unpack(&id, &own.pack().unwrap()).is_err());
     }

@@ -1,5 +1,6 @@
 //! Join tokens, and what a device and the hub say to each other to certify the device's keys.
 
+use super::hash::is_hex;
 use super::labels::Labels;
 use super::names::{DeviceId, FleetName};
 use super::signature::PublicKey;
@@ -16,10 +17,6 @@ pub const KEYS_REVOKED: &str = "these keys were revoked";
 pub const MAX_BYTES: usize = 64 * 1024;
 /// Of the SHA-256 of the authority's certificate.
 pub const PIN_DIGITS: usize = 32;
-
-fn is_hex(text: &str, digits: usize) -> bool {
-    text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-}
 
 super::names::checked_name!(
     /// The part of a token that is no secret.

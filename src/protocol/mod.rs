@@ -6,6 +6,8 @@ pub(crate) mod delivery;
 pub mod device_info;
 pub mod enroll;
 pub mod event;
+pub(crate) mod export;
+mod hash;
 mod highest;
 pub mod keys;
 pub mod labels;

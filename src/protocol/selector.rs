@@ -43,6 +43,28 @@ impl Selector {
         self.unmet(labels).is_none()
     }
 
+    /// The labels of devices that have only what it asks for: a few, if it leaves a choice.
+    #[cfg(feature = "operator")]
+    pub(crate) fn examples(&self) -> Vec<Labels> {
+        const MOST: usize = 1000;
+        self.0.iter().fold(vec![Labels::new()], |examples, Requirement { key, test }| {
+            let values = match test {
+                Test::Absent | Test::NotIn(_) => return examples,
+                Test::In(values) => values.iter().cloned().collect(),
+                Test::Exists => vec![String::new()],
+                Test::Above(bound) => vec![bound.saturating_add(1).to_string()],
+                Test::Below(bound) => vec![bound.saturating_sub(1).to_string()],
+            };
+            let with = |labels: &Labels, value: &String| {
+                labels.clone().into_iter().chain([(key.clone(), value.clone())]).collect()
+            };
+            let all = examples
+                .iter()
+                .flat_map(|labels| values.iter().map(move |value| with(labels, value)));
+            all.take(MOST).collect()
+        })
+    }
+
     /// The first requirement that `labels` fail.
     pub fn unmet(&self, labels: &Labels) -> Option<&Requirement> {
         self.0.iter().find(|requirement| {

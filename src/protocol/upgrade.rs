@@ -1,14 +1,15 @@
 //! Orders to replace the agent itself, and the releases that they name.
 
+pub use super::hash::BlobHash;
+
 use super::labels::Labels;
 use super::names::{DeviceId, checked_name};
 use super::rollout::{RolloutProgress, State};
 use super::selector::Selector;
-use super::spec::{Span, is_hex};
+use super::spec::Span;
 use super::stored::Stored;
 use super::workload::words;
 use super::{FORMAT, is_default};
-use crate::sys::digest;
 use serde::{Deserialize, Serialize};
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -22,12 +23,6 @@ pub const PROGRAM: &str = "bin/fleet-agent";
 const UNITS: &str = "lib/systemd/system/";
 
 checked_name!(
-    /// Names a chunk, or a release, by its bytes.
-    BlobHash,
-    |given: &str| is_hex(given, 64).then_some(()).ok_or_else(|| "not a SHA-256".to_owned())
-);
-
-checked_name!(
     /// The program or one of its units, under `/usr` or `/usr/local`. An upgrade writes nothing else.
     ReleasePath,
     |given: &str| {
@@ -36,12 +31,6 @@ checked_name!(
         (given == PROGRAM || unit.is_some_and(is_plain)).then_some(()).ok_or_else(|| "not a file of the agent's".to_owned())
     }
 );
-
-impl BlobHash {
-    pub fn of(bytes: &[u8]) -> Self {
-        Self(digest::sha256(bytes))
-    }
-}
 
 /// The latest orders, oldest first. An earlier one still reaches a device that no later one does.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

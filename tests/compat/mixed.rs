@@ -32,6 +32,43 @@ fn work_together(tools: Build, device: Build) {
 }
 
 #[test]
+fn the_released_agent_refuses_a_delivered_image_and_after_an_undone_upgrade_starts_the_rest() {
+    let (mut rig, layers, [plain, delivered]) =
+        (Rig::start(), Layers::new(), [free_port(), free_port()]);
+    let (id, config) = rig.config("a", "");
+    let mut device = rig.adopt(id, Agent::start(&config));
+    let sent = |page: &str| {
+        let archive = layers.image(
+            "localhost/app",
+            &[&layers.layer(&format!("mkdir www; printf {page} > www/index.html"))],
+        );
+        let container = format!(
+            "[containers.web]\nimage = 'localhost/app'\nports = ['127.0.0.1:{delivered}:80']"
+        );
+        rig.apply(
+            &manifest("sent", &container),
+            &["--delivery", "fleet", "--images-from", &archive],
+        )
+    };
+    rig.deploy(&manifest("plain", &web(plain, "plain")));
+    sent("one").ok();
+    wait_page(delivered, "one");
+    device.end(Signal::TERM);
+
+    let released =
+        || Process::spawn(&mut command(OLD.agent, &["--config", &device.dir.join("config.toml")]));
+    let agent = released();
+    rig.wait_reason(&device, "sent", "needs a newer version of this program (format 2)");
+    assert_has(&sent("two").err, "is too old for `delivery = \"fleet\"`");
+    wait_page(delivered, "one");
+    drop(agent);
+    rig.nats.stop();
+    rig.podman.run(&["stop", "--all", "--time", "0"]);
+    let _agent = released();
+    wait_page(plain, "plain");
+}
+
+#[test]
 fn the_released_agent_works_with_the_new_tools() {
     work_together(NEW, OLD);
 }

@@ -205,3 +205,52 @@ fn installed_as_the_manual_says_a_web_server_survives_a_cut_during_its_update() 
         println!("{}{}", series.shop.site.ctl(&["get", "pods"]).ok(), series.shop.page());
     });
 }
+
+/// The first patch starts from an image that came from the registry, and the second from a delivered one.
+#[test]
+fn a_cut_while_a_patch_comes_or_is_loaded_costs_no_more_than_seconds_of_it() {
+    Shop::run(|shop| {
+        shop.machine.sh(
+            "mkdir -p /etc/fleet-agent/config.d; cd /etc/fleet-agent/config.d
+            printf '[agent]\\ndownload_limit = \"40KiB/s\"\\n' > limit.toml; chmod -R a+rX .; sync",
+        );
+        let random = fastrand::Rng::with_seed(1);
+        let mut series = Series { shop, random, serving: 1, upgrades: 0, lengths: BTreeMap::new() };
+        for share in [0.6, 1.0] {
+            let (old, manifest) = (series.serving, series.shop.release(""));
+            let (shop, new) = (&mut *series.shop, old + 1);
+            shop.machine.finish(shop.apply(&manifest, &["--delivery", "fleet"])).ok();
+            shop.machine.wait_every(0.1, "the patch to get on", || {
+                let download =
+                    shop.site.ctl(&["get", "pods", "-o", "json"]).json()[0]["download"].take();
+                let [done, total] =
+                    ["done", "total"].map(|key| download[key].as_f64().unwrap_or(f64::NAN));
+                assert!(download.is_null() || total < 1e6, "the whole layer has 2 MB: {download}");
+                done >= total * share
+            });
+            shop.machine.cut_power();
+            let instance =
+                shop.site.ctl(&["get", "devices", "-o", "json"]).json()[0]["instance"].take();
+            shop.set_online(false);
+            shop.machine.boot("");
+            shop.wait_page(&[old, new]);
+            shop.machine.wait_ssh();
+            let kept = shop.machine.sh("cat /var/lib/fleet-agent/default.*/images/* | wc -c");
+            println!("cut at {share} of the patch: {} bytes of it were on the card", kept.trim());
+            assert!(
+                kept.trim().parse::<u32>().unwrap() > 200_000
+                    || shop.page().starts_with(&format!("{new} "))
+            );
+            shop.set_online(true);
+            let step = Step {
+                begins: String::new(),
+                ends: String::new(),
+                pages: vec![new],
+                agent: None,
+                _helper: None,
+            };
+            series.converge(Pull, &step, &instance);
+            assert!(!series.shop.machine.console().contains("patch-failed"));
+        }
+    });
+}

@@ -85,7 +85,8 @@ impl Shop {
         format!("{SERVER}:{}", self.registry.port)
     }
 
-    /// Pushes the next version, and gives its manifest. It has busybox and two layers of its own.
+    /// Pushes the next version, and gives its manifest. It has busybox and two layers of its own, whose
+    /// files are in part the same in every version.
     pub fn release(&mut self, more: &str) -> String {
         self.version += 1;
         let (version, registry, build) = (self.version, self.registry_address(), Dir::new());
@@ -98,7 +99,9 @@ impl Shop {
         sh(&format!(
             "cd {}; mkdir -p base/bin base/etc base/tmp files; cp {} base/bin; chmod +x top/serve
             for applet in $(busybox --list); do [ $applet = busybox ] || ln -s busybox base/bin/$applet; done
-            for number in $(seq 20); do head -c 100000 /dev/urandom > files/$number; done
+            for number in $(seq 20); do
+                (head -c 60000 /dev/zero | openssl enc -aes-128-ctr -iv 0 -K $number; head -c 40000 /dev/urandom) > files/$number
+            done
             sha256sum files/* > top/sums",
             build.join(""),
             self.machine.made("busybox"),

@@ -15,8 +15,8 @@ use std::time::Duration;
 use tokio::time::sleep;
 use vecmap::VecMap;
 
-/// For a removal to finish.
-const SETTLE: Duration = Duration::from_millis(500);
+/// For a removal or a copy to finish.
+pub(super) const SETTLE: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(15);
 
 /// A folder that remembers what it has read and written.
@@ -134,6 +134,7 @@ impl Keeper {
         let mut has_failed = false;
         loop {
             let alarm = alarm::on_paths(&[&self.state.folder.0]).and_then(Alarm::new).ok();
+            status.stir_state_folder();
             let keeper = self.clone();
             let outcome = task::blocking(move || keeper.restore()).await;
             if let Ok(true) = outcome {

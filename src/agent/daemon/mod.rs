@@ -13,7 +13,7 @@ mod tunnel_only;
 use crate::config::document::Problems;
 use crate::config::{self, Source};
 use crate::net::http::ListenAddr;
-use crate::sys::{logging, random};
+use crate::sys::{logging, random, text};
 use clap::{Parser, Subcommand};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -62,6 +62,8 @@ enum Command {
     Doctor,
     /// Make this device's keys, and have the hub certify them by a join token
     Enroll(join::Args),
+    /// Take a file from `fleetctl export`, for a device without a network. The agent may be running
+    Import { file: PathBuf },
     /// Ask the gateway whether this device is connected and ready; exit 28 if time runs out
     Statuscheck(statuscheck::Args),
     /// What fleet-agent-reboot.service runs, as root
@@ -94,6 +96,7 @@ pub fn main() -> ExitCode {
         Some(Command::Check) => check(&source),
         Some(Command::Doctor) => block_on(doctor::examine(&source)),
         Some(Command::Enroll(args)) => block_on(join::once(&source, args)),
+        Some(Command::Import { file }) => import(&source, file),
         Some(Command::Statuscheck(args)) => block_on(statuscheck::run(args)),
         Some(Command::Helper) => {
             super::helper::serve().map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
@@ -143,6 +146,16 @@ fn check(source: &Source) -> Result<ExitCode, Failure> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(ExitCode::SUCCESS),
     }
+}
+
+fn import(source: &Source, file: &Path) -> Result<ExitCode, Failure> {
+    let refusal = |cause| {
+        io::Error::other(text::escape(&format!("{}: {cause}", file.display())).into_owned())
+    };
+    for line in super::import::command::run(source.load()?, file).map_err(refusal)? {
+        let _ = writeln!(io::stdout(), "{}", text::escape(&line));
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn block_on(work: impl Future<Output = Result<ExitCode, Failure>>) -> Result<ExitCode, Failure> {

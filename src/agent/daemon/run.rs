@@ -1,16 +1,22 @@
 //! Runs an agent until a signal stops it, applying reloads on the way.
 
-use super::keeper::{self, Keeper};
+use super::keeper::{self, Keeper, SETTLE};
 use super::reload::Reloader;
 use super::{Failure, findings, join, notify};
 use crate::agent::host::LinuxHost;
+use crate::agent::import::{self, preload};
 use crate::agent::runtime::Podman;
-use crate::agent::{Agent, Platform, Status, health};
+use crate::agent::{Agent, LiveConfig, Platform, Status, health};
+use crate::config::enroll::Enroll;
 use crate::config::{Config, Source};
 use crate::net::http::ListenAddr;
-use crate::protocol::condition::Code;
+use crate::protocol::condition::{Code, HostCode};
+use crate::sys::alarm::{self, Alarm};
 use crate::sys::signals::{Signal, Signals};
 use crate::sys::task::Task;
+use futures_util::future::OptionFuture;
+use std::convert::Infallible;
+use std::pin::Pin;
 use std::process::ExitCode;
 use std::sync::Arc;
 use tokio::sync::watch;
@@ -39,23 +45,54 @@ pub(super) async fn until_stopped(
                     enrolled => enrolled,
                 },
                 next = daemon.supervise(&live) => next,
+                never = Box::pin(run_preloaded(live.subscribe(), &settings, &status)) => match never {},
             };
             continue;
         }
         tracing::info!("device {} of fleet {}", config.device_id, config.fleet);
-        let host = LinuxHost::new(&config);
-        let mut beside = Vec::new();
-        let platform = config.runtime_enabled.then(|| {
-            let keeper = Keeper::new(&config);
-            beside.push(Task::spawn(findings::publish(&config, status.clone())));
-            beside.push(Task::spawn(keeper.clone().run(status.clone())));
-            Platform { runtime: Podman::new(&config), store: keeper.state }
-        });
         let (live, config) = watch::channel(Arc::new(config));
-        let agent = Agent { config, host, platform, status: status.clone() };
-        agent.run(async { next = daemon.supervise(&live).await }).await;
+        let (agent, _beside) = equip(config, &status);
+        agent.run(Box::pin(async { next = daemon.supervise(&live).await }) as Stop<'_>).await;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// One type for both callers, so that the binary has one copy of the agent.
+type Stop<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+
+/// The agent, and the tasks that must run beside it.
+fn equip(live: LiveConfig, status: &Status) -> (Agent<LinuxHost, Podman>, Vec<Task>) {
+    let (config, mut beside) = (live.borrow().clone(), Vec::new());
+    let platform = config.runtime_enabled.then(|| {
+        let keeper = Keeper::new(&config);
+        beside.push(Task::spawn(findings::publish(&config, status.clone())));
+        beside.push(Task::spawn(keeper.clone().run(status.clone())));
+        Platform { runtime: Podman::new(&config), store: keeper.state }
+    });
+    (
+        Agent { config: live, host: LinuxHost::new(&config), platform, status: status.clone() },
+        beside,
+    )
+}
+
+/// Runs an imported file's workloads, once there is one, on a device that has not enrolled.
+async fn run_preloaded(mut live: LiveConfig, settings: &Enroll, status: &Status) -> Infallible {
+    loop {
+        let config = live.borrow_and_update().clone();
+        let alarm = alarm::on_paths(&[import::path(&config)]).and_then(Alarm::new).ok();
+        let found = preload::config(&config, settings);
+        status.set_host(HostCode::ImportInvalid, "the file", found.as_ref().err().cloned());
+        if let Ok(Some(own)) = found {
+            let (_live, own) = watch::channel(Arc::new(own));
+            let (agent, _beside) = equip(own, status);
+            agent.run(Box::pin(async { drop(live.changed().await) }) as Stop<'_>).await;
+            continue;
+        }
+        tokio::select! {
+            Some(()) = OptionFuture::from(alarm.as_ref().map(Alarm::rung)) => tokio::time::sleep(SETTLE).await,
+            _ = live.changed() => {}
+        }
+    }
 }
 
 struct Daemon {

@@ -2,7 +2,7 @@
 //! each is checked here, and the archive gets its index and its end only if all do. The calls block.
 
 use super::pieces;
-use crate::protocol::delivery::{CHUNK_BYTES, Layer};
+use crate::protocol::delivery::{CHUNK_BYTES, Catalogue, Layer};
 use crate::protocol::patch::BLOCK_BYTES;
 use crate::protocol::spec::ImageRef;
 use crate::protocol::upgrade::BlobHash;
@@ -74,7 +74,6 @@ impl Archive {
         header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
         header.set_size(bytes);
         header.set_mode(0o600);
-        // podman gives each file to its owner, which only root could do for another.
         header.set_uid(0);
         header.set_gid(0);
         header.set_cksum();
@@ -136,11 +135,26 @@ impl Archive {
         Ok(())
     }
 
-    pub(super) fn finish(mut self, name: &ImageRef, config: &str) -> io::Result<()> {
+    pub(super) fn finish(mut self, name: &ImageRef, catalogue: &Catalogue) -> io::Result<()> {
         let layers = Vec::from_iter(self.layers.drain(..).map(|(_, descriptor)| descriptor));
-        let config = self.text("config.v1+json", config)?;
-        let manifest = json!({ "schemaVersion": 2, "config": config, "layers": layers });
-        let mut manifest = self.text("manifest.v1+json", &manifest.to_string())?;
+        let config = self.text("config.v1+json", &catalogue.config)?;
+        let own = [json!({ "schemaVersion": 2, "config": config, "layers": layers }).to_string()];
+        let mut manifest = Value::Null;
+        for text in if catalogue.manifests.is_empty() { &own } else { &catalogue.manifests[..] }
+            .iter()
+            .rev()
+        {
+            manifest = self.text(
+                if manifest.is_null() { "manifest.v1+json" } else { "index.v1+json" },
+                text,
+            )?;
+            // Docker's kinds always say which they are.
+            if let Ok(Value::String(kind)) =
+                serde_json::from_str(text).map(|mut one: Value| one["mediaType"].take())
+            {
+                manifest["mediaType"] = kind.into();
+            }
+        }
         manifest["annotations"] = json!({ "org.opencontainers.image.ref.name": name });
         for (path, json) in [
             ("oci-layout", json!({ "imageLayoutVersion": "1.0.0" })),

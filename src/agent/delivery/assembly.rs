@@ -2,34 +2,29 @@
 
 use super::archive::Archive;
 use super::packs::{Folder, PackFile};
-use super::{Setback, pieces};
+use super::pieces;
+use super::route::{Route, Step};
+use super::setback::Setback;
 use crate::agent::runtime::{Fault, Runtime};
-use crate::protocol::delivery::{Layer, Patch, Way};
+use crate::protocol::delivery::{Catalogue, Layer, Patch, Way};
 use crate::protocol::patch::Rebuilder;
 use crate::protocol::spec::ImageRef;
 use crate::sys::task::blocking;
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 use tokio::sync::mpsc;
-
-/// One layer, and how it is had.
-#[derive(Clone)]
-pub(super) struct Step {
-    pub layer: Layer,
-    pub way: Way,
-    pub file: Option<PackFile>,
-}
 
 pub(super) async fn load<R: Runtime>(
     runtime: &R,
     folder: &Folder,
     name: &ImageRef,
-    config: &str,
-    steps: &[Step],
+    catalogue: &Arc<Catalogue>,
+    route: &Route,
 ) -> Result<(), Setback> {
     let (sender, receiver) = mpsc::channel(2);
     let writing = async {
         let mut archive = Archive::new(sender);
-        for Step { layer, way, file } in steps.iter().cloned() {
+        for Step { layer, way, file, .. } in route.0.iter().cloned() {
             let pack = file.as_ref().map(|file| file.pack.clone());
             let added = match (way, file) {
                 (_, None) => {
@@ -47,8 +42,8 @@ pub(super) async fn load<R: Runtime>(
             };
             archive = added.map_err(|error| (pack, error))?;
         }
-        let (name, config) = (name.clone(), config.to_owned());
-        blocking(move || archive.finish(&name, &config)).await.map_err(|error| (None, error))
+        let (name, catalogue) = (name.clone(), catalogue.clone());
+        blocking(move || archive.finish(&name, &catalogue)).await.map_err(|error| (None, error))
     };
     let (written, loaded) = tokio::join!(writing, runtime.load_image(receiver));
     match written {

@@ -1,7 +1,7 @@
 //! Fetches the chunks that a pack lacks, as fast as the link goes, with no queue before other traffic.
 
-use super::Setback;
 use super::packs::{Folder, PackFile};
+use super::setback::Setback;
 use crate::agent::pace::Pace;
 use crate::agent::source::{self, Answer};
 use crate::protocol::delivery::{self, chunk_key};

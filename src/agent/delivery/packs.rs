@@ -44,11 +44,11 @@ impl Folder {
         let _ = fs::remove_file(self.path(pack));
     }
 
-    pub(super) fn keep_only(&self, wanted: &[Pack]) {
+    /// Tells whether there were others.
+    pub(super) fn keep_only(&self, wanted: &[Pack]) -> bool {
         let all = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|file| file.path());
-        for other in all.filter(|path| wanted.iter().all(|pack| self.path(pack) != *path)) {
-            let _ = fs::remove_file(other);
-        }
+        let others = all.filter(|path| wanted.iter().all(|pack| self.path(pack) != *path));
+        others.filter_map(|other| fs::remove_file(other).ok()).count() > 0
     }
 
     pub(super) fn free_bytes(&self) -> Option<u64> {

@@ -1,10 +1,14 @@
 //! Follows the plan and this device's record, and turns them into orders. Only a valid, newer
 //! word changes an order: anything else raises a condition.
 
+mod imported;
 pub(crate) mod known;
 mod share;
 
+pub(super) use imported::foresee;
+
 use super::link::Connection;
+use super::parcel::{Import, Imports};
 use super::source::{Answer, Source, UNSERVED};
 use super::store::Documents;
 use super::trust::{Guard, Held};
@@ -27,11 +31,12 @@ use share::SpecCache;
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-const DOCUMENT: &str = "plan";
+pub(super) const DOCUMENT: &str = "plan";
 pub(super) const TRUST_DOCUMENT: &str = "trust";
 /// The server repeats each write at most once, so it is asked again after this many heartbeats.
 const RECHECK_BEATS: u32 = 20;
@@ -61,6 +66,8 @@ pub(super) struct Follower {
     known: Known,
     unsaved: bool,
     specs: SpecCache,
+    /// The file that stands in for the server, while there is one.
+    import: Option<Arc<Import>>,
     plan_problems: Problems,
     record_problems: Problems,
     trust_problem: Option<(Code, String)>,
@@ -98,6 +105,7 @@ impl Follower {
             known,
             unsaved,
             specs,
+            import: None,
             plan_problems,
             record_problems,
             incomplete,
@@ -121,7 +129,11 @@ impl Follower {
         self.readings.send_replace(is_free.then(|| self.labels()));
     }
 
-    pub(super) async fn run(mut self, mut connection: Connection) -> Infallible {
+    pub(super) async fn run(
+        mut self,
+        mut connection: Connection,
+        mut imports: Imports,
+    ) -> Infallible {
         loop {
             let (fleet, guard) = (self.config().fleet.clone(), self.guard.clone());
             let (mut config, roots) = (self.config.clone(), self.config().root_keys.clone());
@@ -131,7 +143,7 @@ impl Follower {
                 guard,
             });
             tokio::select! {
-                never = self.follow(source.as_ref()) => return never,
+                never = self.follow(source.as_ref(), &mut imports) => return never,
                 Ok(()) = connection.changed() => {}
                 Ok(()) = async { config.wait_for(|new| new.root_keys != roots).await.map(drop) } => {}
             }
@@ -150,7 +162,7 @@ impl Follower {
         self.documents.is_some()
     }
 
-    async fn follow(&mut self, source: Option<&Source>) -> Infallible {
+    async fn follow(&mut self, source: Option<&Source>, imports: &mut Imports) -> Infallible {
         let (mut trusts, mut records, mut plans) = (None, None, None);
         if let Some(source) = source {
             if self.guard.is_on() {
@@ -194,6 +206,10 @@ impl Follower {
                     if !caught_up {
                         due = Instant::now();
                     }
+                }
+                Ok(()) = imports.changed() => {
+                    self.take_import(imports.borrow().clone());
+                    again = self.specs.failed();
                 }
                 Ok(()) = config.changed() => {
                     if caught_up && self.known.record.is_some() {
@@ -309,6 +325,25 @@ impl Follower {
         }
     }
 
+    /// Tells whether anything of a deployment is on the device. A worker that has yet to report has a document.
+    fn holdings(&self) -> impl Fn(&DeploymentName) -> bool + use<> {
+        let saved = self.documents.as_ref().map(|documents| documents.names()).unwrap_or_default();
+        let status = self.status.clone();
+        move |name| {
+            saved.contains(&workloads::document(name))
+                || status.state().workloads.contains_key(name)
+        }
+    }
+
+    /// It raises no condition: that a file is behind says nothing of the server.
+    fn take_import(&mut self, import: Option<Arc<Import>>) {
+        if let Some(import) = &import {
+            let (config, holds) = (self.config(), self.holdings());
+            self.unsaved |= imported::merge(&mut self.known, &import.word, &config, &holds).changed;
+        }
+        self.import = import;
+    }
+
     fn take_plan(&mut self, answer: Answer) {
         let plan = match answer {
             Answer::Absent => Ok(Plan::default()),
@@ -323,13 +358,7 @@ impl Follower {
             Ok(plan) => plan,
             Err(problem) => return self.plan_problems = vec![problem],
         };
-        // A worker that has yet to report has a document.
-        let saved = self.documents.as_ref().map(|documents| documents.names()).unwrap_or_default();
-        let labels = self.labels();
-        let holds = |name: &DeploymentName| {
-            saved.contains(&workloads::document(name))
-                || self.status.state().workloads.contains_key(name)
-        };
+        let (labels, holds) = (self.labels(), self.holdings());
         let merged = self.known.merge_plan(plan, &labels, &holds);
         self.unsaved |= merged.changed;
         let list = |names: &[DeploymentName]| {
@@ -356,6 +385,19 @@ impl Follower {
     async fn settle(&mut self, source: Option<&Source>, mut again: BTreeSet<Key>) {
         loop {
             again.extend(self.issue());
+            let wanted = again.len();
+            if let Some(import) = &self.import {
+                again.retain(|key| match imported::value(&import.parcel, key, &self.guard) {
+                    Err(_) if source.is_some() => true,
+                    found => {
+                        self.specs.put(key.clone(), found);
+                        false
+                    }
+                });
+            }
+            if again.len() < wanted {
+                continue;
+            }
             let Some(source) = source.filter(|_| !again.is_empty()) else { break };
             let keys: Vec<Key> =
                 std::iter::from_fn(|| again.pop_first()).take(FETCHES_AT_ONCE).collect();
@@ -377,6 +419,9 @@ impl Follower {
                 None => false,
             };
         }
+        self.import
+            .iter()
+            .for_each(|import| import.is_taken.store(!self.unsaved, Ordering::Relaxed));
     }
 
     /// Publishes the orders and conditions as they stand, and gives the keys still to fetch.

@@ -3,11 +3,12 @@
 
 use super::autoscale::{self, Scales};
 use crate::agent::runtime::{Instance, InstanceId, Shape};
+use crate::protocol::delivery::own_platform;
+use crate::protocol::is_default;
 use crate::protocol::login::Login;
 use crate::protocol::names::{DeploymentName, NetworkName, SecretName};
 use crate::protocol::spec::{Container, Health, ImageRef, Network, Restart, Spec, SpecHash};
 use crate::protocol::stored::Blob;
-use crate::protocol::{delivery, is_default, labels};
 use crate::sys::digest;
 use crate::sys::gather::Gather;
 use crate::sys::secret::HIDDEN;
@@ -43,11 +44,6 @@ fn digest_of(mut bytes: Vec<u8>, restarted: u64, digits: usize) -> String {
         bytes.extend(restarted.to_be_bytes());
     }
     digest::short(&bytes, digits)
-}
-
-fn own_platform() -> String {
-    let machine = rustix::system::uname().machine().to_string_lossy().into_owned();
-    delivery::platform(labels::native_arch(), &machine).into()
 }
 
 impl Release {

@@ -9,6 +9,7 @@ use super::tasks::{News, RETRY, work};
 use super::workload::{Job, Saved, Step, Workload};
 use super::{Deletion, Order, Orders, Shared, document};
 use crate::agent::LiveConfig;
+use crate::agent::parcel::Imports;
 use crate::agent::runtime::{Fault, Runtime};
 use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
@@ -60,6 +61,7 @@ pub(super) struct Worker<R> {
     news: (mpsc::Sender<News>, mpsc::Receiver<News>),
     reported: Option<WorkloadStatus>,
     sight: watch::Receiver<Option<Arc<Sight>>>,
+    imports: Imports,
     claims: watch::Receiver<Arc<Claims>>,
     /// Held from a swap until there is nothing more to do at once.
     turn: Option<OwnedSemaphorePermit>,
@@ -81,6 +83,7 @@ impl<R: Runtime> Worker<R> {
             deletions: shared.deletions.subscribe(),
             deleting: Vec::new(),
             sight: shared.surroundings.sight.subscribe(),
+            imports: shared.courier.imports.clone(),
             claims: shared.claims.subscribe(),
             turn: None,
             shared,
@@ -263,6 +266,10 @@ impl<R: Runtime> Worker<R> {
             Ok(()) = self.orders.changed() => false,
             Ok(()) = self.config.changed() => false,
             Ok(()) = self.sight.changed() => false,
+            Ok(()) = self.imports.changed() => {
+                self.workload.hurry_fetches();
+                false
+            }
             Ok(()) = self.claims.changed(), if self.workload.awaits_port() => false,
             Ok(()) = self.deletions.changed() => {
                 self.take_deletions();

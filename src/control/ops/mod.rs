@@ -11,6 +11,7 @@ pub(crate) mod context;
 pub mod deploy;
 pub(crate) mod describe;
 pub(crate) mod device;
+pub(crate) mod export;
 pub(crate) mod gc;
 pub(crate) mod images;
 mod lookup;

@@ -1,7 +1,6 @@
 //! Image references. Short names expand as in Docker, since Debian's podman searches no registry.
 
-use super::values::is_hex;
-use crate::protocol::upgrade::BlobHash;
+use crate::protocol::hash::{BlobHash, is_hex};
 use crate::sys::text::quote;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
@@ -68,6 +67,10 @@ impl ImageRef {
 
     pub fn is_pinned(&self) -> bool {
         self.digest.is_some()
+    }
+
+    pub(crate) fn digest(&self) -> Option<BlobHash> {
+        self.digest.as_deref()?.strip_prefix("sha256:")?.parse().ok()
     }
 
     /// `localhost/` is podman's name for images that were built or loaded on the machine.

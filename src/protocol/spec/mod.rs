@@ -17,9 +17,9 @@ pub use image::ImageRef;
 pub use mount::{DeviceNode, Mount, Source};
 pub(crate) use port::MAX_RANGE;
 pub use port::{Port, Transport};
-pub(super) use values::is_hex;
 pub use values::{Capability, ContainerPath, Cpus, Limit, Size, Span, Subnet};
 
+use super::hash::is_hex;
 use super::names::{ContainerName, NetworkName, PortName, SecretName, checked_name};
 use super::stored::{Blob, Stored};
 use crate::sys::digest;
@@ -36,7 +36,7 @@ pub const DEFAULT_NETWORK: &str = "default";
 checked_name!(
     /// Names a spec by its bytes.
     SpecHash,
-    |given: &str| match values::is_hex(given, HASH_DIGITS) {
+    |given: &str| match is_hex(given, HASH_DIGITS) {
         true => Ok(()),
         false => Err("not the hash of a spec".to_owned()),
     }

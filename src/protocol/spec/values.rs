@@ -27,10 +27,6 @@ pub(super) use travels_as_text;
 
 travels_as_text!(Span, Size, Cpus, Limit, Subnet, Capability);
 
-pub(crate) fn is_hex(given: &str, digits: usize) -> bool {
-    given.len() == digits && given.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-}
-
 /// At most a week.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Span(pub Duration);

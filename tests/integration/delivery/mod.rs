@@ -1,6 +1,7 @@
 //! Images that come through the fleet, or in a file.
 
 mod faults;
+mod offline;
 mod routes;
 mod sources;
 

@@ -210,7 +210,7 @@ impl<R: Runtime> Shared<R> {
         self.idle_containers(&damaged).await?;
         // With all its layers here, this asks the registry for no more than an image's description.
         for one in &damaged {
-            match one.delivered_id() {
+            match self.courier.id_of(one) {
                 // A spare one is not fetched again, so it needn't be stored any more.
                 Some(id) if self.images.is_needed(one) => self.courier.confirm(&id).await?,
                 Some(_) => {}
@@ -268,7 +268,7 @@ impl<R: Runtime> Shared<R> {
     async fn adopt_orphans(&self, how: &Pull<'_>) {
         let unsynced = task::lock(&self.images.unsynced).clone();
         for (one, _) in unsynced.iter().filter(|(_, boot)| **boot != self.boot) {
-            let can_come = match one.delivered_id() {
+            let can_come = match self.courier.id_of(one) {
                 Some(id) => self.courier.confirm(&id).await.is_ok(),
                 None => true,
             };

@@ -8,6 +8,7 @@ mod heal;
 pub(super) use heal::Healing;
 
 use super::Shared;
+use crate::agent::delivery;
 use crate::agent::runtime::{Fault, Instance, Runtime};
 use crate::agent::store::Documents;
 use crate::protocol::condition::HostCode;
@@ -159,17 +160,23 @@ impl<R: Runtime> Shared<R> {
         login: Option<&Login>,
         how: &Pull<'_>,
     ) -> Result<(), Fault> {
-        let id = image.delivered_id();
-        if !image.is_local() || id.is_some() {
+        if !image.is_local() || image.delivered_id().is_some() {
             self.note_pulls(|all| _ = all.entry(image.clone()).or_insert(self.boot.clone())).await;
         }
         let deployment = &how.instance.id.deployment;
         let pull = || async {
-            if let Some(id) = &id {
-                return Box::pin(self.courier.deliver(&self.runtime, image, id, deployment)).await;
-            }
             let work = Box::pin(self.runtime.pull_telling(image, login, how.limit, how.is_waiting));
-            task::holding(&mut self.images.pulls.acquire().await.ok(), PULL_TURN, work).await
+            let from_registry = async {
+                task::holding(&mut self.images.pulls.acquire().await.ok(), PULL_TURN, work).await
+            };
+            tokio::select! {
+                biased;
+                () = self.courier.until_brings(image) => {}
+                pulled = from_registry => return pulled,
+            }
+            let id = self.courier.id_of(image).ok_or(Fault::NoImage)?;
+            Box::pin(delivery::deliver(&self.courier, &self.runtime, (image, &id), deployment))
+                .await
         };
         match pull().await {
             Err(fault) if fault.is_lack_of_room() && self.make_room(deployment).await => {
@@ -187,7 +194,7 @@ impl<R: Runtime> Shared<R> {
     pub(super) async fn fetch(&self, how: &Pull<'_>) -> Result<bool, Fault> {
         let image = how.instance.image();
         let _busy = self.images.occupy(&image).await;
-        let is_delivered = image.delivered_id().is_some();
+        let is_delivered = self.courier.id_of(&image).is_some();
         let must_pull = !self.runtime.has_image(&image).await?;
         if must_pull {
             match self.pull(&image, how.instance.shape.login.as_ref(), how).await {

@@ -116,6 +116,11 @@ impl Fetch {
 }
 
 impl Workload {
+    /// For when a file has come, which may hold what they lack.
+    pub(crate) fn hurry_fetches(&mut self) {
+        self.fetches.values_mut().for_each(|fetch| fetch.rests_until = None);
+    }
+
     /// One fetch for each release, so that a stalled update holds up no recovery.
     pub(crate) fn jobs(&self) -> Vec<Job> {
         if self.is_drained() {

@@ -4,7 +4,7 @@ use super::origin::Build;
 use super::pin::Search;
 use super::work::blocking;
 use crate::control::deployment::preview::Preview;
-use crate::control::deployment::resolve::{self, Pinning};
+use crate::control::deployment::resolve::Pinning;
 use crate::control::error::OpResult;
 use crate::control::rollout::history;
 use crate::control::state::live::LiveFleet;
@@ -89,15 +89,8 @@ impl<'a> Versions<'a> {
         } else if old.image.is_local() || !old.image.builds().is_empty() {
             return Ok(None);
         }
-        let search = Search {
-            image: old.image.clone(),
-            login: resolve::login(self.fleet, old).await?,
-            is_insecure: self.pinning.is_insecure(&old.image),
-            sources: Vec::new(),
-            is_only: false,
-            spool: Default::default(),
-            platforms: [platform.into()].into(),
-        };
+        let search =
+            Search::registry(self.fleet, old, self.pinning, [platform.into()].into()).await?;
         Ok(blocking(move || search.run()).await?.builds.pop().map(|(_, build)| {
             let layers = build.layers.iter().map(|(hash, ..)| hash.clone()).collect();
             Base {

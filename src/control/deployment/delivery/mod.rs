@@ -4,6 +4,7 @@
 mod bases;
 mod cost;
 mod diff;
+mod export;
 mod files;
 mod origin;
 mod pairs;
@@ -16,6 +17,7 @@ mod work;
 mod workshop;
 
 pub use cost::Cost;
+pub(crate) use export::ExportFile;
 pub(crate) use pin::{PLATFORMS, pin};
 pub(crate) use ship::{Shipped, ship};
 pub(crate) use uses::{Users, uses};

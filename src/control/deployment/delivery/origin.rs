@@ -30,6 +30,8 @@ pub(super) struct Build {
     pub origin: Arc<Origin>,
     pub id: BlobHash,
     pub config: String,
+    /// The digest of the manifest that names all this.
+    pub manifest: BlobHash,
     /// Each layer's hash, with that of the blob which holds it, and that one's size.
     pub layers: Vec<(BlobHash, BlobHash, u64)>,
 }
@@ -116,7 +118,7 @@ impl Origin {
     }
 
     /// Checked against its hash.
-    fn text(&self, hash: &BlobHash, is_manifest: bool) -> Result<String> {
+    pub(super) fn text(&self, hash: &BlobHash, is_manifest: bool) -> Result<String> {
         let source = match self {
             Self::Registry(repository) if is_manifest => repository.open("manifests", hash)?,
             _ => self.blob(hash)?,
@@ -187,6 +189,7 @@ impl Offer {
             origin: origin.clone(),
             id,
             config,
+            manifest: digest(descriptor)?,
             layers: layers.collect::<Result<_>>()?,
         }))
     }

@@ -9,9 +9,10 @@ use crate::control::error::{ErrorKind, OpResult};
 use crate::control::manifest::Manifest;
 use crate::control::state::live::LiveFleet;
 use crate::protocol::login::Login;
-use crate::protocol::spec::{Builds, ImageRef, Spec};
+use crate::protocol::selector::Selector;
+use crate::protocol::spec::{Builds, Container, ImageRef, Spec};
 use crate::protocol::stored::Stored;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -43,6 +44,24 @@ pub(super) struct Found {
 }
 
 impl Search {
+    /// In the container's registry alone.
+    pub(super) async fn registry(
+        fleet: &LiveFleet,
+        container: &Container,
+        pinning: &Pinning,
+        platforms: BTreeSet<String>,
+    ) -> Result<Self> {
+        Ok(Self {
+            image: container.image.clone(),
+            login: resolve::login(fleet, container).await?,
+            is_insecure: pinning.is_insecure(&container.image),
+            sources: Vec::new(),
+            is_only: false,
+            spool: PathBuf::new(),
+            platforms,
+        })
+    }
+
     fn locate(&self) -> Result<(ImageRef, Origin, Vec<Value>, Option<ImageSource>)> {
         let Self { image, login, is_insecure, .. } = self;
         for source in self.sources.iter().chain(image.is_local().then_some(&ImageSource::Podman)) {
@@ -73,7 +92,7 @@ impl Search {
             true => image.clone(),
             false => registry::pin(image, login.as_ref(), *is_insecure)?,
         };
-        let entry = json!({ "digest": name.to_string().rsplit('@').next() });
+        let entry = json!({ "digest": name.digest().map(|hash| format!("sha256:{hash}")) });
         let repository = Repository::new(name.clone(), login.clone(), *is_insecure);
         Ok((name, Origin::Registry(repository), vec![entry], None))
     }
@@ -88,6 +107,82 @@ impl Search {
     }
 }
 
+/// Pins the images of one change.
+struct Pinner<'a> {
+    fleet: &'a LiveFleet,
+    options: &'a DeliveryOptions,
+    pinning: &'a Pinning,
+    is_only: bool,
+    shipment: Shipment,
+    /// The sources that have given no image yet.
+    unused: Vec<ImageSource>,
+}
+
+impl Pinner<'_> {
+    /// Those of the selected devices, or else all.
+    fn platforms(&self, selector: &Selector) -> BTreeSet<String> {
+        let own = self.fleet.snapshot().selected(selector).filter_map(|member| member.platform());
+        let all = BTreeSet::from_iter(own.map(String::from).chain(self.options.platforms.clone()));
+        if all.is_empty() { PLATFORMS.map(String::from).into() } else { all }
+    }
+
+    async fn image(&mut self, one: &Container, platforms: &BTreeSet<String>) -> Result<ImageRef> {
+        // An edit keeps the builds of an image that it doesn't touch.
+        let mut delivered = self.pinning.spared.iter().filter(|old| !old.builds().is_empty());
+        let kept = delivered.find(|old| old.with_builds(Builds::new()) == one.image);
+        if let Some(kept) = kept.filter(|_| self.options.is_plain()) {
+            return Ok(kept.clone());
+        }
+        let search = Search {
+            sources: self.options.sources.clone(),
+            is_only: self.is_only,
+            spool: self.shipment.workshop()?.new_path(),
+            ..Search::registry(self.fleet, one, self.pinning, platforms.clone()).await?
+        };
+        let Found { name, builds, offered, source } = blocking(move || search.run()).await?;
+        let lacks = |platform: &&String| builds.iter().all(|(own, _)| own != *platform);
+        // A device's platform may be lacking, and that device is then named.
+        let required = platforms
+            .iter()
+            .filter(|one| builds.is_empty() || self.options.platforms.contains(one));
+        let lacking = Vec::from_iter(required.filter(lacks).cloned()).join(", ");
+        ensure!(
+            lacking.is_empty(),
+            "it has no build for {lacking}, only for {}",
+            offered.join(", ")
+        );
+        self.unused.retain(|other| Some(other) != source.as_ref());
+        let ids =
+            builds.iter().map(|(platform, build)| (platform.clone(), build.id.clone())).collect();
+        self.shipment
+            .builds
+            .extend(builds.into_iter().map(|(_, one)| (one.id.clone(), Arc::new(one))));
+        Ok(name.with_builds(ids))
+    }
+
+    async fn manifest(&mut self, manifest: &mut Manifest) -> OpResult<()> {
+        let platforms = self.platforms(&manifest.deployment.selector);
+        // Each tag is asked for once, so containers that share one get the same bytes.
+        let containers = manifest.deployment.spec.containers.clone();
+        let distinct = BTreeMap::from_iter(
+            containers.iter().rev().map(|(name, one)| (&one.image, (name, one))),
+        );
+        for (image, (name, one)) in distinct {
+            let pinned = self.image(one, &platforms).await.map_err(|cause| {
+                let kind = cause.downcast_ref().map_or(ErrorKind::Invalid, PinError::kind);
+                let words = format!("can't read {image}: {cause:#}")
+                    .replace(", or apply with --no-pin", "");
+                kind.caused_by(Problems::from(manifest.place_of(name, "image").problem(words)))
+            })?;
+            let all = manifest.deployment.spec.containers.values_mut();
+            all.filter(|other| other.image == *image)
+                .for_each(|other| other.image = pinned.clone());
+        }
+        manifest.deployment.spec.v = Spec::NEWEST;
+        Ok(())
+    }
+}
+
 /// Gives the builds that it found, for [`super::ship`] to read their layers from.
 pub(crate) async fn pin(
     fleet: &LiveFleet,
@@ -96,80 +191,21 @@ pub(crate) async fn pin(
     pinning: &Pinning,
 ) -> OpResult<Shipment> {
     let is_delivered = |one: &Manifest| options.through_fleet.unwrap_or(one.through_fleet);
-    let mut manifests = Vec::from_iter(manifests.iter_mut().filter(|one| is_delivered(one)));
+    let manifests = Vec::from_iter(manifests.iter_mut().filter(|one| is_delivered(one)));
     if manifests.is_empty() && !options.is_plain() {
         return Err(
             ErrorKind::Invalid.because("--platform and --images-from need --delivery fleet")
         );
     }
-    let kept = |image: &ImageRef| {
-        let delivered = pinning.spared.iter().filter(|one| !one.builds().is_empty());
-        delivered
-            .into_iter()
-            .find(|one| one.with_builds(Builds::new()) == *image && options.is_plain())
-    };
     let images = manifests.iter().flat_map(|one| one.deployment.spec.containers.values());
     let is_only = BTreeSet::from_iter(images.map(|one| &one.image)).len() == 1;
-    let (mut shipment, mut unused) = (Shipment::default(), options.sources.clone());
-    for manifest in &mut manifests {
-        let selected = fleet.snapshot().selected(&manifest.deployment.selector);
-        let mut platforms =
-            BTreeSet::from_iter(selected.filter_map(|member| member.platform().map(String::from)));
-        platforms.extend(options.platforms.iter().cloned());
-        if platforms.is_empty() {
-            platforms.extend(PLATFORMS.map(String::from));
-        }
-        let mut pinned = BTreeMap::new();
-        for (name, one) in manifest.deployment.spec.containers.clone() {
-            if pinned.contains_key(&one.image) {
-                continue;
-            } else if let Some(same) = kept(&one.image) {
-                pinned.insert(one.image, same.clone());
-                continue;
-            }
-            let search = Search {
-                image: one.image.clone(),
-                login: resolve::login(fleet, &one).await?,
-                is_insecure: pinning.is_insecure(&one.image),
-                sources: options.sources.clone(),
-                is_only,
-                spool: shipment.workshop()?.new_path(),
-                platforms: platforms.clone(),
-            };
-            let found = blocking(move || search.run()).await.and_then(|found| {
-                let has = |platform: &&String| found.builds.iter().any(|(own, _)| own == *platform);
-                let lacking = options.platforms.iter().find(|one| !has(one)).cloned();
-                match lacking.or(found
-                    .builds
-                    .is_empty()
-                    .then(|| Vec::from_iter(platforms.clone()).join(", ")))
-                {
-                    Some(lacking) => bail!(
-                        "it has no build for {lacking}, only for {}",
-                        found.offered.join(", ")
-                    ),
-                    None => Ok(found),
-                }
-            });
-            let Found { name, builds, source, .. } = found.map_err(|cause| {
-                let kind = cause.downcast_ref().map_or(ErrorKind::Invalid, PinError::kind);
-                let words = format!("can't read {}: {cause:#}", one.image);
-                let words = words.replace(", or apply with --no-pin", "");
-                kind.caused_by(Problems::from(manifest.place_of(&name, "image").problem(words)))
-            })?;
-            unused.retain(|other| Some(other) != source.as_ref());
-            let ids = builds.iter().map(|(platform, build)| (platform.clone(), build.id.clone()));
-            pinned.insert(one.image, name.with_builds(ids.collect()));
-            shipment
-                .builds
-                .extend(builds.into_iter().map(|(_, one)| (one.id.clone(), Arc::new(one))));
-        }
-        let spec = &mut manifest.deployment.spec;
-        spec.containers.values_mut().for_each(|one| one.image = pinned[&one.image].clone());
-        spec.v = Spec::NEWEST;
+    let (shipment, unused) = (Shipment::default(), options.sources.clone());
+    let mut pinner = Pinner { fleet, options, pinning, is_only, shipment, unused };
+    for manifest in manifests {
+        pinner.manifest(manifest).await?;
     }
-    match unused.first() {
-        None => Ok(shipment),
+    match pinner.unused.first() {
+        None => Ok(pinner.shipment),
         Some(source) => {
             Err(ErrorKind::NotFound.because(format!("{source} has none of these images by name")))
         }

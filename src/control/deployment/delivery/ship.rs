@@ -5,7 +5,7 @@ use super::cost::{self, Cost};
 use super::diff;
 use super::files::{LayerFiles, Tree};
 use super::pairs::Pairs;
-use super::work::{Shipment, Shipping, blocking};
+use super::work::{Shipment, Shipping, blocking, watch};
 use super::workshop::Workshop;
 use crate::control::deployment::preview::Preview;
 use crate::control::deployment::resolve::Pinning;
@@ -19,10 +19,7 @@ use crate::protocol::upgrade::BlobHash;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
 
-const TELL_EVERY: Duration = Duration::from_millis(200);
 /// For each layer. The oldest make way.
 const MOST_PATCHES: usize = 12;
 
@@ -100,25 +97,19 @@ pub(crate) async fn ship(
 }
 
 impl<T: FnMut(Shipping<'_>) -> OpResult<()>> Shipper<'_, T> {
-    /// Waits for `work`, which counts its way to `total` bytes in the workshop.
     async fn watch<R>(
         &mut self,
         step: &str,
         total: u64,
         work: impl Future<Output = OpResult<R>>,
     ) -> OpResult<R> {
-        let mut work = std::pin::pin!(work);
-        self.workshop.done.store(0, Ordering::Relaxed);
-        loop {
-            let outcome = tokio::time::timeout(TELL_EVERY, &mut work).await.ok().transpose()?;
-            // The last part of the work is not counted.
-            let counted = self.workshop.done.load(Ordering::Relaxed).min(total.saturating_sub(1));
-            let done = if outcome.is_some() { total } else { counted };
-            (self.tell)(Shipping { what: &self.title, step, done, total })?;
-            if let Some(outcome) = outcome {
-                return Ok(outcome);
-            }
-        }
+        watch(
+            &self.workshop,
+            &mut self.tell,
+            Shipping { what: &self.title, step, done: 0, total },
+            work,
+        )
+        .await
     }
 
     fn failure(&self) -> impl Fn(anyhow::Error) -> OpError + use<T> {
@@ -226,7 +217,7 @@ impl<T: FnMut(Shipping<'_>) -> OpResult<()>> Shipper<'_, T> {
             layers.push(layer);
         }
         let (name, config) = (image.unpinned().to_string(), build.config.clone());
-        Ok(Catalogue { v: FORMAT, name, config, layers, tried: bases_tried })
+        Ok(Catalogue { v: FORMAT, name, config, layers, tried: bases_tried, manifests: Vec::new() })
     }
 
     async fn tree(&mut self, base: &Base, from: usize) -> OpResult<Tree> {

@@ -2,12 +2,15 @@
 
 use super::origin::Build;
 use super::workshop::Workshop;
+use crate::control::error::OpResult;
 use crate::protocol::upgrade::BlobHash;
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 /// How a change's images reach the devices.
 #[derive(Debug, Clone, Default)]
@@ -77,4 +80,25 @@ pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(work).await?
+}
+
+/// Waits for `work`, which counts its way through `step` in the workshop, and tells of that meanwhile.
+pub(super) async fn watch<R>(
+    workshop: &Workshop,
+    tell: &mut impl FnMut(Shipping<'_>) -> OpResult<()>,
+    step: Shipping<'_>,
+    work: impl Future<Output = OpResult<R>>,
+) -> OpResult<R> {
+    const TELL_EVERY: Duration = Duration::from_millis(200);
+    let mut work = std::pin::pin!(work);
+    workshop.done.store(0, Ordering::Relaxed);
+    loop {
+        let outcome = tokio::time::timeout(TELL_EVERY, &mut work).await.ok().transpose()?;
+        // The last part of the work is not counted.
+        let counted = workshop.done.load(Ordering::Relaxed).min(step.total.saturating_sub(1));
+        tell(Shipping { done: if outcome.is_some() { step.total } else { counted }, ..step })?;
+        if let Some(outcome) = outcome {
+            return Ok(outcome);
+        }
+    }
 }

@@ -188,12 +188,19 @@ impl Bucket {
     }
 
     pub async fn get<T: Stored>(&self, key: impl Display) -> Result<Option<T>, StoreError> {
+        Ok(self.get_as_stored(key).await?.map(|(value, _)| value))
+    }
+
+    /// The same, with its bytes and its signature.
+    pub(crate) async fn get_as_stored<T: Stored>(
+        &self,
+        key: impl Display,
+    ) -> Result<Option<(T, StoredValue)>, StoreError> {
         let key = key.to_string();
         let Some(found) = self.read(&key).await? else { return Ok(None) };
-        self.open_value(&key, &found)
-            .await?
-            .map(Some)
-            .map_err(|cause| StoreError::Stored(key, cause))
+        let value =
+            self.open_value(&key, &found).await?.map_err(|cause| StoreError::Stored(key, cause))?;
+        Ok(Some((value, found)))
     }
 
     /// A damaged value counts as none, as it must when it is about to be replaced.

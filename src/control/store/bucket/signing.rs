@@ -98,9 +98,16 @@ impl Bucket {
         key: &str,
         bytes: &[u8],
     ) -> Result<HeaderMap, StoreError> {
-        if !is_signed(key) {
-            return Ok(HeaderMap::new());
-        } else if self.target().signing_key.is_none() && self.read(Key::Trust).await?.is_some() {
+        if is_signed(key) { self.duly_signed(key, bytes).await } else { Ok(HeaderMap::new()) }
+    }
+
+    /// As [`Self::signed`], but fails without a key if devices would refuse it.
+    pub(crate) async fn duly_signed(
+        &self,
+        key: &str,
+        bytes: &[u8],
+    ) -> Result<HeaderMap, StoreError> {
+        if self.target().signing_key.is_none() && self.read(Key::Trust).await?.is_some() {
             return Err(StoreError::Refused(UNSIGNED.into()));
         }
         self.signed(key, bytes).await

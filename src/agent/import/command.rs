@@ -1,0 +1,72 @@
+//! `fleet-agent import`: checks a file, says what it will do here, and leaves it where the agent finds it.
+//! It changes nothing else, so it needn't know whether the agent runs.
+
+use super::preload;
+use crate::agent::delivery::PackFile;
+use crate::agent::enroll::foreign_owner;
+use crate::agent::parcel::Parcel;
+use crate::agent::plan::{self, known::Known};
+use crate::agent::store::{Folder, Store, unseal};
+use crate::agent::trust::Guard;
+use crate::config::Config;
+use crate::sys::atomic;
+use serde::de::DeserializeOwned;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use tokio::sync::watch;
+
+/// Without the repair that the agent's own reading may make.
+fn saved<T: DeserializeOwned>(config: &Config, name: &str) -> Option<T> {
+    let folder = Folder(config.own_state_dir());
+    ["json", "copy"]
+        .iter()
+        .find_map(|end| unseal(&folder.read(&format!("{name}.{end}")).ok()??).ok())
+}
+
+/// Gives the lines to print.
+pub(in crate::agent) fn run(config: Config, file: &Path) -> Result<Vec<String>, String> {
+    if !config.runtime_enabled {
+        return Err("this device has runtime_enabled = false, and so runs no workload".into());
+    }
+    let parcel = Parcel::open(file, &config.device_id)?;
+    let config = Arc::new(match &config.enroll {
+        Some(settings) => preload::as_enrolled(&config, settings, parcel.cover()?)?,
+        None => config,
+    });
+    let guard = Guard::new(watch::channel(config.clone()).1, saved(&config, plan::TRUST_DOCUMENT));
+    let known: Known = saved(&config, plan::DOCUMENT).unwrap_or_default();
+    let word = parcel.verify(&config, &guard, known.record.clone().unwrap_or_default())?;
+    let mut lines = plan::foresee(known, word, &parcel, &guard, &config)?;
+    let packs = parcel.packs()?;
+    for pack in &packs {
+        let own = parcel.pack(pack).map(|start| PackFile {
+            file: parcel.file.clone(),
+            start,
+            pack: pack.clone(),
+        });
+        if own.is_none_or(|own| !own.lacking().is_empty()) {
+            return Err("an image in it is damaged; copy the file again".into());
+        }
+    }
+    let path = super::path(&config);
+    let copy = &mut |out: &mut std::fs::File| {
+        let (user, group) = foreign_owner(&config.state_dir)?;
+        std::os::unix::fs::fchown(&out, user, group)?;
+        parcel.copy(&packs, out)
+    };
+    let copied = atomic::private_folder(&config.state_dir)
+        .and_then(|()| atomic::write_with(&path, atomic::PRIVATE, copy));
+    copied.map_err(|error| {
+        let fix =
+            if error.kind() == io::ErrorKind::PermissionDenied { "; run this as root" } else { "" };
+        format!("can't copy it to {}: {error}{fix}", path.display())
+    })?;
+    if !guard.is_on() {
+        lines.push("no signature was checked, since the config has no [trust] root_keys".into());
+    }
+    lines.push(
+        "imported; the agent takes it now, or when it starts, so the stick can be taken out".into(),
+    );
+    Ok(lines)
+}
