@@ -24,7 +24,8 @@ struct Pair {
 /// What one version cost the device, and what it cost the peer.
 struct Costs {
     wire: [f64; 2],
-    disk: [f64; 2],
+    /// By each podman, and then by the agent.
+    disk: [f64; 3],
     seconds: [f64; 2],
     /// Of `fleetctl apply`.
     apply_seconds: f64,
@@ -77,8 +78,8 @@ impl Pair {
         );
         let wire = || [&self.link, &self.peer_link].map(|link| link.bytes() as f64);
         let disk = || {
-            let own = bytes_kept(self.device.pid()) + bytes_kept(self.rig.podman.service_pid());
-            [own, bytes_kept(self.peer.service_pid())]
+            [self.rig.podman.service_pid(), self.peer.service_pid(), self.device.pid()]
+                .map(bytes_kept)
         };
         let pulls = || self.device.log().matches("image-pulled").count();
         let (wire_before, disk_before, pulls_before) = (wire(), disk(), pulls());
@@ -124,7 +125,7 @@ impl Pair {
         );
         Costs {
             wire: [own_wire - wire_before[0], wire()[1] - wire_before[1]],
-            disk: [0, 1].map(|side| disk()[side] - disk_before[side]),
+            disk: [0, 1, 2].map(|side| disk()[side] - disk_before[side]),
             seconds,
             apply_seconds: figures[0],
             apply_gb: figures[1] * 1024.0 / 1e9,
@@ -147,7 +148,8 @@ impl Costs {
         report(&format!("{what}: on the wire"), wire[0] / 1e3, "kB", Goal::None);
         report("  a pull", wire[1] / 1e3, "kB", Goal::None);
         report("  less by", wire[1] / wire[0], "×", goal);
-        report("  written to the device's disk", disk[0] / 1e6, "MB", Goal::None);
+        report("  written to the device's disk", (disk[0] + disk[2]) / 1e6, "MB", Goal::None);
+        report("  of that, by the agent", disk[2] / 1e6, "MB", Goal::None);
         report("  by a pull", disk[1] / 1e6, "MB", Goal::None);
     }
 }
@@ -175,18 +177,30 @@ pub fn updates() {
     }
 }
 
-pub fn first() {
-    let pair = Pair::start();
-    let idle = memory_mib(pair.device.pid(), "Anonymous");
-    // Each has a path of its own, and nothing in common with the one before.
-    let fresh = |seed: usize| pair.send(&format!("noise {seed}f 60000000 > {seed}"));
-    let rounds = Vec::from_iter((0..ROUNDS).map(fresh));
-    rounds[0].report("a first download of 60 MB", Goal::None);
+fn report_time(rounds: &[Costs]) {
     let [own, peer] =
         [0, 1].map(|side| median(rounds.iter().map(|one| one.seconds[side]).collect()));
     report("  until podman has it, and it is synced", own, "s", Goal::None);
     report("  a pull, which is not synced", peer, "s", Goal::None);
     report("  ratio", own / peer, "×", Goal::AtMost(1.5));
+}
+
+pub fn first() {
+    let from = releases();
+    let real = |_| {
+        Pair::start().send(&format!("mkdir opt; cp -a {from}/django-5.1.4 {from}/numpy-2.1.3 opt"))
+    };
+    let rounds = Vec::from_iter((0..ROUNDS).map(real));
+    rounds[0].report("a first download of Django and NumPy", Goal::None);
+    report_time(&rounds);
+
+    let pair = Pair::start();
+    let idle = memory_mib(pair.device.pid(), "Anonymous");
+    // Each has a path of its own, and nothing in common with the one before.
+    let fresh = |seed: usize| pair.send(&format!("noise {seed}f 60000000 > {seed}"));
+    let rounds = Vec::from_iter((0..ROUNDS).map(fresh));
+    rounds[0].report("a first download of 60 MB of noise", Goal::None);
+    report_time(&rounds);
     let connections = pair.link.connections();
     pair.link.cut_after((1..=10).map(|cut| cut * 5_500_000));
     let cut = fresh(ROUNDS).wire[0];

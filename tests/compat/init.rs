@@ -20,7 +20,10 @@ fn init_brings_a_running_server_up_to_date_and_keeps_identities_and_revocations(
     site.fleetctl = NEW.fleetctl;
     let init = |site: &Site| site.ctl(&["init", &site.key(""), "--host", "127.0.0.1"]);
     let said = init(&site).ok();
-    assert_has(&said, "NATS got new rights for viewers, room for every device's heartbeats");
+    assert_has(
+        &said,
+        "NATS got new rights for control, new rights for devices, new rights for viewers, room for every device's heartbeats",
+    );
     assert_eq!(hashes(&site), before);
 
     // The lines that it prints, added as it says, let this server start.
@@ -46,4 +49,24 @@ fn init_brings_a_running_server_up_to_date_and_keeps_identities_and_revocations(
     });
     site.fleetctl = OLD.fleetctl;
     site.ctl(&["operator", "revoke", "ana", "--yes"]).ok();
+}
+
+#[test]
+fn after_init_a_connected_device_of_a_released_fleet_may_read_images() {
+    let (mut site, podman, layers, port) =
+        (Site::made_by(OLD.fleetctl, &[]), Podman::serving(), Layers::new(), free_port());
+    let config = site
+        .joining(&format!("till-{}", podman.mark), &site.token(&[]))
+        .replace("runtime_enabled = false", "");
+    let device = agent(NEW, &format!("{config}[runtime]\nsocket = {:?}\n", podman.socket()));
+    device.wait_ready();
+    site.fleetctl = NEW.fleetctl;
+    site.ctl(&["init", &site.key(""), "--host", "127.0.0.1"]).ok();
+    let archive =
+        layers.image("localhost/app", &[&layers.layer("mkdir www; printf sent > www/index.html")]);
+    let container =
+        format!("[containers.web]\nimage = 'localhost/app'\nports = ['127.0.0.1:{port}:80']");
+    let file = site.dir.write("app.toml", manifest("app", &container));
+    site.ctl(&["apply", "-f", &file, "--delivery", "fleet", "--images-from", &archive]).ok();
+    wait_page(port, "sent");
 }

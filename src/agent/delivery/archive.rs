@@ -23,20 +23,21 @@ pub(super) struct Archive {
 
 /// Hashes a layer on its way to `out`.
 struct Check<'a> {
-    layer: &'a Layer,
+    /// The hash and the size.
+    expected: (&'a BlobHash, u64),
     out: &'a mut dyn Write,
     hash: Context,
     bytes: u64,
 }
 
 impl<'a> Check<'a> {
-    fn new(layer: &'a Layer, out: &'a mut dyn Write) -> Self {
-        Self { layer, out, hash: Context::new(&SHA256), bytes: 0 }
+    fn new(expected: (&'a BlobHash, u64), out: &'a mut dyn Write) -> Self {
+        Self { expected, out, hash: Context::new(&SHA256), bytes: 0 }
     }
 
     fn finish(self) -> io::Result<()> {
         let hash = HEXLOWER.encode(self.hash.finish().as_ref());
-        match (hash.as_str(), self.bytes) == (self.layer.hash.as_str(), self.layer.bytes) {
+        match (hash.as_str(), self.bytes) == (self.expected.0.as_str(), self.expected.1) {
             true => Ok(()),
             false => Err(io::Error::other("the result does not match the signed spec")),
         }
@@ -46,7 +47,7 @@ impl<'a> Check<'a> {
 impl Write for Check<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.bytes += bytes.len() as u64;
-        if self.bytes > self.layer.bytes {
+        if self.bytes > self.expected.1 {
             return Err(io::Error::other("it makes more than the layer's size"));
         }
         self.hash.update(bytes);
@@ -113,12 +114,14 @@ impl Archive {
     pub(super) fn add_whole(&mut self, layer: &Layer, gzip: &mut dyn Read) -> io::Result<()> {
         let copy = &mut |out: &mut dyn Write| {
             let (nowhere, mut buffer) = (&mut io::sink(), vec![0; CHUNK_BYTES]);
-            let mut check = MultiGzDecoder::new(Check::new(layer, nowhere));
+            let mut check = MultiGzDecoder::new(Check::new((&layer.hash, layer.bytes), nowhere));
+            // podman would take any layer that it has under this hash, and not read the gzip.
+            let mut packed = Check::new((&layer.whole.hash, layer.whole.bytes), out);
             while let size @ 1.. = gzip.read(&mut buffer)? {
                 check.write_all(&buffer[..size])?;
-                out.write_all(&buffer[..size])?;
+                packed.write_all(&buffer[..size])?;
             }
-            check.finish()?.finish()
+            check.finish()?.finish().and(packed.finish())
         };
         let added = self.blob("layer.v1.tar+gzip", &layer.whole.hash, layer.whole.bytes, copy)?;
         self.layers.push((layer.hash.clone(), added));
@@ -127,7 +130,7 @@ impl Archive {
 
     pub(super) fn add_rebuilt(&mut self, layer: &Layer, rebuild: Fill<'_>) -> io::Result<()> {
         let added = self.blob("layer.v1.tar", &layer.hash, layer.bytes, &mut |out| {
-            let mut check = Check::new(layer, out);
+            let mut check = Check::new((&layer.hash, layer.bytes), out);
             rebuild(&mut check)?;
             check.finish()
         })?;

@@ -25,7 +25,7 @@ pub(super) async fn load<R: Runtime>(
     let writing = async {
         let mut archive = Archive::new(sender);
         for Step { layer, way, file, .. } in route.0.iter().cloned() {
-            let pack = file.as_ref().map(|file| file.pack.clone());
+            let read = file.clone();
             let added = match (way, file) {
                 (_, None) => {
                     archive.leave_out(&layer);
@@ -40,21 +40,25 @@ pub(super) async fn load<R: Runtime>(
                     blocking(add).await
                 }
             };
-            archive = added.map_err(|error| (pack, error))?;
+            archive = added.map_err(|error| (read, error))?;
         }
         let (name, catalogue) = (name.clone(), catalogue.clone());
         blocking(move || archive.finish(&name, &catalogue)).await.map_err(|error| (None, error))
     };
     let (written, loaded) = tokio::join!(writing, runtime.load_image(receiver));
     match written {
-        Err((Some(pack), error)) => match error.kind() {
+        Err((Some(file), error)) => match error.kind() {
             // podman has stopped reading, and says why.
             ErrorKind::BrokenPipe => Ok(loaded?),
             ErrorKind::NotConnected => Err(Fault::Down(error.to_string()).into()),
             _ if error.raw_os_error().is_some() || error.kind() == ErrorKind::StorageFull => {
                 Err(Setback::unwritable(folder, &error))
             }
-            _ => Err(Setback::Unusable(pack, error.to_string())),
+            _ => {
+                let unusable = Setback::Unusable(file.pack.clone(), error.to_string());
+                let is_whole = blocking(move || Ok(file.lacking().is_empty())).await;
+                Err(if is_whole.unwrap_or(true) { unusable } else { Setback::Rotten })
+            }
         },
         _ => Ok(loaded?),
     }

@@ -8,10 +8,10 @@ use crate::agent::parcel::Imports;
 use crate::agent::runtime::Fault;
 use crate::agent::source::{self, Answer};
 use crate::agent::{LiveConfig, Status};
-use crate::protocol::delivery::{self, Catalogue, build_key};
+use crate::protocol::delivery::{self, Catalogue, Pack, build_key};
 use crate::protocol::spec::ImageRef;
 use crate::protocol::upgrade::BlobHash;
-use crate::sys::task::blocking;
+use crate::sys::task::lock;
 use async_nats::Client;
 use std::time::Duration;
 use tokio::sync::Mutex;
@@ -29,6 +29,8 @@ pub(in crate::agent) struct Courier {
     pub(super) folder: Folder,
     /// Images take turns, so that memory is bounded, and a layer that two share comes once.
     pub(super) turn: Mutex<Turn>,
+    /// The packs on each build's last route.
+    pub(super) claims: std::sync::Mutex<VecMap<BlobHash, Vec<Pack>>>,
 }
 
 #[derive(Default)]
@@ -48,7 +50,16 @@ impl Courier {
         pace: Pace,
     ) -> Self {
         let folder = Folder(config.borrow().own_state_dir().join("images"));
-        Self { config, status, connection, imports, pace, folder, turn: Mutex::default() }
+        Self {
+            config,
+            status,
+            connection,
+            imports,
+            pace,
+            folder,
+            turn: Mutex::default(),
+            claims: Default::default(),
+        }
     }
 
     pub(super) fn imported(&self, id: &BlobHash) -> Option<Catalogue> {
@@ -98,14 +109,12 @@ impl Courier {
         }
     }
 
-    /// Removes what downloads have left. For when none is wanted any more.
-    pub(in crate::agent) async fn clear(&self) {
-        if let Ok(mut turn) = self.turn.try_lock()
-            && self.folder.0.exists()
-        {
-            turn.changes += 1;
-            let Folder(folder) = self.folder.clone();
-            let _ = blocking(move || std::fs::remove_dir_all(folder)).await;
-        }
+    /// Removes the packs that none of the `awaited` builds needs, once that is known of each. Tells
+    /// whether there were any.
+    pub(in crate::agent) fn tidy(&self, awaited: &[BlobHash]) -> bool {
+        let mut claims = lock(&self.claims);
+        claims.retain(|id, _| awaited.contains(id));
+        awaited.iter().all(|id| claims.contains_key(id))
+            && self.folder.keep_only(&Vec::from_iter(claims.values().flatten().cloned()))
     }
 }

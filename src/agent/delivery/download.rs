@@ -4,7 +4,7 @@ use super::packs::{Folder, PackFile};
 use super::setback::Setback;
 use crate::agent::pace::Pace;
 use crate::agent::source::{self, Answer};
-use crate::protocol::delivery::{self, chunk_key};
+use crate::protocol::delivery::{self, CHUNK_BYTES, chunk_key};
 use crate::protocol::names::FleetName;
 use crate::sys::task::{self, blocking};
 use async_nats::Client;
@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 /// What a power cut can lose, and how long another image waits for its turn.
 const SPELL: Duration = Duration::from_secs(5);
-const MOST_AT_ONCE: usize = 16;
+const MOST_AT_ONCE: usize = 8;
 /// How much longer than the quickest a chunk may take. Everything else on the link waits that long too.
 const QUEUE: Duration = Duration::from_millis(100);
 
@@ -100,7 +100,10 @@ impl Spell<'_> {
                     let saved = blocking(move || file.write(number, &chunk)).await;
                     saved.map_err(|error| Setback::unwritable(folder, &error))?;
                     lacking.pop_front();
-                    self.window.note(took);
+                    // A short one would make every other look late.
+                    if size == CHUNK_BYTES {
+                        self.window.note(took);
+                    }
                     (self.arrived)(size);
                 }
                 () = &mut cut => {

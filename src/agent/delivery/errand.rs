@@ -16,7 +16,7 @@ use crate::protocol::event::Level;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::spec::ImageRef;
 use crate::protocol::upgrade::BlobHash;
-use crate::sys::task::blocking;
+use crate::sys::task::{blocking, lock};
 use async_nats::Client;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,6 +35,9 @@ struct Errand<'a, R> {
     imports: Imports,
     meter: Meter<'a>,
     window: Window,
+    /// None of its packs has had to be synced.
+    is_quick: bool,
+    has_met_rot: bool,
     catalogue: Option<Arc<Catalogue>>,
     /// With [`Turn::changes`] as it was.
     route: Option<(Route, u64)>,
@@ -57,6 +60,8 @@ pub(in crate::agent) async fn deliver<R: Runtime>(
         imports: courier.imports.clone(),
         meter: Meter::new(&courier.status, deployment, id),
         window: Window::default(),
+        is_quick: true,
+        has_met_rot: false,
         catalogue: None,
         route: None,
     };
@@ -119,7 +124,9 @@ impl<R: Runtime> Errand<'_, R> {
                 arrived: &mut |bytes| meter.add(bytes),
             };
             let cut = async { drop(self.connection.changed().await) };
-            return spell.run(file, &mut step.lacking, cut).await.map(|()| false);
+            let outcome = spell.run(file, &mut step.lacking, cut).await;
+            self.is_quick &= step.lacking.is_empty();
+            return outcome.map(|()| false);
         }
         self.meter.finish();
         let loaded =
@@ -138,8 +145,10 @@ impl<R: Runtime> Errand<'_, R> {
             return Ok(false);
         }
         loaded?;
-        // Until podman's copy is safe, a power cut would otherwise cost the download again.
-        self.runtime.flush().await?;
+        // The packs stay until podman's copy is safe, unless they came so fast that the card can be spared them.
+        if !self.is_quick {
+            self.runtime.flush().await?;
+        }
         turn.changes += 1;
         route.packs().iter().for_each(|pack| courier.folder.remove(pack));
         Ok(true)
@@ -173,6 +182,7 @@ impl<R: Runtime> Errand<'_, R> {
         held.iter_mut().for_each(|one| one.layers.retain(|hash| !shunned.contains(hash)));
         let (folder, import) = (&self.courier.folder, self.imports.borrow().clone());
         let own = folder.clone();
+        lock(&self.courier.claims).remove(self.id);
         let route = blocking(move || {
             Route::cheapest(
                 &catalogue,
@@ -183,6 +193,7 @@ impl<R: Runtime> Errand<'_, R> {
         });
         let route = route.await.map_err(|error| Setback::unwritable(folder, &error))?;
         let packs = route.packs();
+        lock(&self.courier.claims).insert(self.id.clone(), packs.clone());
         if let Some((pack, (_, cause))) =
             packs.iter().find_map(|pack| Some((pack, turn.shunned.get(&pack.hash)?)))
         {
@@ -192,24 +203,20 @@ impl<R: Runtime> Errand<'_, R> {
                 Fault::Passing("the imported file is damaged; import it again".into()).into()
             );
         }
-        if self.shortage(&route).await.is_some() {
-            // What other downloads have gathered goes first.
-            turn.changes += u64::from(folder.keep_only(&packs));
-            if let Some((needed, free)) = self.shortage(&route).await {
-                let (needed, free) = (needed.div_ceil(MEGABYTE), free / MEGABYTE);
-                let cause = format!(
-                    "no space left: it needs {needed} MB while it is loaded, and {free} MB are free"
-                );
-                return Err(Fault::Passing(cause).into());
-            }
+        if let Some((needed, free)) =
+            route.shortage(folder.free_bytes(), self.runtime.free_bytes().await)
+        {
+            let (needed, free) = (needed.div_ceil(MEGABYTE), free / MEGABYTE);
+            let cause = format!(
+                "no space left: it needs {needed} MB while it is loaded, and {free} MB are free"
+            );
+            return Err(Fault::Passing(cause).into());
         }
-        self.meter.start(packs.iter().map(Pack::wire_bytes).sum(), route.bytes_to_go());
+        let (total, to_go) = (packs.iter().map(Pack::wire_bytes).sum(), route.bytes_to_go());
+        self.is_quick &= to_go == total;
+        self.meter.start(total, to_go);
         self.route = Some((route, turn.changes));
         Ok(())
-    }
-
-    async fn shortage(&self, route: &Route) -> Option<(u64, u64)> {
-        route.shortage(self.courier.folder.free_bytes(), self.runtime.free_bytes().await)
     }
 
     fn raise(&self, cause: Option<&str>) {
@@ -225,6 +232,11 @@ impl<R: Runtime> Errand<'_, R> {
         let (pack, cause) = match setback {
             // The question may have been lost with the link.
             Setback::Silence if self.connection.has_changed().unwrap_or(false) => return Ok(()),
+            // The next route finds what the disk has damaged.
+            Setback::Rotten if !std::mem::replace(&mut self.has_met_rot, true) => {
+                self.route = None;
+                return Ok(());
+            }
             Setback::Unusable(pack, cause) if is_whole(&pack) => {
                 (pack, format!("a layer is refused: {cause}"))
             }

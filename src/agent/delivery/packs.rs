@@ -10,6 +10,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+const SCRATCH: &str = "scratch";
+
 #[derive(Clone)]
 pub(super) struct Folder(pub PathBuf);
 
@@ -35,7 +37,7 @@ impl Folder {
 
     /// It has no name, so it goes with the process, and may never reach the card.
     pub(super) fn scratch(&self) -> io::Result<File> {
-        let path = self.0.join("scratch");
+        let path = self.0.join(SCRATCH);
         let file = self.file(&path)?;
         fs::remove_file(path).map(|()| file)
     }
@@ -47,8 +49,12 @@ impl Folder {
     /// Tells whether there were others.
     pub(super) fn keep_only(&self, wanted: &[Pack]) -> bool {
         let all = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|file| file.path());
-        let others = all.filter(|path| wanted.iter().all(|pack| self.path(pack) != *path));
-        others.filter_map(|other| fs::remove_file(other).ok()).count() > 0
+        let others = all.filter(|path| {
+            wanted.iter().all(|pack| self.path(pack) != *path) && !path.ends_with(SCRATCH)
+        });
+        let count = others.filter_map(|other| fs::remove_file(other).ok()).count();
+        let _ = wanted.is_empty().then(|| fs::remove_dir_all(&self.0));
+        count > 0
     }
 
     pub(super) fn free_bytes(&self) -> Option<u64> {

@@ -15,6 +15,8 @@ pub(super) enum Setback {
     Unknown(String),
     /// The server can't give all of this pack.
     Lacking(Pack, String),
+    /// The disk does not give back a chunk as it was written.
+    Rotten,
     /// It is all here, and doesn't make its layer.
     Unusable(Pack, String),
 }
@@ -40,6 +42,7 @@ impl Setback {
             Self::Silence => Fault::NoRegistry(format!(
                 "the server does not answer for images; {APPLY_AGAIN}, and if an older fleetctl set the fleet up, run `fleetctl init` again"
             )),
+            Self::Rotten => Fault::Passing("the disk keeps damaging what is downloaded".into()),
             Self::Unknown(cause) => Fault::NoRegistry(format!("{cause}; {APPLY_AGAIN}")),
             Self::Lacking(_, cause) | Self::Unusable(_, cause) => {
                 Fault::Passing(format!("{cause}; {APPLY_AGAIN}"))

@@ -4,7 +4,7 @@
 use super::preload;
 use crate::agent::delivery::PackFile;
 use crate::agent::enroll::foreign_owner;
-use crate::agent::parcel::Parcel;
+use crate::agent::parcel::{Parcel, Word};
 use crate::agent::plan::{self, known::Known};
 use crate::agent::store::{Folder, Store, unseal};
 use crate::agent::trust::Guard;
@@ -36,7 +36,15 @@ pub(in crate::agent) fn run(config: Config, file: &Path) -> Result<Vec<String>, 
     });
     let guard = Guard::new(watch::channel(config.clone()).1, saved(&config, plan::TRUST_DOCUMENT));
     let known: Known = saved(&config, plan::DOCUMENT).unwrap_or_default();
-    let word = parcel.verify(&config, &guard, known.record.clone().unwrap_or_default())?;
+    let verify =
+        |parcel: &Parcel| parcel.verify(&config, &guard, known.record.clone().unwrap_or_default());
+    let (word, path) = (verify(&parcel)?, super::path(&config));
+    let age =
+        |word: &Word| (word.plan.generation, word.record.as_ref().map(|record| record.generation));
+    let waiting = Parcel::open(&path, &config.device_id).and_then(|waiting| verify(&waiting));
+    if waiting.is_ok_and(|waiting| age(&waiting) > age(&word)) {
+        return Err("it is older than the last file, which the agent is not done with".into());
+    }
     let mut lines = plan::foresee(known, word, &parcel, &guard, &config)?;
     let packs = parcel.packs()?;
     for pack in &packs {
@@ -49,7 +57,6 @@ pub(in crate::agent) fn run(config: Config, file: &Path) -> Result<Vec<String>, 
             return Err("an image in it is damaged; copy the file again".into());
         }
     }
-    let path = super::path(&config);
     let copy = &mut |out: &mut std::fs::File| {
         let (user, group) = foreign_owner(&config.state_dir)?;
         std::os::unix::fs::fchown(&out, user, group)?;

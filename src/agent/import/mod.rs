@@ -84,9 +84,8 @@ impl Intake {
         let is_taken =
             self.imports.borrow().as_ref().is_some_and(|one| one.is_taken.load(Ordering::Relaxed));
         let (orders, state) = (self.orders.borrow(), self.status.state());
-        let has_all = |state: WorkloadState| {
-            matches!(state, Running | Done | Deferred | Staged | Degraded | RolledBack)
-        };
+        let has_all =
+            |state: WorkloadState| matches!(state, Running | Done | Deferred | Staged | RolledBack);
         let mut due = orders.each.iter().filter(|(_, order)| {
             order.stage.is_some() || matches!(order.command, Command::Run { .. } | Command::Hold(_))
         });

@@ -13,7 +13,7 @@ struct Scene {
     apply: Vec<String>,
     id: String,
     catalogue: Value,
-    _layers: Layers,
+    layers: Layers,
 }
 
 impl Scene {
@@ -42,7 +42,7 @@ impl Scene {
             apply,
             id,
             catalogue: serde_json::from_slice(&json).unwrap(),
-            _layers: layers,
+            layers,
         }
     }
 
@@ -50,12 +50,17 @@ impl Scene {
         Wire::connect(&self.rig.nats).publish(&format!("{KEYS}{key}"), bytes);
     }
 
-    /// Stores a small pack with sound checks, as someone who can write to NATS and can't sign could.
+    /// Stores a pack with sound checks, as someone who can write to NATS and can't sign could.
     fn forge(&self, data: &[u8]) -> Value {
-        let hash = sha256(data);
-        let check =
-            ring::digest::digest(&ring::digest::SHA256, &[hash.as_bytes(), &[0; 8], data].concat());
-        self.write(&format!("chunk.{hash}.0"), &[&check.as_ref()[..16], data].concat());
+        self.forge_as(&sha256(data), data)
+    }
+
+    fn forge_as(&self, hash: &str, data: &[u8]) -> Value {
+        for (number, part) in data.chunks(65_520).enumerate() {
+            let checked = [hash.as_bytes(), &number.to_be_bytes(), part].concat();
+            let check = ring::digest::digest(&ring::digest::SHA256, &checked);
+            self.write(&format!("chunk.{hash}.{number}"), &[&check.as_ref()[..16], part].concat());
+        }
         json!({ "hash": hash, "bytes": data.len() })
     }
 
@@ -88,10 +93,19 @@ fn a_damaged_chunk_and_a_forged_layer_are_named_and_an_apply_mends_them() {
     scene.expect_refusal("a chunk on the server is damaged");
 
     scene.device.end(Signal::TERM);
-    let evil = Layers::new();
-    let tar = evil.layer("mkdir www; printf evil > www/index.html");
+    let tar = scene.layers.layer("mkdir www; printf evil > www/index.html");
     let gzip = command("gzip", &["-nc", &tar]).output().unwrap().stdout;
     scene.catalogue["layers"][1] = json!({ "hash": layer["hash"], "bytes": std::fs::metadata(tar).unwrap().len(), "whole": scene.forge(&gzip) });
+    scene.go_on();
+    scene.expect_refusal("does not match the signed spec");
+
+    // The right layer, under the hash of one that podman has.
+    scene.device.end(Signal::TERM);
+    let archive = scene.apply.last().unwrap();
+    let blob = format!("./blobs/sha256/{}", layer["whole"]["hash"].as_str().unwrap());
+    let gzip = command("tar", &["-xOf", archive, &blob]).output().unwrap().stdout;
+    let held = scene.catalogue["layers"][0]["hash"].as_str().unwrap();
+    scene.catalogue["layers"][1] = json!({ "hash": layer["hash"], "bytes": layer["bytes"], "whole": scene.forge_as(held, &gzip) });
     scene.go_on();
     scene.expect_refusal("does not match the signed spec");
 

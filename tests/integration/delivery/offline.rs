@@ -167,12 +167,14 @@ fn a_stick_updates_an_offline_device_and_only_ever_forwards() {
         &import(&device.dir, &bare).ok(),
         "app waits, unless the device has what it lacks: secret.fleet.db.",
     );
+    import(&device.dir, &first).fails(1, "it is older than the last file");
     import(&device.dir, &second).ok();
     wait_page(scene.port, "two");
     assert_eq!(scene.podman.exec("web", "echo $DB $MODE"), "hunter2 fast\n");
 
     let (running, spent) =
         (scene.podman.running("web"), || !Path::new(&device.dir.join("state/import")).exists());
+    wait_until("the file to go", spent);
     assert_has(
         &import(&device.dir, &first).ok(),
         "app stays as it is, since the device has later word of it",

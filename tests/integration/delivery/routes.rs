@@ -171,6 +171,14 @@ fn images_are_listed_with_their_users_and_gc_takes_only_those_that_have_none() {
     assert_eq!(images(&nats)[0]["deployments"][0], "till");
     assert_has(&nats.ctl(&["backup", &dir.join("backup")]).err, "holds no image");
 
+    // One whose catalogue can't be read may have any layer.
+    let (before, id) = (stored(), images(&nats)[0]["id"].take());
+    Wire::connect(&nats)
+        .publish(&format!("fleet.default.image.build.{}", id.as_str().unwrap()), "rot");
+    assert_has(&nats.ctl(&["gc"]).ok(), "one that is in use can't be read");
+    assert!(stored() > before - 2000);
+    apply("till", &one);
+
     nats.ctl(&["delete", "deployment", "till"]).ok();
     assert_eq!((stored(), images(&nats).len()), (0, 0));
 }

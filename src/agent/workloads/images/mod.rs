@@ -165,18 +165,31 @@ impl<R: Runtime> Shared<R> {
         }
         let deployment = &how.instance.id.deployment;
         let pull = || async {
-            let work = Box::pin(self.runtime.pull_telling(image, login, how.limit, how.is_waiting));
-            let from_registry = async {
+            let from_registry = || async {
+                let work =
+                    Box::pin(self.runtime.pull_telling(image, login, how.limit, how.is_waiting));
                 task::holding(&mut self.images.pulls.acquire().await.ok(), PULL_TURN, work).await
             };
             tokio::select! {
                 biased;
                 () = self.courier.until_brings(image) => {}
-                pulled = from_registry => return pulled,
+                pulled = from_registry() => return pulled,
             }
             let id = self.courier.id_of(image).ok_or(Fault::NoImage)?;
-            Box::pin(delivery::deliver(&self.courier, &self.runtime, (image, &id), deployment))
-                .await
+            match Box::pin(delivery::deliver(
+                &self.courier,
+                &self.runtime,
+                (image, &id),
+                deployment,
+            ))
+            .await
+            {
+                // A damaged file must not stand between a device and its registry.
+                Err(fault) if image.is_pinned() && !fault.is_lack_of_room() => {
+                    from_registry().await.or(Err(fault))
+                }
+                delivered => delivered,
+            }
         };
         match pull().await {
             Err(fault) if fault.is_lack_of_room() && self.make_room(deployment).await => {
@@ -246,8 +259,11 @@ impl<R: Runtime> Shared<R> {
         ))
     }
 
-    /// Gives up the spare images, and tells whether there were any.
+    /// Gives up old downloads, or else the spare images, and tells whether there were any.
     pub(super) async fn make_room(&self, deployment: &DeploymentName) -> bool {
+        if self.tidy_downloads().await {
+            return true;
+        }
         let removed = self.remove_images(|image| self.images.is_needed(image)).await;
         for image in &removed {
             self.status.workload_event(
@@ -268,12 +284,17 @@ impl<R: Runtime> Shared<R> {
         let is_needed = |name: &str| name.parse().is_ok_and(|image| self.images.is_needed(&image));
         self.status.retain_host(HostCode::ImageDamaged, &is_needed);
         self.status.retain_host(HostCode::DownloadFailed, &is_needed);
+        self.tidy_downloads().await;
+    }
+
+    /// Removes what has come of images that are not wanted any more, and tells whether there was any.
+    async fn tidy_downloads(&self) -> bool {
         let pulled = self.images.pulled.lock().await.clone();
-        let is_awaited =
-            |image: &ImageRef| image.delivered_id().is_some() && !pulled.contains(image);
-        if !task::lock(&self.images.kept).values().any(|kept| kept.needed.keys().any(is_awaited)) {
-            self.courier.clear().await;
-        }
+        let kept = task::lock(&self.images.kept);
+        let needed = kept.values().flat_map(|kept| kept.needed.keys());
+        let awaited =
+            needed.filter(|image| !pulled.contains(image) || self.images.is_unsynced(image));
+        self.courier.tidy(&Vec::from_iter(awaited.filter_map(|image| self.courier.id_of(image))))
     }
 
     async fn remove_images(&self, stays: impl Fn(&ImageRef) -> bool) -> Vec<ImageRef> {

@@ -31,6 +31,7 @@ pub(super) async fn collect(
         )
     };
     let (mut kept, mut freed) = (BTreeSet::new(), BTreeSet::new());
+    let mut is_any_unread = false;
     for (id, catalogue) in &builds {
         let Some((written, place)) = bucket.image_written(&build_key(id)).await? else { continue };
         let is_passed_over =
@@ -43,10 +44,19 @@ pub(super) async fn collect(
         if why.is_none() && !round.dry_run {
             bucket.erase_images(&build_key(id), place).await?;
         }
+        is_any_unread |= why.is_some() && catalogue.is_none();
         let packs = catalogue.iter().flat_map(Catalogue::packs).map(|pack| pack.hash.to_string());
         if why.is_some() { &mut kept } else { &mut freed }.extend(packs);
         let name = catalogue.as_ref().map_or("damaged", |one| &one.name);
         round.note("image", format_args!("{name} {id:.12}"), why);
+    }
+    if is_any_unread {
+        round.note(
+            "image",
+            "every layer",
+            Some("one that is in use can't be read, and may have any".into()),
+        );
+        return Ok(());
     }
     let chunks = bucket.image_keys(&chunk_key("*", "*")).await?;
     let packs = BTreeSet::from_iter(chunks.iter().filter_map(|key| key.split('.').nth(1)));

@@ -83,7 +83,6 @@ impl Round {
         tombstones::collect_remains(self, fleet).await?;
         roster::collect(self, fleet).await?;
         self.collect_tokens(&fleet.bucket).await?;
-        images::collect(self, &fleet.bucket, grace).await?;
         if !self.dry_run {
             match fleet.bucket.write(LAST_ROUND, b"", Default::default()).await {
                 Err(error) if !error.is_full() => return Err(error.into()),
@@ -121,6 +120,8 @@ pub(crate) async fn collect(target: &Target, dry_run: bool) -> OpResult<Collecte
     let mut fleet = LiveFleet::take(target).await?;
     fleet.bucket.require_writer()?;
     let mut round = Round::new(fleet.watch.now(), dry_run);
+    // First, since the rest may write the plan, and a build that is older than that counts as passed over.
+    images::collect(&mut round, &fleet.bucket, Grace::Least).await?;
     round.run(&mut fleet, Grace::Least).await?;
     for key in fleet.bucket.keys(">").await? {
         let kind = match key.split('.').next().unwrap_or_default() {
@@ -166,6 +167,7 @@ async fn tidy(fleet: &mut LiveFleet) -> OpResult<Vec<Gauge>> {
     let last = fleet.bucket.read(LAST_ROUND).await?;
     if is_tight || last.is_none_or(|last| round.is_older(last.time, ROUND_EVERY)) {
         round.run(fleet, if is_tight { Grace::Least } else { Grace::Usual(values::GRACE) }).await?;
+        images::collect(&mut round, &fleet.bucket, Grace::Usual(values::GRACE)).await?;
         return Ok(capacity::all(&fleet.bucket, &fleet.plan).await?);
     }
     values::collect(&mut round, &fleet.bucket, Grace::Usual(values::GRACE), false).await?;

@@ -72,7 +72,11 @@ impl Bucket {
     async fn image_value(&self, key: String) -> Result<Option<Bytes>, StoreError> {
         let subject = delivery::direct_get(&self.fleet, key);
         let answer = self.connection.request(&subject, None, "".into(), Ok).await?;
-        Ok((answer.status != Some(StatusCode::NOT_FOUND)).then_some(answer.payload))
+        match answer.status {
+            None | Some(StatusCode::OK) => Ok(Some(answer.payload)),
+            Some(StatusCode::NOT_FOUND) => Ok(None),
+            Some(status) => Err(StoreError::Malformed(format!("status {status}"))),
+        }
     }
 
     /// When a key was last written, and its place in the stream.
