@@ -18,7 +18,8 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use vecmap::VecMap;
 
-const CATALOGUE_DEADLINE: Duration = Duration::from_mins(1);
+/// A 2.9 server says nothing at all while it has no image.
+const CATALOGUE_DEADLINE: Duration = Duration::from_secs(20);
 
 pub(in crate::agent) struct Courier {
     pub(super) config: LiveConfig,

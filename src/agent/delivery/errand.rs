@@ -176,22 +176,20 @@ impl<R: Runtime> Errand<'_, R> {
         turn: &mut Turn,
     ) -> Result<(), Setback> {
         turn.shunned.retain(|_, (since, _)| since.elapsed() < SHUNNED_FOR);
-        let shunned = Vec::from_iter(turn.shunned.keys().cloned());
+        let mut shunned = Vec::from_iter(turn.shunned.keys().cloned());
         // A registry's manifest names layers by hashes that podman may not know them by.
         held.retain(|_| catalogue.manifests.is_empty());
         held.iter_mut().for_each(|one| one.layers.retain(|hash| !shunned.contains(hash)));
-        let (folder, import) = (&self.courier.folder, self.imports.borrow().clone());
-        let own = folder.clone();
         lock(&self.courier.claims).remove(self.id);
-        let route = blocking(move || {
-            Route::cheapest(
-                &catalogue,
-                &held,
-                &shunned,
-                (&own, import.as_ref().map(|one| &one.parcel)),
-            )
-        });
-        let route = route.await.map_err(|error| Setback::unwritable(folder, &error))?;
+        let (mut route, mut shortage) = self.route_without(&catalogue, &held, &shunned).await?;
+        // A patch needs more room than its layer. Where bytes cost money, room has to be made instead.
+        if shortage.is_some() && !self.courier.config.borrow().metered {
+            let patches = catalogue.layers.iter().flat_map(|layer| &layer.patches);
+            shunned.extend(patches.map(|patch| patch.pack.hash.clone()));
+            if let (whole, None) = self.route_without(&catalogue, &held, &shunned).await? {
+                (route, shortage) = (whole, None);
+            }
+        }
         let packs = route.packs();
         lock(&self.courier.claims).insert(self.id.clone(), packs.clone());
         if let Some((pack, (_, cause))) =
@@ -203,9 +201,7 @@ impl<R: Runtime> Errand<'_, R> {
                 Fault::Passing("the imported file is damaged; import it again".into()).into()
             );
         }
-        if let Some((needed, free)) =
-            route.shortage(folder.free_bytes(), self.runtime.free_bytes().await)
-        {
+        if let Some((needed, free)) = shortage {
             let (needed, free) = (needed.div_ceil(MEGABYTE), free / MEGABYTE);
             let cause = format!(
                 "no space left: it needs {needed} MB while it is loaded, and {free} MB are free"
@@ -217,6 +213,29 @@ impl<R: Runtime> Errand<'_, R> {
         self.meter.start(total, to_go);
         self.route = Some((route, turn.changes));
         Ok(())
+    }
+
+    /// With the bytes that it needs and those that are free, if it doesn't fit.
+    async fn route_without(
+        &self,
+        catalogue: &Arc<Catalogue>,
+        held: &[Holding],
+        shunned: &[BlobHash],
+    ) -> Result<(Route, Option<(u64, u64)>), Setback> {
+        let (folder, import) = (&self.courier.folder, self.imports.borrow().clone());
+        let (own, catalogue, held, shunned) =
+            (folder.clone(), catalogue.clone(), held.to_vec(), shunned.to_vec());
+        let route = blocking(move || {
+            Route::cheapest(
+                &catalogue,
+                &held,
+                &shunned,
+                (&own, import.as_ref().map(|one| &one.parcel)),
+            )
+        });
+        let route = route.await.map_err(|error| Setback::unwritable(folder, &error))?;
+        let shortage = route.shortage(folder.free_bytes(), self.runtime.free_bytes().await);
+        Ok((route, shortage))
     }
 
     fn raise(&self, cause: Option<&str>) {

@@ -21,10 +21,7 @@ pub(super) fn as_enrolled(
     cover: Cover,
 ) -> Result<Config, String> {
     let mut labels = cover.tokens.get(&token.id).cloned().ok_or_else(|| {
-        format!(
-            "it has no word of this device's token, {}; export again while the token is valid",
-            token.id
-        )
+        format!("it has no word of this device's token, {}: that was not valid at the export, or its labels don't fit {}", token.id, cover.selector)
     })?;
     labels.extend(config.labels.clone());
     let root_keys = if config.root_keys.is_empty() {

@@ -7,9 +7,10 @@ use crate::agent::source::Answer;
 use crate::agent::trust::Guard;
 use crate::agent::workloads::{Command, Hold};
 use crate::config::Config;
+use crate::protocol::delivery::own_platform;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
-use crate::protocol::spec::SpecHash;
+use crate::protocol::spec::{ImageRef, SpecHash};
 
 const NOT_IN_FILE: &str = "is not in the file";
 
@@ -28,6 +29,9 @@ pub(super) fn merge(
 /// A spec or a secret, or why the file doesn't give it.
 pub(super) fn value(parcel: &Parcel, key: &Key, guard: &Guard) -> Result<Vec<u8>, String> {
     match (key, parcel.value(key, guard)) {
+        (Key::Secret(..), Answer::Absent) => {
+            Err(format!("{NOT_IN_FILE}; `fleetctl export --with-secrets` puts it in"))
+        }
         (_, Answer::Absent) => Err(NOT_IN_FILE.into()),
         (Key::Spec(hash), Answer::Value(bytes)) if SpecHash::of(&bytes) != *hash => {
             Err("in the file is damaged".into())
@@ -54,10 +58,15 @@ pub(in crate::agent) fn foresee(
         }
         for key in share.wanted {
             match value(parcel, &key, guard) {
-                Err(cause) if cause != NOT_IN_FILE => return Err(format!("{key} {cause}")),
+                Err(cause) if !cause.starts_with(NOT_IN_FILE) => {
+                    return Err(format!("{key} {cause}"));
+                }
                 found => specs.put(key, found),
             }
         }
+    };
+    let lacks = |image: &ImageRef| {
+        image.delivered_id().or(image.digest()).and_then(|id| parcel.catalogue(&id)).is_none()
     };
     let old = SpecCache::default().share(&before, config).orders;
     for (name, order) in orders.each.iter().filter(|(name, _)| !behind.contains(name)) {
@@ -66,6 +75,15 @@ pub(in crate::agent) fn foresee(
             Command::Hold(Hold { refused: true, reason, .. }) => format!("is refused: {reason}"),
             Command::Hold(Hold { reason, .. }) => {
                 format!("waits, unless the device has what it lacks: {reason}")
+            }
+            Command::Run { release, .. }
+                if let Some((image, _)) = release.logins().find(|(image, _)| lacks(image)) =>
+            {
+                format!(
+                    "waits, unless the device has what it lacks: {} for {} {NOT_IN_FILE}",
+                    image.brief(),
+                    own_platform()
+                )
             }
             Command::Run { release, .. } => format!("runs as spec {}", release.hash.short()),
             _ if order.stage.is_some() => "is staged".into(),

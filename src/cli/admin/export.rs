@@ -9,7 +9,7 @@ use crate::control::store::target::Target;
 use crate::protocol::selector::Selector;
 use crate::sys::signals::Signals;
 use crate::sys::text;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use std::path::PathBuf;
 
 #[derive(Debug, clap::Args)]
@@ -37,13 +37,15 @@ pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
     let request = Request { selector, with_secrets, platforms: platform, pinning };
     let (name, path) =
         (out.display().to_string(), out.canonicalize().or_else(|_| std::path::absolute(&out))?);
-    if path.exists() && !path.is_file() {
+    if name == "-" || (path.exists() && !path.is_file()) {
         bail!("{name} is not a plain file; give a file's name, such as site.fleet");
     }
     // Until it is whole it has another name, so an earlier file outlasts a failure.
     let folder = path.parent().unwrap_or(&path);
-    let mut file =
-        tempfile::Builder::new().prefix(".export-").tempfile_in(folder).context(name.clone())?;
+    let mut file = tempfile::Builder::new()
+        .prefix(".export-")
+        .tempfile_in(folder)
+        .map_err(|error| anyhow!("{name}: {}", error.kind()))?;
     let (terminal, mut signals) = (&mut Terminal::default(), Signals::catch()?);
     let Exported { devices, tokens, platforms, deployments, warnings } = tokio::select! {
         exported = export::export(target, &request, &mut file, terminal) => exported?,
@@ -51,18 +53,23 @@ pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
     };
     file.as_file().sync_all().context(name.clone())?;
     let bytes = file.persist(&path).context(name.clone())?.metadata()?.len();
+    let (size, names) = (output::bytes(bytes), Vec::from_iter(deployments.keys()));
     output::print(format_args!(
-        "{name} written: {}, with {} for {}",
-        output::bytes(bytes),
-        text::counted(&Vec::from_iter(deployments.keys()), "deployment"),
-        Vec::from_iter(platforms).join(", "),
+        "{name} written: {size}, with {}",
+        text::counted(&names, "deployment")
     ))?;
+    if !platforms.is_empty() {
+        output::print(format_args!("its images are for {}", Vec::from_iter(platforms).join(", ")))?;
+    }
+    let selector = &request.selector;
     output::print(format_args!(
-        "it is for devices that match {}: {} so far, and cards with one of {}",
-        request.selector,
-        output::count(devices, "device"),
-        output::count(tokens, "join token"),
+        "it is for devices that match {selector} (reported so far: {devices}; valid join tokens: {tokens})"
     ))?;
+    if names.is_empty() {
+        output::note(format_args!(
+            "warning: no deployment is for devices that match {selector}, so the file can only remove workloads"
+        ));
+    }
     warnings.iter().for_each(|words| output::note(format_args!("warning: {words}")));
     for (name, secrets) in deployments.iter().filter(|(_, secrets)| !secrets.is_empty()) {
         let secrets = Vec::from_iter(secrets.iter().map(|secret| secret.as_str())).join(", ");

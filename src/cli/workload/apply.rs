@@ -187,13 +187,16 @@ fn notes(preview: &Preview) -> Vec<String> {
 }
 
 fn cost(Cost { bytes, whole_bytes, devices }: &Cost, verb: &str) -> String {
-    let (devices, size) = (output::devices(devices), output::bytes(*bytes));
-    match bytes < whole_bytes {
-        true => format!(
-            "{devices} {verb} download {size} each, of images of {}",
-            output::bytes(*whole_bytes)
-        ),
-        false => format!("{devices} {verb} download {size} each"),
+    let each = if devices.len() > 1 { " each" } else { "" };
+    let line = format!(
+        "{} {verb} download up to {}{each}",
+        output::devices(devices),
+        output::bytes(*bytes)
+    );
+    if bytes < whole_bytes {
+        format!("{line}, for images of {}", output::bytes(*whole_bytes))
+    } else {
+        line
     }
 }
 

@@ -18,11 +18,12 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
     let mut objects = Vec::new();
     for StoredBuild { id, catalogue, users } in &builds {
         let layers = || catalogue.iter().flat_map(|one| &one.layers);
-        let bytes: u64 = layers().map(|layer| layer.whole.bytes).sum();
-        let patches =
-            Vec::from_iter(layers().flat_map(|layer| &layer.patches).map(|one| one.pack.bytes));
+        let bytes: u64 = layers().map(|layer| layer.whole.wire_bytes()).sum();
+        let patches = Vec::from_iter(
+            layers().flat_map(|layer| &layer.patches).map(|one| one.pack.wire_bytes()),
+        );
         let patch_bytes: u64 = patches.iter().sum();
-        let name = catalogue.as_ref().map(|one| &one.name);
+        let name = catalogue.as_ref().map(|one| &one.name).or(users.name.as_ref());
         let past = Vec::from_iter(users.past.difference(&users.current));
         objects.push(json!({
             "id": id,
@@ -37,10 +38,10 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
         }));
         let past = past.iter().map(|name| format!("{name}'s history"));
         table.row([
-            name.cloned().unwrap_or("(not on the server; apply again)".into()),
+            name.cloned().unwrap_or_default(),
             output::join(&users.platforms),
             if args.output == Format::Wide { id.to_string() } else { format!("{id:.12}") },
-            name.map(|_| output::bytes(bytes)).unwrap_or_default(),
+            if catalogue.is_some() { output::bytes(bytes) } else { "missing; apply again".into() },
             match patches.len() {
                 0 => String::new(),
                 count => format!("{count} ({})", output::bytes(patch_bytes)),

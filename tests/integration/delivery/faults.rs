@@ -147,6 +147,17 @@ fn a_full_disk_is_named_before_a_byte_is_spent_and_the_download_starts_once_ther
     device.in_namespace("[ $(du -sk state | cut -f1) -lt 100 ]; mount -o remount,size=9m state");
     wait_page(port, "new");
     device.wait_cleared("storage-full");
+
+    // A patch needs room for the 12 MB that it starts from, and the whole layer hardly any.
+    for page in ["first", "second"] {
+        let layer = layers.layer(&format!("mkdir www; printf {page} > www/index.html; (noise 1 20000; head -c 12000000 /dev/zero) > zeros"));
+        rig.apply(&app(NAME, port), &["--images-from", &layers.image(NAME, &[&layer]), "--wait"])
+            .ok();
+        wait_page(port, page);
+    }
+    assert!(
+        images(&rig.nats).iter().any(|one| one["deployments"][0] == "app" && one["patches"] == 1)
+    );
 }
 
 #[test]

@@ -112,6 +112,25 @@ fn a_stick_updates_an_offline_device_and_only_ever_forwards() {
     device.end(Signal::TERM);
     scene.apply("one", "");
     let (first, _) = scene.export("first.fleet", &[]);
+    scene
+        .site
+        .ctl(&[
+            "apply",
+            "-f",
+            &scene.site.dir.write("own.toml", manifest("own", &script("job", "true"))),
+            "-l",
+            "site=paris",
+        ])
+        .ok();
+    let (unpinned, said) = scene.export("unpinned.fleet", &[]);
+    assert_has(&said.err, "own won't start unless the device has localhost/busybox:1");
+    let elsewhere = Dir::new();
+    sh(&format!("cp -a {} {}", device.dir.join("."), elsewhere.join("")));
+    assert_has(
+        &import(&elsewhere, &unpinned).ok(),
+        "own waits, unless the device has what it lacks: localhost/busybox:1",
+    );
+    scene.site.ctl(&["delete", "deployment", "own", "--yes"]).ok();
     let (roman, _) = scene.export("rome.fleet", &["-l", "site=rome"]);
     scene
         .site

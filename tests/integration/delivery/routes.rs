@@ -27,7 +27,7 @@ fn a_patch_rebuilds_a_layer_with_whiteouts_hard_links_attributes_and_long_names(
     let foreseen = apply(&second, "--dry-run").ok();
     assert_has(
         &foreseen,
-        &format!("1 device ({}) would download 1 KiB each, of images of ", device.id),
+        &format!("1 device ({}) would download up to 1 KiB, for images of ", device.id),
     );
     assert_eq!(images(&rig.nats).len(), 1, "a dry run stores nothing");
     let bytes = cost(&relay, || drop(apply(&second, "--wait").ok()));
@@ -146,39 +146,49 @@ fn a_download_keeps_its_limit_shows_its_progress_and_resumes_after_any_break() {
 
 #[test]
 fn images_are_listed_with_their_users_and_gc_takes_only_those_that_have_none() {
-    let (nats, layers, dir) = (Nats::start(), Layers::new(), Dir::new());
-    let apply = |name: &str, archive: &str| {
+    let (mut nats, layers, dir) = (Nats::start(), Layers::new(), Dir::new());
+    let apply = |nats: &Nats, name: &str, archive: &str| {
         let file = dir.write("app.toml", app(NAME, 80));
         nats.ctl(&["apply", "-f", &file, "--name", name, "--images-from", archive]).ok()
     };
-    let stored = || {
+    let stored = |nats: &Nats| {
         let stores = nats.ctl(&["gc", "-o", "json"]).json()["stores"].take();
         stores.as_array().unwrap().iter().find(|one| one["store"] == "image").unwrap()["bytes"]
             .as_u64()
             .unwrap()
     };
     let [one, two] = ["one", "two"].map(|page| version(&layers, page, 1));
-    apply("shop", &one);
-    apply("shop", &two);
-    apply("till", &one);
+    apply(&nats, "shop", &one);
+    apply(&nats, "shop", &two);
+    apply(&nats, "till", &one);
     let table = nats.ctl(&["get", "images"]).ok();
     assert_has(&table, "till,shop's history");
     assert_has(&table, "1 (1 KiB)   shop");
-    let both = stored();
+    let both = stored(&nats);
     nats.ctl(&["delete", "deployment", "shop"]).ok();
     assert_has(&nats.ctl(&["gc", "--dry-run"]).ok(), "would erase 1 image (localhost/app:1 ");
-    assert!((1_000_000..1_100_000).contains(&(both - stored())));
+    assert!((1_000_000..1_100_000).contains(&(both - stored(&nats))));
     assert_eq!(images(&nats)[0]["deployments"][0], "till");
     assert_has(&nats.ctl(&["backup", &dir.join("backup")]).err, "holds no image");
 
     // One whose catalogue can't be read may have any layer.
-    let (before, id) = (stored(), images(&nats)[0]["id"].take());
+    let (before, id) = (stored(&nats), images(&nats)[0]["id"].take());
     Wire::connect(&nats)
         .publish(&format!("fleet.default.image.build.{}", id.as_str().unwrap()), "rot");
     assert_has(&nats.ctl(&["gc"]).ok(), "one that is in use can't be read");
-    assert!(stored() > before - 2000);
-    apply("till", &one);
+    assert!(stored(&nats) > before - 2000);
+    apply(&nats, "till", &one);
+
+    nats.wipe();
+    assert_has(&nats.ctl(&["restore", &dir.join("backup")]).err, "lacks the images of till");
+    assert_has(&nats.ctl(&["get", "images"]).ok(), "missing; apply again");
+    assert_has(
+        &nats.ctl(&["scale", "till", "--replicas", "0"]).err,
+        "only devices that have it can run it",
+    );
+    apply(&nats, "till", &one);
+    assert_eq!(images(&nats)[0]["is_stored"], true);
 
     nats.ctl(&["delete", "deployment", "till"]).ok();
-    assert_eq!((stored(), images(&nats).len()), (0, 0));
+    assert_eq!((stored(&nats), images(&nats).len()), (0, 0));
 }

@@ -44,6 +44,7 @@ fn each_platform_of_the_selected_devices_gets_its_build() {
     assert_eq!(platforms(), ["arm/v6", "arm/v7", "arm64"]);
     apply(&["--platform", "amd64"]).ok();
     assert_eq!(platforms().len(), 4);
+    assert_has(&apply(&["--dry-run"]).ok(), "app unchanged");
     let shown = nats.ctl(&["describe", "deployment", "app"]).ok();
     assert_has(&shown, "delivery = \"fleet\"");
     assert_has(&shown, "image = \"localhost/app:1\"");
@@ -85,6 +86,10 @@ fn the_local_podman_is_read_and_what_cannot_be_read_changes_nothing() {
     apply(NAME, &["--platform", "arm/v6"]).fails(1, "it has no build for arm/v6, only for");
     apply(NAME, &["--platform", "arm64", "--delivery", "registry"])
         .fails(1, "need --delivery fleet");
+    let other = layers.image("localhost/other:1", &[]);
+    apply(NAME, &["--images-from", &other]).fails(1, "has none of these images");
+    let foreign = layers.index(NAME, &[("arm/v6", &[])]);
+    apply(NAME, &["--images-from", &foreign, "--platform", "arm/v6"]).fails(1, "only for arm/v6");
     let rotten = version(&layers, "rotten", 1);
     sh(&format!("dd if=/dev/zero of={rotten} bs=4096 seek=100 count=1 conv=notrunc"));
     apply(NAME, &["--images-from", &rotten]).fails(1, "a layer can't be unpacked");

@@ -12,6 +12,7 @@ use crate::control::state::snapshot::Member;
 use crate::protocol::delivery::{Catalogue, Holding};
 use crate::protocol::names::{ContainerName, DeploymentName};
 use crate::protocol::spec::{Container, ImageRef, Spec, SpecHash};
+use crate::protocol::upgrade::BlobHash;
 use anyhow::{Context, Result};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -117,27 +118,39 @@ impl<'a> Versions<'a> {
         &mut self,
         name: &ContainerName,
         image: &ImageRef,
-        platform: &str,
+        (platform, id): (&str, &BlobHash),
     ) -> Vec<Base> {
         let forebears = Vec::from_iter(self.specs.iter().filter_map(|(_, spec)| {
             let kin = spec.containers.values().find(|old| old.image.place() == image.place());
             spec.containers.get(name).or(kin).cloned()
         }));
         let mut bases = Vec::new();
-        for old in forebears {
+        for old in forebears
+            .into_iter()
+            .filter(|old| old.image.builds().iter().all(|(_, other)| other != id))
+        {
             bases.extend(self.base(&old, platform).await);
         }
         bases
     }
 
-    /// The images that a device has of this deployment, as far as [`Self::bases`] has read them.
+    /// The images that a device has of this deployment. Only those that [`Self::bases`] has read have layers.
     pub(super) fn holdings(&self, member: &Member<'_>) -> Vec<Holding> {
         let held = held_specs(member, self.name);
         let spec = self.specs.iter().filter(|(hash, _)| Some(hash.short()) == held);
         let images = spec.flat_map(|(_, spec)| spec.containers.values());
-        let bases = images.filter_map(|old| {
-            self.read.get(&(old.image.clone(), member.platform()?.into()))?.as_ref()
-        });
-        bases.map(|base| base.holding.clone()).collect()
+        let holding = |old: &Container| {
+            let platform = member.platform()?;
+            let read =
+                self.read.get(&(old.image.clone(), platform.into())).and_then(Option::as_ref);
+            let unread = || {
+                Some(Holding {
+                    id: old.image.on_device(platform).ok()?.delivered_id()?,
+                    layers: Vec::new(),
+                })
+            };
+            read.map(|base| base.holding.clone()).or_else(unread)
+        };
+        images.filter_map(holding).collect()
     }
 }

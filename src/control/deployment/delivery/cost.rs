@@ -20,6 +20,12 @@ pub struct Cost {
 
 fn bytes(builds: &[(&BlobHash, &Catalogue)], mut held: Vec<Holding>) -> u64 {
     let mut bytes = 0;
+    for (id, catalogue) in builds {
+        let same = held.iter_mut().filter(|one| one.id == **id);
+        same.for_each(|one| {
+            one.layers = catalogue.layers.iter().map(|layer| layer.hash.clone()).collect()
+        });
+    }
     for (id, layer) in
         builds.iter().flat_map(|(id, one)| one.layers.iter().map(move |layer| (id, layer)))
     {

@@ -13,9 +13,9 @@ use crate::protocol::export::{PACK, build_entry};
 use crate::protocol::patch::BLOCK_BYTES;
 use crate::protocol::spec::{Container, ImageRef};
 use crate::protocol::upgrade::BlobHash;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
@@ -28,14 +28,14 @@ pub(crate) struct ExportFile<'a> {
 }
 
 impl<'a> ExportFile<'a> {
-    pub(crate) fn new(out: &'a mut (dyn Write + Send)) -> Result<Self> {
-        let workshop = Workshop::new().context("can't make a temporary folder")?.into();
-        Ok(Self {
+    pub(crate) fn new(out: &'a mut (dyn Write + Send)) -> Self {
+        let workshop = Arc::default();
+        Self {
             out: tar::Builder::new(out),
             workshop,
             written: BTreeSet::new(),
             layers: BTreeMap::new(),
-        })
+        }
     }
 
     /// Writes the header, unless the file has that entry already. Tells whether it did.
@@ -105,7 +105,7 @@ impl<'a> ExportFile<'a> {
             image.builds().iter().filter(|(platform, _)| platforms.contains(platform))
         {
             let gone = || {
-                ErrorKind::NotFound.because("it is not on the server; apply its deployment again")
+                ErrorKind::NotFound.because("it is not on the server; apply the deployment again")
             };
             let mut catalogue = fleet.bucket.catalogue(id).await?.ok_or_else(gone)?;
             for Layer { whole, patches, .. } in &mut catalogue.layers {
@@ -185,12 +185,11 @@ impl<'a> ExportFile<'a> {
             "its layers are not gzip; apply it with --delivery fleet, which repacks them"
         );
         if self.begin(&format!("{PACK}{blob}"), whole.wire_bytes())? {
-            seal(whole, File::open(self.workshop.path(blob))?, self.out.get_mut())?;
+            seal(whole, self.workshop.open(blob)?, self.out.get_mut())?;
             self.end(whole.wire_bytes())?;
         }
-        Ok([hash, blob]
-            .into_iter()
-            .try_for_each(|spent| fs::remove_file(self.workshop.path(spent)))?)
+        [hash, blob].into_iter().for_each(|spent| self.workshop.discard(spent));
+        Ok(())
     }
 }
 

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 use tar::EntryType;
 
@@ -63,8 +62,8 @@ pub(super) struct LayerFiles {
 
 impl LayerFiles {
     /// Whatever can't be read as a tar is taken as bytes that belong to no file.
-    pub(super) fn open(path: &Path) -> io::Result<Self> {
-        let tar = Arc::new(File::open(path)?);
+    pub(super) fn read(tar: File) -> io::Result<Self> {
+        let tar = Arc::new(tar);
         let whole = Content { bytes: tar.metadata()?.len(), tar: tar.clone(), start: 0 };
         let mut archive = tar::Archive::new(&*tar);
         let entries = archive.entries_with_seek()?.map_while(Result::ok).map(|entry| {

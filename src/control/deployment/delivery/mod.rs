@@ -8,8 +8,10 @@ mod export;
 mod files;
 mod origin;
 mod pairs;
+mod patches;
 mod pin;
 mod ship;
+mod shipper;
 #[cfg(test)]
 mod tests;
 mod uses;

@@ -1,6 +1,7 @@
 //! Where an image is read from: a registry, or an OCI archive, which may be the local podman's. The
 //! calls block.
 
+use super::workshop::reopen;
 use crate::control::deployment::registry::{self, Platforms, Repository};
 use crate::protocol::delivery::{from_digest, layers_of};
 use crate::protocol::patch::bare;
@@ -12,7 +13,6 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
@@ -36,9 +36,8 @@ pub(super) struct Build {
     pub layers: Vec<(BlobHash, BlobHash, u64)>,
 }
 
-#[derive(Clone)]
 pub(super) struct Archive {
-    path: PathBuf,
+    tar: File,
     /// Where each file starts, and its size.
     files: BTreeMap<Vec<u8>, (u64, u64)>,
 }
@@ -52,45 +51,49 @@ fn json(source: impl Read) -> Result<Value> {
 }
 
 impl Archive {
-    pub(super) fn open(path: &Path) -> Result<Self> {
-        const FIX: &str = "is not an OCI archive; `podman save --format oci-archive` writes one";
-        let mut archive = tar::Archive::new(File::open(path)?);
+    pub(super) fn read(tar: File) -> Result<Self> {
+        const FIX: &str =
+            "is cut short, or is not an OCI archive; `podman save --format oci-archive` writes one";
+        let mut archive = tar::Archive::new(reopen(&tar)?);
         let files = archive.entries_with_seek()?.map(|entry| {
             entry.map(|one| (bare(&one.path_bytes()).into(), (one.raw_file_position(), one.size())))
         });
         let files: BTreeMap<_, _> = files.collect::<Result<_, _>>().ok().context(FIX)?;
         ensure!(files.contains_key(&b"index.json"[..]), FIX);
-        Ok(Self { path: path.into(), files })
+        Ok(Self { tar, files })
     }
 
-    /// Saves an image or a manifest list of the local podman's to `path`, if it has that.
-    pub(super) fn of_podman(image: &ImageRef, path: &Path) -> Result<Option<Self>> {
+    /// An image or a manifest list of the local podman's, if it has that.
+    pub(super) fn of_podman(image: &ImageRef) -> Result<Option<Self>> {
+        let tar = tempfile::NamedTempFile::with_prefix("fleetctl-")
+            .context("can't make a temporary file")?;
         let podman = |args: &[&str]| {
             let output = Command::new("podman").args(args).stdin(Stdio::null()).output();
             output.context("can't run podman")
         };
-        let (name, to) = (image.exact().to_string(), format!("oci-archive:{}", path.display()));
+        let (name, to) =
+            (image.exact().to_string(), &format!("oci-archive:{}", tar.path().display()));
         let saved = if podman(&["manifest", "exists", &name])?.status.success() {
-            podman(&["manifest", "push", "--all", "--format=oci", "--quiet", &name, &to])?
+            podman(&["manifest", "push", "--all", "--format=oci", "--quiet", &name, to])?
         } else if podman(&["image", "exists", &name])?.status.code() == Some(1) {
             return Ok(None);
         } else {
-            podman(&["push", "--format=oci", "--quiet", &name, &to])?
+            podman(&["push", "--format=oci", "--quiet", &name, to])?
         };
         let said = String::from_utf8_lossy(&saved.stderr);
         ensure!(saved.status.success(), "podman can't save it: {}", text::ending(said.trim(), 400));
-        Self::open(path).map(Some)
+        Self::read(File::open(tar.path())?).map(Some)
     }
 
     fn file(&self, name: &str) -> Result<impl Read + use<>> {
         let (start, bytes) =
             self.files.get(name.as_bytes()).with_context(|| format!("the archive lacks {name}"))?;
-        let mut file = File::open(&self.path)?;
+        let mut file = reopen(&self.tar)?;
         file.seek(SeekFrom::Start(*start))?;
         Ok(file.take(*bytes))
     }
 
-    /// The entries that are named `image`. With `is_only`, those of any name will do if all have the same.
+    /// The entries that are named `image`. With `is_only`, those that have no more than a tag will do.
     pub(super) fn find(&self, image: &ImageRef, is_only: bool) -> Result<Vec<Value>> {
         let index = json(self.file("index.json")?)?;
         let all = index["manifests"].as_array().cloned().unwrap_or_default();
@@ -103,8 +106,11 @@ impl Archive {
                 .is_some_and(|own| own == image.unpinned())
         };
         let named = Vec::from_iter(all.iter().filter(is_named).cloned());
-        let takes_all =
-            named.is_empty() && is_only && all.iter().all(|one| name(one) == name(&all[0]));
+        let takes_all = named.is_empty()
+            && is_only
+            && all.iter().all(|one| {
+                name(one) == name(&all[0]) && !name(one).unwrap_or_default().contains('/')
+            });
         Ok(if takes_all { all } else { named })
     }
 }
@@ -174,10 +180,15 @@ impl Offer {
         };
         let apt = self.platforms.names.iter().zip(&self.descriptors).filter(runs);
         let best = apt.rev().max_by_key(|(name, _)| (*name == platform, *name));
-        let Some((_, descriptor)) = best else { return Ok(None) };
+        let Some((listed, descriptor)) = best else { return Ok(None) };
         let manifest = origin.manifest(descriptor)?;
         let id = digest(&manifest["config"])?;
         let config = origin.text(&id, false)?;
+        let built = serde_json::from_str::<Value>(&config)?["architecture"].take();
+        ensure!(
+            built == listed.split('/').next().unwrap_or_default(),
+            "the build that it lists for {listed} is for {built}"
+        );
         let hashes = layers_of(&config).context("its config names no layers")?;
         let blobs = manifest["layers"].as_array().filter(|all| all.len() == hashes.len());
         let blobs = blobs.context("its manifest and its config have different layers")?;

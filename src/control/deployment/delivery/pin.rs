@@ -3,6 +3,7 @@
 use super::origin::{Archive, Build, Origin};
 use super::work::{DeliveryOptions, ImageSource, Shipment, blocking};
 use crate::config::document::Problems;
+use crate::control::deployment::change;
 use crate::control::deployment::registry::{self, PinError, Repository};
 use crate::control::deployment::resolve::{self, Pinning};
 use crate::control::error::{ErrorKind, OpResult};
@@ -15,7 +16,7 @@ use crate::protocol::stored::Stored;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::fs::File;
 use std::sync::Arc;
 
 /// Those that there is an agent for.
@@ -28,10 +29,8 @@ pub(super) struct Search {
     pub is_insecure: bool,
     /// Tried first, in order.
     pub sources: Vec<ImageSource>,
-    /// The change needs no other image, so an archive's name for it doesn't matter.
+    /// The change needs no other image, so an archive needn't name it.
     pub is_only: bool,
-    /// For podman to save it to.
-    pub spool: PathBuf,
     pub platforms: BTreeSet<String>,
 }
 
@@ -57,7 +56,6 @@ impl Search {
             is_insecure: pinning.is_insecure(&container.image),
             sources: Vec::new(),
             is_only: false,
-            spool: PathBuf::new(),
             platforms,
         })
     }
@@ -66,11 +64,11 @@ impl Search {
         let Self { image, login, is_insecure, .. } = self;
         for source in self.sources.iter().chain(image.is_local().then_some(&ImageSource::Podman)) {
             let (archive, is_only) = match source {
-                ImageSource::Podman => (Archive::of_podman(image, &self.spool)?, true),
-                ImageSource::Archive(path) => (
-                    Some(Archive::open(path).with_context(|| path.display().to_string())?),
-                    self.is_only,
-                ),
+                ImageSource::Podman => (Archive::of_podman(image)?, true),
+                ImageSource::Archive(path) => {
+                    let archive = File::open(path).map_err(Into::into).and_then(Archive::read);
+                    (Some(archive.with_context(|| path.display().to_string())?), self.is_only)
+                }
             };
             let Some(archive) = archive else { continue };
             let entries = archive.find(image, is_only)?;
@@ -122,29 +120,37 @@ impl Pinner<'_> {
     /// Those of the selected devices, or else all.
     fn platforms(&self, selector: &Selector) -> BTreeSet<String> {
         let own = self.fleet.snapshot().selected(selector).filter_map(|member| member.platform());
-        let all = BTreeSet::from_iter(own.map(String::from).chain(self.options.platforms.clone()));
-        if all.is_empty() { PLATFORMS.map(String::from).into() } else { all }
+        let own = BTreeSet::from_iter(own.map(String::from));
+        if own.is_empty() && self.options.platforms.is_empty() {
+            PLATFORMS.map(String::from).into()
+        } else {
+            own
+        }
     }
 
-    async fn image(&mut self, one: &Container, platforms: &BTreeSet<String>) -> Result<ImageRef> {
+    async fn image(
+        &mut self,
+        one: &Container,
+        platforms: &BTreeSet<String>,
+        planned: &[ImageRef],
+    ) -> Result<ImageRef> {
         // An edit keeps the builds of an image that it doesn't touch.
         let mut delivered = self.pinning.spared.iter().filter(|old| !old.builds().is_empty());
         let kept = delivered.find(|old| old.with_builds(Builds::new()) == one.image);
         if let Some(kept) = kept.filter(|_| self.options.is_plain()) {
             return Ok(kept.clone());
         }
+        let wanted = platforms.iter().chain(&self.options.platforms).cloned().collect();
         let search = Search {
             sources: self.options.sources.clone(),
             is_only: self.is_only,
-            spool: self.shipment.workshop()?.new_path(),
-            ..Search::registry(self.fleet, one, self.pinning, platforms.clone()).await?
+            ..Search::registry(self.fleet, one, self.pinning, wanted).await?
         };
         let Found { name, builds, offered, source } = blocking(move || search.run()).await?;
         let lacks = |platform: &&String| builds.iter().all(|(own, _)| own != *platform);
-        // A device's platform may be lacking, and that device is then named.
-        let required = platforms
-            .iter()
-            .filter(|one| builds.is_empty() || self.options.platforms.contains(one));
+        // Some of the devices' platforms may be lacking, and those devices are then named.
+        let suits_none = platforms.iter().all(|one| lacks(&one));
+        let required = platforms.iter().filter(|_| suits_none).chain(&self.options.platforms);
         let lacking = Vec::from_iter(required.filter(lacks).cloned()).join(", ");
         ensure!(
             lacking.is_empty(),
@@ -152,23 +158,32 @@ impl Pinner<'_> {
             offered.join(", ")
         );
         self.unused.retain(|other| Some(other) != source.as_ref());
-        let ids =
+        let ids: Builds =
             builds.iter().map(|(platform, build)| (platform.clone(), build.id.clone())).collect();
         self.shipment
             .builds
             .extend(builds.into_iter().map(|(_, one)| (one.id.clone(), Arc::new(one))));
-        Ok(name.with_builds(ids))
+        // The same image keeps the builds that were sent for other platforms.
+        let is_same = |old: &&ImageRef| {
+            old.with_builds(Builds::new()) == name
+                && ids.iter().all(|one| old.builds().contains(one))
+        };
+        Ok(planned.iter().find(is_same).cloned().unwrap_or_else(|| name.with_builds(ids)))
     }
 
     async fn manifest(&mut self, manifest: &mut Manifest) -> OpResult<()> {
         let platforms = self.platforms(&manifest.deployment.selector);
+        let current = change::current(self.fleet, &manifest.deployment.name).await?;
+        let planned = Vec::from_iter(
+            current.into_iter().flat_map(|old| old.spec.containers).map(|(_, one)| one.image),
+        );
         // Each tag is asked for once, so containers that share one get the same bytes.
         let containers = manifest.deployment.spec.containers.clone();
         let distinct = BTreeMap::from_iter(
             containers.iter().rev().map(|(name, one)| (&one.image, (name, one))),
         );
         for (image, (name, one)) in distinct {
-            let pinned = self.image(one, &platforms).await.map_err(|cause| {
+            let pinned = self.image(one, &platforms, &planned).await.map_err(|cause| {
                 let kind = cause.downcast_ref().map_or(ErrorKind::Invalid, PinError::kind);
                 let words = format!("can't read {image}: {cause:#}")
                     .replace(", or apply with --no-pin", "");
@@ -206,8 +221,8 @@ pub(crate) async fn pin(
     }
     match pinner.unused.first() {
         None => Ok(pinner.shipment),
-        Some(source) => {
-            Err(ErrorKind::NotFound.because(format!("{source} has none of these images by name")))
-        }
+        Some(source) => Err(ErrorKind::NotFound.because(format!(
+            "{source} has none of these images; save them under the names that the manifest has"
+        ))),
     }
 }

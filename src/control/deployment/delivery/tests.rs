@@ -42,7 +42,7 @@ fn tar(entries: &Entries) -> Vec<u8> {
 fn layer(bytes: &[u8]) -> LayerFiles {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(bytes).unwrap();
-    LayerFiles::open(file.path()).unwrap()
+    LayerFiles::read(file.reopen().unwrap()).unwrap()
 }
 
 fn tree(layers: &[Entries]) -> Tree {

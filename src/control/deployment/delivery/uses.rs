@@ -10,6 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Debug, Default)]
 pub(crate) struct Users {
+    /// As a spec has it.
+    pub name: Option<String>,
     pub platforms: BTreeSet<String>,
     /// In the plan.
     pub current: BTreeSet<DeploymentName>,
@@ -36,19 +38,21 @@ pub(crate) async fn uses(bucket: &Bucket, plan: &Plan) -> Result<Uses, StoreErro
     });
     let found = for_each(versions.await?.concat(), |(name, hash, is_current)| async move {
         let spec = bucket.spec(&hash).await?;
-        let builds = spec.map(|spec| {
-            Vec::from_iter(spec.containers.values().flat_map(|one| one.image.builds().clone()))
-        });
-        Ok((name, is_current, builds))
+        let images =
+            spec.map(|spec| Vec::from_iter(spec.containers.into_values().map(|one| one.image)));
+        Ok((name, is_current, images))
     });
     let mut uses =
         Uses { builds: BTreeMap::new(), is_whole: plan.generation > 0 && !plan.has_foreign() };
-    for (name, is_current, builds) in found.await? {
-        uses.is_whole &= builds.is_some() || !is_current;
-        for (platform, id) in builds.unwrap_or_default() {
-            let users = uses.builds.entry(id).or_default();
-            users.platforms.insert(platform);
-            if is_current { &mut users.current } else { &mut users.past }.insert(name.clone());
+    for (name, is_current, images) in found.await? {
+        uses.is_whole &= images.is_some() || !is_current;
+        for image in images.unwrap_or_default() {
+            for (platform, id) in image.builds().clone() {
+                let users = uses.builds.entry(id).or_default();
+                users.name = Some(image.unpinned().to_string());
+                users.platforms.insert(platform);
+                if is_current { &mut users.current } else { &mut users.past }.insert(name.clone());
+            }
         }
     }
     Ok(uses)

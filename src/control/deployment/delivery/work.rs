@@ -4,7 +4,7 @@ use super::origin::Build;
 use super::workshop::Workshop;
 use crate::control::error::OpResult;
 use crate::protocol::upgrade::BlobHash;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
@@ -63,17 +63,6 @@ pub struct Shipping<'a> {
 #[derive(Default)]
 pub(crate) struct Shipment {
     pub(super) builds: BTreeMap<BlobHash, Arc<Build>>,
-    workshop: Option<Arc<Workshop>>,
-}
-
-impl Shipment {
-    pub(super) fn workshop(&mut self) -> Result<Arc<Workshop>> {
-        let workshop = match self.workshop.take() {
-            Some(workshop) => workshop,
-            None => Workshop::new().context("can't make a temporary folder")?.into(),
-        };
-        Ok(self.workshop.insert(workshop).clone())
-    }
 }
 
 pub(super) async fn blocking<T: Send + 'static>(

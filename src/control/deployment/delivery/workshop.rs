@@ -1,20 +1,24 @@
-//! A temporary folder where layers are unpacked, checked and packed. The calls block.
+//! Where layers are unpacked, checked and packed. Its files have no names, so they go with the process,
+//! however that ends. The calls block.
 
 use crate::protocol::delivery::{Layer, MAX_LAYER_BYTES, Pack};
 use crate::protocol::upgrade::BlobHash;
+use crate::sys::task::lock;
 use anyhow::{Context, Result, ensure};
 use data_encoding::HEXLOWER;
 use flate2::read::MultiGzDecoder;
 use flate2::write::GzEncoder;
 use ring::digest::{Context as Hash, SHA256};
-use std::fs::{self, File};
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::path::PathBuf;
+use std::os::fd::AsRawFd;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use tempfile::TempDir;
 
+#[derive(Default)]
 pub(super) struct Workshop {
-    folder: TempDir,
+    files: Mutex<BTreeMap<BlobHash, File>>,
     /// How many bytes the work at hand has got through.
     pub done: AtomicU64,
 }
@@ -43,18 +47,27 @@ impl Write for Output<'_> {
     }
 }
 
+pub(super) fn temporary_file() -> Result<File> {
+    tempfile::tempfile()
+        .with_context(|| format!("can't write in {}", std::env::temp_dir().display()))
+}
+
+/// The same file from its start, with a position of its own.
+pub(super) fn reopen(file: &File) -> io::Result<File> {
+    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
 impl Workshop {
-    pub(super) fn new() -> io::Result<Self> {
-        Ok(Self { folder: TempDir::with_prefix("fleetctl-images-")?, done: AtomicU64::new(0) })
+    pub(super) fn has(&self, hash: &BlobHash) -> bool {
+        lock(&self.files).contains_key(hash)
     }
 
-    pub(super) fn new_path(&self) -> PathBuf {
-        self.folder.path().join(format!("{:016x}", fastrand::u64(..)))
+    pub(super) fn open(&self, hash: &BlobHash) -> io::Result<File> {
+        reopen(lock(&self.files).get(hash).ok_or(io::ErrorKind::NotFound)?)
     }
 
-    /// Each file is named by its hash.
-    pub(super) fn path(&self, hash: &BlobHash) -> PathBuf {
-        self.folder.path().join(hash.as_str())
+    pub(super) fn discard(&self, hash: &BlobHash) {
+        lock(&self.files).remove(hash);
     }
 
     /// Keeps what `fill` writes. With `is_counted`, that is the progress.
@@ -63,8 +76,7 @@ impl Workshop {
         is_counted: bool,
         fill: impl FnOnce(&mut dyn Write) -> io::Result<T>,
     ) -> Result<(Pack, T)> {
-        let path = self.new_path();
-        let (file, done) = (BufWriter::new(File::create(&path)?), is_counted.then_some(&self.done));
+        let (file, done) = (BufWriter::new(temporary_file()?), is_counted.then_some(&self.done));
         let mut output = Output { file, hash: Hash::new(&SHA256), bytes: 0, done };
         let made = fill(&mut output).and_then(|made| output.flush().map(|()| made));
         let made = made.map_err(|error| match error.kind() {
@@ -74,16 +86,16 @@ impl Workshop {
             ),
             _ => error.into(),
         })?;
-        let hash =
+        let hash: BlobHash =
             HEXLOWER.encode(output.hash.finish().as_ref()).parse().map_err(anyhow::Error::msg)?;
-        fs::rename(path, self.path(&hash))?;
+        lock(&self.files).insert(hash.clone(), output.file.into_parts().0);
         Ok((Pack { hash, bytes: output.bytes }, made))
     }
 
     /// Takes in the layer `hash` from a blob of any kind, and leaves it here as a tar and as gzip.
     pub(super) fn take(&self, hash: &BlobHash, blob: &mut dyn Read) -> Result<Layer> {
         let (given, _) = self.make(true, |out| io::copy(blob, out))?;
-        let mut file = BufReader::new(File::open(self.path(&given.hash))?);
+        let mut file = BufReader::new(self.open(&given.hash)?);
         let (is_gzip, mut tar): (_, Box<dyn Read>) = match file.fill_buf()? {
             [0x1f, 0x8b, ..] => (true, Box::new(MultiGzDecoder::new(file))),
             [0x28, 0xb5, 0x2f, 0xfd, ..] => (false, Box::new(zstd::Decoder::with_buffer(file)?)),
@@ -94,7 +106,7 @@ impl Workshop {
         ensure!(tar.hash == *hash, "a layer does not match the hash in the image's config");
         let gzip = |out: &mut dyn Write| {
             let mut gzip = GzEncoder::new(out, flate2::Compression::default());
-            io::copy(&mut File::open(self.path(hash))?, &mut gzip).and_then(|_| gzip.try_finish())
+            io::copy(&mut self.open(hash)?, &mut gzip).and_then(|_| gzip.try_finish())
         };
         let whole = if is_gzip { given } else { self.make(false, gzip)?.0 };
         Ok(Layer { hash: tar.hash, bytes: tar.bytes, whole, patches: Vec::new() })

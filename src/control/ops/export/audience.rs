@@ -31,6 +31,8 @@ pub(super) struct Audience<'a> {
     pub tokens: BTreeMap<TokenId, Labels>,
     pub records: Vec<Record>,
     pub platforms: BTreeSet<String>,
+    /// Of those, the ones that a device has or that were asked for.
+    pub sure_platforms: BTreeSet<String>,
     /// Of all of them.
     labels: BTreeSet<Labels>,
 }
@@ -106,10 +108,18 @@ impl<'a> Audience<'a> {
         );
         labels.retain(|labels| selector.matches(labels));
         let own = members.iter().filter_map(|member| member.platform().map(String::from));
-        let platforms = own
-            .chain(possible.into_iter().filter(|_| expects_more || !platforms.is_empty()))
-            .collect();
-        Ok(Self { selector, devices: members.len(), tokens, records, platforms, labels })
+        let sure_platforms = BTreeSet::from_iter(own.chain(platforms.to_vec()));
+        let platforms =
+            possible.into_iter().filter(|_| expects_more).chain(sure_platforms.clone()).collect();
+        Ok(Self {
+            selector,
+            devices: members.len(),
+            tokens,
+            records,
+            platforms,
+            sure_platforms,
+            labels,
+        })
     }
 
     /// Whether one of them may run a version of it, or all that would are among them.

@@ -35,6 +35,7 @@ pub(crate) struct Request {
 pub(crate) struct Exported {
     pub devices: usize,
     pub tokens: usize,
+    /// Those that it has any build for.
     pub platforms: BTreeSet<String>,
     /// Each with the secrets that it uses.
     pub deployments: BTreeMap<DeploymentName, BTreeSet<SecretName>>,
@@ -85,7 +86,7 @@ pub(crate) async fn export(
             .because("nothing has been applied yet")
             .with(Remedy::ListDeployments));
     };
-    let file = &mut ExportFile::new(out)?;
+    let file = &mut ExportFile::new(out);
     add(file, &Key::Plan, &stored)?;
     bucket.read(Key::Trust).await?.map(|trust| add(file, &Key::Trust, &trust)).transpose()?;
     for Record { id, stored, .. } in &audience.records {
@@ -120,12 +121,19 @@ pub(crate) async fn export(
                 let written = file
                     .image((&fleet, &request.pinning), container, &audience.platforms, tell)
                     .await;
-                let lacking =
-                    written.map_err(|error| error.context(format!("can't export {image}")))?;
-                if !lacking.is_empty() {
-                    let lacking = Vec::from_iter(lacking).join(", ");
+                let lacking = written
+                    .map_err(|error| error.context(format!("can't export {image} of {name}")))?;
+                exported.platforms.extend(audience.platforms.difference(&lacking).cloned());
+                let is_useless = lacking == audience.platforms;
+                let missed = Vec::from_iter(
+                    lacking
+                        .into_iter()
+                        .filter(|one| is_useless || audience.sure_platforms.contains(one)),
+                );
+                if !missed.is_empty() {
                     exported.warnings.insert(format!(
-                        "{name} won't start on {lacking}: the fleet has no such build of {image}"
+                        "{name} won't start on {}: there is no such build of {image}",
+                        missed.join(", ")
                     ));
                 }
             }
@@ -133,10 +141,5 @@ pub(crate) async fn export(
     }
     file.signed(COVER, signature.get(HEADER).map(|value| value.as_str()), &cover)?;
     file.finish()?;
-    Ok(Exported {
-        devices: audience.devices,
-        tokens: audience.tokens.len(),
-        platforms: audience.platforms,
-        ..exported
-    })
+    Ok(Exported { devices: audience.devices, tokens: audience.tokens.len(), ..exported })
 }
