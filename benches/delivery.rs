@@ -1,6 +1,7 @@
 //! Images through the fleet, against a pull of the same image from a registry.
 
 use crate::harness::*;
+use crate::link::{ADDRESSES, Link};
 use crate::measure::*;
 use crate::workload::api;
 use serde_json::Value;
@@ -229,4 +230,77 @@ pub fn large() {
     );
     report("  its peak memory", costs.apply_gb, "GB", Goal::AtMost(2.0));
     pair.report_memory("  both versions");
+}
+
+/// What else gets through a link of 2 Mbit/s and 100 ms while an image comes over it.
+pub fn far() {
+    let (link, layers, podman) = (Link::new(Some(2.0)), Layers::new(), Podman::serving());
+    let archive = layers.image("localhost/app", &[&layers.layer("noise 1 20000000 > data")]);
+    let (site, registry) = link.at(0, || (Site::at(ADDRESSES[0]), Registry::open_to_all()));
+    let _device = link.at(1, || {
+        let token = link.at(0, || site.token(&[]));
+        let config = site.joining("a", &token).replace("runtime_enabled = false", "");
+        let device = Agent::start(&format!(
+            "{config}[runtime]\nsocket = {:?}\n[tunnel.targets]\necho = {}\n",
+            podman.socket(),
+            echo_service()
+        ));
+        device.wait_ready();
+        device
+    });
+    link.at(0, || {
+        let (image, (_forward, port)) =
+            (registry.push_archive("app:1", &archive).0, site.port_forward("a", "echo"));
+        let stream = visit(port);
+        let measure = |what: &str| {
+            std::thread::sleep(seconds(6.0));
+            let time = |work: &dyn Fn()| {
+                let times = (0..15).map(|_| {
+                    let started = Instant::now();
+                    work();
+                    started.elapsed().as_secs_f64() * 1000.0
+                });
+                median(times.collect())
+            };
+            report(
+                &format!("{what}: an echo through the tunnel"),
+                time(&|| assert!(echoes(&stream))),
+                "ms",
+                Goal::None,
+            );
+            report(
+                "  `fleetctl ping`, two round trips over NATS",
+                time(&|| drop(site.ctl(&["ping", "a"]).ok())),
+                "ms",
+                Goal::None,
+            );
+        };
+        measure("on an idle link");
+        let remote = image.replace("127.0.0.1", ADDRESSES[0]);
+        let pull = link.at(1, || {
+            Process::spawn(&mut podman.command(&["pull", "--tls-verify=false", &remote]))
+        });
+        measure("during a pull");
+        drop(pull);
+        let file = site
+            .dir
+            .write("app.toml", manifest("app", "[containers.web]\nimage = 'localhost/app'"));
+        site.ctl(&["apply", "-f", &file, "--delivery", "fleet", "--images-from", &archive]).ok();
+        let started = Instant::now();
+        measure("during a delivery");
+        let said = site.ctl(&["get", "pods"]).err;
+        let kibibytes: f64 = said
+            .split(['(', ' '])
+            .skip_while(|word| *word != "yet")
+            .nth(2)
+            .expect(&said)
+            .parse()
+            .unwrap();
+        report(
+            "  its rate",
+            kibibytes * 1024.0 * 8e-6 / started.elapsed().as_secs_f64(),
+            "Mbit/s",
+            Goal::None,
+        );
+    });
 }

@@ -28,6 +28,7 @@ const SUITES: &[(&str, fn())] = &[
     ("crash", workload::crash),
     ("delivery-updates", delivery::updates),
     ("delivery-first", delivery::first),
+    ("delivery-far", delivery::far),
     ("delivery-large", delivery::large),
     ("tunnel-loopback", tunnel::loopback),
     ("tunnel-far", tunnel::far),

@@ -28,6 +28,21 @@ const NOON: &str = "@2040-06-01 12:00:00";
 const NIGHT: &str = "@2040-06-02 03:00:00";
 
 #[test]
+fn a_delivered_image_comes_ahead_of_the_window_which_then_needs_no_server() {
+    let (mut rig, layers, port) = (Rig::start(), Layers::new(), free_port());
+    let mut device = till(&rig, true, NOON);
+    rig.deploy(&manifest("shop", &web(port, "first")));
+    let second = manifest("shop", &web(port, "second"));
+    rig.apply(&second, &["--delivery", "fleet", "--images-from", &layers.image(IMAGE, &[])]).ok();
+    rig.wait_state(&device, "shop", "deferred");
+    wait_page(port, "first");
+    rig.nats.stop();
+    device.dir.write("clock", NIGHT);
+    device.restart();
+    wait_page(port, "second");
+}
+
+#[test]
 fn a_swap_waits_for_the_window_but_crash_recovery_and_rollbacks_do_not() {
     let (rig, port) = (Rig::start(), free_port());
     let mut device = till(&rig, true, NOON);

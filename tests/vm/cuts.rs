@@ -238,7 +238,7 @@ fn a_cut_while_a_patch_comes_or_is_loaded_costs_no_more_than_seconds_of_it() {
             let kept = shop.machine.sh("cat /var/lib/fleet-agent/default.*/images/* | wc -c");
             println!("cut at {share} of the patch: {} bytes of it were on the card", kept.trim());
             assert!(
-                kept.trim().parse::<u32>().unwrap() > 200_000
+                kept.trim().parse::<f64>().unwrap() > 700_000.0 * share * share
                     || shop.page().starts_with(&format!("{new} "))
             );
             shop.set_online(true);

@@ -19,6 +19,11 @@ const MOST_AT_ONCE: usize = 8;
 /// How much longer than the quickest a chunk may take. Everything else on the link waits that long too.
 const QUEUE: Duration = Duration::from_millis(100);
 
+/// Whether a download has cost so little that the card may be spared its packs.
+pub(super) fn is_quick(began: Instant) -> bool {
+    began.elapsed() < SPELL
+}
+
 /// How many chunks to ask for at once.
 pub(super) struct Window {
     chunks: usize,
@@ -45,6 +50,8 @@ pub(super) struct Spell<'a> {
     pub pace: &'a Pace,
     pub folder: &'a Folder,
     pub window: &'a mut Window,
+    /// Of the whole download.
+    pub began: Instant,
     /// Told the size of each chunk that is saved.
     pub arrived: &'a mut (dyn FnMut(usize) + Send),
 }
@@ -58,8 +65,7 @@ impl Spell<'_> {
         cut: impl Future<Output = ()>,
     ) -> Result<(), Setback> {
         let fetched = self.fetch(file, lacking, cut).await;
-        // The last chunks are about to be used, and then removed, so the card may be spared them.
-        if !lacking.is_empty() {
+        if !lacking.is_empty() || !is_quick(self.began) {
             let file = file.file.clone();
             let synced = blocking(move || file.sync_data()).await;
             synced.map_err(|error| Setback::unwritable(self.folder, &error))?;

@@ -3,7 +3,7 @@
 
 use super::assembly;
 use super::courier::{Courier, Turn};
-use super::download::{Spell, Window};
+use super::download::{Spell, Window, is_quick};
 use super::meter::Meter;
 use super::route::{MEGABYTE, Route};
 use super::setback::Setback;
@@ -35,8 +35,9 @@ struct Errand<'a, R> {
     imports: Imports,
     meter: Meter<'a>,
     window: Window,
-    /// None of its packs has had to be synced.
-    is_quick: bool,
+    began: Instant,
+    /// It goes on from packs that were there.
+    is_resumed: bool,
     has_met_rot: bool,
     catalogue: Option<Arc<Catalogue>>,
     /// With [`Turn::changes`] as it was.
@@ -60,7 +61,8 @@ pub(in crate::agent) async fn deliver<R: Runtime>(
         imports: courier.imports.clone(),
         meter: Meter::new(&courier.status, deployment, id),
         window: Window::default(),
-        is_quick: true,
+        began: Instant::now(),
+        is_resumed: false,
         has_met_rot: false,
         catalogue: None,
         route: None,
@@ -121,14 +123,14 @@ impl<R: Runtime> Errand<'_, R> {
                 pace: &courier.pace,
                 folder: &courier.folder,
                 window: &mut self.window,
+                began: self.began,
                 arrived: &mut |bytes| meter.add(bytes),
             };
             let cut = async { drop(self.connection.changed().await) };
-            let outcome = spell.run(file, &mut step.lacking, cut).await;
-            self.is_quick &= step.lacking.is_empty();
-            return outcome.map(|()| false);
+            return spell.run(file, &mut step.lacking, cut).await.map(|()| false);
         }
         self.meter.finish();
+        let is_dear = self.is_resumed || !is_quick(self.began);
         let loaded =
             assembly::load(self.runtime, &courier.folder, self.image, &catalogue, route).await;
         if let Err(Setback::Fault(Fault::Passing(cause))) = &loaded
@@ -145,8 +147,8 @@ impl<R: Runtime> Errand<'_, R> {
             return Ok(false);
         }
         loaded?;
-        // The packs stay until podman's copy is safe, unless they came so fast that the card can be spared them.
-        if !self.is_quick {
+        // Until podman's copy is safe, a power cut would otherwise cost the download again.
+        if is_dear {
             self.runtime.flush().await?;
         }
         turn.changes += 1;
@@ -209,7 +211,7 @@ impl<R: Runtime> Errand<'_, R> {
             return Err(Fault::Passing(cause).into());
         }
         let (total, to_go) = (packs.iter().map(Pack::wire_bytes).sum(), route.bytes_to_go());
-        self.is_quick &= to_go == total;
+        self.is_resumed |= to_go < total;
         self.meter.start(total, to_go);
         self.route = Some((route, turn.changes));
         Ok(())

@@ -53,7 +53,7 @@ fn a_preloaded_card_runs_at_first_boot_and_enrolling_restarts_nothing() {
     let (mut registry, other_port) = (Registry::start(false), free_port());
     let token = scene.site.token(&["--label", "site=paris"]);
     scene.apply("one", "env.SITE = '${label.site}'");
-    let pulled = registry.push("menu:1", "menu").0;
+    let pulled = registry.push_list("menu:1", "menu");
     for (name, selector) in [("menu", "site=paris"), ("elsewhere", "site=rome")] {
         let file = scene.site.dir.write("menu.toml", app(&pulled, other_port));
         scene

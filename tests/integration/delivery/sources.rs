@@ -101,4 +101,9 @@ fn the_local_podman_is_read_and_what_cannot_be_read_changes_nothing() {
     builder.import(NAME, "built again", &[]);
     run(rig.nats.ctl_command(&["set", "image", "app", NAME]).env("PATH", rig.dir.join("bin"))).ok();
     wait_page(port, "built again");
+    builder.import(NAME, "as zstd", &[]);
+    let packed = rig.dir.join("zstd.tar");
+    builder.run(&["push", "--compression-format=zstd", NAME, &format!("oci-archive:{packed}")]);
+    apply(NAME, &["--images-from", &packed]).ok();
+    wait_page(port, "as zstd");
 }

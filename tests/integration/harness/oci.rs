@@ -19,7 +19,7 @@ impl Layers {
         let mut own = Self { dir: Dir::new(), base: String::new() };
         own.base = own.layer(
             "mkdir bin etc www; echo hello > etc/motd; cp /bin/busybox bin
-            for applet in sh httpd cat ls stat sleep cmp sha256sum; do ln -s busybox bin/$applet; done",
+            for applet in sh httpd cat ls stat sleep cmp printf; do ln -s busybox bin/$applet; done",
         );
         own
     }

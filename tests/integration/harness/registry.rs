@@ -81,6 +81,23 @@ impl Registry {
         self.upload(image)
     }
 
+    /// Pushes an image that serves `page` as Docker would for several platforms, and gives its tag.
+    pub fn push_list(&self, name: &str, page: &str) -> String {
+        let image = format!("127.0.0.1:{}/{name}", self.port);
+        self.builder.import("localhost/one", page, &[]);
+        self.builder.run(&["manifest", "create", "list", "containers-storage:localhost/one"]);
+        self.builder.run(&[
+            "manifest",
+            "push",
+            "--all",
+            "--format=v2s2",
+            "--tls-verify=false",
+            "list",
+            &format!("docker://{image}"),
+        ]);
+        image
+    }
+
     /// A line for each request.
     pub fn log(&self) -> String {
         self.process.as_ref().unwrap().stdout()

@@ -33,6 +33,22 @@ const IN_MEMORY: &str = "mount -t tmpfs none root";
 const EMPTY_A_FILE: &str = "rm diff/bin/busybox; install /dev/null diff/bin/busybox";
 
 #[test]
+fn a_damaged_image_that_came_through_the_fleet_comes_that_way_again() {
+    let (rig, layers, port) = (rig_on(IN_MEMORY), Layers::new(), free_port());
+    let mut device = rig.device("a", "");
+    let archive = layers.image(IMAGE, &[&layers.layer("mkdir www; printf shop > www/index.html")]);
+    rig.apply(
+        &serving("shop", IMAGE, port),
+        &["--delivery", "fleet", "--images-from", &archive, "--wait"],
+    )
+    .ok();
+    in_layer(&rig, "bin/busybox", EMPTY_A_FILE);
+    rig.reboot(&mut device);
+    rig.wait_event("image-repaired");
+    wait_page(port, "shop");
+}
+
+#[test]
 fn a_damaged_image_is_fetched_again_once_the_registry_is_back_and_the_volume_stays() {
     let (rig, mut registry, port) = (rig_on(IN_MEMORY), Registry::start(false), free_port());
     let mut device = rig.device("a", "");

@@ -148,3 +148,20 @@ fn a_page_whose_scripts_do_not_load_says_so() {
         assert_eq!(browser.count("#stuck"), 0);
     });
 }
+
+#[test]
+fn a_download_shows_its_bytes_on_the_deployment_and_on_the_device() {
+    Namespace::new().enter(|| {
+        let (nats, dir) = (Nats::start(), Dir::new());
+        nats.ctl(&["apply", "-f", &dir.write("app.toml", manifest("app", &script("web", "true")))]).ok();
+        let workload = json!({ "name": "app", "gen": nats.plan()["generation"], "state": "pulling", "verdict": "pending" });
+        let downloads = json!({ "app": { "done": 12 << 20, "total": 60 << 20 } });
+        Wire::connect(&nats).beat("a", json!({ "workloads": [workload], "held": 0, "downloads": downloads }));
+        let hub = WebHub::start(&nats, &[]);
+        let browser = open(&hub, "#/deployments");
+        browser.wait_text("1 pulling (12 MiB downloaded, 48 MiB to go)");
+        browser.eval("location.hash = '#/device/a'");
+        wait_until("the device's page", || !browser.text().contains("1 pulling"));
+        browser.wait_text("12 MiB downloaded, 48 MiB to go");
+    });
+}
