@@ -51,21 +51,15 @@ impl Podman {
         self.api.delete(&format!("containers/{}?force=true", self.reader()), SLOW).await
     }
 
-    /// One that a power cut has left would keep its image for ever.
+    /// Also for one that a power cut has left, which would keep its image for ever.
     pub(super) async fn remove_idle_reader(&self) {
-        if let Ok(_idle) = self.reading.try_lock() {
+        if let Ok(mut reading) = self.reading.try_lock() {
+            *reading = None;
             let _ = self.remove_reader().await;
         }
     }
 
-    /// To export the image itself, podman would first write it twice over to its temporary folder.
-    pub(super) async fn send_files(
-        &self,
-        id: &BlobHash,
-        folder: &str,
-        tar: mpsc::Sender<Bytes>,
-    ) -> Result<(), Fault> {
-        let _turn = self.reading.lock().await;
+    async fn make_reader(&self, id: &BlobHash) -> Result<(), Error> {
         self.remove_reader().await?;
         let container = json!({
             "name": self.reader(),
@@ -77,21 +71,39 @@ impl Podman {
             "netns": { "nsmode": "none" },
         });
         self.api.call(Method::POST, "containers/create", container, SLOW).await?;
+        // Unmounting syncs the whole disk, and so would put on the card what was only on its way through.
+        let _ = self
+            .api
+            .call(Method::POST, &format!("containers/{}/mount", self.reader()), Value::Null, SLOW)
+            .await;
+        Ok(())
+    }
+
+    /// To export the image itself, podman would first write it twice over to its temporary folder.
+    pub(super) async fn send_files(
+        &self,
+        id: &BlobHash,
+        folder: &str,
+        tar: mpsc::Sender<Bytes>,
+    ) -> Result<(), Fault> {
+        let mut reading = self.reading.lock().await;
+        if reading.take().as_ref() != Some(id) {
+            self.make_reader(id).await?;
+        }
         let path = encode(format!("/{folder}/."));
         let path = format!("containers/{}/archive?path={path}", self.reader());
-        let sending = async move {
-            let request = self.api.open(api::request(Method::GET, &path), Bytes::new());
-            let mut reply = within(SLOW, request).await?;
-            while let Some(piece) = within(SLOW, async { Ok(reply.chunk().await?) }).await?
-                && tar.send(piece).await.is_ok()
-            {}
-            Ok(())
-        };
-        let sent: Result<(), Error> = sending.await;
-        Ok(sent.and(self.remove_reader().await)?)
+        let mut reply =
+            within(SLOW, self.api.open(api::request(Method::GET, &path), Bytes::new())).await?;
+        while let Some(piece) = within(SLOW, async { Ok(reply.chunk().await?) }).await?
+            && tar.send(piece).await.is_ok()
+        {}
+        *reading = Some(id.clone());
+        Ok(())
     }
 
     pub(super) async fn load_archive(&self, tar: mpsc::Receiver<Bytes>) -> Result<(), Fault> {
-        Ok(within(LOAD, self.api.upload("images/load", tar)).await?)
+        let loaded = within(LOAD, self.api.upload("images/load", tar)).await;
+        self.remove_idle_reader().await;
+        Ok(loaded?)
     }
 }

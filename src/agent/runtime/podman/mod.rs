@@ -51,8 +51,8 @@ pub struct Podman {
     processes: listing::Processes,
     /// Held while a network is looked at and made, since one on a bad subnet is made again.
     networking: tokio::sync::Mutex<()>,
-    /// Held while an image's files are read.
-    reading: tokio::sync::Mutex<()>,
+    /// The image that is mounted for its files to be read. Held while they are.
+    reading: tokio::sync::Mutex<Option<BlobHash>>,
 }
 
 impl Podman {
