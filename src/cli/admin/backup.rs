@@ -54,7 +54,7 @@ pub(crate) async fn backup(target: &Target, BackupArgs { file }: BackupArgs) -> 
         target.fleet,
         file.display()
     ));
-    if ops::images::list(target).await.is_ok_and(|images| images.bytes > 0) {
+    if ops::images::are_stored(target).await.unwrap_or(false) {
         output::note("note: it holds no image; after a restore, `apply` stores those again");
     }
     Ok(())

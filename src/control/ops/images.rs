@@ -40,3 +40,8 @@ pub(crate) async fn list(target: &Target) -> OpResult<Images> {
     builds.extend(lacking.map(|(id, users)| StoredBuild { id, catalogue: None, users }));
     Ok(Images { builds, bytes: bucket.images_usage().await?.map_or(0, |usage| usage.bytes) })
 }
+
+/// Whether the server holds any.
+pub(crate) async fn are_stored(target: &Target) -> OpResult<bool> {
+    Ok(Bucket::open(target).await?.images_usage().await?.is_some_and(|usage| usage.bytes > 0))
+}
