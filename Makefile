@@ -1,4 +1,4 @@
-.PHONY: demo test test-traefik traefik test-compat test-api chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
+.PHONY: demo test test-traefik traefik test-compat test-api test-compose chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -9,7 +9,7 @@ demo:
 # The tests mostly wait, so more of them run at once than there are cores.
 test:
 	@scripts/deps.sh test
-	scripts/as-root.sh test --locked -- --test-threads=6 --skip traefik:: $(FILTER)
+	scripts/as-root.sh test --locked -- --test-threads=6 --skip traefik:: --skip ::slow_ $(FILTER)
 
 # Apart from the others, since Debian has no Traefik and fetching it takes micromamba.
 test-traefik: traefik
@@ -30,6 +30,18 @@ test-api:
 	scripts/released.sh source
 	cargo test --locked --test compat -- api::$(FILTER)
 
+# Against Docker's own programs. The same SEED gives the same files, and CORPUS=FOLDER compares that folder's instead.
+PROJECTS ?= 1000
+DOCKER = $(CURDIR)/target/tools/docker
+test-compose:
+	@scripts/deps.sh test
+	scripts/debian-file.sh bookworm docker.io $(DOCKER)/engine
+	scripts/debian-file.sh bookworm containerd $(DOCKER)/containerd
+	COMPOSE="$$(scripts/conda-tool.sh docker-compose 'docker-compose>=5')/bin/docker-compose" \
+		DOCKER_BIN=$(DOCKER)/engine/usr/bin:$(DOCKER)/engine/usr/sbin:$(DOCKER)/containerd/usr/bin \
+		PROJECTS=$(PROJECTS) SEED=$(SEED) CORPUS=$(CORPUS) \
+		scripts/as-root.sh test --locked --test integration -- --nocapture ::slow_$(FILTER)
+
 # The tests of that name again, at length. The same SEED gives the same faults.
 FAULTS ?= 1000
 NODE_FAULTS ?= 30
@@ -42,7 +54,7 @@ chaos:
 		NODE_FAULTS=$(NODE_FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::cluster
 
 # With the slow suites.
-test-all: test test-traefik test-compat chaos test-versions test-kubernetes test-shipped test-vm test-workflows
+test-all: test test-traefik test-compat test-compose chaos test-versions test-kubernetes test-shipped test-vm test-workflows
 
 test-versions: traefik
 	@scripts/deps.sh test

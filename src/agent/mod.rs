@@ -17,6 +17,7 @@ pub(crate) mod plan;
 mod reboot;
 mod released;
 pub mod runtime;
+mod seed;
 mod source;
 mod status;
 pub mod store;

@@ -102,6 +102,7 @@ host_codes! {
     StorageFull = "storage-full", "free some space, use a smaller image, or fit a larger card";
     PortTaken = "port-taken", "free the port, or publish another";
     AddressClash = "address-clash", "give the network another `subnet`, or none";
+    NetworkForbidden = "network-forbidden", "add `host-network` to `allow` in the device's config, or give the network another name";
     DeviceMissing = "device-missing", "plug the device in, or mend its path under `devices`";
     CgroupMissing = "cgroup-missing", "on a Raspberry Pi, add `cgroup_enable=memory` to the one line of /boot/firmware/cmdline.txt, and reboot. Elsewhere, take `cgroup_disable` off the kernel's command line. Rootless podman needs cgroup v2, with the controller delegated";
     RepairFailed = "repair-failed", "find what keeps changing the firewall, or what the message names; `fleetctl delete pod` makes the container anew";

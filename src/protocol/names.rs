@@ -90,7 +90,7 @@ impl Default for FleetName {
 }
 
 /// One to 63 letters, digits and `inner` characters, with a letter or digit at each end.
-pub(super) fn is_word(given: &str, inner: &str) -> bool {
+pub(crate) fn is_word(given: &str, inner: &str) -> bool {
     let plain = |c: char| c.is_ascii_alphanumeric();
     given.len() <= MAX_NAME
         && given.starts_with(plain)

@@ -6,7 +6,7 @@ use super::names::{DeviceId, SecretName};
 use super::permission::Permission;
 use super::plan::SecretVersions;
 use super::record::DeviceRecord;
-use super::spec::{Container, NetworkMode, Source, Spec, template};
+use super::spec::{Container, Network, NetworkMode, Source, Spec, template};
 use crate::sys::gather::Gather;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -54,10 +54,14 @@ impl Container {
         // A volume that we didn't make may be bound to any path.
         let outside = |source: &Source| matches!(source, Source::Host(_) | Source::Existing(_));
         [
-            (Permission::Privileged, self.privileged || powerful),
+            (
+                Permission::Privileged,
+                self.privileged || powerful || self.advanced.reaches_the_host(),
+            ),
             (Permission::HostPaths, self.volumes.iter().any(|mount| outside(&mount.source))),
+            (Permission::HostPaths, self.advanced.has("volume_options")),
             (Permission::HostNetwork, self.network == NetworkMode::Host),
-            (Permission::Devices, !self.devices.is_empty()),
+            (Permission::Devices, !self.devices.is_empty() || self.advanced.has("cdi_devices")),
         ]
         .into_iter()
         .filter_map(|(permission, needed)| needed.then_some(permission))
@@ -66,7 +70,9 @@ impl Container {
 
 impl Spec {
     pub fn permissions(&self) -> BTreeSet<Permission> {
-        self.containers.values().flat_map(Container::permissions).gather()
+        let on_host = self.networks.values().any(Network::reaches_the_host);
+        let own = self.containers.values().flat_map(Container::permissions);
+        own.chain(on_host.then_some(Permission::HostNetwork)).gather()
     }
 
     pub fn check_allowed(&self, allows: impl Fn(Permission) -> bool) -> Result<(), String> {

@@ -77,3 +77,49 @@ fn the_released_agent_works_with_the_new_tools() {
 fn the_new_agent_works_with_the_released_tools() {
     work_together(OLD, NEW);
 }
+
+#[test]
+fn a_compose_file_that_the_released_tools_applied_keeps_its_containers_and_its_data() {
+    let rig = Rig::start();
+    let _device = rig.device("a", "allow = ['host-paths']");
+    rig.dir.write("conf/app.ini", "sent\n");
+    rig.dir.write("out/.gitkeep", "");
+    let idle = format!("image: '{IMAGE}', command: sleep 9999, stop_grace_period: 0s");
+    let file = |fleet: &str| {
+        format!(
+            "x-fleet: {{ probation: 1s, {fleet} }}\nservices:
+  app: {{ {idle}, volumes: [./conf:/conf, ./out:/out, '{}:/host'] }}
+  web: {{ {idle}, volumes: ['./out:/www:ro'] }}",
+            rig.dir.join("conf")
+        )
+    };
+    let apply = |tools: Build, text: String| {
+        let args = [
+            "apply",
+            "-f",
+            &rig.dir.write("compose.yaml", text),
+            "--name",
+            "shop",
+            "-l",
+            "*",
+            "--wait",
+        ];
+        run(command(tools.fleetctl, &args).env("NATS_URL", rig.nats.url()))
+    };
+    apply(OLD, file("")).ok();
+    rig.podman.exec(".app.", "echo data > /out/page");
+    let before = rig.podman.running(".shop.");
+    let again = apply(NEW, file(""));
+    assert_has(&again.err, "folders: writable");
+    assert_has(&again.ok(), "shop unchanged");
+    assert_eq!(rig.podman.running(".shop."), before);
+
+    apply(NEW, file("folders: writable")).ok();
+    assert_eq!(rig.podman.exec(".web.", "cat /www/page"), "data\n");
+    assert_eq!(rig.podman.exec(".app.", "touch /conf/own; cat /conf/app.ini"), "sent\n");
+
+    // The way back to the released agent.
+    apply(NEW, file("folders: read-only")).ok();
+    assert_has(&apply(OLD, file("")).ok(), "shop unchanged");
+    assert_eq!(rig.podman.exec(".app.", "cat /out/page"), "data\n");
+}

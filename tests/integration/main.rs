@@ -7,6 +7,7 @@ mod apply;
 mod automation;
 mod backup;
 mod chaos;
+mod compose;
 mod config;
 mod confinement;
 mod console;

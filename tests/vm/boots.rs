@@ -164,3 +164,29 @@ fn each_repair_works_from_inside_the_sandbox_while_podman_sleeps() {
         shop.wait_page(&[1]);
     });
 }
+
+#[test]
+fn the_sandboxed_agent_seeds_a_volume_and_creates_a_path_but_not_on_an_absent_disk() {
+    Shop::run(|shop| {
+        shop.machine
+            .sh("echo 'LABEL=absent /home/media ext4 noauto' >> /etc/fstab; mkdir /home/media");
+        let web = shop.release(
+            "labels = { 'io.fleet-agent.create' = '/made' }\n\
+             advanced = { mem_reservation = '32m', cpu_shares = 2, seeds = { 'conf/app.ini' = { text = 'sent' } } }",
+        );
+        let mounting = |path: &str| {
+            web.replace("'data:/data'", &format!("'data:/data', 'conf:/conf', '{path}:/made'"))
+        };
+        shop.deploy(&mounting("/home/pi/shop/data"));
+        let script = "echo kept > /made/file; echo ' app' >> /conf/app.ini; sync; cd /sys/fs/cgroup; cat memory.low cpu.weight";
+        assert_eq!(shop.exec("web", script), "33554432\n1\n");
+        shop.reboot("");
+        shop.wait_page(&[2]);
+        assert_eq!(shop.exec("web", "cat /conf/app.ini /made/file"), "sent app\nkept\n");
+
+        shop.machine.finish(shop.apply(&mounting("/home/media/films"), &[])).ok();
+        shop.wait_device("the reason", |info| info.to_string().contains("is not mounted"));
+        assert_eq!(shop.machine.sh("ls /home/media; mount -t tmpfs none /home/media"), "");
+        shop.machine.wait("the folder", || shop.machine.sh("ls /home/media") == "films\n");
+    });
+}

@@ -69,7 +69,7 @@ impl Shop {
             "--label",
             "site=paris",
             "--allow",
-            "upgrade,devices,host-network,exec",
+            "upgrade,devices,host-network,host-paths,exec",
             "--timeout",
             "5m",
         ]);

@@ -72,6 +72,12 @@ enum Command {
     /// What fleet-agent-helper.service runs, as root
     #[command(hide = true)]
     Helper,
+    /// What the agent runs in a container, to write sent files to its volumes
+    #[command(hide = true)]
+    Seed {
+        #[arg(long)]
+        staging: bool,
+    },
     /// What fleet-agent-upgrade.service runs, as root
     #[command(hide = true)]
     InstallUpgrade {
@@ -100,6 +106,9 @@ pub fn main() -> ExitCode {
         Some(Command::Statuscheck(args)) => block_on(statuscheck::run(args)),
         Some(Command::Helper) => {
             super::helper::serve().map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
+        }
+        Some(Command::Seed { staging }) => {
+            super::seed::run(*staging).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
         }
         Some(Command::ObeyReboot) => {
             super::reboot::obey(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)

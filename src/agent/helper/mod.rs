@@ -6,6 +6,7 @@ mod aardvark;
 mod conntrack;
 mod firewall;
 mod forwards;
+mod fstab;
 mod iptables;
 pub(super) mod resolver;
 
@@ -61,10 +62,17 @@ pub(super) enum Request {
     /// twins in aardvark-dns. Tells whether there were any.
     DropLeftovers { ports: Vec<Port>, addresses: Vec<Ipv4Addr> },
     /// Brings a container's `resolv.conf` into line with the host's. Without `gateways`, it has
-    /// the host's network.
-    Resolver { file: PathBuf, gateways: Option<Vec<IpAddr>> },
+    /// the host's network. It keeps the lines that start with one of `own`.
+    Resolver {
+        file: PathBuf,
+        gateways: Option<Vec<IpAddr>>,
+        #[serde(default)]
+        own: Vec<String>,
+    },
     /// Gives an alarm for when this container's log starts afresh.
     WatchLog(PathBuf),
+    /// Fails if a folder must not be created there.
+    MayCreate(PathBuf),
     /// Ends the wait of the monitor that podman keeps for five minutes after this `exec`.
     EndExec(String),
 }
@@ -186,14 +194,18 @@ fn perform(request: &Request) -> io::Result<Reply> {
             let had_rules = forwards::remove_astray(&rules, ports, addresses)?;
             (json!(aardvark::drop_twins(addresses)? || had_rules), None)
         }
-        Request::Resolver { file, gateways } => {
+        Request::Resolver { file, gateways, own } => {
             require(is_of_container(file, "resolv.conf"))?;
-            resolver::refresh(file, gateways.as_deref())?;
+            resolver::refresh(file, gateways.as_deref(), own)?;
             (Value::Null, None)
         }
         Request::WatchLog(file) => {
             require(is_of_container(file, "ctr.log"))?;
             (Value::Null, Some(alarm::on_paths(&[file])?))
+        }
+        Request::MayCreate(path) => {
+            fstab::check(path)?;
+            (Value::Null, None)
         }
         Request::EndExec(session) => {
             require(is_id(session))?;
@@ -255,7 +267,7 @@ mod tests {
         let file = dir.path().join("userdata/resolv.conf");
         for request in [
             Request::Devices(vec![dir.path().display().to_string()]),
-            Request::Resolver { file: file.clone(), gateways: None },
+            Request::Resolver { file: file.clone(), gateways: None, own: Vec::new() },
             Request::WatchLog(file),
             Request::EndExec("no-session".into()),
             Request::Isolate { bridge: "no-bridge".into(), ipv6: false },

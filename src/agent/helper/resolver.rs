@@ -47,7 +47,8 @@ fn bridged(old: &str, host: &str, gateways: &[IpAddr]) -> Option<String> {
     (!servers.is_empty()).then(|| line("search", search) + &servers + &options)
 }
 
-pub(super) fn refresh(file: &Path, gateways: Option<&[IpAddr]>) -> io::Result<()> {
+/// The lines that start with one of `own` are the spec's, and stay.
+pub(super) fn refresh(file: &Path, gateways: Option<&[IpAddr]>, own: &[String]) -> io::Result<()> {
     let Some(host) = settings() else { return Ok(()) };
     let old = text::read_leniently(file)?;
     let new = match gateways {
@@ -57,6 +58,11 @@ pub(super) fn refresh(file: &Path, gateways: Option<&[IpAddr]>) -> io::Result<()
         }
         None => Some(host),
     };
+    let is_own = |line: &&str| own.iter().any(|key| line.starts_with(key));
+    let new = new.map(|new| {
+        let hosts = new.split_inclusive('\n').filter(|line| !is_own(line));
+        hosts.chain(old.split_inclusive('\n').filter(is_own)).collect::<String>()
+    });
     let Some(new) = new.filter(|new| *new != old) else { return Ok(()) };
     // In place, since it is mounted, and never empty on the way.
     let mut file = OpenOptions::new().write(true).open(file)?;

@@ -78,6 +78,9 @@ pub struct Setup {
     pub addresses: VecSet<Ipv4Addr>,
     #[serde(skip_serializing_if = "is_default")]
     pub slots: Slots,
+    /// The device allows `host-network`. It holds only for the moment, so it isn't kept.
+    #[serde(skip)]
+    pub may_join_any: bool,
 }
 
 /// A container that exists, with what it has of the host.
@@ -107,6 +110,8 @@ pub struct Link {
     pub has_gateway: bool,
     /// While the container runs.
     pub address: Option<Ipv4Addr>,
+    /// The agent didn't make it, or it is no bridge.
+    pub is_foreign: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -135,9 +140,25 @@ pub(crate) fn device_paths(container: &Container) -> impl Iterator<Item = &str> 
 
 /// The controllers that a container's limits need.
 pub(crate) fn controllers(container: &Container) -> impl Iterator<Item = &'static str> {
-    let Container { memory, cpus, pids, .. } = container;
-    let all = [("memory", memory.is_some()), ("cpu", cpus.is_some()), ("pids", pids.is_some())];
+    let Container { memory, cpus, pids, advanced, .. } = container;
+    let has = |starts: &[&str]| {
+        advanced.0.keys().any(|key| starts.iter().any(|start| key.starts_with(start)))
+    };
+    let all = [
+        ("memory", memory.is_some() || has(&["mem"])),
+        ("cpu", cpus.is_some() || has(&["cpu_"])),
+        ("cpuset", has(&["cpuset"])),
+        ("pids", pids.is_some()),
+        ("io", has(&["blkio_", "weight_", "device_read_", "device_write_"])),
+    ];
     all.into_iter().filter_map(|(name, is_needed)| is_needed.then_some(name))
+}
+
+/// Why a container may not be on a network that [`Link::is_foreign`].
+pub(crate) fn foreign_network(name: &str) -> String {
+    format!(
+        "the network {name} is the device's own; add \"host-network\" to `allow` under [agent] in its config"
+    )
 }
 
 /// Whether it takes port 53 of every address, and so of the bridges too.
@@ -158,6 +179,7 @@ impl Setup {
             unlimited: lacking.map(Into::into).gather(),
             addresses: host.addresses.iter().copied().filter(|_| has_dns).gather(),
             slots,
+            may_join_any: false,
         }
     }
 

@@ -1,7 +1,7 @@
 //! Where a container and its host no longer agree, and the smallest step that mends each. Pure.
 
 use crate::agent::helper::Forward;
-use crate::agent::runtime::facts::{Details, HostFacts, Link, Mend, Setup, Slots};
+use crate::agent::runtime::facts::{self, Details, HostFacts, Link, Mend, Setup, Slots};
 use crate::agent::runtime::{ContainerState, Instance, ObservedContainer};
 use crate::protocol::condition::HostCode;
 use crate::protocol::spec::{Network, NetworkMode, Port, Transport};
@@ -12,6 +12,7 @@ use vecmap::VecSet;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
+    Forbidden,
     Clash,
     Orphaned,
     Unplugged,
@@ -81,7 +82,7 @@ impl Kind {
             | Self::Isolation => "network-restored",
             Self::Resolver => "dns-updated",
             Self::Flows => "udp-redirected",
-            Self::Unplugged | Self::Unpinned => return None,
+            Self::Forbidden | Self::Unplugged | Self::Unpinned => return None,
         })
     }
 
@@ -89,6 +90,7 @@ impl Kind {
     pub(super) fn code(self) -> HostCode {
         match self {
             Self::Clash => HostCode::AddressClash,
+            Self::Forbidden => HostCode::NetworkForbidden,
             Self::Unplugged => HostCode::DeviceMissing,
             _ => HostCode::RepairFailed,
         }
@@ -108,6 +110,8 @@ pub(super) struct Case<'a> {
     pub slots: Slots,
     /// The addresses that the release gives. The device may well have its name server at one.
     pub given: &'a [Ipv4Addr],
+    /// The device allows `host-network`.
+    pub may_join_any: bool,
     pub known: &'a Known,
     /// The firewall was read after podman last wrote this container's rules.
     pub has_fresh_rules: bool,
@@ -137,8 +141,12 @@ impl Case<'_> {
             return all;
         }
         for (name, link) in &details.links {
-            let is_chosen =
-                shape.networks.get(name).is_some_and(|network| network.subnet.is_none());
+            let Some(network) = shape.networks.get(name) else { continue };
+            if link.is_foreign && !self.may_join_any {
+                let refusal = facts::foreign_network(network.shared_name().unwrap_or_default());
+                note(Kind::Forbidden, Remedy::KeepDown, format!("can't run: {refusal}"));
+            }
+            let is_chosen = !link.is_foreign && network.subnets().all(|net| net.addr().is_ipv6());
             if let Some(subnet) = link.subnet.filter(|_| is_chosen)
                 && let Some(route) = self.host.clash(subnet, &[])
             {
@@ -263,8 +271,9 @@ impl Case<'_> {
 
     /// A subnet that the spec gives can't move, and the device must stay on its network.
     fn fixed_clash(&self) -> Option<String> {
-        self.instance.shape.networks.values().find_map(|network| {
-            let IpNet::V4(subnet) = network.subnet?.0 else { return None };
+        let bridges = self.instance.shape.networks.values().filter(|network| network.is_bridge());
+        bridges.flat_map(Network::subnets).find_map(|subnet| {
+            let IpNet::V4(subnet) = subnet else { return None };
             let route = self.host.clash(subnet, self.given)?;
             Some(format!(
                 "can't be on {subnet}, which would hide {} ({}); give its network another subnet",
@@ -283,7 +292,7 @@ impl Case<'_> {
             self.instance.shape.networks.iter().filter(move |(_, network)| is_meant(network));
         networks
             .filter_map(|(name, _)| details.links.get(name))
-            .filter(|link| link.address.is_some())
+            .filter(|link| link.address.is_some() && link.subnet.is_some())
     }
 
     fn lacks_rules(&self, found: &ObservedContainer, details: &Details) -> bool {

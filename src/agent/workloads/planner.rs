@@ -144,7 +144,9 @@ impl Scene<'_> {
             match found.life {
                 _ if standing.finished.is_some() => None,
                 _ if standing.must_recreate => Some(Action::Remove(found.clone())),
-                ContainerState::Running if standing.must_restart => {
+                ContainerState::Running
+                    if standing.must_restart || !self.has_owners(instance, is_up) =>
+                {
                     Some(Action::Stop(found.clone()))
                 }
                 _ if let Some(Remedy::Mend(mend)) = standing.remedy => {
@@ -162,13 +164,22 @@ impl Scene<'_> {
         self.run.iter().filter_map(mend).collect()
     }
 
+    /// Whether the siblings whose namespaces it is in exist, and are as `is_fit` wants them.
+    fn has_owners(&self, instance: &Instance, is_fit: fn(&ObservedContainer) -> bool) -> bool {
+        let mut owners = instance.shape.container.owners();
+        owners.all(|id| self.found.iter().any(|one| one.id.to_string() == id && is_fit(one)))
+    }
+
+    /// Each start makes new namespaces, so those who are still in the old ones must stop first.
     fn may_start(&self, instance: &Instance) -> bool {
-        instance
-            .shape
-            .container
-            .depends_on
-            .iter()
-            .all(|(name, until)| self.has_reached(name, *until))
+        let is_left_behind = |other: &Instance| {
+            other.shape.container.owners().any(|id| id == instance.id.to_string())
+                && self.find(&other.id).is_some_and(is_up)
+        };
+        let mut awaited = instance.shape.container.depends_on.iter();
+        awaited.all(|(name, until)| self.has_reached(name, *until))
+            && self.has_owners(instance, is_up)
+            && !self.run.iter().any(is_left_behind)
     }
 
     fn has_reached(&self, name: &ContainerName, until: Dependency) -> bool {
@@ -187,9 +198,12 @@ impl Scene<'_> {
     }
 
     fn remove_obsolete(&self) -> Vec<Action> {
-        self.obsolete
-            .iter()
-            .filter(|one| !is_up(one))
+        // Dependents first, since one may be in another's namespaces.
+        let down =
+            || self.obsolete.iter().filter(|one| !is_up(one) && !(self.standing)(&one.id).resting);
+        let deepest = down().map(|one| one.depth).max();
+        down()
+            .filter(|one| Some(one.depth) == deepest)
             .map(|one| Action::Remove((*one).clone()))
             .collect()
     }
@@ -198,7 +212,10 @@ impl Scene<'_> {
         let staged = self.stage.iter().filter(|new| !self.run.iter().any(|old| old.id == new.id));
         let is_missing = |instance: &&Instance| {
             let Standing { finished, remedy, .. } = (self.standing)(&instance.id);
-            self.find(&instance.id).is_none() && finished.is_none() && remedy.is_none()
+            self.find(&instance.id).is_none()
+                && finished.is_none()
+                && remedy.is_none()
+                && self.has_owners(instance, |_| true)
         };
         self.run.iter().chain(staged).filter(is_missing).cloned().map(Action::Create).collect()
     }

@@ -7,13 +7,14 @@ use crate::protocol::delivery::own_platform;
 use crate::protocol::is_default;
 use crate::protocol::login::Login;
 use crate::protocol::names::{DeploymentName, NetworkName, SecretName};
+use crate::protocol::spec::advanced::{SHAREABLE, SIBLING};
 use crate::protocol::spec::{Container, Health, ImageRef, Network, Restart, Spec, SpecHash};
 use crate::protocol::stored::Blob;
 use crate::sys::digest;
 use crate::sys::gather::Gather;
 use crate::sys::secret::HIDDEN;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -73,16 +74,14 @@ impl Release {
         for one in spec.containers.values_mut().filter(|one| !one.image.builds().is_empty()) {
             (one.image, one.registry_secret) = (one.image.on_device(&own_platform())?, None);
         }
+        self.link(&mut spec);
         let depths = spec.depths().ok_or("containers wait for each other")?;
         let mut instances = Vec::new();
         for (name, container) in &spec.containers {
-            let networks = container.attachments().into_keys();
-            let networks = networks
-                .map(|name| (name.clone(), spec.networks.get(&name).cloned().unwrap_or_default()));
             let shape = Arc::new(Shape {
                 container: container.clone(),
                 depth: depths.get(name).copied().unwrap_or(0),
-                networks: networks.gather(),
+                networks: networks_of(&spec, container),
                 secrets: self.secrets_of(container)?,
                 login: self.login_of(container)?,
             });
@@ -100,6 +99,37 @@ impl Release {
             }));
         }
         Ok(instances)
+    }
+
+    /// Where a container names a sibling to share a namespace with or to restart with, puts that one's
+    /// [`InstanceId`] in place of the name. So it is made anew whenever the sibling is.
+    fn link(&self, spec: &mut Spec) {
+        let is_linked =
+            |one: &Container| one.owners().count() > 0 || one.advanced.has("restart_with");
+        let Some(depths) = spec.depths().filter(|_| spec.containers.values().any(is_linked)) else {
+            return;
+        };
+        let in_line = (0..depths.len() as u32)
+            .flat_map(|depth| depths.iter().filter(move |(_, own)| **own == depth));
+        for name in Vec::from_iter(in_line.map(|(name, _)| (*name).clone())) {
+            let one = &spec.containers[&name];
+            let id = format!("{name}.0.{}", self.hash_of(one, &networks_of(spec, one)));
+            for (key, value) in spec.containers.values_mut().flat_map(|other| &mut other.advanced.0)
+            {
+                match value {
+                    Value::Array(names) if key == "restart_with" => names
+                        .iter_mut()
+                        .filter(|other| *other == name.as_str())
+                        .for_each(|other| *other = id.as_str().into()),
+                    _ if SHAREABLE.contains(&key.as_str())
+                        && *value == format!("{SIBLING}{name}") =>
+                    {
+                        *value = format!("{SIBLING}{id}").into()
+                    }
+                    _ => {}
+                }
+            }
+        }
     }
 
     /// Its images, each with what it is pulled with.
@@ -159,6 +189,11 @@ impl Release {
     }
 }
 
+fn networks_of(spec: &Spec, container: &Container) -> BTreeMap<NetworkName, Network> {
+    let names = container.attachments().into_keys();
+    names.map(|name| (name.clone(), spec.networks.get(&name).cloned().unwrap_or_default())).gather()
+}
+
 /// `text` without any line of these releases' secrets.
 pub(super) fn redact(releases: &[Arc<Release>], text: String) -> String {
     let held = releases.iter().flat_map(|release| release.secrets.values());
@@ -174,7 +209,6 @@ pub(super) fn redact(releases: &[Arc<Release>], text: String) -> String {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
-    use serde_json::Value;
 
     pub(crate) fn release(spec: Value) -> Release {
         let hash = SpecHash::of(spec.to_string().as_bytes());

@@ -89,6 +89,8 @@ impl Observer for Terminal {
             Event::NearlyFull(words) | Event::UnsafeServer(words) | Event::Foreseen(words) => {
                 format!("warning: {words}")
             }
+            Event::Noted(note) => format!("note: {note}"),
+            Event::Building(line) => line.into(),
             Event::AutoscalerStaysOn(name) => format!(
                 "note: an autoscaler goes on from there, within its bounds; `fleetctl autoscale {name} --off` ends it"
             ),

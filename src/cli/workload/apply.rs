@@ -9,7 +9,7 @@ use crate::config::document::Problems;
 use crate::control::deployment::delivery::{Cost, DeliveryOptions, ImageSource, PLATFORMS};
 use crate::control::deployment::preview::{Effect, Preview};
 use crate::control::deployment::resolve::Pinning;
-use crate::control::manifest::{self, Manifest, Options};
+use crate::control::manifest::{self, ComposeOptions, Manifest, Options};
 use crate::control::ops;
 use crate::control::ops::deploy::{Applied, ChangeOptions, Changed};
 use crate::control::rollout::propose::RolloutOptions;
@@ -31,6 +31,12 @@ pub struct Args {
     /// Which devices run it, in place of the file's selector; '*' is all
     #[arg(short = 'l', long)]
     selector: Option<Selector>,
+    /// Lay this Compose file over the one that -f names. May be repeated
+    #[arg(long = "override", value_name = "FILE")]
+    overrides: Vec<PathBuf>,
+    /// Build the Compose file's images here, for the selected devices, and send them through the fleet
+    #[arg(long)]
+    build: bool,
     #[command(flatten)]
     change: ChangeFlags,
 }
@@ -107,9 +113,6 @@ impl ChangeFlags {
 pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
     let manifests = read(&args)?;
     let options = args.change.options()?;
-    for note in manifests.iter().flat_map(|one| &one.notes) {
-        output::note(format_args!("note: {note}"));
-    }
     let terminal = &mut args.change.terminal();
     let applied = ops::deploy::apply(target, manifests, &options, terminal).await?;
     args.change.finish(applied, terminal).await
@@ -133,14 +136,19 @@ fn read(args: &Args) -> Result<Vec<Manifest>> {
         selector: args.selector.clone(),
         environment: environment.collect(),
     };
+    if !args.overrides.is_empty() && args.files.len() > 1 {
+        bail!("--override suits one Compose file, but -f names {}", args.files.len());
+    }
+    let compose = ComposeOptions { overrides: args.overrides.clone(), build: args.build };
     let mut manifests = Vec::new();
     let mut problems = Vec::new();
     for path in &args.files {
         let read = if path == Path::new("-") {
             let source = text::read_from(std::io::stdin()).context("standard input")?;
-            manifest::parse(Path::new("<stdin>"), &source, &options).map(|one| vec![one])
+            manifest::parse_with(Path::new("<stdin>"), &source, &options, &compose)
+                .map(|one| vec![one])
         } else {
-            manifest::load(path, &options)
+            manifest::load_with(path, &options, &compose)
         };
         match read {
             Ok(more) => manifests.extend(more),
@@ -151,6 +159,8 @@ fn read(args: &Args) -> Result<Vec<Manifest>> {
         return Err(Problems(problems).into());
     } else if args.name.is_some() && manifests.len() > 1 {
         bail!("--name suits one deployment, but these files hold {}", manifests.len());
+    } else if args.build && manifests.iter().all(|one| one.recipes.is_empty()) {
+        output::note("note: --build has nothing to do, since no service has `build`");
     }
     Ok(manifests)
 }

@@ -2,8 +2,9 @@
 
 use super::preview::{self, Effect, Preview, secret_versions};
 use super::tombstones;
+use crate::config::document::Problems;
 use crate::control::error::{ErrorKind, OpResult, Remedy, StoreError};
-use crate::control::manifest::Deployment;
+use crate::control::manifest::{Deployment, Manifest};
 use crate::control::rollout::history;
 use crate::control::rollout::propose::{RolloutOptions, propose, resumes, rewrite};
 use crate::control::state::live::LiveFleet;
@@ -37,6 +38,18 @@ pub async fn version(
         spec,
         policy: entry.policy.clone(),
     }))
+}
+
+/// Fits a Compose file's folders to the version that runs, and to the selected devices' agents.
+pub(crate) async fn follow(fleet: &LiveFleet, manifest: &mut Manifest) -> OpResult<()> {
+    if !manifest.is_compose() {
+        return Ok(());
+    }
+    let Deployment { name, selector, .. } = &manifest.deployment;
+    let current = current(fleet, name).await?.map(|one| one.spec);
+    let has_old_agents = fleet.snapshot().selected(selector).any(|one| one.has_first_agent());
+    let followed = manifest.follow(current.as_ref(), has_old_agents);
+    followed.map_err(|problem| ErrorKind::Invalid.caused_by(Problems::from(problem)))
 }
 
 /// Fetches what it takes to tell what applying `new` would do.

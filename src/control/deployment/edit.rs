@@ -176,7 +176,8 @@ impl Edit {
             });
         }
         let pinning = &Pinning { spared, ..pinning.clone() };
-        let shipment = delivery::pin(fleet, &mut manifests, delivery, pinning).await?;
+        let shipment =
+            delivery::pin(fleet, &mut manifests, delivery, pinning, |_: &str| Ok(())).await?;
         resolve::resolve(fleet, &mut manifests, pinning).await?;
         if self.is_scaling() {
             options.waves = Some(Vec::new());

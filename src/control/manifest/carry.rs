@@ -3,7 +3,7 @@
 use crate::protocol::spec::{Container, ContainerPath, File, Spec};
 use crate::protocol::stored::{Blob, Stored};
 use crate::sys::text;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
@@ -21,6 +21,14 @@ pub(super) struct Carrier {
     bytes: usize,
 }
 
+/// What is at a path, by where it goes.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Tree {
+    pub files: BTreeMap<ContainerPath, File>,
+    /// The folders that hold nothing.
+    pub empty: Vec<ContainerPath>,
+}
+
 impl Carrier {
     /// Puts a file, or a folder with all in it, at `target`.
     pub(super) fn carry(
@@ -33,16 +41,21 @@ impl Carrier {
         if source.is_dir() {
             container.folders.insert(target.clone());
         }
-        self.walk(source, target, &mut |path, file| {
-            drop(container.files.insert(path, File { template, ..file }))
-        })
+        let files = self.tree(source, target)?.files.into_iter();
+        container.files.extend(files.map(|(path, file)| (path, File { template, ..file })));
+        Ok(())
+    }
+
+    pub(super) fn tree(&mut self, source: &Path, target: &ContainerPath) -> Result<Tree, String> {
+        let mut tree = Tree::default();
+        self.walk(source, target, &mut tree).map(|()| tree)
     }
 
     fn walk(
         &mut self,
         source: &Path,
         target: &ContainerPath,
-        add: &mut dyn FnMut(ContainerPath, File),
+        tree: &mut Tree,
     ) -> Result<(), String> {
         let at = |error: io::Error| match error.kind() {
             ErrorKind::NotFound => format!("{} does not exist", source.display()),
@@ -55,15 +68,17 @@ impl Carrier {
                 "a spec carries at most {MAX_ENTRIES} files; put them in the image"
             ));
         } else if about.is_dir() {
+            let before = self.entries;
             for entry in fs::read_dir(source).map_err(at)? {
                 let name = entry.map_err(at)?.file_name();
                 let name = name
                     .to_str()
                     .ok_or_else(|| format!("a name in {} is not UTF-8", source.display()))?;
                 if !CLUTTER.contains(&name) {
-                    self.walk(&source.join(name), &format!("{target}/{name}").parse()?, add)?;
+                    self.walk(&source.join(name), &format!("{target}/{name}").parse()?, tree)?;
                 }
             }
+            tree.empty.extend((self.entries == before).then(|| target.clone()));
             return Ok(());
         } else if !about.is_file() {
             return Err(format!("{} is not a plain file", source.display()));
@@ -80,7 +95,7 @@ impl Carrier {
             fs::File::open(source).and_then(|file| text::read_limited(file, room)).map_err(at)?;
         self.bytes += bytes.len();
         self.paths.extend(source.canonicalize());
-        add(
+        tree.files.insert(
             target.clone(),
             File { executable: about.permissions().mode() & 0o100 != 0, ..file_of(bytes) },
         );

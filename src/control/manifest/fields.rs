@@ -2,7 +2,7 @@
 
 use crate::config::document::{Field, Table, Value};
 use crate::protocol::rollout::{self, Policy};
-use crate::protocol::spec::{ContainerPath, Limit, Restart};
+use crate::protocol::spec::{Container, ContainerPath, Limit, Restart};
 use crate::sys::text::quote;
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -131,13 +131,17 @@ pub(super) fn hosts(field: &Field<'_>) -> BTreeMap<String, String> {
 /// A list of arguments, or one text to split as a shell would.
 pub(super) fn arguments(field: &Field<'_>) -> Vec<String> {
     match field.scalar() {
-        // A # inside a command is no comment.
-        Some(line) => match shlex::split(&line.replace('#', "\u{e000}")) {
-            Some(words) => words.iter().map(|word| word.replace('\u{e000}', "#")).collect(),
-            None => field.fail("a quote is not closed").unwrap_or_default(),
-        },
+        Some(line) => {
+            shell_words(line).or_else(|| field.fail("a quote is not closed")).unwrap_or_default()
+        }
         None => each(field, string),
     }
+}
+
+pub(super) fn shell_words(line: &str) -> Option<Vec<String>> {
+    // A # inside a command is no comment.
+    let words = shlex::split(&line.replace('#', "\u{e000}"))?;
+    Some(words.iter().map(|word| word.replace('\u{e000}', "#")).collect())
 }
 
 pub(super) fn shell(line: &str) -> Vec<String> {
@@ -155,6 +159,21 @@ pub(super) fn tmpfs(field: &Field<'_>) -> Option<String> {
     Some(format!("{}{options}", target(field, path)?))
 }
 
+/// The `uid` and `gid` options of a tmpfs that aren't root's or the container's user's.
+pub(super) fn foreign_owners<'a>(
+    one: &'a Container,
+    tmpfs: &'a str,
+) -> impl Iterator<Item = &'a str> {
+    let user = one.user.as_deref().unwrap_or("0");
+    let (uid, gid) = user.split_once(':').unwrap_or((user, user));
+    let options = tmpfs.split_once(':').into_iter().flat_map(|(_, all)| all.split(','));
+    options.filter(move |option| match option.split_once('=') {
+        Some(("uid", id)) => id != "0" && id != uid,
+        Some(("gid", id)) => id != "0" && id != gid,
+        _ => false,
+    })
+}
+
 pub(super) fn ulimits(field: &Field<'_>) -> BTreeMap<String, Limit> {
     named(field, |_, value| {
         if !value.is_table() {
@@ -168,24 +187,16 @@ pub(super) fn ulimits(field: &Field<'_>) -> BTreeMap<String, Limit> {
 
 /// A signal's number on Linux, from that or its name.
 pub(super) fn signal(field: &Field<'_>) -> Option<u8> {
-    const NAMES: [(&str, u8); 11] = [
-        ("HUP", 1),
-        ("INT", 2),
-        ("QUIT", 3),
-        ("ABRT", 6),
-        ("KILL", 9),
-        ("USR1", 10),
-        ("USR2", 12),
-        ("TERM", 15),
-        ("WINCH", 28),
-        ("PWR", 30),
-        ("RTMIN+3", 37),
-    ];
+    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
+        CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+    const RTMIN: u8 = 34;
     let given = field.text()?.trim().to_uppercase();
-    let named = NAMES
-        .iter()
-        .find(|(name, _)| *name == given.trim_start_matches("SIG"))
-        .map(|(_, number)| *number);
+    let name = given.trim_start_matches("SIG");
+    let named = match name.strip_prefix("RTMIN") {
+        Some("") => Some(RTMIN),
+        Some(offset) => offset.parse().ok().and_then(|offset| RTMIN.checked_add(offset)),
+        None => NAMES.split(' ').zip(1..).find(|(own, _)| *own == name).map(|(_, number)| number),
+    };
     named
         .or(given.parse().ok())
         .or_else(|| field.fail("give a signal such as \"SIGINT\", or its number"))

@@ -1,10 +1,14 @@
 //! Deployments as people write them: manifests and Compose files.
 
+mod advanced;
 mod carry;
 mod compose;
 mod fields;
+mod folders;
+mod follow;
 mod json;
 mod native;
+pub(crate) mod recipe;
 mod render;
 mod services;
 #[cfg(test)]
@@ -21,11 +25,15 @@ use crate::protocol::selector::Selector;
 use crate::protocol::spec::{Flaw, Spec};
 use crate::protocol::stored::Stored;
 use crate::sys::text;
+use folders::{Folders, Layout};
+use follow::EarlierSplit;
+use recipe::{Dockerfile, Recipe};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 const COMPOSE_FILES: [&str; 4] =
     ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"];
+const ONLY_A_DOCKERFILE: &str = "services: { app: { build: ., restart: always } }";
 const MAX_MANIFESTS: usize = 1000;
 
 /// What to run, where, and through which waves.
@@ -46,6 +54,16 @@ pub struct Options {
     pub environment: BTreeMap<String, String>,
 }
 
+/// What comes from outside a Compose file, and only such a file can take.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct ComposeOptions {
+    /// Files to lay over it, in order.
+    pub overrides: Vec<PathBuf>,
+    /// Its services' `build` is to be run when it is applied.
+    pub build: bool,
+}
+
 #[derive(Debug)]
 pub struct Manifest {
     pub deployment: Deployment,
@@ -57,6 +75,11 @@ pub struct Manifest {
     carried: BTreeSet<PathBuf>,
     /// It says `delivery = "fleet"`.
     pub(crate) through_fleet: bool,
+    /// Its images that are to be built.
+    pub(crate) recipes: Vec<Recipe>,
+    /// A Compose file's, with how they are laid out now.
+    folders: Option<(Folders, Layout)>,
+    splits: Vec<EarlierSplit>,
 }
 
 impl Manifest {
@@ -75,6 +98,9 @@ struct Draft<'a> {
     notes: Vec<Problem>,
     carrier: carry::Carrier,
     through_fleet: bool,
+    recipes: Vec<Recipe>,
+    folders: Option<Folders>,
+    splits: Vec<EarlierSplit>,
     /// The value that each key of each container came from. The key `""` is the container itself.
     origins: BTreeMap<(ContainerName, &'static str), Field<'a>>,
 }
@@ -83,17 +109,7 @@ struct Draft<'a> {
 /// spec that is stored already stays readable.
 fn foreign_tmpfs(spec: &Spec) -> impl Iterator<Item = Flaw> {
     spec.containers.iter().flat_map(|(name, one)| {
-        let user = one.user.as_deref().unwrap_or("0");
-        let (uid, gid) = user.split_once(':').unwrap_or((user, user));
-        let options = one.tmpfs.iter().filter_map(|given| given.split_once(':'));
-        let foreign =
-            options.flat_map(|(_, all)| all.split(',')).filter(move |option| {
-                match option.split_once('=') {
-                    Some(("uid", id)) => id != "0" && id != uid,
-                    Some(("gid", id)) => id != "0" && id != gid,
-                    _ => false,
-                }
-            });
+        let foreign = one.tmpfs.iter().flat_map(|given| fields::foreign_owners(one, given));
         foreign.map(|option| Flaw {
             at: Some((name.clone(), "tmpfs")),
             message: format!(
@@ -108,6 +124,13 @@ impl Draft<'_> {
     /// Gives `None` only after recording why.
     fn finish(mut self, root: &Field<'_>, sound: bool) -> Option<Manifest> {
         self.spec.v = FORMAT;
+        let mut folders = None;
+        if let Some(own) = self.folders.take() {
+            let layout = root.check(own.lay_out(None, false, &root.node.place))?;
+            self.spec.containers.clone_from(&layout.containers);
+            self.notes.extend(layout.notes.iter().cloned());
+            folders = Some((own, layout));
+        }
         // A value that could not be read would make others look wrong too.
         for flaw in self.spec.flaws().into_iter().chain(foreign_tmpfs(&self.spec)).filter(|_| sound)
         {
@@ -140,12 +163,25 @@ impl Draft<'_> {
             places,
             carried,
             through_fleet: self.through_fleet,
+            recipes: self.recipes,
+            folders,
+            splits: self.splits,
         })
     }
 }
 
 /// Reads one file's text. `file` names it in messages, and relative paths start in its folder.
 pub fn parse(file: &Path, source: &str, options: &Options) -> Result<Manifest, Problems> {
+    parse_with(file, source, options, &ComposeOptions::default())
+}
+
+/// [`parse`], with what a Compose file may take.
+pub fn parse_with(
+    file: &Path,
+    source: &str,
+    options: &Options,
+    compose: &ComposeOptions,
+) -> Result<Manifest, Problems> {
     let folder = file.parent().unwrap_or(Path::new(""));
     let is_compose =
         match file.extension().map(|end| end.to_string_lossy().to_lowercase()).as_deref() {
@@ -157,15 +193,38 @@ pub fn parse(file: &Path, source: &str, options: &Options) -> Result<Manifest, P
             }
         };
     match is_compose {
-        true => compose::read(file, source, folder, options),
+        true => compose::read(file, source, folder, options, compose),
+        false if !compose.overrides.is_empty() => {
+            Err(Place::whole(file).problem("only a Compose file takes --override").into())
+        }
         false => native::read(parse_toml(file, source)?, folder, options),
     }
 }
 
 /// A file, or a folder's Compose file, or else all its manifests.
 pub fn load(path: &Path, options: &Options) -> Result<Vec<Manifest>, Problems> {
-    let files = if path.is_dir() { list(path)? } else { vec![path.to_owned()] };
-    let read = |file: &PathBuf| parse(file, &read_source(file)?, options);
+    load_with(path, options, &ComposeOptions::default())
+}
+
+/// [`load`], with what a Compose file may take. To be built, a folder needs only a Dockerfile.
+pub fn load_with(
+    path: &Path,
+    options: &Options,
+    compose: &ComposeOptions,
+) -> Result<Vec<Manifest>, Problems> {
+    let has_compose = COMPOSE_FILES.iter().any(|name| path.join(name).is_file());
+    let dockerfile = Dockerfile::find(path).filter(|_| !has_compose);
+    if let Some(file) = dockerfile.as_ref().filter(|_| compose.build) {
+        let mut one = compose::read(file, ONLY_A_DOCKERFILE, path, options, compose)?;
+        one.notes.push(
+            Place::whole(file)
+                .problem("it runs with no port published; a compose.yaml can say more"),
+        );
+        return Ok(vec![one]);
+    }
+    let files =
+        if path.is_dir() { list(path, dockerfile.is_some())? } else { vec![path.to_owned()] };
+    let read = |file: &PathBuf| parse_with(file, &read_source(file)?, options, compose);
     let outcomes: Vec<_> = files.iter().map(read).collect();
     // A TOML file that a manifest carries as a config file is no manifest itself.
     let carried: BTreeSet<PathBuf> =
@@ -182,7 +241,7 @@ pub fn load(path: &Path, options: &Options) -> Result<Vec<Manifest>, Problems> {
     if problems.is_empty() { Ok(manifests) } else { Err(Problems(problems)) }
 }
 
-fn list(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
+fn list(folder: &Path, has_dockerfile: bool) -> Result<Vec<PathBuf>, Problem> {
     let problem = |message: &str| Place::whole(folder).problem(message);
     if let Some(file) =
         COMPOSE_FILES.iter().map(|name| folder.join(name)).find(|file| file.is_file())
@@ -197,6 +256,7 @@ fn list(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
         entries.map(|entry| entry.path()).take(MAX_MANIFESTS + 1).collect();
     files.sort();
     match files.len() {
+        0 if has_dockerfile => Err(problem("this folder has only a Dockerfile; pass --build")),
         0 => Err(problem("this folder has no *.toml manifest and no compose.yaml")),
         1..=MAX_MANIFESTS => Ok(files),
         _ => Err(problem(&format!("this folder has more than {MAX_MANIFESTS} manifests"))),

@@ -1,12 +1,14 @@
 //! Manifests in TOML.
 
 use super::fields::{self, RESTARTS, each, flag, named, named_or_listed, string};
-use super::{Draft, Manifest, Options, services};
+use super::{Draft, Manifest, Options, advanced, services};
 use crate::config::document::{Field, Node, Problems, Reader, Table};
 use crate::protocol::names::ContainerName;
+use crate::protocol::spec::advanced::{Advanced, CONTAINER, NETWORK, Setting};
 use crate::protocol::spec::{
     Attachment, Autoscale, Container, Dependency, File, Health, Network, NetworkMode,
 };
+use serde_json::json;
 use std::path::Path;
 
 const KEYS: &[&str] = &[
@@ -79,6 +81,9 @@ fn advice(key: &str) -> Option<String> {
         None if KEYS.contains(&key) => Some("it belongs at the top, before any [section]".into()),
         None if fields::POLICY_KEYS.contains(&key) => Some("it belongs under [rollout]".into()),
         None if Container::KEYS.contains(&key) => Some("it belongs under [containers.NAME]".into()),
+        None if CONTAINER.iter().any(|one| one.key == key) => {
+            Some("it belongs under [containers.NAME.advanced]".into())
+        }
         None => None,
     }
 }
@@ -91,6 +96,7 @@ fn network(table: &Table<'_>) -> Network {
         gateway: table
             .get("gateway")
             .and_then(|field| table.require("subnet", "a gateway needs one").and(field.parse())),
+        advanced: settings(table.get("advanced"), NETWORK),
     }
 }
 
@@ -176,11 +182,42 @@ fn container<'a>(
                     named_or_listed(field, |other, until| dependency(until, has_check(other)))
             }
             "health" => one.health = Some(health(field)),
+            "advanced" => {
+                one.advanced = settings(Some(field.clone()), CONTAINER);
+                field.map().get("seeds").iter().for_each(|all| seeds(draft, &mut one, all));
+            }
             _ => drop(field.fail::<()>("this key can't be set in a manifest")),
         }
         draft.origins.insert((name.clone(), key), field.clone());
     }
     one
+}
+
+fn settings(field: Option<Field<'_>>, known: &[Setting]) -> Advanced {
+    let (keys, mut all) = (Vec::from_iter(known.iter().map(|one| one.key)), Advanced::default());
+    if let Some(field) = field {
+        field
+            .table(&keys)
+            .entries()
+            .for_each(|(key, value)| advanced::read(&mut all, known, key, &value));
+    }
+    all
+}
+
+/// Written as `files` are, by `VOLUME/PATH`.
+fn seeds(draft: &mut Draft<'_>, container: &mut Container, field: &Field<'_>) {
+    let mut read = Container::default();
+    field
+        .map()
+        .entries()
+        .for_each(|(path, value)| _ = file(draft, &mut read, &format!("/{path}"), &value));
+    if read.files.values().any(|file| file.template) {
+        field.fail::<()>("a seed can't be a template");
+    }
+    let folders = read.folders.iter().map(|path| (path, json!({})));
+    let all = folders.chain(read.files.iter().map(|(path, file)| (path, json!(file))));
+    let all = all.map(|(path, seed)| (&path.as_str()[1..], seed)).collect();
+    advanced::set(&mut container.advanced, CONTAINER, "seeds", field, all);
 }
 
 /// No shell runs a command, so its operators would reach the program as arguments.

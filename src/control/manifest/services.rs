@@ -1,7 +1,7 @@
 //! `[services.NAME]`, and the services that Compose's `traefik.*` labels stand for.
 
 use super::fields::{each, flag, named};
-use crate::config::document::{Field, Table};
+use crate::config::document::{Field, Problem, Table};
 use crate::protocol::names::{ContainerName, PortName};
 use crate::protocol::spec::{Container, NetworkMode, Port, Service, Spec, Transport, Via};
 use crate::sys::text;
@@ -132,14 +132,16 @@ pub(super) fn read(field: &Field<'_>, spec: &mut Spec) {
 pub(super) const EXTENSION_KEYS: [&str; 4] = ["service", "via", "canary", "canary_tags"];
 
 /// Moves a Compose service's `traefik.*` labels into a service, so that changing one restarts nothing.
-/// Gives that with anything to note. `default_name` is the one that Traefik would give it under Docker.
+/// `default_name` is the one that Traefik would give it under Docker.
 pub(super) fn from_labels(
     whole: &Field<'_>,
     ours: &Table<'_>,
     name: &ContainerName,
     default_name: &str,
     container: &mut Container,
-) -> Option<(PortName, Service, Option<String>)> {
+    notes: &mut Vec<Problem>,
+) -> Option<(PortName, Service)> {
+    let all_labels = container.labels.clone();
     let labels = container.labels.extract_if(.., |key, _| key.starts_with(PREFIX));
     // These are Docker's own, and make Traefik drop an instance from any other provider.
     let labels = labels.filter(|(key, _)| {
@@ -165,9 +167,23 @@ pub(super) fn from_labels(
         .filter(|all| all.len() == 1)
         .and_then(|all| all[0].scalar()?.parse().ok());
     let port = match &ports[..] {
-        [] => only_port(container).or(exposed).or_else(|| at.fail(format_args!("say which port Traefik is to reach, with traefik.http.services.{name}{PORT_SUFFIX}")))?,
-        [(_, first), rest @ ..] if rest.iter().all(|(_, other)| other == first) => at.check(first.trim().parse().map_err(|_| format!("{} is not a port", text::quote(first))))?,
-        _ => return at.fail("these name several ports, and a service has one; write a manifest with a [services.NAME] for each"),
+        _ if container.network == NetworkMode::None => Err("it has no network of its own".into()),
+        [] => only_port(container).or(exposed).ok_or_else(|| format!("say which port it is to reach, with traefik.http.services.{name}{PORT_SUFFIX}")),
+        [(_, first), rest @ ..] if rest.iter().all(|(_, other)| other == first) => first.trim().parse().map_err(|_| format!("{} is not a port", text::quote(first))),
+        _ => Err("these name several ports, and a service has one; write a manifest with a [services.NAME] for each".into()),
+    };
+    let port = match port {
+        Ok(port) => port,
+        Err(why) if EXTENSION_KEYS.iter().any(|key| ours.get(key).is_some()) => {
+            return at.fail(why);
+        }
+        Err(why) => {
+            container.labels = all_labels;
+            notes.push(
+                at.node.place.problem(format!("the hub does not list {name} for Traefik: {why}")),
+            );
+            return None;
+        }
     };
     let mut service = Service { container: Some(name.clone()), port, ..settings(ours) };
     // A router may name that Traefik service, so it must still be defined. An empty port is the
@@ -186,7 +202,7 @@ pub(super) fn from_labels(
         count: 1,
         transport: Transport::Tcp,
     }));
-    let note = must_publish.then(|| format!("port {port} of {name} is published on a port that each device picks, so that Traefik can reach it; x-fleet: {{ via: tunnel }} publishes nothing"));
+    notes.extend(must_publish.then(|| whole.node.place.problem(format!("port {port} of {name} is published on a port that each device picks, so that Traefik can reach it; x-fleet: {{ via: tunnel }} publishes nothing"))));
     let fallback =
         || {
             at.check(default_name.parse().map_err(
@@ -194,5 +210,5 @@ pub(super) fn from_labels(
             ))
         };
     let service_name = ours.get("service").map_or_else(fallback, |field| field.parse())?;
-    at.check(connect(&service_name, &service, container)).map(|()| (service_name, service, note))
+    at.check(connect(&service_name, &service, container)).map(|()| (service_name, service))
 }

@@ -119,16 +119,24 @@ pub async fn apply(
             deployment.policy = options.rollout.policy(&deployment.policy);
         }
     }
-    let mut fleet =
-        lookup::fleet(target, observer).await.map_err(|error| match error.store_error() {
-            Some(StoreError::Connect(_)) if options.dry_run => {
-                error.context("the files are valid, but a dry run compares them with the fleet")
-            }
-            _ => error,
-        })?;
+    let fleet = lookup::fleet(target, observer).await;
+    for manifest in &mut manifests {
+        if let Ok(fleet) = &fleet {
+            change::follow(fleet, manifest).await?;
+        }
+        manifest.notes.iter().try_for_each(|note| notify(observer, Event::Noted(note)))?;
+    }
+    let mut fleet = fleet.map_err(|error| match error.store_error() {
+        Some(StoreError::Connect(_)) if options.dry_run => {
+            error.context("the files are valid, but a dry run compares them with the fleet")
+        }
+        _ => error,
+    })?;
+    let tell = |line: &str| notify(observer, Event::Building(line));
     let shipment =
-        delivery::pin(&fleet, &mut manifests, &options.delivery, &options.pinning).await?;
+        delivery::pin(&fleet, &mut manifests, &options.delivery, &options.pinning, tell).await?;
     resolve::resolve(&fleet, &mut manifests, &options.pinning).await?;
+    delivery::adopt_checks(&fleet, &mut manifests, &shipment, &options.pinning).await;
     let mut previews = Vec::new();
     for manifest in manifests {
         previews.push(change::preview(&mut fleet, manifest.deployment).await?);

@@ -1,5 +1,6 @@
 //! How an operation reports its progress, and asks for consent.
 
+use crate::config::document::Problem;
 use crate::control::deployment::delivery::Shipping;
 use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
 use crate::control::rollout::report::RolloutReport;
@@ -25,6 +26,10 @@ pub enum Event<'a> {
     UnsafeServer(&'a str),
     /// Some device can't carry out the change that is about to be made. It says which, and why.
     Foreseen(&'a str),
+    /// Something in a file will not work quite as its author may expect.
+    Noted(&'a Problem),
+    /// A line from the program that builds an image.
+    Building(&'a str),
     /// The deployment was scaled by hand, and its autoscaler will go on from there.
     AutoscalerStaysOn(&'a DeploymentName),
     /// The change is kept for a device that has never reported. With the most similar id that has.

@@ -174,6 +174,12 @@ impl<'a> Member<'a> {
         })
     }
 
+    /// Whether its agent is from before 0.2.0.
+    pub(crate) fn has_first_agent(&self) -> bool {
+        let version = semver::Version::parse(&self.device.info.agent_version);
+        version.is_ok_and(|one| (one.major, one.minor) < (0, 2))
+    }
+
     /// Why it would refuse `spec`. Its record must have been loaded if the spec needs one.
     pub fn refusal(&self, spec: &Spec, secrets: &SecretVersions) -> Option<String> {
         let none = DeviceRecord::default();
@@ -183,16 +189,11 @@ impl<'a> Member<'a> {
             record: self.record.unwrap_or(&none),
         };
         let version = &self.device.info.agent_version;
-        let is_old =
-            semver::Version::parse(version).is_ok_and(|one| (one.major, one.minor) < (0, 2));
-        if is_old && spec.networks.values().any(|network| network.isolated) {
+        if self.has_first_agent()
+            && let Some(word) = spec.novelty()
+        {
             return Some(format!(
-                "its agent, {version}, is too old for `isolated`; upgrade it to 0.2.0"
-            ));
-        }
-        if is_old && spec.is_delivered() {
-            return Some(format!(
-                "its agent, {version}, is too old for `delivery = \"fleet\"`; upgrade it to 0.2.0"
+                "its agent, {version}, is too old for `{word}`; upgrade it to 0.2.0"
             ));
         }
         let mut images = spec.containers.values().map(|one| &one.image);

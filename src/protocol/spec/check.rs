@@ -3,7 +3,7 @@
 
 use super::{
     Container, ContainerPath, DEFAULT_NETWORK, Dependency, Health, NetworkMode, Port, Restart,
-    Spec, template,
+    Source, Spec, advanced, template,
 };
 use crate::protocol::names::{ContainerName, is_host_name};
 use crate::sys::text::{self, quote};
@@ -66,8 +66,16 @@ impl Spec {
             check.ports(&mut published);
             check.network();
             check.dependencies();
+            check.advanced();
             container.health.iter().for_each(|health| check.health(health));
             flaws.append(&mut check.flaws);
+        }
+        for (name, network) in &self.networks {
+            let mut own = network.advanced.flaws(advanced::NETWORK);
+            if network.isolated && (network.shared_name().is_some() || !network.is_bridge()) {
+                own.push("only a deployment's own bridge can be isolated".into());
+            }
+            flaws.extend(own.iter().flat_map(|flaw| whole(format!("networks.{name}: {flaw}"))));
         }
         if flaws.is_empty() && instances > MAX_INSTANCES {
             return whole(format!("a deployment runs at most {MAX_INSTANCES} copies in all"));
@@ -292,8 +300,10 @@ impl<'a> Check<'a> {
                 self.fail("networks", format_args!("{} is not a host name", quote(alias)));
             }
             if let Some(ip) = attachment.ip {
-                let subnet = network.and_then(|network| network.subnet);
-                let inside = subnet.is_some_and(|subnet| subnet.0.contains(&ip));
+                let inside = network.is_some_and(|network| {
+                    network.advanced.has("external")
+                        || network.subnets().any(|net| net.contains(&ip))
+                });
                 self.need(
                     inside,
                     "networks",
@@ -303,8 +313,8 @@ impl<'a> Check<'a> {
             }
         }
         for (name, address) in &one.hosts {
-            let valid =
-                is_host_name(name) && (address.parse::<IpAddr>().is_ok() || address.contains("${"));
+            let is_found_there = address.contains("${") || address == advanced::HOST_GATEWAY;
+            let valid = is_host_name(name) && (address.parse::<IpAddr>().is_ok() || is_found_there);
             self.need(
                 valid,
                 "hosts",
@@ -339,10 +349,44 @@ impl<'a> Check<'a> {
         self.need(!circular, "depends_on", format!("{} would wait for itself", self.name));
     }
 
+    fn advanced(&mut self) {
+        let one = self.container;
+        for flaw in one.advanced.flaws(advanced::CONTAINER) {
+            self.fail("advanced", flaw);
+        }
+        for name in one.owners().chain(one.advanced.list("restart_with")) {
+            let other = one.depends_on.keys().find(|other| other.as_str() == name);
+            let other = other.and_then(|other| self.spec.containers.get(other));
+            self.need(
+                other.is_some(),
+                "advanced",
+                format_args!("add {} to depends_on", quote(name)),
+            );
+            let is_single = other.is_none_or(|other| other.most_replicas() == 1);
+            self.need(
+                is_single || one.replicas() == 0 || one.owners().all(|owner| owner != name),
+                "advanced",
+                format_args!("to share a namespace, {name} must have one replica"),
+            );
+        }
+        self.need(
+            one.joined("network_mode").is_none() || one.network == NetworkMode::None,
+            "advanced",
+            "network_mode goes with network = \"none\"",
+        );
+        for mount in one.volumes.iter().filter(|mount| one.subpath(&mount.target).is_some()) {
+            let is_named = !matches!(mount.source, Source::Host(_) | Source::Unnamed);
+            self.need(is_named, "advanced", "only a named volume has a subpath");
+        }
+    }
+
     fn health(&mut self, health: &Health) {
-        let reachable = self.container.network != NetworkMode::None || !health.exec.is_empty();
+        let is_images = self.container.advanced.has("image_health");
+        let reachable =
+            self.container.network != NetworkMode::None || !health.exec.is_empty() || is_images;
         let mut need = |holds, message: &str| self.need(holds, "health", message);
-        let kinds = [health.http.is_some(), health.tcp.is_some(), !health.exec.is_empty()];
+        let kinds =
+            [health.http.is_some(), health.tcp.is_some(), !health.exec.is_empty(), is_images];
         need(
             kinds.iter().filter(|given| **given).count() == 1,
             "give one of http = \"/path\", tcp = PORT and exec = [\"command\"]",

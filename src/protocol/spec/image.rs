@@ -43,7 +43,7 @@ impl<'de> Deserialize<'de> for ImageRef {
             Wire::Name(name) => (name, Builds::new()),
             Wire::Delivered { name, builds } => (name, builds),
         };
-        Ok(Self { builds, ..name.parse().map_err(serde::de::Error::custom)? })
+        Ok(Self { builds, ..Self::read(&name).map_err(serde::de::Error::custom)? })
     }
 }
 
@@ -100,6 +100,14 @@ impl ImageRef {
         full
     }
 
+    /// Whether agents before 0.2.0 take it for no name at all.
+    #[cfg(feature = "operator")]
+    pub(crate) fn is_novel(&self) -> bool {
+        self.registry.contains(|c: char| c.is_ascii_uppercase() || c == '_')
+            || self.place().len() > 230
+            || (self.is_pinned() && self.digest().is_none())
+    }
+
     pub(crate) fn builds(&self) -> &Builds {
         &self.builds
     }
@@ -146,8 +154,10 @@ fn is_registry(registry: &str) -> bool {
     let (host, port) = split_port(registry);
     let address = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
     let named = host.split('.').all(|label| made_of(label, char::is_ascii_alphanumeric, "-"));
-    port.is_none_or(|port| made_of(port, char::is_ascii_digit, "") && port.parse::<u16>().is_ok())
-        && address.map_or(named, |address| address.parse::<std::net::Ipv6Addr>().is_ok())
+    let is_host = address.map_or(named, |address| made_of(address, char::is_ascii_hexdigit, ":."));
+    // Docker lets through what could be the first part of a repository.
+    (is_host && port.is_none_or(|port| made_of(port, char::is_ascii_digit, "")))
+        || is_repository(registry)
 }
 
 fn is_repository(repository: &str) -> bool {
@@ -158,43 +168,88 @@ fn is_repository(repository: &str) -> bool {
         .all(|part| made_of(part, plain, "._-") && part.starts_with(edge) && part.ends_with(edge))
 }
 
+fn has_plain_separators(repository: &str) -> bool {
+    let mut runs = repository.split(|c: char| c.is_ascii_alphanumeric() || c == '/');
+    runs.all(|run| matches!(run, "." | "_" | "__") || run.bytes().all(|byte| byte == b'-'))
+}
+
+fn not_a_name<T>(given: &str, fix: &str) -> Result<T, String> {
+    Err(format!("{} is not an image's name; {fix}", quote(given)))
+}
+
+/// By the rules of distribution/reference, which Docker and podman both use.
 impl FromStr for ImageRef {
     type Err = String;
 
     fn from_str(given: &str) -> Result<Self, String> {
-        let bad = |fix: &str| Err(format!("{} is not an image's name; {fix}", quote(given)));
+        let image = Self::read(given)?;
+        let host = split_port(&image.registry).0;
+        let is_odd = |label: &str| label.starts_with('-') || label.ends_with('-');
+        if is_hex(given, 64) {
+            not_a_name(given, "that is an image's id, which no registry knows")
+        } else if host.split('.').any(is_odd)
+            || (host.starts_with('[') && host.contains('.'))
+            || (host.contains('_') && !has_plain_separators(host))
+        {
+            not_a_name(given, "its registry is not a host's name")
+        } else if !has_plain_separators(&image.repository) {
+            not_a_name(given, "only . _ __ or dashes may stand between its letters and digits")
+        } else {
+            Ok(image)
+        }
+    }
+}
+
+impl ImageRef {
+    /// Also takes some names that no runtime does, since a stored spec may have one.
+    fn read(given: &str) -> Result<Self, String> {
+        let bad = |fix: &str| not_a_name(given, fix);
         let (name, digest) = given.split_once('@').map_or((given, None), |(n, d)| (n, Some(d)));
         let (name, tag) = match name.rsplit_once(':') {
             Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
             _ => (name, digest.is_none().then_some("latest")),
         };
+        let is_domain = |host: &str| host.contains(['.', ':']);
+        let has_capital = |host: &str| host.bytes().any(|byte| byte.is_ascii_uppercase());
         let (registry, repository) = match name.split_once('/') {
             Some(("index.docker.io", rest)) => ("docker.io", rest),
-            Some((host, rest)) if host.contains(['.', ':']) || host == "localhost" => (host, rest),
+            Some((host, rest)) if is_domain(host) || has_capital(host) || host == "localhost" => {
+                (host, rest)
+            }
             _ => ("docker.io", name),
         };
+        // Without a dot, only its capitals mark it as a host.
+        let host =
+            if is_domain(registry) { registry.to_ascii_lowercase() } else { registry.into() };
+        let official = registry == "docker.io" && !repository.contains('/');
+        let repository = format!("{}{repository}", if official { "library/" } else { "" });
         let is_tag = |tag: &str| {
             made_of(tag, char::is_ascii_alphanumeric, "._-")
                 && tag.len() <= 128
                 && !tag.starts_with(['.', '-'])
         };
-        let is_digest =
-            |digest: &str| digest.strip_prefix("sha256:").is_some_and(|hex| is_hex(hex, 64));
+        let is_digest = |digest: &str| {
+            let kinds = [("sha256:", 64), ("sha384:", 96), ("sha512:", 128)];
+            kinds.iter().any(|(kind, length)| {
+                digest.strip_prefix(kind).is_some_and(|hex| is_hex(hex, *length))
+            })
+        };
         if given.contains("://") {
             return bad("leave out the part up to ://");
         } else if given.contains("${") {
             return bad("an image can't vary by device; make a deployment for each");
-        } else if !is_registry(registry) || !is_repository(repository) || name.len() > 230 {
+        } else if !is_registry(registry) || !is_repository(&repository) {
             return bad("write it in lower case, like \"docker.io/library/nginx:1.27\"");
+        } else if host.len().max(repository.len()) > 255 {
+            return bad("a repository's name has at most 255 characters");
         } else if !tag.is_none_or(is_tag) {
             return bad("a tag has 1 to 128 letters, digits, _, . and -");
         } else if !digest.is_none_or(is_digest) {
             return bad("a digest is sha256: and 64 hexadecimal digits");
         }
-        let official = registry == "docker.io" && !repository.contains('/');
         Ok(Self {
-            registry: registry.to_ascii_lowercase(),
-            repository: format!("{}{repository}", if official { "library/" } else { "" }),
+            registry: host,
+            repository,
             tag: tag.map(Into::into),
             digest: digest.map(Into::into),
             builds: Builds::new(),
@@ -223,6 +278,8 @@ mod tests {
             ("grafana/grafana", "docker.io/grafana/grafana:latest"),
             ("localhost/app", "localhost/app:latest"),
             ("[::1]:5000/a/b:c", "[::1]:5000/a/b:c"),
+            ("NAS/app", "NAS/app:latest"),
+            ("a.io/b__c--d.e:_F", "a.io/b__c--d.e:_F"),
         ] {
             assert_eq!(given.parse::<ImageRef>().unwrap().to_string(), full);
         }
@@ -230,6 +287,14 @@ mod tests {
             ["", "Nginx", "a b", "a:", "a@sha256:1", "https://a.io/b", "a.io/../b", "dir:/etc"]
         {
             assert!(bad.parse::<ImageRef>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_name_that_no_runtime_takes_is_refused_unless_it_is_stored_already() {
+        for bad in ["-bad.example.com/app", "a.io/b..c", "a.io/b___c", "b_-c", &"a".repeat(64)] {
+            assert!(bad.parse::<ImageRef>().is_err(), "{bad}");
+            assert!(serde_json::from_value::<ImageRef>(bad.into()).is_ok(), "{bad}");
         }
     }
 

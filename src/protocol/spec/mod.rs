@@ -2,6 +2,7 @@
 //!
 //! Fields at their defaults are left out, so a new field changes no existing hash.
 
+pub(crate) mod advanced;
 mod check;
 mod image;
 mod mount;
@@ -10,6 +11,7 @@ pub mod template;
 mod values;
 
 pub use super::released::spec::*;
+pub use advanced::Advanced;
 pub use check::{Flaw, MAX_REPLICAS};
 #[cfg(feature = "operator")]
 pub(crate) use image::Builds;
@@ -162,6 +164,7 @@ sparse!(Container {
     autoscale: Option<Autoscale>,
     depends_on: BTreeMap<ContainerName, Dependency>,
     health: Option<Health>,
+    advanced: Advanced,
 });
 
 sparse!(
@@ -182,6 +185,7 @@ sparse!(Network {
     gateway: Option<IpAddr>,
     /// Other networks' containers and its own reach each other only at published ports.
     isolated: bool,
+    advanced: Advanced,
 });
 
 sparse!(Attachment {
@@ -253,11 +257,31 @@ impl Spec {
         self.containers.values().any(|one| !one.image.builds().is_empty())
     }
 
-    /// Isolates each network that a container joins.
+    /// The first word in it that agents before 0.2.0 refuse.
+    #[cfg(feature = "operator")]
+    pub(crate) fn novelty(&self) -> Option<String> {
+        let containers = || self.containers.values();
+        let all = containers().map(|one| &one.advanced);
+        let mut all = all.chain(self.networks.values().map(|one| &one.advanced));
+        let mut addresses = containers().flat_map(|one| one.hosts.values());
+        if self.networks.values().any(|network| network.isolated) {
+            Some("isolated".into())
+        } else if self.is_delivered() {
+            Some("delivery = \"fleet\"".into())
+        } else if let Some(one) = containers().find(|one| one.image.is_novel()) {
+            Some(one.image.brief())
+        } else {
+            let gateway = addresses.find(|address| *address == advanced::HOST_GATEWAY);
+            gateway.or(all.find_map(|advanced| advanced.0.keys().next())).cloned()
+        }
+    }
+
+    /// Isolates each bridge of its own that a container joins.
     #[cfg(feature = "operator")]
     pub(crate) fn isolate(&mut self) {
         for name in self.containers.values().flat_map(|one| one.attachments().into_keys()) {
-            self.networks.entry(name).or_default().isolated = true;
+            let network = self.networks.entry(name).or_default();
+            network.isolated = network.is_bridge() && network.shared_name().is_none();
         }
     }
 

@@ -140,16 +140,22 @@ impl fmt::Display for Limit {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Subnet(pub ipnet::IpNet);
 
-impl FromStr for Subnet {
-    type Err = String;
-
-    fn from_str(given: &str) -> Result<Self, String> {
+impl Subnet {
+    pub(crate) fn is_private(net: ipnet::IpNet) -> bool {
         let private = |address| match address {
             IpAddr::V4(v4) => v4.is_private(),
             IpAddr::V6(v6) => v6.is_unique_local(),
         };
+        private(net.network()) && private(net.broadcast())
+    }
+}
+
+impl FromStr for Subnet {
+    type Err = String;
+
+    fn from_str(given: &str) -> Result<Self, String> {
         match given.parse::<ipnet::IpNet>() {
-            Ok(net) if private(net.network()) && private(net.broadcast()) => Ok(Self(net.trunc())),
+            Ok(net) if Self::is_private(net) => Ok(Self(net.trunc())),
             _ => {
                 Err(format!("{} is not a private subnet, such as \"172.20.0.0/24\"", quote(given)))
             }

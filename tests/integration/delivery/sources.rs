@@ -55,22 +55,12 @@ fn the_local_podman_is_read_and_what_cannot_be_read_changes_nothing() {
     let (rig, layers, port) = (Rig::start(), Layers::new(), free_port());
     let (_device, builder) = (rig.device("a", ""), Podman::new());
     builder.import(NAME, "built here", &[]);
-    let wrapped = builder.command(&[]);
-    let words = std::iter::once(wrapped.get_program())
-        .chain(wrapped.get_args())
-        .map(|word| word.to_str().unwrap());
-    let (path, settings) = (std::env::var("PATH").unwrap(), builder.dir.join("containers.conf"));
-    let script = format!(
-        "#!/bin/sh\nPATH={path} CONTAINERS_CONF={settings} exec {} \"$@\"",
-        Vec::from_iter(words).join(" ")
-    );
-    sh(&format!("chmod +x {}", rig.dir.write("bin/podman", script)));
     let apply = |image: &str, flags: &[&str]| {
         let file = rig.dir.write("app.toml", app(image, port));
         run(rig
             .nats
             .ctl_command(&[&["apply", "-f", &file], flags].concat())
-            .env("PATH", rig.dir.join("bin")))
+            .env("PATH", builder.as_program()))
     };
     apply("localhost/absent", &[]).fails(
         1,
@@ -99,7 +89,8 @@ fn the_local_podman_is_read_and_what_cannot_be_read_changes_nothing() {
     wait_page(port, "built here");
     assert_has(&apply(NAME, &[]).ok(), "app unchanged");
     builder.import(NAME, "built again", &[]);
-    run(rig.nats.ctl_command(&["set", "image", "app", NAME]).env("PATH", rig.dir.join("bin"))).ok();
+    run(rig.nats.ctl_command(&["set", "image", "app", NAME]).env("PATH", builder.as_program()))
+        .ok();
     wait_page(port, "built again");
     builder.import(NAME, "as zstd", &[]);
     let packed = rig.dir.join("zstd.tar");

@@ -145,6 +145,18 @@ impl Podman {
         command
     }
 
+    /// A folder for `PATH`, in which `podman` is this one.
+    pub fn as_program(&self) -> String {
+        let wrapped = self.command(&[]);
+        let words = std::iter::once(wrapped.get_program()).chain(wrapped.get_args());
+        let words = Vec::from_iter(words.map(|word| word.to_str().unwrap())).join(" ");
+        let (path, settings) = (std::env::var("PATH").unwrap(), self.dir.join("containers.conf"));
+        let script =
+            format!("#!/bin/sh\nPATH={path} CONTAINERS_CONF={settings} exec {words} \"$@\"");
+        sh(&format!("chmod +x {}", self.dir.write("bin/podman", script)));
+        self.dir.join("bin")
+    }
+
     #[track_caller]
     pub fn run(&self, args: &[&str]) -> String {
         run(&mut self.command(args)).ok()

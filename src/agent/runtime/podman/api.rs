@@ -120,8 +120,10 @@ pub(super) fn encode(part: impl ToString) -> String {
     utf8_percent_encode(&part.to_string(), NON_ALPHANUMERIC).to_string()
 }
 
+/// A path that starts with `/` is of Docker's API, which podman has too.
 pub(super) fn request(method: Method, path: &str) -> Builder {
-    let request = Request::builder().method(method).uri(format!("/v4.0.0/libpod/{path}"));
+    let dialect = if path.starts_with('/') { "" } else { "/libpod/" };
+    let request = Request::builder().method(method).uri(format!("/v4.0.0{dialect}{path}"));
     request.header(HOST, "podman").header(CONTENT_TYPE, "application/json")
 }
 

@@ -1,16 +1,19 @@
 //! An instance as the body of podman's request to create a container. Pure.
 
 use super::files::Files;
+use super::images::Declared;
 use super::naming::Owner;
 use super::networks::{self, Subnets};
+use super::tuning;
+use super::volumes::Places;
 use crate::agent::runtime::Instance;
 use crate::agent::runtime::facts::Setup;
-use crate::protocol::spec::{Container, ContainerPath, NetworkMode, Port, Source, Transport};
+use crate::protocol::spec::advanced::HOST_GATEWAY;
+use crate::protocol::spec::{Container, NetworkMode, Port, Source, Transport};
 use crate::sys::gather::Gather;
 use serde_json::{Map, Value, json};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
-const CPU_PERIOD_MICROS: u32 = 100_000;
 /// What podman's own command line keeps writable in a read-only container.
 const SCRATCH: [&str; 3] = ["/run", "/tmp", "/var/tmp"];
 
@@ -18,8 +21,8 @@ pub(super) struct Creation<'a> {
     pub owner: &'a Owner,
     pub files: &'a Files,
     pub instance: &'a Instance,
-    /// The paths that the image declares as volumes.
-    pub image_volumes: Vec<ContainerPath>,
+    pub image: Declared,
+    pub places: Places,
     pub rootless: bool,
     /// podman is neither rootless, nor in a user namespace such as LXC's.
     pub has_all_groups: bool,
@@ -68,7 +71,7 @@ impl Creation<'_> {
             ("Networks", self.networks()),
             ("portmappings", self.ports()),
             ("dns_server", one.dns.iter().map(ToString::to_string).collect()),
-            ("hostadd", one.hosts.iter().map(|(name, ip)| format!("{name}:{ip}")).collect()),
+            ("hostadd", self.hosts()),
             ("devices", one.devices.iter().map(|node| json!({ "path": node.0 })).collect()),
             ("cap_add", json!(one.capabilities)),
             ("cap_drop", json!(one.drop_capabilities)),
@@ -80,7 +83,6 @@ impl Creation<'_> {
             ("init", one.init.into()),
             ("terminal", one.tty.into()),
             ("stdin", one.stdin.into()),
-            ("resource_limits", self.limits()),
             ("shm_size", one.shm_size.map(|size| size.0).into()),
             ("r_limits", Some(ulimits.collect::<Vec<_>>()).filter(|all| !all.is_empty()).into()),
             ("sysctl", self.sysctls()),
@@ -93,7 +95,10 @@ impl Creation<'_> {
             ("sdnotifyMode", "ignore".into()),
         ];
         // Absent, a field takes podman's configured default.
-        object(fields.into_iter().filter(|(_, value): &(_, Value)| !value.is_null()))
+        let mut body =
+            object(fields.into_iter().filter(|(_, value): &(_, Value)| !value.is_null()));
+        tuning::add(&mut body, self.owner, self.instance, self.setup);
+        body
     }
 
     fn environment(&self) -> Value {
@@ -111,8 +116,8 @@ impl Creation<'_> {
         let one = self.container();
         let low_ports = Some(("net.ipv4.ip_unprivileged_port_start", "0"));
         let ping = self.has_all_groups.then_some(("net.ipv4.ping_group_range", "0 2147483647"));
-        let defaults =
-            low_ports.into_iter().chain(ping).filter(|_| one.network != NetworkMode::Host);
+        let has_own = one.network != NetworkMode::Host && one.joined("network_mode").is_none();
+        let defaults = low_ports.into_iter().chain(ping).filter(|_| has_own);
         let given = one.sysctls.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         object(defaults.chain(given).map(|(name, value)| (name, value.into())))
     }
@@ -126,13 +131,24 @@ impl Creation<'_> {
         for given in &one.volumes {
             let access = if given.read_only { "ro" } else { "rw" };
             let target = given.target.as_str();
-            match &given.source {
-                Source::Host(path) if given.relabel => {
-                    mounts.push(mount("bind", path, target, &["rbind", access, "z"]))
+            let own = one.mount_options(&given.target).filter(|one| !one.starts_with("subpath="));
+            let mut options = Vec::from_iter(own.chain([access]));
+            let part =
+                one.subpath(&given.target).zip(self.places.get(target).and_then(Value::as_str));
+            let path = match (&given.source, part) {
+                (Source::Host(path), _) => path.clone(),
+                // podman 4.3 can't mount a part of a volume itself.
+                (_, Some((part, place))) => format!("{place}/{part}"),
+                (source, None) => {
+                    options.retain(|option| *option == access || *option == "nocopy");
+                    volumes.push(volume(source, target, &options));
+                    continue;
                 }
-                Source::Host(path) => mounts.push(mount("bind", path, target, &["rbind", access])),
-                source => volumes.push(volume(source, target, &[access])),
-            }
+            };
+            options.retain(|option| *option != "nocopy");
+            options.extend((!options.contains(&"bind")).then_some("rbind"));
+            options.extend((given.relabel || part.is_some()).then_some("z"));
+            mounts.push(mount("bind", &path, target, &options));
         }
         for (source, target) in self.files.mounts(self.instance) {
             mounts.push(mount("bind", &source.to_string_lossy(), target, &["rbind", "ro", "z"]));
@@ -156,7 +172,7 @@ impl Creation<'_> {
                 .any(|taken| taken["destination"] == path || taken["Dest"] == path)
         };
         // podman would give each new container an empty one, and so lose the data at an update.
-        for path in &self.image_volumes {
+        for path in &self.image.volumes {
             if is_free(&mounts, &volumes, path.as_str()) {
                 volumes.push(volume(&Source::Unnamed, path.as_str(), &["rw"]));
             }
@@ -206,28 +222,40 @@ impl Creation<'_> {
         self.setup.publish(&one.ports).into_iter().chain(ours).map(mapping).collect()
     }
 
-    fn limits(&self) -> Value {
-        let one = self.container();
-        let quota = |thousandths| u64::from(thousandths) * u64::from(CPU_PERIOD_MICROS) / 1000;
-        let limits = [
-            one.memory.map(|size| ("memory", json!({ "limit": size.0 }))),
-            one.cpus.map(|cpus| {
-                ("cpu", json!({ "quota": quota(cpus.thousandths), "period": CPU_PERIOD_MICROS }))
-            }),
-            one.pids.map(|pids| ("pids", json!({ "limit": pids }))),
-        ];
-        let limits = limits.into_iter().flatten();
-        let mut limits =
-            limits.filter(|(name, _)| !self.setup.unlimited.contains(*name)).peekable();
-        limits.peek().is_some().then(|| object(limits)).into()
+    /// The device is at the gateway of the container's bridge.
+    fn hosts(&self) -> Value {
+        let (one, networks) = (self.container(), &self.instance.shape.networks);
+        let gateway = self.subnets.iter().find_map(|(name, subnet)| {
+            let network = networks.get(name)?;
+            let given = network.gateway.filter(IpAddr::is_ipv4);
+            given.or(networks::address(*subnet, 1).map(IpAddr::V4)).filter(|_| !network.internal)
+        });
+        let device = match gateway {
+            _ if one.network == NetworkMode::Host => Ipv4Addr::LOCALHOST.to_string(),
+            Some(gateway) if !self.rootless => gateway.to_string(),
+            // podman knows the word from 5.3.
+            _ if self.rootless => HOST_GATEWAY.into(),
+            _ => String::new(),
+        };
+        let line = |(name, address): (&String, &String)| {
+            let address = if address == HOST_GATEWAY { &device } else { address };
+            (!address.is_empty()).then(|| format!("{name}:{address}"))
+        };
+        one.hosts.iter().filter_map(line).collect()
     }
 
     /// With no interval, podman sets no timer, and runs the check only when the agent asks.
     fn health(&self) -> Value {
-        match self.container().health.as_ref().filter(|health| !health.exec.is_empty()) {
+        let one = self.container();
+        let test = match &one.health {
+            Some(_) if one.advanced.has("image_health") => self.image.check.clone(),
+            Some(health) if !health.exec.is_empty() => {
+                ["CMD"].into_iter().chain(health.exec.iter().map(String::as_str)).collect()
+            }
+            _ => Value::Null,
+        };
+        match one.health.as_ref().filter(|_| !test.is_null()) {
             Some(health) => {
-                let test: Vec<&str> =
-                    ["CMD"].into_iter().chain(health.exec.iter().map(String::as_str)).collect();
                 json!({ "Test": test, "Interval": 0, "Retries": 1, "Timeout": health.timeout().as_nanos() as u64 })
             }
             None => json!({ "Test": ["NONE"] }),

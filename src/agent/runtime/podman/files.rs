@@ -4,6 +4,7 @@
 //! worn card has damaged since.
 
 use crate::agent::runtime::{Instance, InstanceId, Shape};
+use crate::agent::seed;
 use crate::protocol::names::DeploymentName;
 use crate::sys::gather::Gather;
 use crate::sys::{atomic, task};
@@ -45,6 +46,11 @@ impl Files {
         self.of_deployment(&id.deployment).join(id.to_string())
     }
 
+    /// Where the container is described for `fleet-agent seed`.
+    pub(super) fn job(&self, id: &InstanceId) -> PathBuf {
+        self.of_instance(id).join(seed::JOB)
+    }
+
     /// What to mount where.
     pub(super) fn mounts<'a>(
         &self,
@@ -56,7 +62,7 @@ impl Files {
     }
 
     pub(super) async fn lay_out(&self, instance: &Instance) -> io::Result<()> {
-        if self.mounts(instance).is_empty() {
+        if self.mounts(instance).is_empty() && seed::plots(&instance.shape.container).is_empty() {
             return Ok(());
         }
         let (state, root, shape) =
@@ -97,7 +103,11 @@ fn write_all(root: &Path, shape: &Shape) -> io::Result<()> {
     for folder in folders.filter(|path| in_folder(shape, path)) {
         make_folder(root, &under(root, folder))?;
     }
-    for (path, bytes, mode) in contents(shape) {
+    let job = (!seed::plots(container).is_empty()).then(|| serde_json::to_vec(container));
+    let job = job.transpose()?;
+    for (path, bytes, mode) in
+        contents(shape).chain(job.iter().map(|job| (seed::JOB, &job[..], 0o644)))
+    {
         let path = under(root, path);
         make_folder(root, path.parent().unwrap_or(root))?;
         if fs::read(&path).ok().as_deref() != Some(bytes) {

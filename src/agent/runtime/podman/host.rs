@@ -23,7 +23,7 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, OnceCell, watch};
 use vecmap::VecSet;
 
-const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
+const CONTROLLERS: [&str; 5] = ["memory", "cpu", "cpuset", "pids", "io"];
 
 /// What only a reboot or a new set-up changes. podman takes long to tell it.
 struct Fixed {
@@ -84,7 +84,8 @@ impl Host {
             let info = api.call(Method::GET, "info", Value::Null, SLOW).await.map_err(drop)?;
             let info: Value = serde_json::from_slice(&info).map_err(drop)?;
             let present = info["host"]["cgroupControllers"].as_array();
-            let lacks = |name: &&str| !present.into_iter().flatten().any(|one| one == *name);
+            let has = |name: &str| present.into_iter().flatten().any(|one| one == name);
+            let lacks = |name: &&str| !(has(name) || (*name == "io" && has("blkio")));
             Ok::<_, ()>(Fixed {
                 storage: info["store"]["graphRoot"].as_str().ok_or(())?.into(),
                 lacking: CONTROLLERS.into_iter().filter(lacks).map(Into::into).gather(),

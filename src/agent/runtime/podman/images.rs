@@ -70,14 +70,19 @@ pub(super) async fn damage(api: &Api, image: &ImageRef) -> Result<Option<String>
     }
 }
 
-pub(super) async fn declared_volumes(
-    api: &Api,
-    image: &ImageRef,
-) -> Result<Vec<ContainerPath>, Fault> {
+/// What an image asks of its containers.
+pub(super) struct Declared {
+    pub volumes: Vec<ContainerPath>,
+    /// The command of its `HEALTHCHECK`, or null.
+    pub check: Value,
+}
+
+pub(super) async fn declared(api: &Api, image: &ImageRef) -> Result<Declared, Fault> {
     let image = inspect(api, image).await?;
     let paths =
         image["Config"]["Volumes"].as_object().into_iter().flat_map(|volumes| volumes.keys());
-    Ok(paths.filter_map(|path| ContainerPath::tidy(path).ok()).collect())
+    let volumes = paths.filter_map(|path| ContainerPath::tidy(path).ok()).collect();
+    Ok(Declared { volumes, check: image["Healthcheck"]["Test"].clone() })
 }
 
 pub(super) async fn pull(

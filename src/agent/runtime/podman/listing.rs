@@ -165,15 +165,22 @@ impl Podman {
         let (entries, mut all) = (self.listing(Some(deployment)).await?, Vec::new());
         let mut described: Vec<Value> = Vec::new();
         if entries.iter().any(|one| one.listed.networks.iter().any(|names| !names.is_empty())) {
-            let path = format!("networks/json?{}", self.owner.filter(Some(deployment)));
+            let is_shared = |one: &Entry| {
+                let mut names = one.listed.networks.iter().flatten();
+                names.any(|name| one.listed.shared_network(name).is_some())
+            };
+            let own = (!entries.iter().any(is_shared)).then(|| self.owner.filter(Some(deployment)));
+            let path = format!("networks/json?{}", own.unwrap_or_default());
             described = self.api.get::<Option<_>>(&path).await?.unwrap_or_default();
         }
         for entry in entries {
             let addresses = self.addresses_of(&entry).await?;
             let link = |name: &String| {
                 let network = described.iter().find(|one| one["name"] == **name)?;
-                let link = networks::link(name, network, addresses.get(name).copied());
-                Some((self.owner.network_in_spec(deployment, name)?, link))
+                let mut link = networks::link(name, network, addresses.get(name).copied());
+                let shared = entry.listed.shared_network(name);
+                link.is_foreign = shared.is_some() && networks::is_foreign(&self.owner, network);
+                Some((shared.or(self.owner.network_in_spec(deployment, name))?, link))
             };
             let links = entry.listed.networks.iter().flatten().filter_map(link).gather();
             let details = Details {

@@ -35,7 +35,10 @@ impl Podman {
         let gateways = gateways.filter_map(|gateway| gateway.as_str()?.parse().ok()).collect();
         let gateways =
             (instance.shape.container.network == NetworkMode::Bridge).then_some(gateways);
-        self.ask::<()>(Request::Resolver { file: file.into(), gateways }).await.map(|_| true)
+        let own = [("dns_search", "search"), ("dns_opt", "options")].into_iter();
+        let own = own.filter(|(key, _)| instance.shape.container.advanced.has(key));
+        let own = own.map(|(_, line)| line.into()).collect();
+        self.ask::<()>(Request::Resolver { file: file.into(), gateways, own }).await.map(|_| true)
     }
 
     /// The API has no `podman network reload`, which does the same.

@@ -14,6 +14,8 @@ mod mends;
 mod naming;
 mod networks;
 mod routes;
+mod tuning;
+mod volumes;
 
 use super::facts::{HostFacts, Mend, Needs, Observed, Setup, StoredImage};
 use super::{
@@ -25,7 +27,7 @@ use crate::protocol::command::{Exec, Input, LogQuery};
 use crate::protocol::delivery::Holding;
 use crate::protocol::login::Login;
 use crate::protocol::names::DeploymentName;
-use crate::protocol::spec::{ImageRef, NetworkMode, Port, Source};
+use crate::protocol::spec::{ImageRef, NetworkMode, Port};
 use crate::protocol::upgrade::BlobHash;
 use crate::sys::kernel;
 use api::{Api, SLOW, encode, unless};
@@ -51,6 +53,8 @@ pub struct Podman {
     processes: listing::Processes,
     /// Held while a network is looked at and made, since one on a bad subnet is made again.
     networking: tokio::sync::Mutex<()>,
+    /// Held while there is a container that does something for the agent.
+    errand: tokio::sync::Mutex<()>,
     /// The image that is mounted for its files to be read. Held while they are.
     reading: tokio::sync::Mutex<Option<BlobHash>>,
 }
@@ -62,6 +66,7 @@ impl Podman {
             host: host::Host::default(),
             processes: listing::Processes::default(),
             networking: tokio::sync::Mutex::default(),
+            errand: tokio::sync::Mutex::default(),
             reading: tokio::sync::Mutex::default(),
             owner: Owner { fleet: config.fleet.clone(), device: config.device_id.clone() },
             files: Files { state: config.own_state_dir() },
@@ -115,21 +120,35 @@ impl Podman {
         })
     }
 
-    /// podman would make an empty one, and the container would seem to have lost its data.
-    async fn require_existing_volumes(&self, instance: &Instance) -> Result<(), Fault> {
-        for mount in &instance.shape.container.volumes {
-            if let Source::Existing(name) = &mount.source
-                && !unless(
-                    StatusCode::NOT_FOUND,
-                    self.api.read(&format!("volumes/{name}/exists")).await,
-                )?
-            {
-                return Err(Fault::Passing(format!(
-                    "there is no volume {name}; create it on the device"
-                )));
+    async fn last_output(&self, container: &str) -> String {
+        let logs = format!("{container}/logs?stdout=true&stderr=true&tail={LAST_LINES}");
+        let (frames, mut output) =
+            (self.api.read(&logs).await.unwrap_or_default(), Vec::<u8>::new());
+        let (mut unframer, mut rest) = (console::Unframer::default(), &frames[..]);
+        while let Some((_, text)) = unframer.next(&mut rest) {
+            output.extend(text);
+        }
+        String::from_utf8_lossy(&output).into_owned()
+    }
+
+    /// Asks again after each missing folder of the host that it has created.
+    async fn post_creating_paths(
+        &self,
+        instance: &Instance,
+        path: &str,
+        body: Value,
+    ) -> Result<Result<Vec<u8>, api::Error>, Fault> {
+        let mut last = String::new();
+        loop {
+            match self.api.call(Method::POST, path, body.clone(), SLOW).await {
+                Err(api::Error::Refused(_, words))
+                    if words != last && self.create_missing(instance, &words).await? =>
+                {
+                    last = words
+                }
+                outcome => return Ok(outcome),
             }
         }
-        Ok(())
     }
 }
 
@@ -226,6 +245,7 @@ impl Runtime for Podman {
         let removed = images::remove(&self.api, image).await;
         if removed.is_err() {
             self.remove_idle_reader().await;
+            self.remove_idle_errand().await;
         }
         removed
     }
@@ -264,19 +284,20 @@ impl Runtime for Podman {
         let image = instance.image();
         let networks = async {
             let _turn = self.networking.lock().await;
-            networks::ensure(&self.api, &self.owner, instance, host).await
+            networks::ensure(&self.api, &self.owner, instance, setup, host).await
         };
-        let (image_volumes, subnets, files, volumes) = tokio::join!(
-            images::declared_volumes(&self.api, &image),
+        let (declared, subnets, files, places) = tokio::join!(
+            images::declared(&self.api, &image),
             networks,
             self.lay_out_files(instance),
-            self.require_existing_volumes(instance),
+            self.prepare_volumes(instance),
         );
         let creation = Creation {
             owner: &self.owner,
             files: &self.files,
             instance,
-            image_volumes: image_volumes?,
+            image: declared?,
+            places: files.and(places)?,
             rootless: self.is_rootless(),
             has_all_groups: !self.is_rootless()
                 && kernel::read_value("/proc/self/gid_map")
@@ -284,12 +305,14 @@ impl Runtime for Podman {
             setup,
             subnets: &subnets?,
         };
-        files.and(volumes)?;
-        let create = || self.api.call(Method::POST, "containers/create", creation.body(), SLOW);
-        let created = match create().await {
+        if !creation.places.is_empty() {
+            self.seed(instance, true).await?;
+        }
+        let create = || self.post_creating_paths(instance, "containers/create", creation.body());
+        let created = match create().await? {
             Err(api::Error::Refused(_, words)) if words.contains("name is already in use") => {
                 self.free_name(&instance.id).await?;
-                create().await
+                create().await?
             }
             created => created,
         };
@@ -305,10 +328,11 @@ impl Runtime for Podman {
 
     async fn start(&self, instance: &Instance) -> Result<(), Fault> {
         self.lay_out_files(instance).await?;
+        self.seed(instance, false).await?;
         self.isolate(instance).await?;
         self.undo_half_start(&instance.id).await?;
         let path = self.path(&instance.id, "/start");
-        let started = self.api.call(Method::POST, &path, Value::Null, SLOW).await;
+        let started = self.post_creating_paths(instance, &path, Value::Null).await?;
         if matches!(&started, Err(api::Error::Refused(_, words)) if !words.contains("address already in use"))
         {
             self.reclaim_ports(&instance.shape.container.ports).await;
@@ -326,7 +350,8 @@ impl Runtime for Podman {
     }
 
     async fn remove(&self, found: &ObservedContainer) -> Result<(), Fault> {
-        let path = self.path(&found.id, "?force=true");
+        // With those that are in its namespaces, or podman would refuse.
+        let path = self.path(&found.id, "?force=true&depend=true");
         let remove = || self.api.delete(&path, found.stop_timeout + SLOW);
         match remove().await {
             // podman 4.3 can be surprised to find it ended, if its monitor died. It knows by then.
@@ -347,14 +372,7 @@ impl Runtime for Podman {
 
     async fn remains(&self, id: &InstanceId) -> Result<ExitInfo, Fault> {
         let about = self.inspect(id).await?;
-        let logs = self.path(id, &format!("/logs?stdout=true&stderr=true&tail={LAST_LINES}"));
-        let (frames, mut output) =
-            (self.api.read(&logs).await.unwrap_or_default(), Vec::<u8>::new());
-        let (mut unframer, mut rest) = (console::Unframer::default(), &frames[..]);
-        while let Some((_, text)) = unframer.next(&mut rest) {
-            output.extend(text);
-        }
-        let last_output = String::from_utf8_lossy(&output).into_owned();
+        let last_output = self.last_output(&self.path(id, "")).await;
         Ok(ExitInfo { out_of_memory: about["State"]["OOMKilled"] == true, last_output })
     }
 
@@ -380,10 +398,14 @@ impl Runtime for Podman {
     }
 
     async fn check(&self, id: &InstanceId) -> Result<bool, Fault> {
-        let answer =
-            self.api.call(Method::GET, &self.path(id, "/healthcheck"), Value::Null, SLOW).await?;
-        Ok(serde_json::from_slice::<Value>(&answer)
-            .is_ok_and(|answer| answer["Status"] == "healthy"))
+        match self.api.call(Method::GET, &self.path(id, "/healthcheck"), Value::Null, SLOW).await {
+            // It was to have its image's check, and that has none.
+            Err(api::Error::Refused(_, words)) if words.contains("no defined healthcheck") => {
+                Ok(true)
+            }
+            answer => Ok(serde_json::from_slice::<Value>(&answer?)
+                .is_ok_and(|answer| answer["Status"] == "healthy")),
+        }
     }
 
     async fn spent(&self, id: &InstanceId) -> Result<ResourceUsage, Fault> {
@@ -440,6 +462,7 @@ impl Runtime for Podman {
     }
 
     async fn remove_volume(&self, name: &str) -> Result<(), Fault> {
+        self.remove_idle_errand().await;
         Ok(self.api.delete(&format!("volumes/{}", encode(name)), SLOW).await?)
     }
 }

@@ -58,6 +58,11 @@ impl Listed {
         label.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
     }
 
+    /// The spec's name for a network that deployments share.
+    pub(super) fn shared_network(&self, name: &str) -> Option<NetworkName> {
+        label(self.labels.as_ref()?, &format!("network.{name}"))
+    }
+
     /// Whether podman takes its process to be there.
     pub(super) fn has_process(&self) -> bool {
         self.pid > 0 && matches!(self.state.as_str(), "running" | "stopping" | "paused")
@@ -77,13 +82,21 @@ impl Owner {
         self.name(format_args!("{}.{id}", id.deployment))
     }
 
-    /// podman can't alter a network, so one with other settings has another name.
+    /// By its [`InstanceId`] as text.
+    pub(super) fn sibling(&self, deployment: &DeploymentName, id: &str) -> String {
+        self.name(format_args!("{deployment}.{id}"))
+    }
+
+    /// podman can't alter a network, so one with other settings has another name, unless it is shared.
     pub(super) fn network(
         &self,
         deployment: &DeploymentName,
         name: &NetworkName,
         network: &Network,
     ) -> String {
+        if let Some(shared) = network.shared_name() {
+            return shared.into();
+        }
         let settings = match *network == Network::default() {
             true => String::new(),
             false => format!(".{}", digest::short(json!(network).to_string().as_bytes(), 8)),
@@ -151,6 +164,11 @@ impl Owner {
             ("setup", json!(setup).to_string()),
         ];
         labels.extend(own.map(|(name, value)| (format!("{PREFIX}{name}"), value)));
+        for (in_spec, network) in &shape.networks {
+            if let Some(name) = network.shared_name() {
+                labels.insert(format!("{PREFIX}network.{name}"), in_spec.to_string());
+            }
+        }
         labels
     }
 

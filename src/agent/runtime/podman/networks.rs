@@ -1,22 +1,28 @@
-//! Each deployment's bridge networks, on which its containers find each other by name.
+//! The networks on which containers find each other by name: each deployment's own, and those that
+//! deployments share by a name, which the agent makes unless the device has them.
 
 use super::api::{Api, Error, SLOW};
 use super::naming::Owner;
 use super::routes;
 use crate::agent::helper::{self, Request};
-use crate::agent::runtime::facts::{HostFacts, Link};
+use crate::agent::runtime::facts::{self, HostFacts, Link, Setup};
 use crate::agent::runtime::{Fault, Instance};
+use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, NetworkName, is_host_name};
 use crate::protocol::spec::Network;
 use crate::sys::digest;
 use hyper::{Method, StatusCode};
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net};
 use serde_json::{Value, json};
 use std::net::{IpAddr, Ipv4Addr};
 use vecmap::VecMap;
 
 /// Where a bridge goes when podman's own choice would hide something.
 const POOLS: [&str; 3] = ["10.90.0.0/15", "172.26.0.0/15", "192.168.128.0/17"];
+
+/// Marks a network that deployments share, with a digest of its settings.
+const SHARED: &str = "fleet-agent.shared";
+const FLEET: &str = "fleet-agent.fleet";
 
 pub(super) type Subnets = VecMap<NetworkName, Ipv4Net>;
 
@@ -36,7 +42,7 @@ pub(super) fn bridge(network: &str) -> String {
 
 /// Of a network as podman describes it.
 pub(super) fn subnet(network: &Value) -> Option<Ipv4Net> {
-    network["subnets"][0]["subnet"].as_str()?.parse().ok()
+    network["subnets"].as_array()?.iter().find_map(|pool| pool["subnet"].as_str()?.parse().ok())
 }
 
 pub(super) fn address(subnet: Ipv4Net, slot: u32) -> Option<Ipv4Addr> {
@@ -55,11 +61,20 @@ pub(super) fn attachment(
     given.aliases.push(instance.id.container.to_string());
     given.aliases.extend(container.hostname.clone().filter(|name| is_host_name(name)));
     let address = given.ip.or(kept.map(IpAddr::V4));
-    let mut settings = json!({ "aliases": given.aliases, "static_ips": Vec::from_iter(address) });
+    let own = |key| container.advanced.get(key)[network.as_str()].as_str();
+    let second = own("ipv6_address").and_then(|address| address.parse().ok());
+    let addresses = Vec::from_iter(address.into_iter().chain(second));
+    let mut settings = json!({ "aliases": given.aliases, "static_ips": addresses });
     // Or its neighbours would go on sending to the hardware address of the one before.
-    if let Some(IpAddr::V4(address)) = address {
+    let takes_mac = instance.shape.networks.get(network).is_some_and(|one| {
+        !one.advanced.has("external") && one.advanced.text("driver") != Some("ipvlan")
+    });
+    if let Some(IpAddr::V4(address)) = address.filter(|_| takes_mac) {
         let [a, b, c, d] = address.octets();
         settings["static_mac"] = format!("02:46:{a:02x}:{b:02x}:{c:02x}:{d:02x}").into();
+    }
+    for (key, theirs) in [("mac_address", "static_mac"), ("interface_name", "interface_name")] {
+        own(key).into_iter().for_each(|value| settings[theirs] = value.into());
     }
     settings
 }
@@ -93,48 +108,143 @@ async fn remove(api: &Api, name: &str) -> Result<(), Error> {
 
 /// Of a network as podman describes it.
 pub(super) fn link(name: &str, network: &Value, address: Option<Ipv4Addr>) -> Link {
-    let has_gateway = network["subnets"][0]["gateway"].is_string();
-    Link { bridge: bridge(name), subnet: subnet(network), has_gateway, address }
+    let is_bridge = network["driver"] == "bridge";
+    Link {
+        bridge: network["network_interface"].as_str().map_or_else(|| bridge(name), Into::into),
+        subnet: subnet(network).filter(|_| is_bridge),
+        has_gateway: network["subnets"][0]["gateway"].is_string(),
+        address,
+        is_foreign: false,
+    }
+}
+
+/// Whether the agent made it for deployments to share. Agents of one fleet may share a podman too.
+fn is_shared(owner: &Owner, network: &Value) -> bool {
+    network["labels"][SHARED].is_string() && network["labels"][FLEET] == owner.fleet.as_str()
+}
+
+/// Whether a network that a spec names takes `host-network`.
+pub(super) fn is_foreign(owner: &Owner, network: &Value) -> bool {
+    !is_shared(owner, network) || network["driver"] != "bridge"
+}
+
+/// Of what a shared network is made with.
+fn settings(network: &Network) -> String {
+    digest::short(json!(network).to_string().as_bytes(), 8)
+}
+
+fn pools(network: &Network) -> Vec<Value> {
+    let gateways = || network.advanced.list("gateways").filter_map(|ip| ip.parse::<IpAddr>().ok());
+    let ranges = || network.advanced.list("ranges").filter_map(|net| net.parse::<IpNet>().ok());
+    let pool = |subnet: IpNet| {
+        let own = network.gateway.filter(|_| network.subnet.is_some_and(|own| own.0 == subnet));
+        let gateway = own.or(gateways().find(|ip| subnet.contains(ip)));
+        let range = ranges().find(|range| subnet.contains(range));
+        let range =
+            range.map(|net| json!({ "start_ip": net.network(), "end_ip": net.broadcast() }));
+        json!({ "subnet": subnet.trunc().to_string(), "gateway": gateway, "lease_range": range })
+    };
+    network.subnets().map(pool).collect()
+}
+
+/// podman's request to create it. It picks a subnet if there is none.
+fn request(name: &str, network: &Network, labels: Labels, is_rootless: bool) -> Value {
+    let given = &network.advanced;
+    let mut body = json!({
+        "name": name,
+        "labels": labels,
+        "driver": given.text("driver").unwrap_or("bridge"),
+        "dns_enabled": network.is_bridge(),
+        "internal": network.internal,
+        "ipv6_enabled": given.has("ipv6"),
+        "subnets": pools(network),
+        "network_interface": if network.is_bridge() { bridge(name).into() } else { given.get("parent").clone() },
+    });
+    // The agent's own rules can't reach a rootless podman's bridges.
+    let isolate = (network.isolated && is_rootless).then(|| "strict".into());
+    let mtu = given.get("mtu").as_u64().map(|mtu| mtu.to_string());
+    for (key, value) in
+        [("isolate", isolate), ("mtu", mtu), ("mode", given.text("mode").map(Into::into))]
+    {
+        value.into_iter().for_each(|value: String| body["options"][key] = value.into());
+    }
+    body
+}
+
+/// A shared network, if the device has it as `network` needs it. None if it is to be made.
+async fn find_shared(
+    api: &Api,
+    owner: &Owner,
+    name: &str,
+    network: &Network,
+    setup: &Setup,
+) -> Result<Option<Value>, Fault> {
+    let about: Value = match api.get(&format!("networks/{name}/json")).await {
+        Err(error) if error.is(StatusCode::NOT_FOUND) => return Ok(None),
+        about => about?,
+    };
+    let takes_any = network.subnet.is_none()
+        && !network.internal
+        && network.advanced.0.keys().all(|key| key == "name" || key == "external");
+    if is_foreign(owner, &about) && !setup.may_join_any {
+        Err(Fault::Passing(facts::foreign_network(name)))
+    } else if takes_any || !is_shared(owner, &about) || about["labels"][SHARED] == settings(network)
+    {
+        Ok(Some(about))
+    } else {
+        remove(api, name).await.map(|()| None).map_err(|_| {
+            Fault::Passing(format!(
+                "the network {name} is in use with other settings; give it the same in each deployment"
+            ))
+        })
+    }
 }
 
 pub(super) async fn ensure(
     api: &Api,
     owner: &Owner,
     instance: &Instance,
+    setup: &Setup,
     host: &HostFacts,
 ) -> Result<Subnets, Fault> {
     let (deployment, mut subnets) = (&instance.id.deployment, Subnets::new());
     for (in_spec, name, network) in of(owner, instance) {
-        // The agent's own rules can't reach a rootless podman's bridges.
-        let is_strict = network.isolated && api.peer().await.is_rootless;
-        let create = async |subnet: Option<String>| {
-            let body = json!({
-                "name": name,
-                "labels": owner.labels(Some(deployment)),
-                "dns_enabled": true,
-                "internal": network.internal,
-                "subnets": subnet.map(|subnet| [json!({ "subnet": subnet, "gateway": network.gateway })]),
-                "network_interface": bridge(&name),
-                "options": is_strict.then(|| json!({ "isolate": "strict" })),
-            });
-            let made = api.call(Method::POST, "networks/create", body, SLOW).await?;
+        let (mut labels, mut found) = (owner.labels(Some(deployment)), None);
+        if network.shared_name().is_some() {
+            found = find_shared(api, owner, &name, network, setup).await?;
+            labels = owner.labels(None);
+            labels.insert(SHARED.into(), settings(network));
+            let given = instance.shape.container.networks.get(in_spec).and_then(|one| one.ip);
+            if found.is_none() && given.is_some() && network.subnets().next().is_none() {
+                let words = format!("there is no network {name}; create it on the device");
+                return Err(Fault::Passing(words));
+            }
+        }
+        let mut body = request(&name, network, labels, api.peer().await.is_rootless);
+        let create = async |body: &Value| {
+            let made = api.call(Method::POST, "networks/create", body.clone(), SLOW).await?;
             Ok::<Value, Error>(serde_json::from_slice(&made).unwrap_or_default())
         };
-        let fixed = network.subnet.map(|subnet| subnet.to_string());
-        let (about, is_new) = match create(fixed.clone()).await {
-            Err(error) if error.is(StatusCode::CONFLICT) => {
-                (api.get(&format!("networks/{name}/json")).await?, false)
-            }
-            Err(Error::Refused(..)) if fixed.is_some() => {
-                // The previous version's network may hold the subnet. One in use stays.
-                let _ = tidy(api, owner, deployment, std::slice::from_ref(instance)).await;
-                (create(fixed.clone()).await?, true)
-            }
-            made => (made?, true),
+        let is_fixed = network.subnets().next().is_some();
+        let (about, is_new) = match found {
+            Some(about) => (about, false),
+            None => match create(&body).await {
+                Err(error) if error.is(StatusCode::CONFLICT) => {
+                    (api.get(&format!("networks/{name}/json")).await?, false)
+                }
+                Err(Error::Refused(..)) if is_fixed => {
+                    // The previous version's network may hold the subnet. One in use stays.
+                    let _ = tidy(api, owner, deployment, std::slice::from_ref(instance)).await;
+                    (create(&body).await?, true)
+                }
+                made => (made?, true),
+            },
         };
-        let Some(mut chosen) = subnet(&about) else { continue };
+        let Some(mut chosen) = link(&name, &about, None).subnet else { continue };
+        let may_move = network.subnets().all(|net| net.addr().is_ipv6())
+            && (network.shared_name().is_none() || is_shared(owner, &about));
         let mut hidden = host.routes.iter().filter(|route| is_new || !route.is_broad);
-        if fixed.is_none() && hidden.any(|route| route.overlaps(chosen)) {
+        if may_move && hidden.any(|route| route.overlaps(chosen)) {
             let all: Vec<Value> = api.get("networks/json").await?;
             let taken: Vec<_> = all.iter().filter_map(subnet).collect();
             let none = || {
@@ -142,7 +252,9 @@ pub(super) async fn ensure(
             };
             chosen = free_subnet(host, &taken).ok_or_else(none)?;
             remove(api, &name).await?;
-            create(Some(chosen.to_string())).await?;
+            let moved = json!({ "subnet": chosen.to_string() });
+            body["subnets"] = [moved].into_iter().chain(pools(network)).collect();
+            create(&body).await?;
         }
         subnets.insert(in_spec.clone(), chosen);
     }
@@ -157,15 +269,18 @@ pub(super) async fn tidy(
 ) -> Result<(), Error> {
     let kept: Vec<String> =
         keep.iter().flat_map(|instance| of(owner, instance)).map(|(_, name, _)| name).collect();
-    let listed: Value =
-        api.get(&format!("networks/json?{}", owner.filter(Some(deployment)))).await?;
+    let listed: Value = api.get(&format!("networks/json?{}", owner.filter(None))).await?;
     let labels = json!(owner.labels(Some(deployment)));
-    let ours =
-        listed.as_array().into_iter().flatten().filter(|network| network["labels"] == labels);
     let mut outcome = Ok(());
-    for name in ours.filter_map(|network| network["name"].as_str()) {
-        if !kept.iter().any(|kept| kept == name) {
-            outcome = outcome.and(remove(api, name).await);
+    for network in listed.as_array().into_iter().flatten() {
+        let name = network["name"].as_str().filter(|name| !kept.iter().any(|kept| kept == name));
+        match name {
+            Some(name) if network["labels"] == labels => {
+                outcome = outcome.and(remove(api, name).await)
+            }
+            // podman refuses while another deployment is on it.
+            Some(name) if is_shared(owner, network) => drop(remove(api, name).await),
+            _ => {}
         }
     }
     outcome

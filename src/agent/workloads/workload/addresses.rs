@@ -21,12 +21,16 @@ fn slot_of(subnet: Ipv4Net, address: Ipv4Addr) -> Option<u32> {
     subnet.contains(&address).then(|| address.to_bits() - subnet.network().to_bits())
 }
 
-/// The networks on which `instance` has siblings, and no address in the spec.
+/// The networks on which `instance` has siblings, and no address in the spec. On one that others
+/// share or that has ranges of its own, only podman knows which addresses are free.
 fn shared<'a>(
     instance: &'a Instance,
     release: &'a [Instance],
 ) -> impl Iterator<Item = &'a NetworkName> {
-    instance.shape.networks.keys().filter(|name| {
+    let own = instance.shape.networks.iter().filter(|(_, network)| {
+        !["name", "driver", "subnets", "ranges"].iter().any(|key| network.advanced.has(key))
+    });
+    own.map(|(name, _)| name).filter(|name| {
         let is_given =
             instance.shape.container.networks.get(*name).is_some_and(|one| one.ip.is_some());
         !is_given

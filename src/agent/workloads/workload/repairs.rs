@@ -8,6 +8,7 @@ use crate::agent::workloads::planner::Action;
 use crate::agent::workloads::surroundings::Sight;
 use crate::agent::workloads::track::Repair;
 use crate::protocol::event::Level;
+use crate::protocol::permission::Permission;
 use crate::protocol::spec::{Network, Restart};
 use crate::sys::gather::Gather;
 use std::collections::BTreeSet;
@@ -97,7 +98,8 @@ impl Workload {
     }
 
     pub(crate) fn setup(&self, instance: &Instance) -> Setup {
-        Setup::of(instance, self.host(), self.slots(instance))
+        let may_join_any = self.allow.contains(&Permission::HostNetwork);
+        Setup { may_join_any, ..Setup::of(instance, self.host(), self.slots(instance)) }
     }
 
     pub(super) fn diagnose(&mut self) {
@@ -111,6 +113,7 @@ impl Workload {
                 host: self.host(),
                 slots: self.slots(instance),
                 given: &given,
+                may_join_any: self.allow.contains(&Permission::HostNetwork),
                 known: track.map_or(&unknown, |track| &track.known),
                 has_fresh_rules: track.is_some_and(|track| {
                     track.connected_at.is_some()

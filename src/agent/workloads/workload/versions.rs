@@ -5,6 +5,7 @@ use crate::agent::runtime::{ContainerState, Instance, InstanceId, ObservedContai
 use crate::agent::workloads::progress::Failure;
 use crate::agent::workloads::track::Checkup;
 use crate::protocol::event::Level;
+use crate::protocol::spec::Network;
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -55,13 +56,15 @@ impl Workload {
     }
 
     /// New containers are made beside the old, so that most faults show while the old still run.
-    /// Two networks can't hold one subnet, though, so with a fixed one only the images come first.
+    /// Two networks can't hold one subnet or one name, though, so then only the images come first.
     pub(super) fn stages_by_creating(&self) -> bool {
-        !self
-            .staged
-            .iter()
-            .flat_map(|one| one.shape.networks.values())
-            .any(|network| network.subnet.is_some())
+        let is_in_the_way = |new: &Network| {
+            let mut old = self.running.iter().flat_map(|one| one.shape.networks.values());
+            let name = new.shared_name();
+            new.subnets().next().is_some()
+                || (name.is_some() && old.any(|old| old.shared_name() == name && old != new))
+        };
+        !self.staged.iter().flat_map(|one| one.shape.networks.values()).any(is_in_the_way)
     }
 
     /// The release that waits to replace the active one.

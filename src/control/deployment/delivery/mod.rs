@@ -2,6 +2,8 @@
 //! in the specs, and [`ship`] stores them before the plan changes.
 
 mod bases;
+mod builder;
+mod checks;
 mod cost;
 mod diff;
 mod export;
@@ -18,6 +20,7 @@ mod uses;
 mod work;
 mod workshop;
 
+pub(crate) use checks::adopt_checks;
 pub use cost::Cost;
 pub(crate) use export::ExportFile;
 pub(crate) use pin::{PLATFORMS, pin};

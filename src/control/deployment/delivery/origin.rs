@@ -1,5 +1,5 @@
-//! Where an image is read from: a registry, or an OCI archive, which may be the local podman's. The
-//! calls block.
+//! Where an image is read from: a registry, or an archive, which may be the local podman's. The calls
+//! block.
 
 use super::workshop::reopen;
 use crate::control::deployment::registry::{self, Platforms, Repository};
@@ -9,7 +9,7 @@ use crate::protocol::spec::ImageRef;
 use crate::protocol::upgrade::BlobHash;
 use crate::sys::text;
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -40,6 +40,8 @@ pub(super) struct Archive {
     tar: File,
     /// Where each file starts, and its size.
     files: BTreeMap<Vec<u8>, (u64, u64)>,
+    /// The files of an OCI archive that one of Docker's older kind lacks.
+    made: BTreeMap<String, Vec<u8>>,
 }
 
 fn digest(descriptor: &Value) -> Result<BlobHash> {
@@ -59,8 +61,44 @@ impl Archive {
             entry.map(|one| (bare(&one.path_bytes()).into(), (one.raw_file_position(), one.size())))
         });
         let files: BTreeMap<_, _> = files.collect::<Result<_, _>>().ok().context(FIX)?;
-        ensure!(files.contains_key(&b"index.json"[..]), FIX);
-        Ok(Self { tar, files })
+        let mut archive = Self { tar, files, made: BTreeMap::new() };
+        if !archive.files.contains_key(&b"index.json"[..]) {
+            archive.index_dockers().context(FIX)?;
+        }
+        Ok(archive)
+    }
+
+    /// Gives what `docker save` wrote before version 25 the index and the names of an OCI archive.
+    fn index_dockers(&mut self) -> Option<()> {
+        let (listed, mut entries) = (json(self.file("manifest.json").ok()?).ok()?, Vec::new());
+        for image in listed.as_array()? {
+            let config = self.file(image["Config"].as_str()?).ok()?;
+            let config = text::read_limited(config, MAX_JSON_BYTES).ok()?;
+            let mut layers = Vec::new();
+            for (hash, name) in
+                layers_of(str::from_utf8(&config).ok()?)?.iter().zip(image["Layers"].as_array()?)
+            {
+                let place = *self.files.get(name.as_str()?.as_bytes())?;
+                // A layer that it has twice is a link the second time.
+                let known =
+                    self.files.entry(format!("blobs/sha256/{hash}").into()).or_insert(place);
+                *known = if known.1 == 0 { place } else { *known };
+                layers.push(json!({ "digest": format!("sha256:{hash}"), "size": known.1 }));
+            }
+            let mut add = |bytes: Vec<u8>| {
+                let hash = BlobHash::of(&bytes);
+                self.made.insert(format!("blobs/sha256/{hash}"), bytes);
+                format!("sha256:{hash}")
+            };
+            let manifest = json!({ "config": { "digest": add(config) }, "layers": layers });
+            let digest = add(manifest.to_string().into());
+            let names = image["RepoTags"].as_array().filter(|names| !names.is_empty());
+            for name in names.cloned().unwrap_or(vec![Value::Null]) {
+                entries.push(json!({ "digest": digest, "annotations": { NAMES[0]: name } }));
+            }
+        }
+        self.made.insert("index.json".into(), json!({ "manifests": entries }).to_string().into());
+        Some(())
     }
 
     /// An image or a manifest list of the local podman's, if it has that.
@@ -85,18 +123,24 @@ impl Archive {
         Self::read(File::open(tar.path())?).map(Some)
     }
 
-    fn file(&self, name: &str) -> Result<impl Read + use<>> {
+    fn file(&self, name: &str) -> Result<Box<dyn Read + Send>> {
+        if let Some(bytes) = self.made.get(name) {
+            return Ok(Box::new(std::io::Cursor::new(bytes.clone())));
+        }
         let (start, bytes) =
             self.files.get(name.as_bytes()).with_context(|| format!("the archive lacks {name}"))?;
         let mut file = reopen(&self.tar)?;
         file.seek(SeekFrom::Start(*start))?;
-        Ok(file.take(*bytes))
+        Ok(Box::new(file.take(*bytes)))
+    }
+
+    pub(super) fn entries(&self) -> Result<Vec<Value>> {
+        Ok(json(self.file("index.json")?)?["manifests"].as_array().cloned().unwrap_or_default())
     }
 
     /// The entries that are named `image`. With `is_only`, those that have no more than a tag will do.
     pub(super) fn find(&self, image: &ImageRef, is_only: bool) -> Result<Vec<Value>> {
-        let index = json(self.file("index.json")?)?;
-        let all = index["manifests"].as_array().cloned().unwrap_or_default();
+        let all = self.entries()?;
         let name = |entry: &Value| {
             NAMES.iter().find_map(|key| entry["annotations"][key].as_str().map(String::from))
         };
@@ -119,7 +163,7 @@ impl Origin {
     pub(super) fn blob(&self, hash: &BlobHash) -> Result<Box<dyn Read + Send>> {
         Ok(match self {
             Self::Registry(repository) => repository.open("blobs", hash)?,
-            Self::Archive(archive) => Box::new(archive.file(&format!("blobs/sha256/{hash}"))?),
+            Self::Archive(archive) => archive.file(&format!("blobs/sha256/{hash}"))?,
         })
     }
 

@@ -1,5 +1,6 @@
 //! Reads the images of a manifest that the fleet is to deliver, and names their builds in its spec.
 
+use super::builder::{self, Tell};
 use super::origin::{Archive, Build, Origin};
 use super::work::{DeliveryOptions, ImageSource, Shipment, blocking};
 use crate::config::document::Problems;
@@ -8,6 +9,7 @@ use crate::control::deployment::registry::{self, PinError, Repository};
 use crate::control::deployment::resolve::{self, Pinning};
 use crate::control::error::{ErrorKind, OpResult};
 use crate::control::manifest::Manifest;
+use crate::control::manifest::recipe::Recipe;
 use crate::control::state::live::LiveFleet;
 use crate::protocol::login::Login;
 use crate::protocol::selector::Selector;
@@ -106,7 +108,7 @@ impl Search {
 }
 
 /// Pins the images of one change.
-struct Pinner<'a> {
+struct Pinner<'a, T> {
     fleet: &'a LiveFleet,
     options: &'a DeliveryOptions,
     pinning: &'a Pinning,
@@ -114,9 +116,10 @@ struct Pinner<'a> {
     shipment: Shipment,
     /// The sources that have given no image yet.
     unused: Vec<ImageSource>,
+    tell: T,
 }
 
-impl Pinner<'_> {
+impl<T: Tell> Pinner<'_, T> {
     /// Those of the selected devices, or else all.
     fn platforms(&self, selector: &Selector) -> BTreeSet<String> {
         let own = self.fleet.snapshot().selected(selector).filter_map(|member| member.platform());
@@ -126,6 +129,27 @@ impl Pinner<'_> {
         } else {
             own
         }
+    }
+
+    async fn build(&mut self, recipe: &Recipe, selector: &Selector) -> Result<Found> {
+        let own = self.fleet.snapshot().selected(selector).filter_map(|member| member.platform());
+        let platforms =
+            BTreeSet::from_iter(own.chain(self.options.platforms.iter().map(String::as_str)));
+        ensure!(
+            !platforms.is_empty(),
+            "no device matches {selector} yet; name a processor with --platform"
+        );
+        let mut found = Found {
+            name: recipe.image.clone(),
+            builds: Vec::new(),
+            offered: Vec::new(),
+            source: None,
+        };
+        for platform in platforms {
+            let build = builder::build(recipe, platform, &mut self.tell).await?;
+            found.builds.push((platform.into(), build));
+        }
+        Ok(found)
     }
 
     async fn image(
@@ -146,7 +170,8 @@ impl Pinner<'_> {
             is_only: self.is_only,
             ..Search::registry(self.fleet, one, self.pinning, wanted).await?
         };
-        let Found { name, builds, offered, source } = blocking(move || search.run()).await?;
+        let found = blocking(move || search.run()).await?;
+        let Found { builds, offered, source, .. } = &found;
         let lacks = |platform: &&String| builds.iter().all(|(own, _)| own != *platform);
         // Some of the devices' platforms may be lacking, and those devices are then named.
         let suits_none = platforms.iter().all(|one| lacks(&one));
@@ -158,6 +183,11 @@ impl Pinner<'_> {
             offered.join(", ")
         );
         self.unused.retain(|other| Some(other) != source.as_ref());
+        Ok(self.take(found, planned))
+    }
+
+    /// Adds the builds to the shipment, and gives the image with their ids.
+    fn take(&mut self, Found { name, builds, .. }: Found, planned: &[ImageRef]) -> ImageRef {
         let ids: Builds =
             builds.iter().map(|(platform, build)| (platform.clone(), build.id.clone())).collect();
         self.shipment
@@ -168,7 +198,7 @@ impl Pinner<'_> {
             old.with_builds(Builds::new()) == name
                 && ids.iter().all(|one| old.builds().contains(one))
         };
-        Ok(planned.iter().find(is_same).cloned().unwrap_or_else(|| name.with_builds(ids)))
+        planned.iter().find(is_same).cloned().unwrap_or_else(|| name.with_builds(ids))
     }
 
     async fn manifest(&mut self, manifest: &mut Manifest) -> OpResult<()> {
@@ -183,7 +213,20 @@ impl Pinner<'_> {
             containers.iter().rev().map(|(name, one)| (&one.image, (name, one))),
         );
         for (image, (name, one)) in distinct {
-            let pinned = self.image(one, &platforms, &planned).await.map_err(|cause| {
+            let pinned = match manifest.recipes.iter().find(|recipe| recipe.image == *image) {
+                Some(recipe) => {
+                    let found = self.build(recipe, &manifest.deployment.selector).await.map_err(
+                        |cause| {
+                            let words = format!("can't build {name}: {cause:#}");
+                            ErrorKind::Invalid
+                                .caused_by(Problems::from(recipe.place.problem(words)))
+                        },
+                    )?;
+                    Ok(self.take(found, &planned))
+                }
+                None => self.image(one, &platforms, &planned).await,
+            };
+            let pinned = pinned.map_err(|cause| {
                 let kind = cause.downcast_ref().map_or(ErrorKind::Invalid, PinError::kind);
                 let words = format!("can't read {image}: {cause:#}")
                     .replace(", or apply with --no-pin", "");
@@ -204,7 +247,13 @@ pub(crate) async fn pin(
     manifests: &mut [Manifest],
     options: &DeliveryOptions,
     pinning: &Pinning,
+    tell: impl Tell,
 ) -> OpResult<Shipment> {
+    if options.through_fleet == Some(false) && manifests.iter().any(|one| !one.recipes.is_empty()) {
+        return Err(
+            ErrorKind::Invalid.because("what is built goes through the fleet, not a registry")
+        );
+    }
     let is_delivered = |one: &Manifest| options.through_fleet.unwrap_or(one.through_fleet);
     let manifests = Vec::from_iter(manifests.iter_mut().filter(|one| is_delivered(one)));
     if manifests.is_empty() && !options.is_plain() {
@@ -215,7 +264,7 @@ pub(crate) async fn pin(
     let images = manifests.iter().flat_map(|one| one.deployment.spec.containers.values());
     let is_only = BTreeSet::from_iter(images.map(|one| &one.image)).len() == 1;
     let (shipment, unused) = (Shipment::default(), options.sources.clone());
-    let mut pinner = Pinner { fleet, options, pinning, is_only, shipment, unused };
+    let mut pinner = Pinner { fleet, options, pinning, is_only, shipment, unused, tell };
     for manifest in manifests {
         pinner.manifest(manifest).await?;
     }

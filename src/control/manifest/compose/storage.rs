@@ -1,28 +1,32 @@
-//! A service's volumes, configs, secrets and devices.
+//! A service's volumes.
 
-use super::{Project, only, only_values};
+use super::networks::outer_name;
+use super::{Project, given, load, only_values};
 use crate::config::document::{Field, Table};
+use crate::control::manifest::advanced;
+use crate::control::manifest::carry::Tree;
 use crate::control::manifest::fields::{self, flag, string};
-use crate::protocol::names::SecretName;
-use crate::protocol::spec::{Container, DeviceNode, File, Mount, Size, template};
+use crate::control::manifest::folders::{Bind, KEEPERS, Kind};
+use crate::protocol::names::{ContainerName, is_word};
+use crate::protocol::spec::advanced::PROPAGATIONS;
+use crate::protocol::spec::{Container, Mount, Size, Source, template};
+use crate::sys::digest;
 use crate::sys::text::quote;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-pub(super) fn check_declarations(root: &Table<'_>) {
-    let all = |section| root.section(section).entries().map(|(_, field)| field).collect::<Vec<_>>();
-    for volume in all("volumes") {
-        only_values(&only(&volume, &["name", "external", "driver"]), "driver", &["local"]);
-    }
-    all("configs")
-        .iter()
-        .for_each(|config| drop(only(config, &["file", "content", "environment"])));
-    all("secrets")
-        .iter()
-        .for_each(|secret| drop(only(secret, &["file", "environment", "external", "name"])));
+/// One item of `volumes`, in either form.
+#[derive(Default)]
+struct Wish<'a> {
+    source: &'a str,
+    target: &'a str,
+    is_bind: bool,
+    /// Compose would create its path.
+    creates: bool,
+    options: Vec<String>,
 }
 
 /// What the top-level `section` says of `name`.
-fn declared<'a>(
+pub(super) fn declared<'a>(
     project: &Project<'a, '_>,
     section: &str,
     name: &str,
@@ -33,220 +37,304 @@ fn declared<'a>(
         .or_else(|| user.fail(format_args!("{} is not among the top-level {section}", quote(name))))
 }
 
-pub(super) fn volume(
+/// A config's or secret's name, and its target if given.
+pub(super) fn reference<'a>(field: &Field<'a>) -> Option<(&'a str, Option<&'a str>)> {
+    if !field.is_table() {
+        return Some((field.text()?, None));
+    }
+    let table = field.map();
+    let target = table.get("target").and_then(|field| field.text());
+    Some((table.require("source", "name it")?.text()?, target))
+}
+
+/// The service's own, and then those of `volumes_from`.
+pub(super) fn read<'a>(
+    project: &mut Project<'a, '_>,
+    name: &ContainerName,
+    one: &mut Container,
+    table: &Table<'a>,
+) {
+    for item in table.get("volumes").iter().flat_map(Field::list) {
+        wish(one, &item).and_then(|wish| mount(project, name, one, &item, wish));
+    }
+    for item in table.get("volumes_from").iter().flat_map(Field::list) {
+        borrow(project, name, one, &item);
+    }
+}
+
+fn borrow(
     project: &mut Project<'_, '_>,
-    container: &mut Container,
+    name: &ContainerName,
+    one: &mut Container,
     field: &Field<'_>,
 ) -> Option<()> {
-    let (source, target, mut options) =
-        match field.scalar().map(|short| template::split(short, ':')).as_deref() {
-            Some([target]) => ("", *target, Vec::new()),
-            Some([source, target]) if !source.is_empty() => (*source, *target, Vec::new()),
-            Some([source, target, options]) if !source.is_empty() => {
-                (*source, *target, options.split(',').collect())
-            }
-            Some(_) => return field.fail("write a volume like data:/var/lib/app"),
-            None => long_volume(container, field)?,
-        };
-    // These only tune Docker Desktop's file sharing.
-    options.retain(|option| !["cached", "delegated", "consistent"].contains(option));
-    if let Some(propagation) = options.iter().find(|option| ["shared", "existing"].contains(option))
+    let text = field.text()?;
+    let is_read_only = text.ends_with(":ro");
+    let other = text.trim_end_matches(":ro").trim_end_matches(":rw");
+    let other = if other.contains(':') { other.into() } else { format!("service:{other}") };
+    project.owner(one, field, &other)?;
+    let key = project.sibling(&other)?;
+    let theirs = project.root.section("services").section(key);
+    let items = theirs.get("volumes").map(|field| field.list()).unwrap_or_default();
+    let wishes =
+        items.iter().filter_map(|item| Some((item, wish(&mut Container::default(), item)?)));
+    let wishes = Vec::from_iter(wishes);
+    if wishes.is_empty()
+        || theirs.get("volumes_from").is_some()
+        || wishes.iter().any(|(_, wish)| wish.source.is_empty())
     {
-        return field.fail(format_args!("the option {propagation} is not supported"));
+        return field.fail(format_args!("give each volume of {key} a name under its own volumes"));
     }
-    let mut source = source.to_owned();
-    if source.starts_with('~') {
-        return field.fail("~ would be this machine's home; give the whole path on the device");
-    } else if source.starts_with('.') {
-        source = relative(project, container, field, &source, target, options.contains(&"ro"))?;
-    } else if !source.is_empty() && !source.starts_with('/') {
-        let declaration = declared(project, "volumes", &source, field)?;
-        let external = declaration.get("external");
-        let old_form = external
-            .as_ref()
-            .filter(|field| field.is_table())
-            .and_then(|field| field.map().get("name"));
-        let name = old_form.or(declaration.get("name")).and_then(|field| string(&field));
-        match external.is_some_and(|field| field.is_table() || flag(&field)) {
-            true => options.push("existing"),
-            false => options.extend(name.is_some().then_some("shared")),
+    project.note(
+        field,
+        format!("it gets the volumes that {key} lists, and none that only its image has"),
+    );
+    for (item, mut wish) in wishes {
+        let target = fields::target(item, wish.target)?;
+        wish.options.extend(is_read_only.then(|| "ro".into()));
+        if one.volumes.iter().all(|own| own.target != target) {
+            mount(project, name, one, item, wish);
         }
-        source = name.unwrap_or(source);
     }
-    let mount = field.check(Mount::new(&source, target, options))?;
+    Some(())
+}
+
+/// A tmpfs is dealt with here.
+fn wish<'a>(one: &mut Container, field: &Field<'a>) -> Option<Wish<'a>> {
+    let Some(short) = field.scalar() else { return long_form(one, field) };
+    let (source, target, options) = match template::split(short, ':')[..] {
+        [target] => ("", target, ""),
+        [source, target] if !source.is_empty() => (source, target, ""),
+        [source, target, options] if !source.is_empty() => (source, target, options),
+        _ => return field.fail("write a volume like data:/var/lib/app"),
+    };
+    let options = options.split(',').filter(|one| !one.is_empty()).map(Into::into).collect();
+    Some(Wish {
+        source,
+        target,
+        is_bind: source.starts_with(['.', '/', '~']),
+        creates: true,
+        options,
+    })
+}
+
+fn long_form<'a>(one: &mut Container, field: &Field<'a>) -> Option<Wish<'a>> {
+    let table = field.map();
+    only_values(&table, "type", &["volume", "bind", "tmpfs"]);
+    let (bind, volume) = (table.section("bind"), table.section("volume"));
+    let text = |table: &Table<'a>, key| given(table, key).and_then(|field| field.text());
+    let is_on = |table: &Table<'_>, key| table.get(key).is_some_and(|field| flag(&field));
+    let target = table.require("target", "name the path in the container")?.text()?;
+    let mut options = Vec::from_iter(is_on(&table, "read_only").then(|| "ro".to_owned()));
+    let kind = text(&table, "type");
+    if kind == Some("tmpfs") {
+        let tmpfs = table.section("tmpfs");
+        let size = given(&tmpfs, "size").and_then(|field| field.parse());
+        options.extend(size.map(|Size(bytes)| format!("size={bytes}")));
+        let mode = given(&tmpfs, "mode").and_then(|field| mode(&field));
+        options.extend(mode.map(|bits| format!("mode={:o}", bits & 0o7777)));
+        let separator = if options.is_empty() { "" } else { ":" };
+        one.tmpfs.push(format!(
+            "{}{separator}{}",
+            fields::target(field, target)?,
+            options.join(",")
+        ));
+        return None;
+    }
+    only_values(&bind, "recursive", &["enabled", "disabled"]);
+    options.extend(
+        ["selinux", "propagation"].iter().filter_map(|key| text(&bind, key)).map(String::from),
+    );
+    options.extend((text(&bind, "recursive") == Some("disabled")).then(|| "bind".into()));
+    options.extend(is_on(&volume, "nocopy").then(|| "nocopy".into()));
+    let part = text(&volume, "subpath").map(|part| load::normal(Path::new(part)));
+    options.extend(part.map(|part| format!("subpath={}", part.display())));
+    let source = text(&table, "source").unwrap_or_default();
+    let is_bind =
+        source.starts_with(['.', '/', '~']) || (kind == Some("bind") && !source.is_empty());
+    let creates = bind.get("create_host_path").is_none_or(|field| flag(&field));
+    Some(Wish { source, target, is_bind, creates, options })
+}
+
+/// To YAML, a number is octal only if it starts with 0.
+fn mode(field: &Field<'_>) -> Option<u32> {
+    let text = field.text()?.trim();
+    let bits = u32::from_str_radix(
+        text.trim_start_matches("0o"),
+        if text.starts_with('0') { 8 } else { 10 },
+    );
+    bits.ok().or_else(|| field.fail("write a mode like 01777"))
+}
+
+fn mount(
+    project: &mut Project<'_, '_>,
+    name: &ContainerName,
+    one: &mut Container,
+    field: &Field<'_>,
+    mut wish: Wish<'_>,
+) -> Option<()> {
+    let (mut plain, mut further) = (Vec::new(), Vec::new());
+    for option in &wish.options {
+        match option.as_str() {
+            "ro" | "rw" | "z" | "Z" => plain.push(option.as_str()),
+            // These only tune Docker Desktop's file sharing, or are the default.
+            "cached" | "delegated" | "consistent" | "rprivate" => {}
+            "nocopy" if wish.is_bind => {}
+            "nocopy" | "bind" => further.push(option.clone()),
+            _ if PROPAGATIONS.contains(&&**option) || option.starts_with("subpath=") => {
+                further.push(option.clone())
+            }
+            _ => project
+                .note(field, format!("the option {} is ignored, as in Compose", quote(option))),
+        }
+    }
+    let (mut source, mut settings) = (wish.source.to_owned(), Vec::new());
+    if !wish.is_bind && !source.is_empty() {
+        let volume = named(project, field, wish.source)?;
+        (source, settings, wish.creates) = (volume.source, volume.settings, false);
+        plain.extend(volume.option);
+    }
+    let is_relative = wish.is_bind && !source.starts_with('/');
+    let mount =
+        field.check(Mount::new(if is_relative { "" } else { &source }, wish.target, plain))?;
     // A manifest drops such a space, so a later patch would move the volume.
     if mount.to_string().ends_with(char::is_whitespace) {
-        return field.fail(format_args!("{} ends in a space; is a variable unset?", quote(target)));
+        return field
+            .fail(format_args!("{} ends in a space; is a variable unset?", quote(wish.target)));
     }
-    container.volumes.push(mount);
+    if let Source::Host(path) = &mount.source {
+        note_host_path(project, field, path);
+        if wish.creates && !path.starts_with("/dev/") && !path.ends_with(".sock") {
+            project.folders.created.push((name.clone(), mount.target.clone()));
+        }
+    } else {
+        let is_for_host =
+            |option: &mut String| !option.starts_with("subpath=") && option != "nocopy";
+        for option in further.extract_if(.., is_for_host) {
+            project.note(
+                field,
+                format!("the option {option} is ignored; it is for a path on the device"),
+            );
+        }
+    }
+    if is_relative {
+        let bind = relative(project, name, field, &source, mount.clone())?;
+        project.folders.binds.push(bind);
+    }
+    for (key, all) in [("mount_options", further), ("volume_options", settings)] {
+        all.into_iter().for_each(|item| {
+            advanced::push_under(&mut one.advanced, key, mount.target.as_str(), item)
+        });
+    }
+    one.volumes.push(mount);
     Some(())
 }
 
-/// The source, target and options. A tmpfs is dealt with here.
-fn long_volume<'a>(
-    container: &mut Container,
-    field: &Field<'a>,
-) -> Option<(&'a str, &'a str, Vec<&'a str>)> {
-    let table = only(
-        field,
-        &["type", "source", "target", "read_only", "bind", "volume", "tmpfs", "consistency"],
-    );
-    only_values(&table, "type", &["volume", "bind", "tmpfs"]);
-    let target = table.require("target", "name the path in the container")?.text()?;
-    let mut options =
-        Vec::from_iter(table.get("read_only").is_some_and(|field| flag(&field)).then_some("ro"));
-    let bind = table.get("bind").map(|bind| only(&bind, &["selinux", "create_host_path"]));
-    options.extend(bind.and_then(|bind| bind.get("selinux")?.text()));
-    table
-        .get("volume")
-        .iter()
-        .for_each(|volume| only_values(&only(volume, &["nocopy"]), "nocopy", &["false"]));
-    if table.get("type").and_then(|kind| kind.scalar()) != Some("tmpfs") {
-        return Some((
-            table.get("source").map_or(Some(""), |field| field.text())?,
-            target,
-            options,
-        ));
+fn note_host_path(project: &mut Project<'_, '_>, field: &Field<'_>, path: &str) {
+    let here = project.folder.join(".").canonicalize().ok().filter(|here| here.parent().is_some());
+    if path.ends_with("/docker.sock") {
+        project.note(
+            field,
+            format!("devices run podman; if one lacks {path}, mount /run/podman/podman.sock"),
+        );
+    } else if here.is_some_and(|here| Path::new(path).starts_with(here)) {
+        project
+            .note(field, format!("{path} is a path on each device; to send it, start it with ./"));
     }
-    let size = table.get("tmpfs").and_then(|tmpfs| only(&tmpfs, &["size"]).get("size")?.parse());
-    let size = size.map(|Size(bytes)| format!("size={bytes}"));
-    let options: Vec<&str> = options.into_iter().chain(size.as_deref()).collect();
-    let separator = if options.is_empty() { "" } else { ":" };
-    container.tmpfs.push(format!(
-        "{}{separator}{}",
-        fields::target(field, target)?,
-        options.join(",")
-    ));
-    None
 }
 
-/// Carries what is at a relative path. If there is nothing, it is a place for data, and this
-/// gives a volume's name for it.
+/// A top-level volume, as a manifest names it.
+struct Named {
+    source: String,
+    option: Option<&'static str>,
+    /// For podman to mount it with.
+    settings: Vec<String>,
+}
+
+fn named(project: &Project<'_, '_>, field: &Field<'_>, key: &str) -> Option<Named> {
+    let declaration = declared(project, "volumes", key, field)?;
+    let (outer, is_external) = outer_name(&declaration);
+    let name = outer.as_ref().and_then(string).unwrap_or(key.into());
+    if is_external {
+        return Some(Named { source: name, option: Some("existing"), settings: Vec::new() });
+    }
+    only_values(&declaration, "driver", &["local"]);
+    let settings = declaration
+        .get("driver_opts")
+        .map(|field| fields::settings(&field, &['=']))
+        .unwrap_or_default();
+    let is_bind =
+        settings.get("o").is_some_and(|all| all.split(',').any(|one| one.ends_with("bind")));
+    if let Some(path) = settings.get("device").filter(|path| is_bind && path.starts_with('/')) {
+        let is_read_only = settings["o"].split(',').any(|one| one == "ro");
+        return Some(Named {
+            source: path.clone(),
+            option: is_read_only.then_some("ro"),
+            settings: Vec::new(),
+        });
+    } else if is_bind {
+        return declaration
+            .get("driver_opts")?
+            .fail("give device as a whole path, or mount ./PATH in the service");
+    }
+    let settings = Vec::from_iter(settings.iter().map(|(key, value)| format!("{key}={value}")));
+    // podman can't alter a volume, so one with other settings has another name.
+    let source = match settings.is_empty() && is_word(&name, "-_") {
+        true => name,
+        false => {
+            let mark = digest::short(format!("{name} {settings:?}").as_bytes(), 8);
+            format!("{}-{mark}", super::word(&name, 54))
+        }
+    };
+    Some(Named { source, option: outer.map(|_| "shared"), settings })
+}
+
 fn relative(
     project: &mut Project<'_, '_>,
-    container: &mut Container,
+    container: &ContainerName,
     field: &Field<'_>,
-    source: &str,
-    target: &str,
-    read_only: bool,
-) -> Option<String> {
-    let path = project.folder.join(source).components().collect::<std::path::PathBuf>();
-    let kept = |entry: &std::fs::DirEntry| {
-        ![".gitkeep", ".keep", ".gitignore"].iter().any(|name| entry.file_name() == *name)
-    };
-    let is_empty =
-        std::fs::read_dir(&path).is_ok_and(|entries| !entries.flatten().any(|entry| kept(&entry)));
-    let like_a_file = Path::new(source).extension().is_some_and(|end| end != "d");
-    if !read_only && (is_empty || (!path.exists() && !like_a_file)) {
-        let words = source
-            .split(|c: char| !c.is_ascii_alphanumeric() && !"-_".contains(c))
-            .filter(|word| !word.is_empty());
-        let name = ["local"].into_iter().chain(words).collect::<Vec<_>>().join("-");
-        project.note(
-            field,
-            format!("{source} holds no files, so each device gets the volume {name} for it"),
-        );
-        return Some(name);
-    }
-    field.check(project.draft.carrier.carry(
-        container,
-        &path,
-        &fields::target(field, target)?,
-        false,
-    ))?;
-    if !read_only {
-        project.note(
-            field,
-            format!(
-                "{source} is sent to devices and mounted read-only; for data, use a named volume"
-            ),
-        );
-    }
-    None
-}
-
-/// A config's or secret's name, its target if given, and whether it is executable.
-fn reference<'a>(field: &Field<'a>) -> Option<(&'a str, Option<&'a str>, Option<bool>)> {
-    if !field.is_table() {
-        return Some((field.text()?, None, None));
-    }
-    let table = only(field, &["source", "target", "mode"]);
-    let executable = table.get("mode").and_then(|mode| {
-        let bits = u32::from_str_radix(mode.text()?.trim_start_matches("0o"), 8)
-            .ok()
-            .filter(|bits| bits & 0o004 != 0);
-        bits.map(|bits| bits & 0o100 != 0)
-            .or_else(|| mode.fail("only modes that all can read are supported, such as 0444"))
-    });
-    Some((
-        table.require("source", "name it")?.text()?,
-        table.get("target").and_then(|field| field.text()),
-        executable,
-    ))
-}
-
-pub(super) fn config(
-    project: &mut Project<'_, '_>,
-    container: &mut Container,
-    field: &Field<'_>,
-) -> Option<()> {
-    let (name, target, executable) = reference(field)?;
-    let target = fields::target(field, &format!("/{}", target.unwrap_or(name)))?;
-    let declaration = declared(project, "configs", name, field)?;
-    if let Some(file) = declaration.get("file") {
-        file.check(project.draft.carrier.carry(container, &file.path()?, &target, false))?;
-    } else {
-        let text = match declaration.get("environment") {
-            Some(variable) => project
-                .variables
-                .values
-                .get(variable.text()?)
-                .cloned()
-                .or_else(|| variable.fail("that is not set"))?,
-            None => string(&declaration.require("content", "give that, or a file")?)?,
+    typed: &str,
+    mount: Mount,
+) -> Option<Bind> {
+    let (mut kind, mut tree) = (Kind::Missing, Tree::default());
+    // This machine's home is no part of the project, and may hold keys.
+    let home = typed.strip_prefix('~').map(|rest| rest.trim_start_matches('/'));
+    let normal = load::normal(Path::new(home.unwrap_or(typed)));
+    let ups = normal.iter().take_while(|part| *part == "..").count();
+    let start = if home.is_some() { "home".into() } else { ups.to_string() };
+    let path = Path::new(&start).iter().chain(normal.iter().skip(ups)).collect();
+    let source: PathBuf = project.folder.join(typed).components().collect();
+    if home.is_none() && source.symlink_metadata().is_ok() {
+        let is_keeper =
+            |entry: std::fs::DirEntry| KEEPERS.iter().any(|name| entry.file_name() == *name);
+        kind = match std::fs::read_dir(&source).map(|entries| entries.flatten().all(is_keeper)) {
+            Ok(true) => Kind::Empty,
+            _ if source.is_dir() => Kind::Folder,
+            _ => Kind::File,
         };
-        container
-            .files
-            .insert(target.clone(), File { text: Some(text), template: true, ..File::default() });
+        if kind != Kind::Empty || mount.read_only {
+            tree = field.check(project.draft.carrier.tree(&source, &mount.target))?;
+        }
     }
-    container.files.get_mut(&target)?.executable = executable?;
-    Some(())
+    let (container, place) = (container.clone(), field.node.place.clone());
+    Some(Bind { container, mount, typed: typed.into(), path, kind, tree, place })
 }
 
-/// A secret's value never goes into a spec, so the fleet's secret of that name stands in for it.
-pub(super) fn secret(
+/// podman can give a tmpfs only to the container's own user, so for another it is open to all.
+pub(super) fn tmpfs(
     project: &mut Project<'_, '_>,
+    one: &Container,
     field: &Field<'_>,
-) -> Option<(String, SecretName)> {
-    let (key, target, _) = reference(field)?;
-    let declaration = declared(project, "secrets", key, field)?;
-    let name: SecretName =
-        declaration.get("name").map_or_else(|| field.check(key.parse()), |name| name.parse())?;
-    if let Some(file) = declaration.get("file") {
-        let command = format!("fleetctl secret set {name} --from-file {}", file.path()?.display());
-        project.note(
-            &file,
-            format!("not read; devices get the fleet's secret, which `{command}` sets"),
-        );
-    } else if let Some(variable) = declaration.get("environment") {
-        project.note(
-            &variable,
-            format!(
-                "not read; devices get the fleet's secret, which `fleetctl secret set {name}` sets"
-            ),
-        );
+) -> Option<String> {
+    let given = fields::tmpfs(field)?;
+    if fields::foreign_owners(one, &given).next().is_none() {
+        return Some(given);
     }
-    let path = Path::new("/run/secrets").join(target.unwrap_or(key));
-    Some((fields::target(field, &path.to_string_lossy())?.to_string(), name))
-}
-
-pub(super) fn device(field: &Field<'_>) -> Option<DeviceNode> {
-    if !field.is_table() {
-        return field.parse();
-    }
-    let table = only(field, &["source", "target", "permissions"]);
-    table.require("source", "name the device")?;
-    let parts = ["source", "target", "permissions"]
-        .map(|key| table.get(key).and_then(|field| field.text()));
-    field.check(parts.into_iter().flatten().collect::<Vec<_>>().join(":").parse())
+    let (path, options) = given.split_once(':')?;
+    let is_kept =
+        |option: &&str| !["uid=", "gid=", "mode="].iter().any(|key| option.starts_with(key));
+    let options = Vec::from_iter(options.split(',').filter(is_kept).chain(["mode=1777"]));
+    project
+        .note(field, format!("podman can't set the owner of {path}, so any user may write there"));
+    Some(format!("{path}:{}", options.join(",")))
 }

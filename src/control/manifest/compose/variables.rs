@@ -1,17 +1,18 @@
-//! Compose's `${…}` and its `.env` files. The `dotenvy` crate reads another dialect, which
-//! refuses unquoted spaces.
+//! Compose's `${…}`.
 
-use crate::config::document::{Node, Place, Problem, Value, read_source};
+use crate::config::document::{Node, Place, Problem, Value};
 use crate::protocol::spec::template;
 use crate::sys::text::{MAX_FILE_BYTES, quote};
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const MAX_NESTING: usize = 16;
 
+pub(super) type Values = BTreeMap<String, String>;
+
 pub(super) struct Variables {
     /// The shell's, over those of `.env`.
-    pub values: BTreeMap<String, String>,
+    pub values: Values,
     /// A note for each use of a variable that has no value.
     pub blanks: Vec<Problem>,
     /// Bytes that values may still add.
@@ -34,25 +35,28 @@ fn braced(text: &str) -> Option<(&str, &str)> {
 }
 
 impl Variables {
-    pub(super) fn load(folder: &Path, shell: &BTreeMap<String, String>) -> Result<Self, Problem> {
+    /// From `files`, or else from the folder's `.env`.
+    pub(super) fn load(
+        folder: &Path,
+        files: Option<Vec<PathBuf>>,
+        shell: &Values,
+    ) -> Result<Self, Problem> {
         let mut variables =
             Self { values: shell.clone(), blanks: Vec::new(), room: 4 * MAX_FILE_BYTES as usize };
-        let file = folder.join(".env");
         // A folder of that name is usually Python's.
-        if file.is_file() {
-            let own = variables
-                .read_file(&file)?
-                .into_iter()
-                .filter(|(name, _)| !shell.contains_key(name));
-            variables.values.extend(own);
+        let usual = || Vec::from_iter(Some(folder.join(".env")).filter(|file| file.is_file()));
+        let mut found = Values::new();
+        for file in files.unwrap_or_else(usual) {
+            variables.read_file(&file, &Values::new(), &mut found)?;
         }
-        Ok(variables)
+        found.append(&mut variables.values);
+        Ok(Self { values: found, ..variables })
     }
 
     /// Fills in every value under `node`.
     pub(super) fn fill_all(&mut self, node: &mut Node, problems: &mut Vec<Problem>) {
         match &mut node.value {
-            Value::Scalar(text) => match self.fill(text, &BTreeMap::new(), &node.place, 0) {
+            Value::Scalar(text) => match self.fill(text, &[], &node.place, 0) {
                 Ok(filled) => *text = filled,
                 Err(problem) => problems.push(problem),
             },
@@ -64,10 +68,11 @@ impl Variables {
         }
     }
 
-    fn fill(
+    /// A variable that the project lacks is looked for in each of `local`.
+    pub(super) fn fill(
         &mut self,
         text: &str,
-        local: &BTreeMap<String, String>,
+        local: &[&Values],
         place: &Place,
         depth: usize,
     ) -> Result<String, Problem> {
@@ -105,7 +110,7 @@ impl Variables {
     fn evaluate(
         &mut self,
         expression: &str,
-        local: &BTreeMap<String, String>,
+        local: &[&Values],
         place: &Place,
         depth: usize,
     ) -> Result<String, Problem> {
@@ -114,7 +119,7 @@ impl Variables {
         let value = self
             .values
             .get(name)
-            .or(local.get(name))
+            .or_else(|| local.iter().find_map(|one| one.get(name)))
             .filter(|value| !(strict && value.is_empty()))
             .cloned();
         let room = self
@@ -144,91 +149,6 @@ impl Variables {
             )),
         }
     }
-
-    /// `NAME=value` lines. Messages never quote them, since they hold passwords.
-    pub(super) fn read_file(&mut self, file: &Path) -> Result<BTreeMap<String, String>, Problem> {
-        let source = read_source(file)?;
-        let mut found = BTreeMap::new();
-        let mut rest = source.as_str();
-        let mut place = Place { line: 1, ..Place::whole(file) };
-        while !rest.is_empty() {
-            let line = rest.split_inclusive('\n').next().unwrap_or(rest);
-            let mut length = line.len();
-            if !line.trim().is_empty() && !line.trim_start().starts_with('#') {
-                let split = line.find(['=', ':']);
-                let name = line[..split.unwrap_or(line.len())].trim();
-                let name = name.strip_prefix("export ").unwrap_or(name).trim_start();
-                if name.is_empty()
-                    || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-[]".contains(c))
-                {
-                    return Err(place.problem("this line is not NAME=value"));
-                }
-                let value = match split {
-                    Some(at) => {
-                        let (value, used) = self.value(&rest[at + 1..], &found, &place)?;
-                        length = at + 1 + used;
-                        Some(value)
-                    }
-                    None => self.values.get(name).cloned(),
-                };
-                found.extend(value.map(|value| (name.to_owned(), value)));
-            }
-            place.line += rest[..length].matches('\n').count();
-            rest = &rest[length..];
-        }
-        Ok(found)
-    }
-
-    /// The value at the start of `text`, and the length of the lines that it takes up.
-    fn value(
-        &mut self,
-        text: &str,
-        local: &BTreeMap<String, String>,
-        place: &Place,
-    ) -> Result<(String, usize), Problem> {
-        let line_end = |from: usize| text[from..].find('\n').map_or(text.len(), |at| from + at + 1);
-        let start = text.len() - text.trim_start_matches([' ', '\t']).len();
-        let (value, end) = match text[start..].chars().next() {
-            Some(mark @ ('"' | '\'')) => {
-                let (inside, length) = unquote(&text[start + 1..], mark)
-                    .ok_or_else(|| place.problem("a quote is not closed"))?;
-                (
-                    if mark == '"' { self.fill(&inside, local, place, 0)? } else { inside },
-                    line_end(start + 1 + length),
-                )
-            }
-            _ => {
-                let line = &text[..line_end(0)];
-                let bare = line.split(" #").next().unwrap_or(line).trim();
-                (self.fill(bare, local, place, 0)?, line.len())
-            }
-        };
-        match value.contains(char::REPLACEMENT_CHARACTER) {
-            true => Err(place.problem("this value is not UTF-8; save the file as UTF-8")),
-            false => Ok((value, end)),
-        }
-    }
-}
-
-/// The text up to the closing `mark`, and the length with that.
-fn unquote(text: &str, mark: char) -> Option<(String, usize)> {
-    let mut inside = String::new();
-    let mut chars = text.char_indices();
-    loop {
-        match chars.next()? {
-            (at, c) if c == mark => return Some((inside, at + 1)),
-            (_, '\\') => match (chars.next()?.1, mark) {
-                ('n', '"') => inside.push('\n'),
-                ('r', '"') => inside.push('\r'),
-                ('t', '"') => inside.push('\t'),
-                ('$', '"') => inside.push_str("$$"),
-                ('\\', '"') => inside.push('\\'),
-                (c, _) if c == mark => inside.push(c),
-                (c, _) => inside.extend(['\\', c]),
-            },
-            (_, c) => inside.push(c),
-        }
-    }
 }
 
 #[cfg(test)]
@@ -236,17 +156,12 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    fn load(file: &str) -> Result<Variables, Problem> {
-        let dir = tempfile::tempdir().unwrap();
-        std::fs::write(dir.path().join(".env"), file).unwrap();
-        Variables::load(dir.path(), &[("SHELL_WINS".into(), "shell".into())].into())
-    }
-
     fn fill(text: &str) -> Result<String, String> {
         let place = Place::whole(Path::new("f"));
-        load("A=a\nEMPTY=")
+        let shell = [("A".into(), "a".into()), ("EMPTY".into(), String::new())].into();
+        Variables::load(Path::new(""), Some(Vec::new()), &shell)
             .unwrap()
-            .fill(text, &BTreeMap::new(), &place, 0)
+            .fill(text, &[], &place, 0)
             .map_err(|problem| problem.message)
     }
 
@@ -262,26 +177,11 @@ mod tests {
         }
     }
 
-    #[test]
-    fn env_files_read_as_compose_reads_them() {
-        let file = "# note\nexport A = two words # why\nB='$A #'\nC=\"$A\\n\\$\nend\" # x\nD=a#b\nSHELL_WINS=file\nE: 1";
-        let values: Vec<String> = load(file).unwrap().values.into_values().collect();
-        assert_eq!(values, ["two words", "$A #", "two words\n$\nend", "a#b", "1", "shell"]);
-        assert_eq!(load("A='1\n2'\n\nhunter 2").err().unwrap().place.line, 4);
-    }
-
     proptest! {
         #[test]
         fn escaping_each_dollar_keeps_any_text(text in "[${}A:?é-]{0,16}") {
             let _ = fill(&text);
             prop_assert_eq!(fill(&text.replace('$', "$$")), Ok(text));
-        }
-
-        #[test]
-        fn a_bad_env_file_is_blamed_on_one_of_its_lines(file in "[A=:'\"\\\\ \n#$é{}]{0,24}") {
-            if let Err(problem) = load(&file) {
-                prop_assert!((1..=file.lines().count()).contains(&problem.place.line));
-            }
         }
     }
 }

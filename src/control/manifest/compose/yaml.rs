@@ -1,7 +1,7 @@
 //! YAML into the document tree, with anchors and merge keys resolved.
 
 use crate::config::document::{Node, Place, Problem, Value};
-use saphyr_parser::{Event, Parser, ScalarStyle, Tag};
+use granit_parser::{Event, Parser, ScalarStyle, ScanError, Span};
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::path::Path;
@@ -11,7 +11,16 @@ const MAX_DEPTH: usize = 32;
 /// Roughly in bytes. Aliases of aliases can make a small file stand for a vast one.
 const MAX_WEIGHT: usize = 8 << 20;
 
-pub(super) fn parse(file: &Path, source: &str) -> Result<Node, Problem> {
+/// A value with one of these tags becomes a table with only this key, which no file can have.
+pub(super) const RESET: &str = "\0reset";
+pub(super) const OVERRIDE: &str = "\0override";
+
+/// Its documents. It adds to `retyped` where Compose would rewrite a number or a boolean.
+pub(super) fn parse(
+    file: &Path,
+    source: &str,
+    retyped: &mut Vec<Place>,
+) -> Result<Vec<Node>, Problem> {
     let plain = plain_indentation(source);
     let mut builder = Builder {
         events: Parser::new_from_str(&plain),
@@ -19,23 +28,34 @@ pub(super) fn parse(file: &Path, source: &str) -> Result<Node, Problem> {
         file: file.into(),
         anchors: HashMap::new(),
         weight: 0,
+        retyped,
     };
-    let mut root = None;
-    loop {
-        let (event, place) = builder.next()?;
-        match event {
-            Event::StreamEnd => break,
-            Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd => {}
-            event => match builder.node(event, place, 0)? {
-                Node { value: Value::Null, .. } => {}
-                Node { place, .. } if root.is_some() => {
-                    return Err(place.problem("a second YAML document starts here; keep one"));
+    let mut documents = Vec::new();
+    while let Some((event, place)) = builder.next()? {
+        if event.is_node() {
+            match builder.node(event, place.clone(), 0)?.value {
+                Value::Null => {}
+                value @ Value::Table(_) => {
+                    documents.push(Node { value, place: Place::whole(file) })
                 }
-                Node { value, .. } => root = Some(value),
-            },
+                _ => {
+                    return Err(place
+                        .problem("expected a table of keys and values; is this a Compose file?"));
+                }
+            }
         }
     }
-    Ok(Node { value: root.unwrap_or(Value::Null), place: Place::whole(file) })
+    Ok(documents)
+}
+
+/// The project's `name`, unless that takes variables.
+pub(super) fn name(file: &Path, source: &str) -> Option<String> {
+    let Value::Scalar(name) =
+        &parse(file, source, &mut Vec::new()).ok()?.first_mut()?.child_mut("name")?.value.clone()
+    else {
+        return None;
+    };
+    Some(name.clone()).filter(|name| !name.contains('$'))
 }
 
 /// Text copied from a web page is often indented with no-break spaces.
@@ -55,11 +75,10 @@ struct Builder<'a, I> {
     file: Arc<Path>,
     anchors: HashMap<usize, (Node, usize)>,
     weight: usize,
+    retyped: &'a mut Vec<Place>,
 }
 
-impl<'a, I: Iterator<Item = Result<(Event<'a>, saphyr_parser::Span), saphyr_parser::ScanError>>>
-    Builder<'a, I>
-{
+impl<'a, I: Iterator<Item = Result<(Event<'a>, Span), ScanError>>> Builder<'a, I> {
     fn syntax_error(&self, line: usize, cause: impl Display) -> Problem {
         // The parser may notice only on the next line.
         let near = || self.source.lines().take(line).skip(line.saturating_sub(2));
@@ -73,12 +92,27 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, saphyr_parser::Span), saphyr_pars
         Place { file: self.file.clone(), line }.problem(format!("not valid YAML: {cause}{advice}"))
     }
 
-    fn next(&mut self) -> Result<(Event<'a>, Place), Problem> {
-        let place = |line| Place { file: self.file.clone(), line };
-        match self.events.next() {
-            Some(Ok((event, span))) => Ok((event, place(span.start.line()))),
-            Some(Err(error)) => Err(self.syntax_error(error.marker().line(), error.info())),
-            None => Ok((Event::StreamEnd, place(0))),
+    fn next(&mut self) -> Result<Option<(Event<'a>, Place)>, Problem> {
+        match self.events.next().transpose() {
+            Ok(next) => Ok(next.map(|(event, span)| {
+                (event, Place { file: self.file.clone(), line: span.start.line() })
+            })),
+            Err(error) => Err(self.syntax_error(error.marker().line(), error.info())),
+        }
+    }
+
+    /// The next item of a list or a mapping, unless that ends.
+    fn item(&mut self, depth: usize) -> Result<Option<(Node, Place)>, Problem> {
+        loop {
+            match self.next()? {
+                None | Some((Event::SequenceEnd { .. } | Event::MappingEnd { .. }, _)) => {
+                    return Ok(None);
+                }
+                Some((event, place)) if event.is_node() => {
+                    return Ok(Some((self.node(event, place.clone(), depth + 1)?, place)));
+                }
+                Some(_) => {}
+            }
         }
     }
 
@@ -88,7 +122,7 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, saphyr_parser::Span), saphyr_pars
         }
         let before = self.weight;
         let (value, anchor, tag) = match event {
-            Event::Alias(id) => {
+            Event::Alias { anchor_id: id, .. } => {
                 let (node, weight) = self
                     .anchors
                     .get(&id)
@@ -96,17 +130,31 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, saphyr_parser::Span), saphyr_pars
                 self.weight += weight;
                 return self.within_limit(&place).map(|()| node.clone());
             }
-            Event::Scalar(text, style, anchor, tag) => {
+            Event::Scalar { value: text, style, anchor_id, tag, .. } => {
                 self.weight += text.len();
-                (scalar(&text, style, tag.is_some(), &place)?, anchor, tag)
+                let is_bare = matches!(style, ScalarStyle::Plain { .. })
+                    && tag.as_ref().is_none_or(|tag| !tag.is_yaml_core_schema_tag("str"));
+                self.retyped.extend((is_bare && is_respelled(&text)).then(|| place.clone()));
+                (scalar(&text, is_bare, &place)?, anchor_id, tag)
             }
-            Event::SequenceStart(anchor, tag) => (self.sequence(depth)?, anchor, tag),
-            Event::MappingStart(anchor, tag) => (self.mapping(depth)?, anchor, tag),
+            Event::SequenceStart { anchor_id, tag, .. } => (self.sequence(depth)?, anchor_id, tag),
+            Event::MappingStart { anchor_id, tag, .. } => (self.mapping(depth)?, anchor_id, tag),
             _ => return Err(self.syntax_error(place.line, "it ends too soon")),
         };
-        if let Some(Tag { suffix, .. }) = tag.as_deref().filter(|tag| !tag.is_yaml_core_schema()) {
-            return Err(place.problem(format!("the tag !{suffix} is not supported; `docker compose config` prints a file without it")));
-        }
+        let tagged = |key: &str, value| {
+            Value::Table(vec![(key.into(), Node { value, place: place.clone() })])
+        };
+        let value =
+            match tag.as_deref().filter(|tag| !tag.is_yaml_core_schema()).map(|tag| tag.suffix()) {
+                None => value,
+                Some("reset") => tagged(RESET, Value::Null),
+                Some("override") => tagged(OVERRIDE, value),
+                Some(other) => {
+                    return Err(place.problem(format!(
+                        "the tag !{other} is unknown; quote a text that starts with !"
+                    )));
+                }
+            };
         self.weight += 64;
         let node = Node { value, place };
         if anchor > 0 {
@@ -124,28 +172,22 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, saphyr_parser::Span), saphyr_pars
 
     fn sequence(&mut self, depth: usize) -> Result<Value, Problem> {
         let mut items = Vec::new();
-        loop {
-            match self.next()? {
-                (Event::SequenceEnd, _) => return Ok(Value::List(items)),
-                (event, place) => items.push(self.node(event, place, depth + 1)?),
-            }
+        while let Some((item, _)) = self.item(depth)? {
+            items.push(item);
         }
+        Ok(Value::List(items))
     }
 
     fn mapping(&mut self, depth: usize) -> Result<Value, Problem> {
         let mut entries = Vec::new();
         let mut merged = Vec::new();
         let mut seen = HashSet::new();
-        loop {
-            let (key, place) = match self.next()? {
-                (Event::MappingEnd, _) => break,
-                (event, place) => match self.node(event, place.clone(), depth + 1)?.value {
-                    Value::Scalar(key) => (key, place),
-                    _ => return Err(place.problem("a key must be text; put it in quotes")),
-                },
+        while let Some((key, place)) = self.item(depth)? {
+            let key = match key.value {
+                Value::Scalar(key) if !key.contains('\0') => key,
+                _ => return Err(place.problem("a key must be text; put it in quotes")),
             };
-            let (event, start) = self.next()?;
-            let value = self.node(event, start, depth + 1)?.value;
+            let value = self.item(depth)?.map_or(Value::Null, |(node, _)| node.value);
             match value {
                 Value::List(tables) if key == "<<" => merged.extend(tables),
                 value if key == "<<" => merged.push(Node { value, place }),
@@ -168,11 +210,23 @@ impl<'a, I: Iterator<Item = Result<(Event<'a>, saphyr_parser::Span), saphyr_pars
     }
 }
 
-fn scalar(text: &str, style: ScalarStyle, tagged: bool, place: &Place) -> Result<Value, Problem> {
+/// Whether Compose reads it as a number or a boolean, and writes that another way, as with `022`.
+fn is_respelled(text: &str) -> bool {
+    let is_number = text.starts_with(|c: char| c.is_ascii_digit() || "+-.".contains(c));
+    let number = text.replace('_', "").parse::<f64>().ok().filter(|_| is_number);
+    let is_whole = text.parse::<i128>().is_ok_and(|whole| whole.to_string() == text);
+    let has_base = |base, radix| {
+        text.strip_prefix(base).is_some_and(|n| u64::from_str_radix(n, radix).is_ok())
+    };
+    matches!(text, "True" | "TRUE" | "False" | "FALSE")
+        || has_base("0x", 16)
+        || has_base("0o", 8)
+        || (!is_whole && number.is_some_and(|number| number.to_string() != text))
+}
+
+fn scalar(text: &str, is_bare: bool, place: &Place) -> Result<Value, Problem> {
     match text {
-        "" | "~" | "null" | "Null" | "NULL" if style == ScalarStyle::Plain && !tagged => {
-            Ok(Value::Null)
-        }
+        "" | "~" | "null" | "Null" | "NULL" if is_bare => Ok(Value::Null),
         _ if text.contains(char::REPLACEMENT_CHARACTER) => {
             Err(place.problem("this value is not UTF-8; save the file as UTF-8"))
         }
