@@ -20,7 +20,12 @@ pub(super) const HOME: &str = "/.fleet-agent";
 /// The container, as JSON.
 pub(super) const JOB: &str = ".job";
 const LIST: &str = ".fleet-sent";
+/// That of a laptop's user, and so of the user whom many an entrypoint hands over to.
+const FIRST_GROUP: u32 = 1000;
 const HASH_DIGITS: usize = 12;
+
+/// By each path in a volume, the hash of what was last sent for it.
+type List = Map<String, Value>;
 
 /// A mount that has seeds, or is of a part of a volume.
 pub(super) struct Plot<'a> {
@@ -68,12 +73,12 @@ fn content(seed: &Value) -> Option<Vec<u8>> {
     seed["text"].as_str().map(Into::into).or_else(binary)
 }
 
-/// None if nothing is there, and empty for what can't be a file that was sent.
+/// None if nothing is there, and a word for what can't be a file that was sent.
 fn hash_at(path: &Path) -> Option<String> {
     let is_file = path.symlink_metadata().ok()?.is_file();
     let read = || text::read_limited(File::open(path).ok()?, Spec::MAX_BYTES as u64).ok();
     let bytes = is_file.then(read).flatten();
-    Some(bytes.map(|bytes| digest::short(&bytes, HASH_DIGITS)).unwrap_or_default())
+    Some(bytes.map(|bytes| digest::short(&bytes, HASH_DIGITS)).unwrap_or("kept".into()))
 }
 
 /// An entrypoint may hand over to a user that nothing here knows of.
@@ -82,9 +87,12 @@ fn open_to_all(folder: &Path) -> io::Result<()> {
 }
 
 impl Plot<'_> {
+    /// A file in its place is the app's, and is set aside.
     fn make_folder(&self, folder: &Path) -> io::Result<()> {
-        if folder.symlink_metadata().is_ok() {
+        if folder.is_dir() {
             return Ok(());
+        } else if let Some(hash) = hash_at(folder) {
+            set_aside(folder, &hash)?;
         }
         folder.parent().map_or(Ok(()), |parent| self.make_folder(parent))?;
         fs::create_dir(folder)?;
@@ -98,10 +106,10 @@ impl Plot<'_> {
     }
 
     fn adopt(&self, path: &Path) -> io::Result<()> {
-        let (user, group) = (rustix::process::geteuid(), rustix::process::getegid());
+        let user = rustix::process::geteuid();
         let is_roots = path.symlink_metadata().is_ok_and(|about| about.uid() == 0);
         match is_roots && !self.mount.read_only && !user.is_root() {
-            true => lchown(path, Some(user.as_raw()), Some(group.as_raw())),
+            true => lchown(path, Some(user.as_raw()), None),
             false => Ok(()),
         }
     }
@@ -114,8 +122,24 @@ impl Plot<'_> {
             open_to_all(root)?;
         }
         let read = fs::read(root.join(LIST)).unwrap_or_default();
-        let before: Map<String, Value> = serde_json::from_slice(&read).unwrap_or_default();
-        let (mut list, mut conflicts) = (before.clone(), Vec::new());
+        let before: List = serde_json::from_slice(&read).unwrap_or_default();
+        let mut list = before.clone();
+        let conflicts = self.update(root, is_staging, &before, &mut list);
+        // Even after a failure, or the version before would take these files for its own.
+        if list != before {
+            atomic::write(&root.join(LIST), &serde_json::to_vec(&list)?, 0o644)?;
+        }
+        conflicts
+    }
+
+    fn update(
+        &self,
+        root: &Path,
+        is_staging: bool,
+        before: &List,
+        list: &mut List,
+    ) -> io::Result<Vec<String>> {
+        let (place, mut conflicts) = (root.join(self.part), Vec::new());
         let is_withdrawn = |path: &&String| {
             let is_ours = Path::new(path).starts_with(self.part) && !self.seeds.is_empty();
             let is_sent = |(own, seed): &(&str, &Value)| own == path && content(seed).is_some();
@@ -135,14 +159,15 @@ impl Plot<'_> {
                 None => self.make_folder(&path)?,
                 Some(bytes) => {
                     let hash = digest::short(&bytes, HASH_DIGITS);
-                    let last = list.insert((*name).into(), hash.as_str().into());
-                    let last = last.as_ref().and_then(Value::as_str);
+                    let last = before.get(*name).and_then(Value::as_str);
                     if last != Some(&hash) || is_needed {
-                        let kept = self.replace(root, name, &bytes, last)?;
+                        let kept =
+                            self.replace(root, name, &bytes, seed["private"] == true, last)?;
                         conflicts.extend(kept.map(|kept| {
                             format!("{name} was changed here too; that copy is now {kept}")
                         }));
                     }
+                    list.insert((*name).into(), hash.into());
                     if seed["executable"] == true {
                         make_executable(&path)?;
                     }
@@ -151,9 +176,8 @@ impl Plot<'_> {
             let mut own = path.ancestors().take_while(|one| one.starts_with(&place));
             own.try_for_each(|one| self.adopt(one))?;
         }
-        self.make_folder(&place)?;
-        if list != before {
-            atomic::write(&root.join(LIST), &serde_json::to_vec(&list)?, 0o644)?;
+        if !place.exists() {
+            self.make_folder(&place)?;
         }
         Ok(conflicts)
     }
@@ -165,6 +189,7 @@ impl Plot<'_> {
         root: &Path,
         name: &str,
         bytes: &[u8],
+        is_private: bool,
         last: Option<&str>,
     ) -> io::Result<Option<String>> {
         let (path, hash) = (root.join(name), digest::short(bytes, HASH_DIGITS));
@@ -174,23 +199,36 @@ impl Plot<'_> {
         }
         self.make_folder(folder)?;
         let mut next = root.join(format!("{name}.fleet-{hash}"));
-        if next.symlink_metadata().is_err() {
+        if !next.symlink_metadata().is_ok_and(|about| about.is_file()) {
             next = root.join(".fleet-next");
             let old = path.symlink_metadata().ok().filter(|about| about.is_file());
             atomic::write(&next, bytes, atomic::PRIVATE)?;
             match &old {
                 Some(old) => lchown(&next, Some(old.uid()), Some(old.gid()))?,
-                None => self.disown(&next)?,
+                None => {
+                    self.disown(&next)?;
+                    // Rootless podman may have no such group.
+                    let _ = lchown(&next, None, Some(FIRST_GROUP));
+                }
             }
-            let mode = old.map_or(0o644, |old| old.mode() & 0o777);
+            let mode = if is_private { 0o600 } else { old.map_or(0o664, |old| old.mode() & 0o777) };
             fs::set_permissions(&next, Permissions::from_mode(mode))?;
         }
         let changed = present.as_deref().filter(|present| Some(*present) != last);
-        let kept = changed.map(|present| format!("{name}.fleet-{}", last.unwrap_or(present)));
-        kept.iter().try_for_each(|kept| fs::rename(&path, root.join(kept)))?;
+        let kept = changed.map(|present| set_aside(&path, last.unwrap_or(present))).transpose()?;
         fs::rename(next, &path)?;
         File::open(folder)?.sync_all().map(|()| kept)
     }
+}
+
+/// Gives its new name, which nothing had before.
+fn set_aside(path: &Path, hash: &str) -> io::Result<String> {
+    let mut kept = path.with_added_extension(format!("fleet-{hash}"));
+    while kept.symlink_metadata().is_ok() {
+        kept.add_extension("new");
+    }
+    fs::rename(path, &kept)?;
+    Ok(kept.file_name().unwrap_or_default().to_string_lossy().into())
 }
 
 fn make_executable(path: &Path) -> io::Result<()> {
@@ -264,6 +302,24 @@ mod tests {
         assert_eq!(sow(root, "", &[("a", "2"), ("b", "2")], false).unwrap(), 0);
         sow(root, "", &[("a", "1"), ("b", "1")], false).unwrap();
         assert_eq!([read(root, "a").unwrap(), read(root, "b").unwrap()], ["app", "1"]);
+    }
+
+    #[test]
+    fn an_update_that_fails_midway_can_be_undone_and_a_file_can_become_a_folder() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path();
+        let first = [("a", "1"), ("b", "1")];
+        sow(root, "", &first, false).unwrap();
+        ["a", "b"].iter().for_each(|name| fs::write(root.join(name), "app").unwrap());
+        // No name can be that long with a hash on its end.
+        let long = "z".repeat(240);
+        fs::write(root.join(&long), "").unwrap();
+        sow(root, "", &[("a", "2"), ("b", "1"), (&long, "2")], false).unwrap_err();
+        sow(root, "", &first, false).unwrap();
+        assert_eq!(read(root, "a").unwrap(), "app");
+        sow(root, "", &[("b/c", "2")], false).unwrap();
+        let kept = format!("b.fleet-{}", digest::short(b"app", HASH_DIGITS));
+        assert_eq!([read(root, "b/c").unwrap(), read(root, &kept).unwrap()], ["2", "app"]);
     }
 
     #[test]

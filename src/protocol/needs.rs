@@ -72,7 +72,26 @@ impl Spec {
     pub fn permissions(&self) -> BTreeSet<Permission> {
         let on_host = self.networks.values().any(Network::reaches_the_host);
         let own = self.containers.values().flat_map(Container::permissions);
+        let own = own.chain(self.has_movable_part().then_some(Permission::HostPaths));
         own.chain(on_host.then_some(Permission::HostNetwork)).gather()
+    }
+
+    /// A part of a volume is mounted by its path on the host. Whoever writes to a folder above it could
+    /// swap it for a link at that moment, and so reach any path.
+    fn has_movable_part(&self) -> bool {
+        let mounts = || {
+            let each = self.containers.values();
+            each.flat_map(|one| one.volumes.iter().map(|mount| (mount, one.subpath(&mount.target))))
+        };
+        mounts().any(|(mount, part)| {
+            let Some(part) = part else { return false };
+            let is_above =
+                |folder: &str| part.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'));
+            !matches!(mount.source, Source::Volume(_))
+                || mounts().any(|(other, theirs)| {
+                    other.source == mount.source && !other.read_only && theirs.is_none_or(is_above)
+                })
+        })
     }
 
     pub fn check_allowed(&self, allows: impl Fn(Permission) -> bool) -> Result<(), String> {

@@ -25,6 +25,8 @@ pub(super) struct Carrier {
 #[derive(Debug, Clone, Default)]
 pub(super) struct Tree {
     pub files: BTreeMap<ContainerPath, File>,
+    /// The files that only their owner may read.
+    pub private: BTreeSet<ContainerPath>,
     /// The folders that hold nothing.
     pub empty: Vec<ContainerPath>,
 }
@@ -58,6 +60,9 @@ impl Carrier {
         tree: &mut Tree,
     ) -> Result<(), String> {
         let at = |error: io::Error| match error.kind() {
+            ErrorKind::NotFound if source.is_symlink() => {
+                format!("{} is a link to nothing", source.display())
+            }
             ErrorKind::NotFound => format!("{} does not exist", source.display()),
             _ => format!("{}: {error}", source.display()),
         };
@@ -95,6 +100,7 @@ impl Carrier {
             fs::File::open(source).and_then(|file| text::read_limited(file, room)).map_err(at)?;
         self.bytes += bytes.len();
         self.paths.extend(source.canonicalize());
+        tree.private.extend((about.permissions().mode() & 0o077 == 0).then(|| target.clone()));
         tree.files.insert(
             target.clone(),
             File { executable: about.permissions().mode() & 0o100 != 0, ..file_of(bytes) },

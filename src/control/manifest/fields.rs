@@ -131,17 +131,13 @@ pub(super) fn hosts(field: &Field<'_>) -> BTreeMap<String, String> {
 /// A list of arguments, or one text to split as a shell would.
 pub(super) fn arguments(field: &Field<'_>) -> Vec<String> {
     match field.scalar() {
-        Some(line) => {
-            shell_words(line).or_else(|| field.fail("a quote is not closed")).unwrap_or_default()
-        }
+        // A # inside a command is no comment.
+        Some(line) => match shlex::split(&line.replace('#', "\u{e000}")) {
+            Some(words) => words.iter().map(|word| word.replace('\u{e000}', "#")).collect(),
+            None => field.fail("a quote is not closed").unwrap_or_default(),
+        },
         None => each(field, string),
     }
-}
-
-pub(super) fn shell_words(line: &str) -> Option<Vec<String>> {
-    // A # inside a command is no comment.
-    let words = shlex::split(&line.replace('#', "\u{e000}"))?;
-    Some(words.iter().map(|word| word.replace('\u{e000}', "#")).collect())
 }
 
 pub(super) fn shell(line: &str) -> Vec<String> {

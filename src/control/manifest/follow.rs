@@ -2,19 +2,37 @@
 //! data and the containers. Pure.
 
 use super::Manifest;
-use crate::config::document::{Place, Problem};
-use crate::protocol::names::ContainerName;
-use crate::protocol::spec::Spec;
+use crate::config::document::Problem;
+use crate::protocol::spec::{Container, Mount, Spec};
+use serde_json::{Value, json};
 
-/// A command as version 0.1 split it, where Compose splits it otherwise.
-#[derive(Debug)]
-pub(super) struct EarlierSplit {
-    pub container: ContainerName,
-    pub is_entrypoint: bool,
-    pub words: Vec<String>,
-    pub place: Place,
-    /// The note on Compose's way.
-    pub cut: Option<Problem>,
+/// Where the file reads as `new`, once read as `old`, and `running` has that, puts it back.
+fn keep(new: &mut Value, old: &Value, running: &Value) {
+    match (&mut *new, old) {
+        (Value::Object(own), Value::Object(theirs)) => {
+            theirs.keys().for_each(|key| _ = own.entry(key).or_insert(Value::Null));
+            own.iter_mut().for_each(|(key, value)| keep(value, &old[key], &running[key]));
+            own.retain(|_, value| !value.is_null());
+        }
+        _ if old == running => new.clone_from(old),
+        _ => {}
+    }
+}
+
+fn as_it_runs(new: &Container, old: &Container, running: &Container) -> Option<Container> {
+    let (mut whole, mut new) = (json!(new), new.clone());
+    keep(&mut whole, &json!(old), &json!(running));
+    // One that the file has gained must not move the others.
+    for mount in &mut new.volumes {
+        let is_kept = |one: &&Mount| one.target == mount.target && running.volumes.contains(one);
+        old.volumes.iter().find(is_kept).into_iter().for_each(|kept| mount.clone_from(kept));
+    }
+    let kept: Container = serde_json::from_value(whole).ok()?;
+    Some(if old.volumes == running.volumes {
+        kept
+    } else {
+        Container { volumes: new.volumes, ..kept }
+    })
 }
 
 impl Manifest {
@@ -29,7 +47,11 @@ impl Manifest {
         has_old_agents: bool,
     ) -> Result<(), Problem> {
         self.follow_folders(current, has_old_agents)?;
-        current.into_iter().for_each(|current| self.follow_splits(current));
+        if let Some((mut earlier, current)) = self.earlier.take().zip(current)
+            && earlier.follow_folders(Some(current), has_old_agents).is_ok()
+        {
+            self.follow_reading(&earlier, current);
+        }
         self.notes.sort();
         self.notes.dedup();
         let flaws = self.deployment.spec.flaws();
@@ -58,19 +80,22 @@ impl Manifest {
         Ok(())
     }
 
-    fn follow_splits(&mut self, current: &Spec) {
-        for EarlierSplit { container, is_entrypoint, words, place, cut } in self.splits.drain(..) {
-            let own = self.deployment.spec.containers.get_mut(&container);
-            let Some((own, running)) = own.zip(current.containers.get(&container)) else {
+    fn follow_reading(&mut self, earlier: &Self, current: &Spec) {
+        for (name, own) in &mut self.deployment.spec.containers {
+            let both =
+                earlier.deployment.spec.containers.get(name).zip(current.containers.get(name));
+            let Some(kept) = both.and_then(|(old, running)| as_it_runs(own, old, running)) else {
                 continue;
             };
-            match is_entrypoint {
-                true if running.entrypoint.as_ref() == Some(&words) => own.entrypoint = Some(words),
-                false if running.command == words => own.command = words,
-                _ => continue,
+            let (before, after) = (json!(std::mem::replace(own, kept)), json!(own));
+            for key in Container::KEYS.iter().filter(|key| before[key] != after[key]) {
+                let place = self.places.get(&(name.clone(), *key)).unwrap_or(&self.place);
+                let words = format!(
+                    "{name} keeps the {key} that it runs with, where Compose would read the file otherwise"
+                );
+                self.notes.retain(|note| note.place != *place || earlier.notes.contains(note));
+                self.notes.push(place.problem(words));
             }
-            self.notes.retain(|note| Some(note) != cut.as_ref());
-            self.notes.push(place.problem("this keeps the words that it runs with, which Compose would split otherwise; write it as a list"));
         }
     }
 }
@@ -82,7 +107,7 @@ mod tests {
 
     /// The containers and the notes of a file that is applied over `current`.
     fn over(current: &Value, services: &str, has_old_agents: bool) -> (Value, String) {
-        let beside = [("conf/a", "1"), ("data/db/.gitkeep", "")];
+        let beside = [("conf/a", "1"), ("data/db/.gitkeep", ""), ("a.env", "A= # why\nB=\"\\f\"")];
         let mut manifest = read("compose.yaml", &format!("services: {services}"), &beside).unwrap();
         let current = serde_json::from_value(json!({ "containers": current })).ok();
         manifest.follow(current.as_ref(), has_old_agents).unwrap();
@@ -127,11 +152,26 @@ mod tests {
     }
 
     #[test]
-    fn a_command_that_runs_keeps_its_words() {
-        let web = service("command: a && b");
-        assert_eq!(over(&Value::Null, &web, false).0["web"]["command"], json!(["a"]));
-        let current = json!({ "web": { "image": "docker.io/library/a:latest", "command": ["a", "&&", "b"] } });
-        assert_eq!(over(&current, &web, false).0, current);
+    fn what_the_first_release_read_otherwise_stays_as_it_runs() {
+        let volumes = "\nvolumes: { data: , db: { name: '${COMPOSE_PROJECT_NAME:-app}_db' } }";
+        for (keys, key, old) in [
+            ("command: a && b", "command", json!(["a", "&&", "b"])),
+            ("env_file: a.env", "env", json!({ "A": "", "B": "\\f" })),
+            ("env_file: a.env, environment: [B]", "env", json!({ "A": "", "B": "\\f" })),
+            ("ports: [80, 81, 80]", "ports", json!(["80", "81", "80"])),
+            ("volumes: [db:/d]", "volumes", json!(["app_db:/d:shared"])),
+            ("volumes: [{ type: bind, source: data, target: /d }]", "volumes", json!(["data:/d"])),
+        ] {
+            let file = service(keys) + volumes;
+            assert_ne!(over(&Value::Null, &file, false).0["web"][key], old);
+            let current = json!({ "web": { "image": "docker.io/library/a:latest", key: old } });
+            let (kept, notes) = over(&current, &file, false);
+            assert_eq!(kept, current);
+            assert!(notes.contains(&format!("web keeps the {key}")), "{notes}");
+        }
+        let current = json!({ "web": { "image": "a", "volumes": ["app_db:/d:shared"] } });
+        let (grown, _) = over(&current, &(service("volumes: [data:/a, db:/d]") + volumes), false);
+        assert_eq!(grown["web"]["volumes"], json!(["data:/a", "app_db:/d:shared"]));
     }
 
     #[test]
@@ -156,7 +196,11 @@ mod tests {
             both["web"]["volumes"],
             json!(["local-data-db:/db", "local-data:/data", "local-data-db:/data/db"])
         );
-        assert!(next(&inner, "./data:/data").1.contains("what is in the volume local-data-db"));
+        let (parent, _) = next(&both, "./data:/data");
+        assert_eq!(parent["web"]["volumes"], json!(["local-data:/data", "local-data-db:/data/db"]));
+        assert_eq!(next(&parent, "./data/db:/db, ./data:/data").0, both);
+        assert_eq!(next(&Value::Null, "./data/db:/db, ./data:/data").0, both);
+        assert!(next(&inner, "./data:/data").1.contains("the data in the volume local-data-db"));
 
         let (twins, _) = next(&Value::Null, "./a-b:/1, ./a/b:/2, ../a/b:/3");
         let names = |all: &Value| {

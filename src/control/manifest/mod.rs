@@ -22,11 +22,10 @@ use crate::protocol::FORMAT;
 use crate::protocol::names::{ContainerName, DeploymentName};
 use crate::protocol::rollout::Policy;
 use crate::protocol::selector::Selector;
-use crate::protocol::spec::{Flaw, Spec};
+use crate::protocol::spec::{Container, Flaw, Spec};
 use crate::protocol::stored::Stored;
 use crate::sys::text;
 use folders::{Folders, Layout};
-use follow::EarlierSplit;
 use recipe::{Dockerfile, Recipe};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -79,7 +78,8 @@ pub struct Manifest {
     pub(crate) recipes: Vec<Recipe>,
     /// A Compose file's, with how they are laid out now.
     folders: Option<(Folders, Layout)>,
-    splits: Vec<EarlierSplit>,
+    /// A Compose file as version 0.1 read it.
+    earlier: Option<Box<Self>>,
 }
 
 impl Manifest {
@@ -100,7 +100,6 @@ struct Draft<'a> {
     through_fleet: bool,
     recipes: Vec<Recipe>,
     folders: Option<Folders>,
-    splits: Vec<EarlierSplit>,
     /// The value that each key of each container came from. The key `""` is the container itself.
     origins: BTreeMap<(ContainerName, &'static str), Field<'a>>,
 }
@@ -139,11 +138,16 @@ impl Draft<'_> {
             });
             origin.unwrap_or(root).fail::<()>(flaw.message);
         }
-        root.check(
-            self.spec
-                .encode()
-                .map_err(|cause| format!("the spec {cause}; put large files in the image")),
-        );
+        if let Some(cause) = self.spec.encode().err().filter(|_| sound) {
+            let size =
+                |(_, one): &(_, &Container)| serde_json::to_vec(one).map_or(0, |bytes| bytes.len());
+            let largest = self.spec.containers.iter().max_by_key(size).map(|(name, _)| name);
+            let mut keys = ["files", "advanced", "volumes"].into_iter();
+            let origin = keys.find_map(|key| self.origins.get(&(largest?.clone(), key)));
+            origin
+                .unwrap_or(root)
+                .fail::<()>(format_args!("the spec {cause}; put large files in the image"));
+        }
         let deployment = Deployment {
             name: self.name?,
             selector: self.selector?,
@@ -165,7 +169,7 @@ impl Draft<'_> {
             through_fleet: self.through_fleet,
             recipes: self.recipes,
             folders,
-            splits: self.splits,
+            earlier: None,
         })
     }
 }
@@ -212,10 +216,14 @@ pub fn load_with(
     options: &Options,
     compose: &ComposeOptions,
 ) -> Result<Vec<Manifest>, Problems> {
+    if path.is_file() && Dockerfile::NAMES.iter().any(|name| path.ends_with(name)) {
+        return Err(Place::whole(path).problem("name its folder instead, and pass --build").into());
+    }
     let has_compose = COMPOSE_FILES.iter().any(|name| path.join(name).is_file());
     let dockerfile = Dockerfile::find(path).filter(|_| !has_compose);
     if let Some(file) = dockerfile.as_ref().filter(|_| compose.build) {
         let mut one = compose::read(file, ONLY_A_DOCKERFILE, path, options, compose)?;
+        one.recipes.iter_mut().for_each(|recipe| recipe.place = Place::whole(file));
         one.notes.push(
             Place::whole(file)
                 .problem("it runs with no port published; a compose.yaml can say more"),

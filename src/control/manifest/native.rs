@@ -133,7 +133,7 @@ fn container<'a>(
             "files" => field
                 .map()
                 .entries()
-                .for_each(|(path, value)| _ = file(draft, &mut one, path, &value)),
+                .for_each(|(path, value)| _ = file(draft, &mut one, path, &value, &[])),
             "folders" => {
                 one.folders.append(&mut each(field, |item| fields::target(item, item.text()?)))
             }
@@ -207,16 +207,23 @@ fn settings(field: Option<Field<'_>>, known: &[Setting]) -> Advanced {
 /// Written as `files` are, by `VOLUME/PATH`.
 fn seeds(draft: &mut Draft<'_>, container: &mut Container, field: &Field<'_>) {
     let mut read = Container::default();
-    field
-        .map()
-        .entries()
-        .for_each(|(path, value)| _ = file(draft, &mut read, &format!("/{path}"), &value));
+    field.map().entries().for_each(|(path, value)| {
+        _ = file(draft, &mut read, &format!("/{path}"), &value, &["private"])
+    });
     if read.files.values().any(|file| file.template) {
         field.fail::<()>("a seed can't be a template");
     }
     let folders = read.folders.iter().map(|path| (path, json!({})));
     let all = folders.chain(read.files.iter().map(|(path, file)| (path, json!(file))));
-    let all = all.map(|(path, seed)| (&path.as_str()[1..], seed)).collect();
+    let mut all: serde_json::Value = all.map(|(path, seed)| (&path.as_str()[1..], seed)).collect();
+    for (path, value) in field.map().entries().filter(|(_, value)| value.is_table()) {
+        if let Some(seed) = all
+            .get_mut(path)
+            .filter(|_| value.map().get("private").is_some_and(|field| flag(&field)))
+        {
+            seed["private"] = json!(true);
+        }
+    }
     advanced::set(&mut container.advanced, CONTAINER, "seeds", field, all);
 }
 
@@ -295,6 +302,7 @@ fn file(
     container: &mut Container,
     path: &str,
     field: &Field<'_>,
+    further_keys: &[&str],
 ) -> Option<()> {
     let target = fields::target(field, path)?;
     if !field.is_table() {
@@ -304,7 +312,7 @@ fn file(
         }
         return field.check(draft.carrier.carry(container, &field.path()?, &target, false));
     }
-    let table = field.table(&[&["source"], File::KEYS].concat());
+    let table = field.table(&[&["source"], File::KEYS, further_keys].concat());
     let on = |key| table.get(key).map(|field| flag(&field));
     let template = on("template").unwrap_or_default();
     match table.get("source") {

@@ -25,8 +25,10 @@ pub(crate) enum Dockerfile {
 
 impl Dockerfile {
     /// The last is balena's.
+    pub(super) const NAMES: [&str; 4] =
+        ["Dockerfile", "dockerfile", "Containerfile", "Dockerfile.template"];
+
     pub(super) fn find(folder: &Path) -> Option<PathBuf> {
-        let names = ["Dockerfile", "dockerfile", "Containerfile", "Dockerfile.template"];
-        names.iter().map(|name| folder.join(name)).find(|file| file.is_file())
+        Self::NAMES.iter().map(|name| folder.join(name)).find(|file| file.is_file())
     }
 }

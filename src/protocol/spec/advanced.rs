@@ -156,7 +156,8 @@ fn is_interface(name: &str) -> bool {
 
 /// podman takes the others for modes.
 fn is_network_name(name: &str) -> bool {
-    is_host_name(name) && !matches!(name, "host" | "none" | "bridge")
+    const MODES: &str = "bridge container default host none ns pasta private slirp4netns";
+    is_host_name(name) && !MODES.split(' ').any(|mode| mode == name)
 }
 
 fn is_relative_path(path: &str) -> bool {

@@ -9,6 +9,7 @@ fn an_app_keeps_what_it_writes_beside_its_files_through_an_update_and_a_rollback
     for name in ["config/both", "config/apps", "config/sub/ours", "config/gone", "state.json"] {
         rig.dir.write(name, "1 ");
     }
+    sh(&format!("chmod 600 {}", rig.dir.join("state.json")));
     let services = "services:
   app:
     <<: *idle
@@ -34,6 +35,11 @@ fn an_app_keeps_what_it_writes_beside_its_files_through_an_update_and_a_rollback
         (".app.", all, expected),
         (".app.", "cat /config/both.fleet-*; echo >> /config/sub/ours", "app"),
     ]);
+    rig.assert_seen(&[(
+        ".app.",
+        "stat -c '%a %u:%g' /state.json /config/both | xargs",
+        "600 1000:1000 664 1000:1000",
+    )]);
     device.wait_log("both was changed here too");
 
     rig.reboot(&mut device);
@@ -62,6 +68,7 @@ fn services_see_one_folder_and_its_data_stays_as_the_file_mounts_more_of_it() {
         "{first}
   all: {{ <<: *idle, user: '2000', volumes: ['./data:/data'] }}
   db: {{ <<: *idle, user: '3000', volumes: ['./data/db:/db', './data/logs:/logs'] }}
+  view: {{ <<: *idle, volumes: ['./data:/data:ro'], tmpfs: /data/scratch }}
   copy: {{ <<: *idle, volumes_from: ['db:ro'] }}"
     );
     rig.up("shop", &second);
@@ -69,19 +76,24 @@ fn services_see_one_folder_and_its_data_stays_as_the_file_mounts_more_of_it() {
     rig.assert_seen(&[
         (
             ".all.",
-            "cd /data; touch own; cat out/page db/table logs/log db/schema",
+            "cd /data; mkdir own; cat out/page db/table logs/log db/schema",
             "early\nrows\nline\nsent",
         ),
+        (".view.", "cat /data/logs/log; touch /data/scratch/x", "line"),
         (".copy.", "cat /db/table; touch /db/x 2>&- || echo closed", "rows\nclosed"),
     ]);
 
+    let third =
+        "services: { db: { <<: *idle, volumes: ['./data/own:/own', './data/link:/link'] } }";
+    rig.podman.exec(".all.", "cd /data; echo mine > own/file; ln -s /etc link");
+    let beside = format!("{second}\n  late: {{ <<: *idle, volumes: ['./data/own:/own'] }}");
+    assert_has(&rig.compose("shop", &beside, &["--dry-run"]).ok(), "add \"host-paths\" to `allow`");
+
     // Mounted from the host, a link would lead to the host's files.
-    rig.podman.exec(".all.", "cd /data; mv logs old; ln -s /etc logs");
-    let third = "services: { db: { <<: *idle, volumes: ['./data/db:/db', './data/logs:/logs'] } }";
     rig.compose("shop", third, &[]).ok();
-    rig.wait_reason(&device, "shop", "logs is a link");
-    rig.up("shop", &third.replace("data/logs", "data/old"));
-    rig.assert_seen(&[(".db.", "cat /db/table /logs/log", "rows\nline")]);
+    rig.wait_reason(&device, "shop", "link is a link");
+    rig.up("shop", &third.replace("data/link", "data/fresh"));
+    rig.assert_seen(&[(".db.", "cat /own/file; ls /link", "mine")]);
 }
 
 #[test]

@@ -21,14 +21,19 @@ fn deployments_that_name_one_network_reach_each_other_and_the_last_removes_it() 
             (".web.", "wget -qO- gate", "base"),
         ]);
         let exists = || rig.podman.run(&["network", "ls"]).contains("proxy");
-        rig.ctl(&["delete", "deployment", "shop", "--yes", "--wait"]).ok();
-        assert!(exists());
 
+        // A new device may get the one that only joins it first.
         rig.up(
             "edge",
             &on_front("gate", "{ name: proxy, ipam: { config: [{ subnet: 10.77.0.0/24 }] } }"),
         );
-        assert_has(&rig.podman.exec(".gate.", "ip address"), "inet 10.77.0.");
+        rig.podman.wait_output(".web.", "ip address; wget -qO- gate", "inet 10.77.0.");
+        rig.podman.wait_output(".gate.", "wget -qO- web", "base");
+        rig.ctl(&["delete", "deployment", "shop", "--yes", "--wait"]).ok();
+        assert!(exists());
+
+        rig.up("edge", &on_front("gate", "{ name: proxy }"));
+        assert!(!rig.podman.exec(".gate.", "ip address").contains("inet 10.77.0."));
         rig.ctl(&["delete", "deployment", "edge", "--yes", "--wait"]).ok();
         wait_until("the network to go", || !exists());
     });

@@ -1,7 +1,7 @@
 //! The networks on which containers find each other by name: each deployment's own, and those that
 //! deployments share by a name, which the agent makes unless the device has them.
 
-use super::api::{Api, Error, SLOW};
+use super::api::{Api, Error, SLOW, encode};
 use super::naming::Owner;
 use super::routes;
 use crate::agent::helper::{self, Request};
@@ -100,8 +100,8 @@ pub(super) async fn drop_bridge(api: &Api, name: &str, is_removed: bool) {
     }
 }
 
-async fn remove(api: &Api, name: &str) -> Result<(), Error> {
-    api.delete(&format!("networks/{name}"), SLOW).await?;
+async fn remove(api: &Api, name: &str, with_containers: bool) -> Result<(), Error> {
+    api.delete(&format!("networks/{name}?force={with_containers}"), SLOW).await?;
     drop_bridge(api, name, true).await;
     Ok(())
 }
@@ -128,9 +128,12 @@ pub(super) fn is_foreign(owner: &Owner, network: &Value) -> bool {
     !is_shared(owner, network) || network["driver"] != "bridge"
 }
 
-/// Of what a shared network is made with.
+/// Of what a shared network is made with. Empty if the spec asks for nothing but its name.
 fn settings(network: &Network) -> String {
-    digest::short(json!(network).to_string().as_bytes(), 8)
+    let is_plain = network.subnet.is_none()
+        && !network.internal
+        && network.advanced.0.keys().all(|key| key == "name" || key == "external");
+    digest::short(json!(network).to_string().as_bytes(), if is_plain { 0 } else { 8 })
 }
 
 fn pools(network: &Network) -> Vec<Value> {
@@ -183,20 +186,25 @@ async fn find_shared(
         Err(error) if error.is(StatusCode::NOT_FOUND) => return Ok(None),
         about => about?,
     };
-    let takes_any = network.subnet.is_none()
-        && !network.internal
-        && network.advanced.0.keys().all(|key| key == "name" || key == "external");
+    let (wanted, made) = (settings(network), &about["labels"][SHARED]);
     if is_foreign(owner, &about) && !setup.may_join_any {
-        Err(Fault::Passing(facts::foreign_network(name)))
-    } else if takes_any || !is_shared(owner, &about) || about["labels"][SHARED] == settings(network)
-    {
-        Ok(Some(about))
-    } else {
-        remove(api, name).await.map(|()| None).map_err(|_| {
-            Fault::Passing(format!(
-                "the network {name} is in use with other settings; give it the same in each deployment"
-            ))
-        })
+        return Err(Fault::Passing(facts::foreign_network(name)));
+    } else if network.advanced.has("external") || !is_shared(owner, &about) || *made == wanted {
+        return Ok(Some(about));
+    }
+    // Those who came first asked for no settings, and their containers are made anew on the next one.
+    let path = format!("containers/json?all=true&filters={}", encode(json!({ "network": [name] })));
+    let members: Value = api.get(&path).await?;
+    let mut members = members.as_array().into_iter().flatten();
+    let may_evict = *made == "" && members.all(|one| one["Labels"][FLEET] == owner.fleet.as_str());
+    match remove(api, name, may_evict).await {
+        Ok(()) => Ok(None),
+        Err(_) if wanted.is_empty() => Ok(Some(about)),
+        Err(Error::Down(cause)) => Err(Fault::Down(cause)),
+        // The version before may have been on it as it is.
+        Err(_) => Err(Fault::Release(format!(
+            "the network {name} is in use with other settings; give it the same in each deployment"
+        ))),
     }
 }
 
@@ -251,7 +259,7 @@ pub(super) async fn ensure(
                 Fault::Passing("each private subnet is in use; give the network a subnet".into())
             };
             chosen = free_subnet(host, &taken).ok_or_else(none)?;
-            remove(api, &name).await?;
+            remove(api, &name, false).await?;
             let moved = json!({ "subnet": chosen.to_string() });
             body["subnets"] = [moved].into_iter().chain(pools(network)).collect();
             create(&body).await?;
@@ -276,10 +284,10 @@ pub(super) async fn tidy(
         let name = network["name"].as_str().filter(|name| !kept.iter().any(|kept| kept == name));
         match name {
             Some(name) if network["labels"] == labels => {
-                outcome = outcome.and(remove(api, name).await)
+                outcome = outcome.and(remove(api, name, false).await)
             }
             // podman refuses while another deployment is on it.
-            Some(name) if is_shared(owner, network) => drop(remove(api, name).await),
+            Some(name) if is_shared(owner, network) => drop(remove(api, name, false).await),
             _ => {}
         }
     }

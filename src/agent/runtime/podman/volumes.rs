@@ -25,7 +25,9 @@ fn own_program() -> Result<(Vec<Value>, Vec<String>), Fault> {
     // After an upgrade, the same path has the program that takes over.
     let own = own.to_string_lossy().replace(" (deleted)", "");
     let program = format!("{HOME}/.program");
-    let (mut mounts, mut command) = (vec![bind(&own, &program)], vec![program]);
+    // No link in the image may steer a mount onto the program.
+    let home = json!({ "type": "tmpfs", "source": "tmpfs", "destination": HOME, "options": ["notmpcopyup"] });
+    let (mut mounts, mut command) = (vec![home, bind(&own, &program)], vec![program]);
     // A build that isn't static brings its libraries.
     let maps = kernel::read_value("/proc/self/maps").unwrap_or_default();
     let code = maps.lines().filter(|line| line.contains(" r-xp ") && line.contains(".so"));
@@ -43,6 +45,7 @@ fn own_program() -> Result<(Vec<Value>, Vec<String>), Fault> {
 impl Podman {
     pub(super) async fn prepare_volumes(&self, instance: &Instance) -> Result<Places, Fault> {
         let (container, mut places) = (&instance.shape.container, Places::new());
+        let plots = seed::plots(container);
         for mount in &container.volumes {
             let target = mount.target.as_str();
             let Some(name) = self.owner.volume(&instance.id, &mount.source, target) else {
@@ -54,8 +57,10 @@ impl Podman {
                 options.insert(key.into(), value.into());
             }
             let is_existing = matches!(mount.source, Source::Existing(_));
-            let is_part = container.subpath(&mount.target).is_some();
-            if !is_existing && !is_part && options.is_empty() {
+            if options.is_empty() && plots.iter().any(|plot| plot.mount == mount) {
+                // Or podman 5 would give it to each container that finds it empty.
+                options.insert("o".into(), "uid=0".into());
+            } else if options.is_empty() && !is_existing {
                 continue;
             }
             let path = format!("volumes/{name}/exists");
@@ -73,7 +78,7 @@ impl Podman {
                     return Err(classify(error));
                 }
             }
-            if is_part {
+            if container.subpath(&mount.target).is_some() {
                 let about: Value = self.api.get(&format!("volumes/{name}/json")).await?;
                 places.insert(target.into(), about["Mountpoint"].clone());
             }
@@ -125,7 +130,8 @@ impl Podman {
         };
         let (is_done, said) = self.with_errand(container, run).await.map_err(classify)?;
         if !is_done {
-            return Err(Fault::Passing(format!("can't write its files: {}", said.trim())));
+            let words = format!("can't write its files: {}", said.trim());
+            return Err(classify(Error::Refused(StatusCode::CONFLICT, words)));
         }
         said.lines().for_each(|line| tracing::warn!("{}: {line}", id.deployment));
         Ok(())

@@ -60,7 +60,10 @@ async fn run(mut command: Command, tell: &mut impl Tell) -> Result<()> {
     while let Some(line) = lines.next_segment().await? {
         let line = String::from_utf8_lossy(&line);
         is_foreign |= line.to_lowercase().contains("exec format error");
-        if !line.trim().is_empty() {
+        // podman 4 warns of the arguments that it has set itself.
+        if !line.trim().is_empty()
+            && !line.contains("not consumed: [TARGETARCH TARGETOS TARGETPLATFORM")
+        {
             tell(line.trim_end())?;
             last = text::ending(line.trim(), 400);
         }

@@ -11,6 +11,9 @@ use crate::protocol::spec::{Container, Health, Span};
 use serde_json::Value;
 use std::time::Duration;
 
+const SHORTEST: Duration = Duration::from_millis(100);
+const LONGEST: Duration = Duration::from_hours(24);
+
 /// An image that can't be read here is left to the device.
 pub(crate) async fn adopt_checks(
     fleet: &LiveFleet,
@@ -53,13 +56,38 @@ fn adopt(health: &mut Health, check: &Value) -> bool {
         ["CMD-SHELL", line] => ["/bin/sh", "-c", line].map(String::from).into(),
         _ => Vec::new(),
     };
-    for (ours, key) in [(&mut health.start_period, "StartPeriod"), (&mut health.timeout, "Timeout")]
-    {
-        let theirs =
-            Duration::from_nanos(check[key].as_u64().unwrap_or(0)).min(Duration::from_hours(24));
-        if theirs > Span::or(*ours, 0) {
-            *ours = Some(Span(theirs));
-        }
+    if health.exec.is_empty() {
+        return false;
     }
-    !health.exec.is_empty()
+    let span = |key, seconds| {
+        let theirs = check[key].as_u64().filter(|nanos| *nanos > 0).map(Duration::from_nanos);
+        theirs.unwrap_or(Duration::from_secs(seconds)).min(LONGEST)
+    };
+    for (ours, key) in [(&mut health.interval, "Interval"), (&mut health.timeout, "Timeout")] {
+        ours.get_or_insert(Span(span(key, 30).max(SHORTEST)));
+    }
+    let retries = check["Retries"].as_u64().and_then(|count| count.try_into().ok());
+    health.retries = health.retries.or(retries.filter(|count| *count > 0));
+    // Docker gives a starting container its retries on top of the start period.
+    let start =
+        span("StartPeriod", 0) + health.interval().saturating_mul(health.retries()).min(LONGEST);
+    health.start_period = Some(Span(start.max(Span::or(health.start_period, 0))));
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn the_files_timings_win_over_the_images() {
+        let second = 1_000_000_000u64;
+        let check = json!({ "Test": ["CMD", "a"], "Interval": 2 * second, "Timeout": second, "StartPeriod": 600 * second, "Retries": 9 });
+        let mut health = Health { timeout: "7s".parse().ok(), ..Health::default() };
+        assert!(!adopt(&mut health, &json!({ "Test": ["NONE"] })));
+        assert!(adopt(&mut health, &check));
+        let expected = json!({ "exec": ["a"], "interval": "2s", "timeout": "7s", "retries": 9, "start_period": "10m 18s" });
+        assert_eq!(json!(health), expected);
+    }
 }

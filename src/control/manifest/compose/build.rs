@@ -29,7 +29,8 @@ pub(super) fn recipe(
             let found = named.map(|name| folder.join(name)).or_else(|| Dockerfile::find(&folder));
             let found = found.filter(|file| file.is_file()).map(Dockerfile::At);
             if found.is_none() && inline.is_none() {
-                return field.fail(format_args!("its Dockerfile is not in {}", folder.display()));
+                let fault = if folder.is_dir() { "lacks that Dockerfile" } else { "is no folder" };
+                return field.fail(format_args!("{} {fault}", folder.display()));
             }
             (folder, found)
         }

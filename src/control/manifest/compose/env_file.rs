@@ -1,7 +1,7 @@
 //! `.env` and `env_file`, as compose-go reads them. The `dotenvy` crate reads another dialect, which
 //! refuses unquoted spaces. Messages never quote a line, since these hold passwords.
 
-use super::variables::{Values, Variables};
+use super::variables::{Dialect, Values, Variables};
 use crate::config::document::{Place, Problem, read_source};
 use std::path::Path;
 
@@ -56,7 +56,7 @@ impl Variables {
         let local = [own, &*found];
         let (value, rest) = match text.trim_start_matches(is_space) {
             quoted if let Some(mark @ ('"' | '\'')) = quoted.chars().next() => {
-                let (inside, rest) = unquote(&quoted[1..], mark)
+                let (inside, rest) = unquote(&quoted[1..], mark, self.dialect)
                     .ok_or_else(|| place.problem("a quote is not closed"))?;
                 let value =
                     if mark == '"' { self.fill(&inside, &local, place, 0)? } else { inside };
@@ -65,8 +65,9 @@ impl Variables {
                 (value, if line.contains('=') { rest } else { next })
             }
             bare => {
+                let bare = if self.dialect == Dialect::FirstRelease { text } else { bare };
                 let (line, rest) = bare.split_at(bare.find('\n').unwrap_or(bare.len()));
-                let line = line.split(" #").next().unwrap_or(line).trim_end();
+                let line = line.split(" #").next().unwrap_or(line).trim();
                 (self.fill(line, &local, place, 0)?, rest)
             }
         };
@@ -89,7 +90,7 @@ impl Variables {
 }
 
 /// The text up to the closing `mark`, and what follows that.
-fn unquote(text: &str, mark: char) -> Option<(String, &str)> {
+fn unquote(text: &str, mark: char, dialect: Dialect) -> Option<(String, &str)> {
     const ESCAPES: [(char, &str); 9] = [
         ('a', "\u{7}"),
         ('b', "\u{8}"),
@@ -107,6 +108,9 @@ fn unquote(text: &str, mark: char) -> Option<(String, &str)> {
             c if c == mark => return Some((inside, chars.as_str())),
             '\\' => match (chars.next()?, mark) {
                 (c, _) if c == mark => inside.push(c),
+                (c @ ('0' | 'a' | 'b' | 'f' | 'v'), _) if dialect == Dialect::FirstRelease => {
+                    inside.extend(['\\', c])
+                }
                 ('0', '"') => {
                     let rest = chars.as_str();
                     let length = rest.bytes().take(3).take_while(u8::is_ascii_digit).count();
@@ -135,7 +139,12 @@ mod tests {
     fn load(file: &str) -> Result<Variables, Problem> {
         let dir = tempfile::tempdir().unwrap();
         std::fs::write(dir.path().join(".env"), file).unwrap();
-        Variables::load(dir.path(), None, &[("SHELL_WINS".into(), "shell".into())].into())
+        Variables::load(
+            Dialect::Compose,
+            dir.path(),
+            None,
+            &[("SHELL_WINS".into(), "shell".into())].into(),
+        )
     }
 
     #[test]

@@ -99,7 +99,11 @@ pub(super) const NOTED: &[(&str, &str, &str)] = &[
         "restarts back off, and never end",
     ),
     ("services.*.healthcheck", "start_interval", "checks come quickly until one passes"),
-    ("services.*.networks.*", "priority", "podman joins all networks at once"),
+    (
+        "services.*.networks.*",
+        "priority",
+        "podman joins all networks at once, and it only picks the one for mac_address",
+    ),
     ("services.*.secrets", "uid gid mode", READABLE),
     ("services.*.volumes.volume", "labels", NO_LABELS),
     ("networks.*", "labels", NO_LABELS),

@@ -34,7 +34,8 @@ pub(super) fn config(
             .insert(target.clone(), File { text: Some(text), template: true, ..File::default() });
     }
     let mode = field.is_table().then(|| given(&field.map(), "mode"))??;
-    let bits = u32::from_str_radix(mode.text()?.trim_start_matches("0o"), 8).ok();
+    let text = mode.text()?;
+    let bits = u32::from_str_radix(text.trim_start_matches("0o"), 8).or_else(|_| text.parse()).ok();
     let bits = bits.or_else(|| mode.fail("write a mode like 0444"))?;
     if bits & 0o004 == 0 {
         project.note(&mode, "any user in the container can read the file, whatever its mode");

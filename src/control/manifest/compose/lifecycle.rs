@@ -5,6 +5,7 @@ use crate::config::document::{Field, Table};
 use crate::control::manifest::advanced;
 use crate::control::manifest::fields::{self, RESTARTS, each, flag, string};
 use crate::protocol::names::ContainerName;
+use crate::protocol::spec::advanced::SHAREABLE;
 use crate::protocol::spec::{Container, Dependency, Health, Restart, Span};
 use serde_json::json;
 use std::time::Duration;
@@ -41,7 +42,11 @@ pub(super) fn restart(project: &mut Project<'_, '_>, table: &Table<'_>) -> Optio
 
 /// Without a policy it may be a job. If it is a server, nobody is there to start it again.
 pub(super) fn likely_restart(project: &Project<'_, '_>, key: &str, table: &Table<'_>) -> Restart {
-    let serves = ["ports", "expose", "healthcheck"].iter().any(|key| table.get(key).is_some());
+    let serves = ["ports", "expose", "healthcheck"].iter().any(|key| table.get(key).is_some())
+        || project.services().any(|(_, other)| {
+            let mut modes = SHAREABLE.iter().filter_map(|kind| other.map().get(kind)?.scalar());
+            modes.any(|mode| project.sibling(mode) == Some(key))
+        });
     match serves && !is_awaited(project, key, "service_completed_successfully") {
         true => Restart::Always,
         false => Restart::OnFailure,
@@ -98,10 +103,12 @@ pub(super) fn health(
         given(&table, "retries").and_then(|field| field.number()).filter(|count| *count > 0);
     // Docker gives a starting container its retries on top of the start period.
     let start = span("start_period", 0) + interval.saturating_mul(retries.unwrap_or(3).min(10_000));
+    // The image's own take the place of Docker's defaults.
+    let is_set = |key| test.is_some() || given(&table, key).is_some();
     one.health = Some(Health {
         exec,
-        interval: Some(Span(interval)),
-        timeout: Some(Span(span("timeout", 30))),
+        interval: is_set("interval").then_some(Span(interval)),
+        timeout: is_set("timeout").then_some(Span(span("timeout", 30))),
         retries,
         start_period: Some(Span(start.min(Duration::from_hours(24)))),
         ..Health::default()

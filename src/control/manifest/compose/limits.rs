@@ -26,6 +26,14 @@ const PLAIN: [&str; 13] = [
     "uts",
 ];
 
+const BY_DEVICE: [&str; 5] = [
+    "weight_device",
+    "device_read_bps",
+    "device_read_iops",
+    "device_write_bps",
+    "device_write_iops",
+];
+
 /// To Compose, a limit of 0 is none, and mostly so is -1.
 fn limit<'a>(table: &Table<'a>, key: &str) -> Option<Field<'a>> {
     let is_none = |text: &str| {
@@ -122,7 +130,7 @@ fn block_io(one: &mut Container, table: &Table<'_>) {
     if let Some(field) = limit(table, "weight") {
         advanced::read(&mut one.advanced, CONTAINER, "blkio_weight", &field);
     }
-    for (key, list) in table.entries().filter(|(key, _)| key.contains("device")) {
+    for (key, list) in table.entries().filter(|(key, _)| BY_DEVICE.contains(key)) {
         for item in list.list().iter().map(Field::map) {
             let name = if key == "weight_device" { "weight" } else { "rate" };
             let path = item.require("path", "name the disk").and_then(|field| field.text());

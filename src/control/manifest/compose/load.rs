@@ -237,7 +237,8 @@ impl Loader {
             }
             let Some((first, _)) = files.first() else { continue };
             let own_folder = own_folder.unwrap_or_else(|| folder_of(first).into());
-            let mut variables = Variables::load(&own_folder, env_files, &outer.values)?;
+            let mut variables =
+                Variables::load(outer.dialect, &own_folder, env_files, &outer.values)?;
             let mut other = self.project(&files, &own_folder, &mut variables)?;
             let way = way(folder, &own_folder);
             for service in other.child_mut("services").into_iter().flat_map(children) {

@@ -3,6 +3,7 @@
 mod balena;
 mod build;
 mod env_file;
+mod environment;
 mod fates;
 mod files;
 mod lifecycle;
@@ -10,6 +11,7 @@ mod limits;
 mod load;
 mod merge;
 mod networks;
+mod ports;
 mod service;
 mod storage;
 #[cfg(test)]
@@ -31,7 +33,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::Path;
 use std::str::FromStr;
-use variables::Variables;
+use variables::{Dialect, Variables};
 
 /// Holds what Compose has no key for.
 const EXTENSION: &str = "x-fleet";
@@ -48,6 +50,8 @@ struct Project<'a, 'p> {
     /// Where Compose would rewrite a number or a boolean.
     retyped: BTreeSet<Place>,
     builds: bool,
+    /// Those of all services so far.
+    mounts: usize,
     folders: Folders,
     draft: Draft<'a>,
 }
@@ -55,6 +59,10 @@ struct Project<'a, 'p> {
 impl<'a> Project<'a, '_> {
     fn note(&mut self, field: &Field<'_>, message: impl Into<String>) {
         self.draft.notes.push(field.node.place.problem(message));
+    }
+
+    fn is_first_release(&self) -> bool {
+        self.variables.dialect == Dialect::FirstRelease
     }
 
     fn is_in_profile(&self, service: &Field<'_>) -> bool {
@@ -157,17 +165,31 @@ pub(super) fn read(
     options: &Options,
     compose: &ComposeOptions,
 ) -> Result<Manifest, Problems> {
-    let mut variables = Variables::load(folder, None, &options.environment)?;
+    let read = |dialect| read_as(dialect, file, source, folder, options, compose);
+    let manifest = read(Dialect::Compose)?;
+    Ok(Manifest { earlier: read(Dialect::FirstRelease).ok().map(Box::new), ..manifest })
+}
+
+fn read_as(
+    dialect: Dialect,
+    file: &Path,
+    source: &str,
+    folder: &Path,
+    options: &Options,
+    compose: &ComposeOptions,
+) -> Result<Manifest, Problems> {
+    let mut variables = Variables::load(dialect, folder, None, &options.environment)?;
     let mut loader = load::Loader::default();
     let mut files = vec![(file.to_owned(), source.to_owned())];
     for file in &compose.overrides {
         files.push((file.clone(), loader.open(file, &Place::whole(file))?));
     }
-    let own_name =
-        options.name.as_ref().map(ToString::to_string).or_else(|| yaml::name(file, source));
-    own_name
-        .into_iter()
-        .for_each(|name| _ = variables.values.entry("COMPOSE_PROJECT_NAME".into()).or_insert(name));
+    if dialect == Dialect::Compose
+        && let Some(name) =
+            options.name.as_ref().map(ToString::to_string).or_else(|| yaml::name(file, source))
+    {
+        variables.values.entry("COMPOSE_PROJECT_NAME".into()).or_insert(name);
+    }
     let document = loader.project(&files, folder, &mut variables)?;
     let reader = Reader::new(folder);
     let whole = reader.root(&document);
@@ -182,6 +204,7 @@ pub(super) fn read(
         variables,
         retyped: loader.retyped.into_iter().collect(),
         builds: compose.build,
+        mounts: 0,
         folders: Folders::default(),
         draft: Draft::default(),
     };
@@ -197,8 +220,16 @@ pub(super) fn read(
         &["selector", "probation", "isolated", "delivery", "rollout", "folders"],
         |_| None,
     );
-    if ours.get("isolated").is_some_and(|field| flag(&field)) {
+    if let Some(field) = ours.get("isolated").filter(flag) {
         draft.spec.isolate();
+        let open = draft
+            .spec
+            .networks
+            .iter()
+            .filter(|(_, one)| one.shared_name().is_some() || !one.is_bridge());
+        draft.notes.extend(open.map(|(name, _)| {
+            field.node.place.problem(format!("others still reach it on the network {name}"))
+        }));
     }
     folders.is_writable = ours
         .get("folders")
@@ -244,6 +275,9 @@ fn read_services(project: &mut Project<'_, '_>) {
         let is_unread = |place: &str| place == "services.*.build" && !builds;
         fates::check(&service, "services.*", &is_unread, &mut project.draft.notes);
         let Some(name) = name::<ContainerName>(&service, key) else { continue };
+        if !service::is_within_limits(&service.map()) {
+            continue;
+        }
         let container = service::read(project, key, &name, &service);
         if project.draft.spec.containers.insert(name.clone(), container).is_some() {
             service

@@ -174,7 +174,12 @@ pub(super) fn drop_needless(project: &mut Project<'_, '_>, one: &mut Container, 
         note("ports", !std::mem::take(&mut one.ports).is_empty(), why);
     }
     if let Some(field) = given(table, "mac_address") {
-        let first = one.attachments().into_keys().next();
+        let listed = table.get("networks").map(|all| super::names(&all)).unwrap_or_default();
+        let ranked = listed.iter().filter_map(|(key, at, settings)| {
+            let priority: i32 = settings.as_ref()?.get("priority")?.number()?;
+            Some((std::cmp::Reverse(priority), name::<NetworkName>(at, key)?))
+        });
+        let first = ranked.min().map(|(_, name)| name).or(one.attachments().into_keys().next());
         note("mac_address", first.is_none(), "it has no network of its own");
         first.iter().for_each(|name| put(one, "mac_address", name.as_str(), &field));
     }

@@ -2,16 +2,14 @@
 
 use super::variables::Values;
 use super::{
-    EXTENSION, Project, balena, build, files, given, lifecycle, limits, name, networks, storage,
-    words,
+    EXTENSION, Project, balena, build, environment, files, given, lifecycle, limits, name,
+    networks, ports, storage, words,
 };
 use crate::config::document::{Field, Table, Value};
 use crate::control::manifest::fields::{self, each, flag, string};
-use crate::control::manifest::{EarlierSplit, services};
+use crate::control::manifest::services;
 use crate::protocol::names::ContainerName;
-use crate::protocol::spec::{Container, Dependency, ImageRef, Port, Restart, Size};
-use crate::sys::text::quote;
-use std::net::IpAddr;
+use crate::protocol::spec::{Container, Dependency, ImageRef, Restart, Size};
 
 /// The keys that [`set`] reads, in order, and some more. Each has the manifest's key that its mistakes
 /// are found under.
@@ -54,6 +52,31 @@ const KEYS: [(&str, &str); 36] = [
     ("healthcheck", "health"),
 ];
 
+/// Some lists are compared item by item, so a vast one is refused before that.
+pub(super) fn is_within_limits(table: &Table<'_>) -> bool {
+    const MAX_ITEMS: usize = 1000;
+    let length = |field: &Field<'_>| {
+        if field.is_table() { field.map().entries().count() } else { field.list().len() }
+    };
+    let lists = [
+        "volumes",
+        "volumes_from",
+        "ports",
+        "devices",
+        "gpus",
+        "security_opt",
+        "depends_on",
+        "networks",
+        "env_file",
+    ];
+    let mut lists = lists.iter().filter_map(|key| table.get(key));
+    if let Some(field) = lists.find(|field| length(field) > MAX_ITEMS) {
+        field.fail::<()>(format_args!("this has more than {MAX_ITEMS} items"));
+        return false;
+    }
+    true
+}
+
 /// `key` is its name in the file.
 pub(super) fn read<'a>(
     project: &mut Project<'a, '_>,
@@ -68,7 +91,7 @@ pub(super) fn read<'a>(
         else {
             continue;
         };
-        set(project, name, &mut one, key, &field);
+        set(project, &mut one, key, &field);
         if !ours.is_empty() {
             project.draft.origins.insert((name.clone(), ours), field);
         }
@@ -79,7 +102,7 @@ pub(super) fn read<'a>(
     let replicas = given(&table.section("deploy"), "replicas").and_then(|field| field.number());
     one.replicas = replicas.or(one.replicas).filter(|count| *count != 1);
     image(project, name, &mut one, &table);
-    environment(project, &mut one, &table);
+    environment::read(project, &mut one, &table);
     storage::read(project, name, &mut one, &table);
     limits::read(project, &mut one, &table);
     lifecycle::health(project, key, &mut one, whole);
@@ -124,12 +147,17 @@ fn image(
             }
             project.draft.recipes.extend(build::recipe(project, one.image.clone(), &field));
         }
-        Some(field) if has_name => project
-            .note(&field, "build is not run without --build, so devices get the image as it is"),
+        Some(field) if has_name => project.note(
+            &field,
+            "build is not run without --build, so devices must be able to get the image",
+        ),
         Some(field) => drop(field.fail::<()>(
             "there is no image; pass --build to build it here and send it through the fleet",
         )),
-        None => drop(table.require("image", "name the image to run")),
+        None => drop(table.require(
+            "image",
+            "name the image to run, or lay this file over another with --override",
+        )),
     }
 }
 
@@ -163,13 +191,7 @@ fn extension(
     true
 }
 
-fn set(
-    project: &mut Project<'_, '_>,
-    name: &ContainerName,
-    one: &mut Container,
-    key: &str,
-    field: &Field<'_>,
-) {
+fn set(project: &mut Project<'_, '_>, one: &mut Container, key: &str, field: &Field<'_>) {
     // As an unset variable leaves it.
     let filled = |field: &Field<'_>| field.scalar() != Some("");
     let items = || field.list().into_iter().filter(filled);
@@ -180,8 +202,8 @@ fn set(
         {
             project.note(field, "pull_policy is ignored; a device gets the image if it lacks it")
         }
-        "entrypoint" => one.entrypoint = Some(arguments(project, name, true, field)),
-        "command" => one.command = arguments(project, name, false, field),
+        "entrypoint" => one.entrypoint = Some(arguments(project, field)),
+        "command" => one.command = arguments(project, field),
         "working_dir" if filled(field) => one.workdir = string(field),
         "user" => one.user = string(field),
         "group_add" => one.groups = each(field, string),
@@ -199,7 +221,10 @@ fn set(
                 fields::pairs(field, &['=']).into_iter().filter(|(key, ..)| !key.is_empty());
             one.labels.extend(pairs.map(|(key, value, _)| (key, value.unwrap_or_default())));
         }
-        "ports" => items().for_each(|item| _ = port(project, one, &item)),
+        "ports" if project.is_first_release() && items().all(|item| !item.is_table()) => {
+            one.ports = each(field, Field::parse)
+        }
+        "ports" => items().for_each(|item| _ = ports::read(project, one, &item)),
         "tmpfs" => {
             one.tmpfs = items().filter_map(|item| storage::tmpfs(project, one, &item)).collect()
         }
@@ -230,33 +255,20 @@ fn set(
     }
 }
 
-fn arguments(
-    project: &mut Project<'_, '_>,
-    name: &ContainerName,
-    is_entrypoint: bool,
-    field: &Field<'_>,
-) -> Vec<String> {
-    let Some(line) = field.scalar() else { return each(field, string) };
-    let as_shell = fields::shell_words(line);
-    // What Compose refuses has always been taken here.
-    let read = words::split(line)
-        .or_else(|cause| as_shell.clone().map(|words| (words, false)).ok_or(cause));
-    let (words, is_cut) = field.check(read).unwrap_or_default();
-    let place = field.node.place.clone();
-    let cut = is_cut.then(|| {
-        place.problem("as in Compose, no shell runs this, and it ends at the first ; & | < or >")
-    });
-    project.draft.notes.extend(cut.clone());
-    if let Some(words) = as_shell.filter(|other| *other != words) {
-        project.draft.splits.push(EarlierSplit {
-            container: name.clone(),
-            is_entrypoint,
-            words,
-            place,
-            cut,
-        });
+fn arguments(project: &mut Project<'_, '_>, field: &Field<'_>) -> Vec<String> {
+    match field.scalar().filter(|_| !project.is_first_release()).and_then(words::split) {
+        Some((words, is_cut)) => {
+            if is_cut {
+                project.note(
+                    field,
+                    "as in Compose, no shell runs this, and it ends at the first ; & | < or >",
+                );
+            }
+            words
+        }
+        // Some that Compose refuses have always been taken here.
+        None => fields::arguments(field),
     }
-    words
 }
 
 fn hosts(project: &mut Project<'_, '_>, one: &mut Container, field: &Field<'_>) {
@@ -274,58 +286,6 @@ fn hosts(project: &mut Project<'_, '_>, one: &mut Container, field: &Field<'_>) 
     }
 }
 
-/// `environment`, over each `env_file`.
-fn environment(project: &mut Project<'_, '_>, one: &mut Container, table: &Table<'_>) {
-    let (mut own, mut unset) = (Values::new(), Vec::new());
-    for (name, value, at) in
-        table.get("environment").iter().flat_map(|all| fields::pairs(all, &['=']))
-    {
-        if name.is_empty() || name.contains(char::is_whitespace) {
-            project.note(&at, format!("{} is no variable's name, so it is left out", quote(&name)));
-        } else if let Some(value) = value.or_else(|| project.variables.values.get(&name).cloned()) {
-            if project.retyped.contains(&at.node.place) {
-                project.note(
-                    &at,
-                    format!("{name} stays as it is typed, where Compose would respell it"),
-                );
-            }
-            own.insert(name, value);
-        } else {
-            project.note(&at, format!("{name} is not set, so it is left out"));
-            own.remove(&name);
-            unset.push(name);
-        }
-    }
-    for item in table.get("env_file").iter().flat_map(Field::list) {
-        env_file(project, &item, &own, &mut one.env);
-    }
-    one.env.retain(|name, _| !unset.contains(name));
-    one.env.extend(own);
-}
-
-fn env_file(
-    project: &mut Project<'_, '_>,
-    field: &Field<'_>,
-    own: &Values,
-    found: &mut Values,
-) -> Option<()> {
-    let table = field.is_table().then(|| field.map());
-    let get = |key| table.as_ref()?.get(key);
-    let path = match &table {
-        Some(table) => table.require("path", "name the file")?.path()?,
-        None => field.path()?,
-    };
-    if get("required").is_some_and(|field| !flag(&field)) && !path.exists() {
-        return None;
-    }
-    field.check(
-        match get("format").map_or(Some(false), |field| field.choice(&[("raw", true)]))? {
-            true => project.variables.read_raw(&path, found),
-            false => project.variables.read_file(&path, own, found),
-        },
-    )
-}
-
 /// `links`, which give another service a name and wait for it.
 pub(super) fn link(project: &mut Project<'_, '_>, own: &ContainerName, service: &Table<'_>) {
     let containers = &mut project.draft.spec.containers;
@@ -340,54 +300,6 @@ pub(super) fn link(project: &mut Project<'_, '_>, own: &ContainerName, service: 
         let own = containers.entry(own.clone()).or_default();
         own.depends_on.entry(other).or_insert(Dependency::Started);
     }
-}
-
-fn port(project: &mut Project<'_, '_>, one: &mut Container, field: &Field<'_>) -> Option<()> {
-    let mut text = field.scalar().map(|text| text.trim().trim_start_matches(':').to_owned());
-    if field.scalar().is_some_and(|text| text.matches(':').count() > 2) {
-        text = string(field);
-    } else if field.is_table() {
-        let table = field.map();
-        let get = |key| given(&table, key).and_then(|field| field.text());
-        let ip = get("host_ip").map(|ip| format!("{ip}:")).unwrap_or_default();
-        let target = table.require("target", "name the container's port")?.text()?;
-        let (published, protocol) =
-            (get("published").unwrap_or(""), get("protocol").unwrap_or("tcp"));
-        text = Some(format!("{ip}{published}:{target}/{protocol}"));
-    }
-    let mut text = text.or_else(|| string(field))?;
-    // Docker picks a free one.
-    if let Some((host, inside)) = text.rsplit_once(':').filter(|(_, inside)| !inside.contains('-'))
-        && let Some((first, _)) = host.rsplit_once('-').filter(|_| !text.contains("${"))
-    {
-        text = format!("{first}:{inside}");
-        project.note(field, "it is published on the first port of that range");
-    }
-    let mut port: Port = field.check(text.parse())?;
-    // Compose publishes once what it is told twice, even in ranges that overlap.
-    let is_everywhere = |port: &Port| port.ip.is_none_or(|ip| ip.is_unspecified());
-    let shift = |port: &Port| port.host.map(|host| i32::from(host) - i32::from(port.container));
-    let end = |port: &Port| u32::from(port.container) + u32::from(port.count);
-    for other in one
-        .ports
-        .extract_if(.., |other| {
-            (other.ip == port.ip || (is_everywhere(other) && is_everywhere(&port)))
-                && (other.transport, shift(other)) == (port.transport, shift(&port))
-                && u32::from(other.container.max(port.container)) < end(other).min(end(&port))
-        })
-        .collect::<Vec<_>>()
-    {
-        let ips = [other.ip, port.ip];
-        let is_six = |ip: &Option<IpAddr>| ip.is_some_and(|ip| ip.is_ipv6());
-        if is_six(&ips[0]) != is_six(&ips[1]) {
-            project.note(field, format!("{port} is published on IPv4 only"));
-        }
-        let first = if other.container <= port.container { other } else { port };
-        let count = (end(&other).max(end(&port)) - u32::from(first.container)) as u16;
-        port = Port { count, ip: ips[usize::from(is_six(&ips[0]))], ..first };
-    }
-    one.ports.push(field.check(port.to_string().parse())?);
-    Some(())
 }
 
 /// podman keeps one file, so it gets the room of all of Docker's.

@@ -14,6 +14,8 @@ use crate::sys::digest;
 use crate::sys::text::quote;
 use std::path::{Path, PathBuf};
 
+const MAX_MOUNTS: usize = 1000;
+
 /// One item of `volumes`, in either form.
 #[derive(Default)]
 struct Wish<'a> {
@@ -173,6 +175,12 @@ fn mount(
     field: &Field<'_>,
     mut wish: Wish<'_>,
 ) -> Option<()> {
+    project.mounts += 1;
+    if project.mounts > MAX_MOUNTS {
+        return field.fail(format_args!("a project has at most {MAX_MOUNTS} mounts"));
+    } else if project.is_first_release() {
+        wish.is_bind = wish.source.starts_with(['.', '/', '~']);
+    }
     let (mut plain, mut further) = (Vec::new(), Vec::new());
     for option in &wish.options {
         match option.as_str() {
@@ -219,6 +227,7 @@ fn mount(
     }
     if is_relative {
         let bind = relative(project, name, field, &source, mount.clone())?;
+        note_strangers(project, field, &bind);
         project.folders.binds.push(bind);
     }
     for (key, all) in [("mount_options", further), ("volume_options", settings)] {
@@ -228,6 +237,19 @@ fn mount(
     }
     one.volumes.push(mount);
     Some(())
+}
+
+/// A link, or a `..` that passes the project's own folder, makes one folder look like two.
+fn note_strangers(project: &mut Project<'_, '_>, field: &Field<'_>, bind: &Bind) {
+    let is_stranger = |other: &&Bind| {
+        let is_related = other.real.starts_with(&bind.real) || bind.real.starts_with(&other.real);
+        is_related && !other.overlaps(bind) && !(other.mount.read_only && bind.mount.read_only)
+    };
+    if let Some(other) = project.folders.binds.iter().find(is_stranger) {
+        let words =
+            format!("on a device, {} and {} don't share their files", bind.typed, other.typed);
+        project.note(field, words);
+    }
 }
 
 fn note_host_path(project: &mut Project<'_, '_>, field: &Field<'_>, path: &str) {
@@ -316,8 +338,13 @@ fn relative(
             tree = field.check(project.draft.carrier.tree(&source, &mount.target))?;
         }
     }
+    let here = project.folder.join(".").canonicalize().unwrap_or_default();
+    let real = match home {
+        Some(_) => PathBuf::clone(&path),
+        None => source.canonicalize().unwrap_or_else(|_| load::normal(&here.join(typed))),
+    };
     let (container, place) = (container.clone(), field.node.place.clone());
-    Some(Bind { container, mount, typed: typed.into(), path, kind, tree, place })
+    Some(Bind { container, mount, typed: typed.into(), path, real, kind, tree, place })
 }
 
 /// podman can give a tmpfs only to the container's own user, so for another it is open to all.

@@ -152,6 +152,7 @@ fn what_compose_would_do_otherwise_is_noted() {
         ("volumes: [./conf:/conf]", "is sent to the volume local-conf"),
         ("volumes: [./db/data:/data]", "gets the volume local-db-data"),
         ("volumes: [./app.conf:/app.conf]", "if it is to be a file, create it"),
+        ("volumes: [./conf:/conf, ./conf/a:/a]", "must allow host-paths"),
         ("volumes: [~/.ssh:/keys]", "is not sent"),
         ("volumes: [/var/run/docker.sock:/s]", "devices run podman"),
         ("volumes: ['/a:/a:or']", "the option \"or\" is ignored"),
@@ -193,6 +194,17 @@ fn what_compose_asks_and_we_cannot_do_is_refused_by_name() {
         ("network_mode: service:web", "would wait for itself"),
         ("security_opt: [seccomp:own.json]", "use seccomp=unconfined"),
         ("device_cgroup_rules: [c 188 rmw]", "write it like \"c 188:* rmw\""),
+        (
+            "blkio_config: { device_cgroup_rules: [{ path: /a, rate: 1 }] }\n    device_cgroup_rules: [a *:* r]",
+            "no such key",
+        ),
+        (
+            &format!(
+                "volumes: [{}]",
+                (0..8000).map(|n| format!("./{n}:/{n},")).collect::<String>()
+            ),
+            "more than 1000",
+        ),
         ("cpu_shares: lots", "not a whole number"),
         ("volumes: [data:/data]", "not among the top-level volumes"),
         ("volumes: [\"${DIR}:/a\"]", "DIR is not set"),
@@ -249,6 +261,23 @@ services:
 }
 
 #[test]
+fn a_config_or_a_file_wins_over_the_folder_that_it_lies_in() {
+    let keys = "    volumes: [./own:/etc/b:ro, ./conf:/etc:ro]\n    configs: [{ source: c, target: /etc/a }]";
+    let file = format!("{SERVICE}{keys}\nconfigs: {{ c: {{ content: config }} }}");
+    let files =
+        &web(&read("compose.yaml", &file, &[("conf/a", ""), ("conf/b", ""), ("own", "file")])
+            .unwrap())["files"];
+    assert_eq!([&files["/etc/a"]["text"], &files["/etc/b"]["text"]], ["config", "file"]);
+}
+
+#[test]
+fn a_folder_that_fits_only_until_it_is_encoded_is_refused_with_its_line() {
+    let file = format!("{SERVICE}    volumes: [./conf:/conf]");
+    let problems = read("compose.yaml", &file, &[("conf/a", &"\0".repeat(450_000))]).unwrap_err();
+    assert!(problems.starts_with("compose.yaml:4: ") && problems.contains("512 KiB"), "{problems}");
+}
+
+#[test]
 fn includes_that_multiply_are_refused() {
     let files = Vec::from_iter(
         (0..30).map(|n| (format!("{n}.yaml"), format!("include: [{0}.yaml, ./{0}.yaml]", n + 1))),
@@ -281,6 +310,9 @@ networks: { lan: { driver: ipvlan, name: lan.1, ipam: { config: [{ subnet: 192.0
         BTreeSet::from_iter(needed),
         ["devices", "host-network", "host-paths", "privileged"].map(String::from).into()
     );
+    let mut private = to_json(&deployment);
+    private["containers"]["web"]["advanced"]["seeds"]["local-conf/a"]["private"] = json!(true);
+    assert_eq!(to_json(&from_json(&private, "patch").unwrap().deployment), private);
     let mut patch = to_json(&deployment);
     patch["containers"]["web"]["advanced"]["seeds"]["local-conf/c"] = json!("/etc/hostname");
     assert!(from_json(&patch, "patch").is_err(), "a patch reads no file of this machine");

@@ -10,7 +10,16 @@ const MAX_NESTING: usize = 16;
 
 pub(super) type Values = BTreeMap<String, String>;
 
+/// Whose rules a file is read by.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dialect {
+    Compose,
+    /// Those of version 0.1, which differed in a few corners. What runs by them stays as it is.
+    FirstRelease,
+}
+
 pub(super) struct Variables {
+    pub dialect: Dialect,
     /// The shell's, over those of `.env`.
     pub values: Values,
     /// A note for each use of a variable that has no value.
@@ -37,12 +46,17 @@ fn braced(text: &str) -> Option<(&str, &str)> {
 impl Variables {
     /// From `files`, or else from the folder's `.env`.
     pub(super) fn load(
+        dialect: Dialect,
         folder: &Path,
         files: Option<Vec<PathBuf>>,
         shell: &Values,
     ) -> Result<Self, Problem> {
-        let mut variables =
-            Self { values: shell.clone(), blanks: Vec::new(), room: 4 * MAX_FILE_BYTES as usize };
+        let mut variables = Self {
+            dialect,
+            values: shell.clone(),
+            blanks: Vec::new(),
+            room: 4 * MAX_FILE_BYTES as usize,
+        };
         // A folder of that name is usually Python's.
         let usual = || Vec::from_iter(Some(folder.join(".env")).filter(|file| file.is_file()));
         let mut found = Values::new();
@@ -159,7 +173,7 @@ mod tests {
     fn fill(text: &str) -> Result<String, String> {
         let place = Place::whole(Path::new("f"));
         let shell = [("A".into(), "a".into()), ("EMPTY".into(), String::new())].into();
-        Variables::load(Path::new(""), Some(Vec::new()), &shell)
+        Variables::load(Dialect::Compose, Path::new(""), Some(Vec::new()), &shell)
             .unwrap()
             .fill(text, &[], &place, 0)
             .map_err(|problem| problem.message)

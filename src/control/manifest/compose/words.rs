@@ -2,15 +2,15 @@
 //! is dropped even in double quotes, `\n` and `\t` are escapes, and the command ends at a bare
 //! `;`, `&`, `|`, `<` or `>`.
 
-/// The words, and whether something was cut off after them.
-pub(super) fn split(line: &str) -> Result<(Vec<String>, bool), &'static str> {
+/// The words, and whether something was cut off after them. None if Compose refuses it.
+pub(super) fn split(line: &str) -> Option<(Vec<String>, bool)> {
     let (mut words, mut word) = (Vec::new(), None::<String>);
     let (mut quote, mut substitution) = (None, None);
     let mut chars = line.chars();
     while let Some(c) = chars.next() {
         let is_bare = quote.is_none() && substitution.is_none();
         let kept = match c {
-            '\\' if quote != Some('\'') => match chars.next().ok_or("it ends in a backslash")? {
+            '\\' if quote != Some('\'') => match chars.next()? {
                 'n' => Some('\n'),
                 't' => Some('\t'),
                 shielded => Some(shielded),
@@ -22,7 +22,7 @@ pub(super) fn split(line: &str) -> Result<(Vec<String>, bool), &'static str> {
             ';' | '&' | '|' | '<' | '>' if is_bare => {
                 // A number before it is a descriptor.
                 words.extend(word.filter(|word| c != '>' || word.parse::<u64>().is_err()));
-                return Ok((words, true));
+                return Some((words, true));
             }
             '"' | '\'' if substitution.is_none() && quote.is_none_or(|open| open == c) => {
                 quote = quote.xor(Some(c));
@@ -34,13 +34,13 @@ pub(super) fn split(line: &str) -> Result<(Vec<String>, bool), &'static str> {
                 substitution = Some(')');
                 Some(c)
             }
-            '(' | ')' if is_bare => return Err("put what has brackets in quotes"),
+            '(' | ')' if is_bare => return None,
             _ => Some(c),
         };
         word.get_or_insert_default().extend(kept);
     }
     words.extend(word);
-    quote.or(substitution).map_or(Ok((words, false)), |_| Err("a quote is not closed"))
+    quote.or(substitution).is_none().then_some((words, false))
 }
 
 #[cfg(test)]
@@ -61,11 +61,11 @@ mod tests {
         ] {
             assert_eq!(
                 split(line),
-                Ok((expected.iter().map(|word| word.to_string()).collect(), is_cut))
+                Some((expected.iter().map(|word| word.to_string()).collect(), is_cut))
             );
         }
         for bad in ["a \"b", "a (b)", "a\\", "a $(b"] {
-            assert!(split(bad).is_err(), "{bad}");
+            assert!(split(bad).is_none(), "{bad}");
         }
     }
 }
