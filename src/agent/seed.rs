@@ -73,12 +73,16 @@ fn content(seed: &Value) -> Option<Vec<u8>> {
     seed["text"].as_str().map(Into::into).or_else(binary)
 }
 
+/// The app may have put anything there, such as a pipe or a vast file.
+fn read_file(path: &Path) -> Option<Vec<u8>> {
+    path.symlink_metadata().ok().filter(|about| about.is_file())?;
+    text::read_limited(File::open(path).ok()?, Spec::MAX_BYTES as u64).ok()
+}
+
 /// None if nothing is there, and a word for what can't be a file that was sent.
 fn hash_at(path: &Path) -> Option<String> {
-    let is_file = path.symlink_metadata().ok()?.is_file();
-    let read = || text::read_limited(File::open(path).ok()?, Spec::MAX_BYTES as u64).ok();
-    let bytes = is_file.then(read).flatten();
-    Some(bytes.map(|bytes| digest::short(&bytes, HASH_DIGITS)).unwrap_or("kept".into()))
+    path.symlink_metadata().ok()?;
+    Some(read_file(path).map_or("kept".into(), |bytes| digest::short(&bytes, HASH_DIGITS)))
 }
 
 /// An entrypoint may hand over to a user that nothing here knows of.
@@ -121,7 +125,7 @@ impl Plot<'_> {
         } else if fs::read_dir(root)?.next().is_none() {
             open_to_all(root)?;
         }
-        let read = fs::read(root.join(LIST)).unwrap_or_default();
+        let read = read_file(&root.join(LIST)).unwrap_or_default();
         let before: List = serde_json::from_slice(&read).unwrap_or_default();
         let mut list = before.clone();
         let conflicts = self.update(root, is_staging, &before, &mut list);

@@ -187,6 +187,6 @@ fn the_sandboxed_agent_seeds_a_volume_and_creates_a_path_but_not_on_an_absent_di
         shop.machine.finish(shop.apply(&mounting("/home/media/films"), &[])).ok();
         shop.wait_device("the reason", |info| info.to_string().contains("is not mounted"));
         assert_eq!(shop.machine.sh("ls /home/media; mount -t tmpfs none /home/media"), "");
-        shop.machine.wait("the folder", || shop.machine.sh("ls /home/media") == "films\n");
+        shop.machine.wait("the folder", || shop.machine.sh("ls /home/media") == "films");
     });
 }

@@ -220,8 +220,9 @@ pub fn load_with(
         return Err(Place::whole(path).problem("name its folder instead, and pass --build").into());
     }
     let has_compose = COMPOSE_FILES.iter().any(|name| path.join(name).is_file());
-    let dockerfile = Dockerfile::find(path).filter(|_| !has_compose);
-    if let Some(file) = dockerfile.as_ref().filter(|_| compose.build) {
+    let has_dockerfile = !has_compose && Dockerfile::find(path).is_some();
+    if has_dockerfile && compose.build {
+        let file = &path.join("Dockerfile");
         let mut one = compose::read(file, ONLY_A_DOCKERFILE, path, options, compose)?;
         one.recipes.iter_mut().for_each(|recipe| recipe.place = Place::whole(file));
         one.notes.push(
@@ -230,8 +231,7 @@ pub fn load_with(
         );
         return Ok(vec![one]);
     }
-    let files =
-        if path.is_dir() { list(path, dockerfile.is_some())? } else { vec![path.to_owned()] };
+    let files = if path.is_dir() { list(path, has_dockerfile)? } else { vec![path.to_owned()] };
     let read = |file: &PathBuf| parse_with(file, &read_source(file)?, options, compose);
     let outcomes: Vec<_> = files.iter().map(read).collect();
     // A TOML file that a manifest carries as a config file is no manifest itself.

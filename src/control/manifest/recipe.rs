@@ -21,14 +21,21 @@ pub(crate) struct Recipe {
 pub(crate) enum Dockerfile {
     At(PathBuf),
     Text(String),
+    /// This folder has one for each processor, or a template, as balena wants them.
+    Balena(PathBuf),
 }
 
-impl Dockerfile {
-    /// The last is balena's.
-    pub(super) const NAMES: [&str; 4] =
-        ["Dockerfile", "dockerfile", "Containerfile", "Dockerfile.template"];
+/// What balena calls each platform.
+pub(crate) const BALENA: [(&str, &str); 4] =
+    [("amd64", "amd64"), ("arm64", "aarch64"), ("arm/v7", "armv7hf"), ("arm/v6", "rpi")];
 
-    pub(super) fn find(folder: &Path) -> Option<PathBuf> {
-        Self::NAMES.iter().map(|name| folder.join(name)).find(|file| file.is_file())
+impl Dockerfile {
+    pub(super) const NAMES: [&str; 3] = ["Dockerfile", "dockerfile", "Containerfile"];
+
+    pub(super) fn find(folder: &Path) -> Option<Self> {
+        let plain = Self::NAMES.iter().map(|name| folder.join(name)).find(|file| file.is_file());
+        let mut ends = BALENA.iter().map(|(_, arch)| *arch).chain(["template"]);
+        let is_balenas = ends.any(|end| folder.join("Dockerfile").with_extension(end).is_file());
+        plain.map(Self::At).or(is_balenas.then(|| Self::Balena(folder.into())))
     }
 }

@@ -80,6 +80,13 @@ fn a_folder_with_only_a_dockerfile_is_built_for_each_selected_platform() {
     let images = nats.ctl(&["get", "images", "-o", "json"]).json();
     let platforms = images.as_array().unwrap().iter().map(|one| one["platforms"][0].clone());
     assert_eq!(Vec::from_iter(platforms), ["arm/v7", "arm64"]);
+
+    std::fs::remove_file(dir.join("Dockerfile")).unwrap();
+    dir.write("Dockerfile.template", "FROM scratch\nWORKDIR /any-%%BALENA_ARCH%%\nCOPY . .\n");
+    dir.write("Dockerfile.aarch64", "FROM scratch\nCOPY . /own\n");
+    let built = apply(&["--build"]);
+    ["/any-armv7hf", "COPY . /own"].iter().for_each(|step| assert_has(&built.err, step));
+    built.ok();
 }
 
 /// `make test-compose` runs this, with `DOCKER_BIN` as the folders of Docker's programs.

@@ -246,7 +246,13 @@ impl Generator<'_> {
             json!({ "data": null, "named": { "name": "whole" }, "theirs": { "external": true } });
         let (base, middle) = (self.service(3000, &[], false), self.service(3000, &[], true));
         let mut library = json!({ "base": self.with_image(base), "middle": middle });
-        library["middle"]["extends"] = "base".into();
+        // In a chain of three, Compose takes the middle value where the two ends have the same.
+        library["root"] = library["base"].clone();
+        library["root"]
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| key != "environment" && key != "volumes");
+        library["middle"]["extends"] = "root".into();
         self.write("app/lib/common.yaml", &json!({ "services": library }));
         let part = self.service(4000, &[], false);
         let part = self.with_image(part);

@@ -2,7 +2,7 @@
 
 use super::origin::{Archive, Build, Origin};
 use crate::control::error::OpResult;
-use crate::control::manifest::recipe::{Dockerfile, Recipe};
+use crate::control::manifest::recipe::{BALENA, Dockerfile, Recipe};
 use crate::sys::text;
 use anyhow::{Context, Result, bail, ensure};
 use std::fs::File;
@@ -17,10 +17,6 @@ use tokio::process::Command;
 pub(crate) trait Tell: FnMut(&str) -> OpResult<()> {}
 impl<F: FnMut(&str) -> OpResult<()>> Tell for F {}
 
-/// What balena's templates and base images call each platform.
-const BALENA: [(&str, &str); 4] =
-    [("amd64", "amd64"), ("arm64", "aarch64"), ("arm/v7", "armv7hf"), ("arm/v6", "rpi")];
-
 async fn find_builder() -> Result<&'static str> {
     for program in ["podman", "docker"] {
         // Unlike --version, this fails if its daemon or its virtual machine is down.
@@ -33,10 +29,18 @@ async fn find_builder() -> Result<&'static str> {
 }
 
 fn dockerfile(given: &Dockerfile, platform: &str, scratch: &Path) -> Result<PathBuf> {
+    let arch = BALENA.iter().find(|(own, _)| *own == platform).map_or(platform, |one| one.1);
     let text = match given {
+        Dockerfile::Balena(folder) => {
+            let [own, any] =
+                [arch, "template"].map(|end| folder.join("Dockerfile").with_extension(end));
+            return dockerfile(
+                &Dockerfile::At(if any.is_file() && !own.is_file() { any } else { own }),
+                platform,
+                scratch,
+            );
+        }
         Dockerfile::At(file) if file.extension().is_some_and(|end| end == "template") => {
-            let arch =
-                BALENA.iter().find(|(own, _)| *own == platform).map_or(platform, |one| one.1);
             let names = ["BALENA_ARCH", "BALENA_MACHINE_NAME", "RESIN_ARCH", "RESIN_MACHINE_NAME"];
             let template = text::read(file).with_context(|| file.display().to_string())?;
             names.iter().fold(template, |text, name| text.replace(&format!("%%{name}%%"), arch))

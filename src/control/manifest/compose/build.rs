@@ -26,8 +26,12 @@ pub(super) fn recipe(
         true => (PathBuf::from(context), named.map(|name| Dockerfile::At(name.into()))),
         false => {
             let folder: PathBuf = project.folder.join(".").join(context).components().collect();
-            let found = named.map(|name| folder.join(name)).or_else(|| Dockerfile::find(&folder));
-            let found = found.filter(|file| file.is_file()).map(Dockerfile::At);
+            let found = match named {
+                Some(name) => {
+                    Some(folder.join(name)).filter(|file| file.is_file()).map(Dockerfile::At)
+                }
+                None => Dockerfile::find(&folder),
+            };
             if found.is_none() && inline.is_none() {
                 let fault = if folder.is_dir() { "lacks that Dockerfile" } else { "is no folder" };
                 return field.fail(format_args!("{} {fault}", folder.display()));

@@ -6,14 +6,17 @@ use crate::config::document::{Field, Table};
 use crate::control::manifest::fields::{self, flag};
 use crate::protocol::spec::Container;
 use crate::sys::text::quote;
+use std::collections::BTreeSet;
 
 /// `environment`, over each `env_file`.
 pub(super) fn read(project: &mut Project<'_, '_>, one: &mut Container, table: &Table<'_>) {
-    let (mut own, mut unset) = (Values::new(), Vec::new());
+    let (mut own, mut unset) = (Values::new(), BTreeSet::new());
     for (name, value, at) in
         table.get("environment").iter().flat_map(|all| fields::pairs(all, &['=']))
     {
-        if name.is_empty() || name.contains(char::is_whitespace) {
+        if name.contains('\u{a0}') {
+            at.fail::<()>("there is a no-break space here, so retype it");
+        } else if name.is_empty() || name.contains(char::is_whitespace) {
             project.note(&at, format!("{} is no variable's name, so it is left out", quote(&name)));
         } else if let Some(value) = value.or_else(|| project.variables.values.get(&name).cloned()) {
             if project.retyped.contains(&at.node.place) {
@@ -26,7 +29,7 @@ pub(super) fn read(project: &mut Project<'_, '_>, one: &mut Container, table: &T
         } else {
             project.note(&at, format!("{name} is not set, so it is left out"));
             own.remove(&name);
-            unset.push(name);
+            unset.insert(name);
         }
     }
     for item in table.get("env_file").iter().flat_map(Field::list) {
@@ -36,9 +39,9 @@ pub(super) fn read(project: &mut Project<'_, '_>, one: &mut Container, table: &T
             one.env.append(&mut found);
         } else {
             env_file(project, &item, &own, &mut one.env);
-            unset.iter().for_each(|name| _ = one.env.remove(name));
         }
     }
+    one.env.retain(|name, _| !unset.contains(name) || project.is_first_release());
     one.env.extend(own);
 }
 
