@@ -31,7 +31,8 @@ fn as_it_runs(new: &Container, old: &Container, running: &Container) -> Option<C
     Some(if old.volumes == running.volumes {
         kept
     } else {
-        Container { volumes: new.volumes, ..kept }
+        let Container { volumes, files, folders, advanced, .. } = new;
+        Container { volumes, files, folders, advanced, ..kept }
     })
 }
 
@@ -158,6 +159,7 @@ mod tests {
             ("command: a && b", "command", json!(["a", "&&", "b"])),
             ("env_file: a.env", "env", json!({ "A": "", "B": "\\f" })),
             ("env_file: a.env, environment: [B]", "env", json!({ "A": "", "B": "\\f" })),
+            ("tmpfs: /a:uid=7", "tmpfs", json!(["/a:uid=7"])),
             ("ports: [80, 81, 80]", "ports", json!(["80", "81", "80"])),
             ("volumes: [db:/d]", "volumes", json!(["app_db:/d:shared"])),
             ("volumes: [{ type: bind, source: data, target: /d }]", "volumes", json!(["data:/d"])),

@@ -130,9 +130,10 @@ impl Draft<'_> {
             self.notes.extend(layout.notes.iter().cloned());
             folders = Some((own, layout));
         }
+        // The reader of a Compose file has seen to these.
+        let foreign = foreign_tmpfs(&self.spec).filter(|_| folders.is_none());
         // A value that could not be read would make others look wrong too.
-        for flaw in self.spec.flaws().into_iter().chain(foreign_tmpfs(&self.spec)).filter(|_| sound)
-        {
+        for flaw in self.spec.flaws().into_iter().chain(foreign).filter(|_| sound) {
             let origin = flaw.at.and_then(|(name, key)| {
                 self.origins.get(&(name.clone(), key)).or(self.origins.get(&(name, "")))
             });

@@ -72,7 +72,6 @@ pub(crate) const CONTAINER: &[Setting] = &[
     checked("cdi_devices", Shape::List, is_cdi_name, "nvidia.com/gpu=all"),
     checked("security_opt", Shape::List, is_security_option, "seccomp=unconfined"),
     plain("annotations", Shape::Table),
-    checked("runtime", Shape::Text, is_host_name, "nvidia"),
     plain("cgroup_parent", Shape::Text),
     checked("cgroup", Shape::Text, |mode| matches!(mode, "host" | "private"), "host"),
     checked("uts", Shape::Text, |mode| mode == "host", "host"),
@@ -261,8 +260,7 @@ impl Advanced {
 
     /// Whether it lifts a barrier between the container and the host.
     pub(crate) fn reaches_the_host(&self) -> bool {
-        let powerful =
-            ["device_cgroup_rules", "security_opt", "annotations", "runtime", "cgroup_parent"];
+        let powerful = ["device_cgroup_rules", "security_opt", "annotations", "cgroup_parent"];
         powerful.iter().any(|key| self.has(key))
             || ["pid", "ipc", "uts", "cgroup"].iter().any(|key| self.text(key) == Some("host"))
     }

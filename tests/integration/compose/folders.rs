@@ -155,6 +155,7 @@ fn volume_options_and_propagation_reach_podman() {
       - ram:/ram
       - bound:/bound
       - {root}/media:/media:rslave
+      - {{ type: bind, source: {root}, target: /flat, bind: {{ recursive: disabled }} }}
       - whole:/whole
       - {{ type: volume, source: whole, target: /part, volume: {{ subpath: a/b }} }}
 volumes:
@@ -169,6 +170,7 @@ volumes:
         rig.assert_seen(&[
             (".app.", "grep -c '/ram .*nr_inodes=77' /proc/mounts", "1"),
             (".app.", "cat /bound/file /media/usb/file", "host\nlate"),
+            (".app.", "ls /flat/media /flat/bound | xargs", "/flat/bound: file /flat/media:"),
             (".app.", "echo part > /part/file; cat /whole/a/b/file", "part"),
         ]);
         drop(rig);

@@ -31,7 +31,8 @@ fn tuning_keys_reach_the_container_and_need_no_permission() {
     cpu_quota: 20000
     cpuset: '0'
     oom_score_adj: 321
-    blkio_config: {{ device_read_bps: [{{ path: /dev/{disk}, rate: 12mb }}], device_write_iops: [{{ path: /dev/{disk}, rate: 345 }}] }}
+    blkio_config: {{ device_read_bps: [{{ path: /dev/{disk}, rate: 12mb }}], device_write_iops: [{{ path: /dev/{disk}, rate: 345 }}],
+      device_write_bps: [{{ path: /dev/{disk}, rate: 9000000 }}], device_read_iops: [{{ path: /dev/{disk}, rate: 678 }}] }}
     ulimits: {{ nofile: {{ soft: 512, hard: 512 }}, nproc: 4096 }}
     domainname: shop.example
     dns_search: [lan.example]
@@ -44,7 +45,7 @@ volumes: {{ www: }}"
         ),
     );
     let swap = "cd /sys/fs/cgroup; echo $(($(cat memory.swap.max 2>&- || echo $(($(cat memory/memory.memsw.limit_in_bytes) - 67108864)))))";
-    let io = "cd /sys/fs/cgroup; (cat io.max 2>&- || cat blkio/*.read_bps_device blkio/*.write_iops_device) | grep -oE '12582912|345$|345 ' | xargs";
+    let io = "cd /sys/fs/cgroup; (cat io.max 2>&- || cat blkio/*throttle.*_device) | grep -owE '12582912|9000000|345|678' | sort -n | xargs";
     rig.assert_seen(&[
         (".app.", swap, "33554432"),
         (".app.", &format!("[ $({}) -le 2 ]", cgroup("cpu.weight", "cpu/cpu.shares")), ""),
@@ -62,7 +63,7 @@ volumes: {{ www: }}"
             "cat /proc/1/oom_score_adj /proc/sys/kernel/domainname | xargs",
             "321 shop.example",
         ),
-        (".app.", io, "12582912 345"),
+        (".app.", io, "345 678 9000000 12582912"),
         (
             ".app.",
             "ulimit -n; grep -cE '^search .*lan.example|^options ndots:3' /etc/resolv.conf",
@@ -93,7 +94,6 @@ fn host_namespaces_and_device_rules_take_privileged() {
         "uts: host",
         "cgroup: host",
         "cgroup_parent: a",
-        "runtime: nvidia",
         "annotations: [a=b]",
         "security_opt: [seccomp:unconfined]",
         "device_cgroup_rules: ['c 188:* rmw']",
@@ -161,6 +161,7 @@ fn a_gpu_is_a_cdi_device_and_balenas_labels_are_mounts() {
         let notes = rig.up(
             "shop",
             "services:
+  older: { <<: *idle, runtime: nvidia }
   app:
     <<: *idle
     deploy: { resources: { reservations: { devices: [{ driver: nvidia, capabilities: [gpu] }] } } }
@@ -168,7 +169,10 @@ fn a_gpu_is_a_cdi_device_and_balenas_labels_are_mounts() {
         );
         assert_has(&notes, "io.balena.features.supervisor-api does nothing here");
         let script = "cat /host/run/dbus/name; tr '\\0' '\\n' < /proc/1/environ | grep GPU";
-        rig.assert_seen(&[(".app.", script, "bus\nGPU=there")]);
+        rig.assert_seen(&[
+            (".app.", script, "bus\nGPU=there"),
+            (".older.", "grep -ac GPU=there /proc/1/environ", "1"),
+        ]);
     });
 }
 
@@ -229,4 +233,23 @@ fn a_service_waits_for_the_check_in_anothers_image() {
     assert_eq!(rig.podman.running(".app."), []);
     rig.podman.exec(".db.", "touch /tmp/ready");
     rig.podman.wait_output(".app.", "echo up", "up");
+}
+
+#[test]
+fn the_check_of_an_image_in_a_registry_goes_into_the_spec() {
+    let (nats, registry, builder, dir) =
+        (Nats::start(), Registry::start(false), Podman::new(), Dir::new());
+    let image = format!("127.0.0.1:{}/db", registry.port);
+    dir.write("Dockerfile", "FROM scratch\nCOPY . /\nHEALTHCHECK --retries=9 CMD [\"ready\"]\n");
+    builder.run(&["build", "--format=docker", "-t", &image, &dir.join("")]);
+    builder.run(&["push", "--tls-verify=false", &image]);
+    let compose = dir.write(
+        "compose.yaml",
+        format!("services: {{ db: {{ image: '{image}', healthcheck: {{ interval: 2s }} }} }}"),
+    );
+    let shown = nats.ctl(&["apply", "-f", &compose, "--name", "shop", "-l", "*", "--dry-run"]).ok();
+    ["exec = [\"ready\"]", "interval = \"2s\"", "retries = 9"]
+        .iter()
+        .for_each(|part| assert_has(&shown, part));
+    assert!(!shown.contains("image_health"), "{shown}");
 }

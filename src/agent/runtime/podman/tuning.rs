@@ -9,10 +9,9 @@ use serde_json::{Value, json};
 const CPU_PERIOD_MICROS: u64 = 100_000;
 
 /// Those that podman takes as they are, with its names for them.
-const PLAIN: [(&str, &str); 6] = [
+const PLAIN: [(&str, &str); 5] = [
     ("oom_score_adj", "oom_score_adj"),
     ("annotations", "annotations"),
-    ("runtime", "oci_runtime"),
     ("cgroup_parent", "cgroup_parent"),
     ("dns_search", "dns_search"),
     ("dns_opt", "dns_option"),

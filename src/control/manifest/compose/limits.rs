@@ -26,6 +26,7 @@ const PLAIN: [&str; 13] = [
     "uts",
 ];
 
+const NVIDIA: &str = "nvidia.com/gpu=";
 const BY_DEVICE: [&str; 5] = [
     "weight_device",
     "device_read_bps",
@@ -70,14 +71,7 @@ pub(super) fn read(project: &mut Project<'_, '_>, one: &mut Container, table: &T
         .iter()
         .flat_map(Field::list)
         .for_each(|item| _ = security(one, &item));
-    if let Some(field) = given(table, "runtime") {
-        match field.scalar() {
-            Some("runc" | "crun") => {
-                project.note(&field, "runtime is ignored; podman uses its own")
-            }
-            _ => advanced::read(&mut one.advanced, CONTAINER, "runtime", &field),
-        }
-    }
+    given(table, "runtime").iter().for_each(|field| runtime(project, one, field));
     namespaces(project, one, table);
 }
 
@@ -142,6 +136,26 @@ fn block_io(one: &mut Container, table: &Table<'_>) {
     }
 }
 
+/// podman's API takes a runtime's name, and up to 5.8 passes over it.
+fn runtime(project: &mut Project<'_, '_>, one: &mut Container, field: &Field<'_>) {
+    match field.scalar() {
+        Some("runc" | "crun") => project.note(field, "runtime is ignored; podman uses its own"),
+        Some("nvidia") if one.advanced.has("cdi_devices") => {}
+        // All that it does is to bring these in.
+        Some("nvidia") => {
+            let ids = one.env.get("NVIDIA_VISIBLE_DEVICES").cloned().unwrap_or("all".into());
+            let ids = ids.split(',').map(str::trim).filter(|id| !matches!(*id, "" | "none" | "void"));
+            ids.for_each(|id| add_gpu(project, one, field, format!("{NVIDIA}{id}")));
+        }
+        _ => drop(field.fail::<()>("a service can't have a runtime of its own; remove it, and set it in the device's containers.conf")),
+    }
+}
+
+fn add_gpu(project: &mut Project<'_, '_>, one: &mut Container, field: &Field<'_>, name: String) {
+    project.note(field, format!("this is the CDI device {name}, which each device must know"));
+    advanced::push(&mut one.advanced, "cdi_devices", name);
+}
+
 /// podman finds a GPU by its name in the Container Device Interface.
 fn gpu(project: &mut Project<'_, '_>, one: &mut Container, field: &Field<'_>) -> Option<()> {
     let table = (field.scalar() != Some("all")).then(|| field.map());
@@ -154,20 +168,14 @@ fn gpu(project: &mut Project<'_, '_>, one: &mut Container, field: &Field<'_>) ->
     }
     let kind = match get("driver").map_or(Some("nvidia"), |driver| driver.text())? {
         "cdi" => "",
-        "nvidia" => "nvidia.com/gpu=",
+        "nvidia" => NVIDIA,
         "amd" => "amd.com/gpu=",
         other => {
             return field
                 .fail(format_args!("{} is not supported; use nvidia, amd or cdi", quote(other)));
         }
     };
-    for name in ids.iter().map(|id| format!("{kind}{id}")) {
-        if !kind.is_empty() {
-            project
-                .note(field, format!("this is the CDI device {name}, which each device must know"));
-        }
-        advanced::push(&mut one.advanced, "cdi_devices", name);
-    }
+    ids.iter().for_each(|id| add_gpu(project, one, field, format!("{kind}{id}")));
     Some(())
 }
 

@@ -354,7 +354,7 @@ pub(super) fn tmpfs(
     field: &Field<'_>,
 ) -> Option<String> {
     let given = fields::tmpfs(field)?;
-    if fields::foreign_owners(one, &given).next().is_none() {
+    if project.is_first_release() || fields::foreign_owners(one, &given).next().is_none() {
         return Some(given);
     }
     let (path, options) = given.split_once(':')?;

@@ -205,6 +205,7 @@ fn what_compose_asks_and_we_cannot_do_is_refused_by_name() {
             ),
             "more than 1000",
         ),
+        ("runtime: runsc", "containers.conf"),
         ("cpu_shares: lots", "not a whole number"),
         ("volumes: [data:/data]", "not among the top-level volumes"),
         ("volumes: [\"${DIR}:/a\"]", "DIR is not set"),
