@@ -56,7 +56,7 @@ pub struct ChangeFlags {
     /// How images reach devices, in place of the file's `delivery`
     #[arg(long, value_name = "WAY", value_parser = ["registry", "fleet"])]
     delivery: Option<String>,
-    /// Deliver images from this OCI archive, or with `podman` from this machine's. May be repeated
+    /// Deliver images from this OCI or Docker archive, or with `podman` from this machine's. May be repeated
     #[arg(long, value_name = "FILE|podman")]
     images_from: Vec<PathBuf>,
     /// Deliver images for this platform too, beside the selected devices'. May be repeated

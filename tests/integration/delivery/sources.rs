@@ -67,8 +67,9 @@ fn the_local_podman_is_read_and_what_cannot_be_read_changes_nothing() {
         "app.toml:6: can't read localhost/absent:latest: this machine's podman doesn't have it",
     );
     builder.run(&["save", "-o", &rig.dir.join("docker.tar"), NAME]);
-    for other in [rig.dir.join("docker.tar"), rig.dir.join("app.toml"), rig.dir.write("empty", "")]
-    {
+    apply(NAME, &["--images-from", &rig.dir.join("docker.tar"), "--dry-run"]).ok();
+    sh(&format!("cd {}; tar -cf plain.tar app.toml", rig.dir.join("")));
+    for other in [rig.dir.join("plain.tar"), rig.dir.join("app.toml"), rig.dir.write("empty", "")] {
         apply(NAME, &["--images-from", &other])
             .fails(1, "is not an OCI archive; `podman save --format oci-archive`");
     }
