@@ -140,7 +140,7 @@ pub(super) fn arguments(field: &Field<'_>) -> Vec<String> {
     }
 }
 
-pub(super) fn shell(line: &str) -> Vec<String> {
+pub(crate) fn shell(line: &str) -> Vec<String> {
     ["/bin/sh", "-c", line].map(String::from).into()
 }
 

@@ -14,6 +14,7 @@ mod services;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use fields::shell;
 pub use json::{from_json, to_json};
 pub use render::render;
 

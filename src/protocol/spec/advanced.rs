@@ -307,6 +307,11 @@ impl Network {
         !self.advanced.has("driver")
     }
 
+    /// Whether only its deployment is on it, so that it can be isolated.
+    pub(crate) fn is_own_bridge(&self) -> bool {
+        self.is_bridge() && self.shared_name().is_none()
+    }
+
     /// Whether it puts containers on the device's own network, or takes public addresses from it.
     pub(crate) fn reaches_the_host(&self) -> bool {
         !self.is_bridge() || !self.subnets().all(super::Subnet::is_private)

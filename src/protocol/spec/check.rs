@@ -72,7 +72,7 @@ impl Spec {
         }
         for (name, network) in &self.networks {
             let mut own = network.advanced.flaws(advanced::NETWORK);
-            if network.isolated && (network.shared_name().is_some() || !network.is_bridge()) {
+            if network.isolated && !network.is_own_bridge() {
                 own.push("only a deployment's own bridge can be isolated".into());
             }
             flaws.extend(own.iter().flat_map(|flaw| whole(format!("networks.{name}: {flaw}"))));

@@ -281,7 +281,7 @@ impl Spec {
     pub(crate) fn isolate(&mut self) {
         for name in self.containers.values().flat_map(|one| one.attachments().into_keys()) {
             let network = self.networks.entry(name).or_default();
-            network.isolated = network.is_bridge() && network.shared_name().is_none();
+            network.isolated = network.is_own_bridge();
         }
     }
 

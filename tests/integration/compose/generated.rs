@@ -138,7 +138,7 @@ impl Generator<'_> {
             ("bind", "./conf"),
             ("bind", "./conf/sub"),
             ("bind", "./conf/file"),
-            ("bind", "../shared"),
+            ("bind", "../beside"),
             ("bind", "./new/../other"),
         ]);
         let is_read_only = self.random.bool();

@@ -253,3 +253,16 @@ fn the_check_of_an_image_in_a_registry_goes_into_the_spec() {
         .for_each(|part| assert_has(&shown, part));
     assert!(!shown.contains("image_health"), "{shown}");
 }
+
+#[test]
+fn an_override_from_a_pipe_changes_a_deployment_that_runs() {
+    let (nats, dir) = (Nats::start(), Dir::new());
+    let file = dir.write("compose.yaml", "services: { app: { image: a, user: one } }");
+    let apply =
+        format!("{FLEETCTL} --server {} apply -f {file} --name shop -l '*' --no-pin", nats.url());
+    sh(&apply);
+    let piped = format!(
+        "echo 'services: {{ app: {{ user: two }} }}' | {apply} --override /dev/stdin --dry-run"
+    );
+    assert_has(&sh(&piped), "+user = \"two\"");
+}

@@ -4,7 +4,7 @@
 use super::pin::{PLATFORMS, Search};
 use super::work::{Shipment, blocking};
 use crate::control::deployment::resolve::Pinning;
-use crate::control::manifest::Manifest;
+use crate::control::manifest::{Manifest, shell};
 use crate::control::state::live::LiveFleet;
 use crate::protocol::spec::advanced::texts;
 use crate::protocol::spec::{Container, Health, Span};
@@ -53,7 +53,7 @@ async fn config(
 fn adopt(health: &mut Health, check: &Value) -> bool {
     health.exec = match Vec::from_iter(texts(&check["Test"]))[..] {
         ["CMD", ref command @ ..] => command.iter().map(|word| (*word).into()).collect(),
-        ["CMD-SHELL", line] => ["/bin/sh", "-c", line].map(String::from).into(),
+        ["CMD-SHELL", line] => shell(line),
         _ => Vec::new(),
     };
     if health.exec.is_empty() {

@@ -1,15 +1,12 @@
 //! A service's `build`, as the arguments that podman and Docker both take.
 
+use super::load::is_remote;
 use super::{Project, given, storage};
 use crate::config::document::{Field, Table};
 use crate::control::manifest::fields::{self, flag, string};
 use crate::control::manifest::recipe::{Dockerfile, Recipe};
 use crate::protocol::spec::{ImageRef, Size};
 use std::path::PathBuf;
-
-fn is_remote(context: &str) -> bool {
-    context.contains("://") || context.starts_with("git@")
-}
 
 pub(super) fn recipe(
     project: &Project<'_, '_>,

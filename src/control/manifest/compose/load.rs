@@ -15,7 +15,7 @@ const MAX_EXTENDS: usize = 32;
 /// Roughly in bytes, of all that is read and copied. A few small files can stand for a vast one.
 const MAX_WEIGHT: usize = 32 << 20;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Loader {
     /// The files that are being included, outermost first.
     including: Vec<PathBuf>,
@@ -64,9 +64,12 @@ fn way(from: &Path, to: &Path) -> PathBuf {
     from.iter().skip(common).map(|_| "..".as_ref()).chain(to.iter().skip(common)).collect()
 }
 
+pub(super) fn is_remote(path: &str) -> bool {
+    path.contains("://") || path.starts_with("git@")
+}
+
 fn shift(path: &str, way: &Path) -> String {
-    let is_fixed = path.starts_with(['/', '~']) || path.contains("://") || path.starts_with("git@");
-    if is_fixed || path.is_empty() {
+    if path.is_empty() || path.starts_with(['/', '~']) || is_remote(path) {
         return path.into();
     }
     let shifted = normal(&way.join(path));
@@ -139,7 +142,7 @@ fn read<T>(
 
 fn local_path(field: &Field<'_>) -> Option<PathBuf> {
     match field.text()? {
-        url if url.contains("://") || url.starts_with("git@") => {
+        url if is_remote(url) => {
             field.fail("only files on this machine are read; fetch it, and give its path")
         }
         _ => field.path(),

@@ -31,7 +31,7 @@ use crate::sys::{digest, text};
 use serde_json::json;
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use variables::{Dialect, Variables};
 
@@ -165,32 +165,35 @@ pub(super) fn read(
     options: &Options,
     compose: &ComposeOptions,
 ) -> Result<Manifest, Problems> {
-    let read = |dialect| read_as(dialect, file, source, folder, options, compose);
+    let mut loader = load::Loader::default();
+    let mut files = vec![(file.to_owned(), source.to_owned())];
+    // Once, since one may be a pipe.
+    for file in &compose.overrides {
+        files.push((file.clone(), loader.open(file, &Place::whole(file))?));
+    }
+    let read = |dialect| read_as(dialect, loader.clone(), &files, folder, options, compose);
     let manifest = read(Dialect::Compose)?;
     Ok(Manifest { earlier: read(Dialect::FirstRelease).ok().map(Box::new), ..manifest })
 }
 
+/// `files` has the main file and then its overrides, each with its text.
 fn read_as(
     dialect: Dialect,
-    file: &Path,
-    source: &str,
+    mut loader: load::Loader,
+    files: &[(PathBuf, String)],
     folder: &Path,
     options: &Options,
     compose: &ComposeOptions,
 ) -> Result<Manifest, Problems> {
+    let (file, source) = &files[0];
     let mut variables = Variables::load(dialect, folder, None, &options.environment)?;
-    let mut loader = load::Loader::default();
-    let mut files = vec![(file.to_owned(), source.to_owned())];
-    for file in &compose.overrides {
-        files.push((file.clone(), loader.open(file, &Place::whole(file))?));
-    }
     if dialect == Dialect::Compose
         && let Some(name) =
             options.name.as_ref().map(ToString::to_string).or_else(|| yaml::name(file, source))
     {
         variables.values.entry("COMPOSE_PROJECT_NAME".into()).or_insert(name);
     }
-    let document = loader.project(&files, folder, &mut variables)?;
+    let document = loader.project(files, folder, &mut variables)?;
     let reader = Reader::new(folder);
     let whole = reader.root(&document);
     let root = whole.map();
@@ -222,11 +225,7 @@ fn read_as(
     );
     if let Some(field) = ours.get("isolated").filter(flag) {
         draft.spec.isolate();
-        let open = draft
-            .spec
-            .networks
-            .iter()
-            .filter(|(_, one)| one.shared_name().is_some() || !one.is_bridge());
+        let open = draft.spec.networks.iter().filter(|(_, one)| !one.is_own_bridge());
         draft.notes.extend(open.map(|(name, _)| {
             field.node.place.problem(format!("others still reach it on the network {name}"))
         }));
