@@ -1,4 +1,4 @@
-.PHONY: demo test test-traefik traefik test-compat test-api test-compose chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
+.PHONY: demo test test-traefik traefik kubernetes test-compat test-api test-compose chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -9,7 +9,7 @@ demo:
 # The tests mostly wait, so more of them run at once than there are cores.
 test:
 	@scripts/deps.sh test
-	scripts/as-root.sh test --locked -- --test-threads=6 --skip traefik:: --skip ::slow_ $(FILTER)
+	scripts/as-root.sh test --locked -- --test-threads=6 --skip traefik:: --skip ::slow_ --skip in_kubernetes:: $(FILTER)
 
 # Apart from the others, since Debian has no Traefik and fetching it takes micromamba.
 test-traefik: traefik
@@ -60,12 +60,16 @@ test-versions: traefik
 	@scripts/deps.sh test
 	scripts/test-versions.sh $(FILTER)
 
-test-kubernetes:
+kubernetes:
+	@scripts/conda-tool.sh kubernetes kubernetes-server kubernetes-client etcd >/dev/null
+
+test-kubernetes: kubernetes
 	@scripts/deps.sh test
-	scripts/test-kubernetes.sh
+	scripts/as-root.sh test --locked --test integration -- --test-threads=2 in_kubernetes::$(FILTER)
+	$(if $(FILTER),,scripts/test-kubernetes.sh)
 
 # `kube play` in podman 4.3 leaves Secrets in Base64, so the image's tests take a newer one.
-test-shipped: dist
+test-shipped: dist kubernetes
 	@scripts/deps.sh test
 	@scripts/deps.sh shipped
 	scripts/rootfs.sh
@@ -102,7 +106,7 @@ release:
 	cargo build --locked --release --no-default-features --bin fleet-agent
 	cargo build --locked --profile speed --bin fleetctl
 
-# Static binaries, packages, tarballs, the image and their checksums, in target/dist.
+# Static binaries, packages, tarballs, the images and their checksums, in target/dist.
 dist:
 	@scripts/deps.sh dist
 	cross/build.sh
@@ -112,7 +116,7 @@ dist:
 # Of the static binaries that users get, or with LIBC=glibc of `make release`. The driver only starts
 # and watches processes, so it needs no optimising itself.
 NATIVE = $(subst x86_64,amd64,$(subst aarch64,arm64,$(shell uname -m)))
-bench:
+bench: kubernetes
 	@scripts/deps.sh bench
 ifeq ($(LIBC),glibc)
 	$(MAKE) release

@@ -2,6 +2,7 @@
 //! `docs/performance.md` describes the methods. A missed goal is printed, not failed.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout)]
 
+mod controller;
 mod delivery;
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../tests/integration/harness/mod.rs"]
@@ -33,6 +34,7 @@ const SUITES: &[(&str, fn())] = &[
     ("tunnel-loopback", tunnel::loopback),
     ("tunnel-far", tunnel::far),
     ("scale", scale::scale),
+    ("controller", controller::controller),
     ("syncing", syncing::cost),
     ("soak", soak::soak),
 ];

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::sleep;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-const LOAD: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../bench/load");
+pub const LOAD: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/../bench/load");
 /// One for each site, and one for all devices.
 const DEPLOYMENTS: usize = 100;
 const ROUNDS: usize = 3;
@@ -41,10 +41,10 @@ fn now() -> f64 {
 }
 
 /// A process whose output is read as it comes.
-struct Talker(Child, Receiver<String>);
+pub struct Talker(Child, Receiver<String>);
 
 impl Talker {
-    fn spawn(command: &mut Command) -> Self {
+    pub fn spawn(command: &mut Command) -> Self {
         let (mut child, (tell, told)) =
             (command.stdout(Stdio::piped()).spawn().unwrap(), mpsc::channel());
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
@@ -52,7 +52,7 @@ impl Talker {
         Self(child, told)
     }
 
-    fn lines_with(&self, text: &str, count: usize) -> Vec<String> {
+    pub fn lines_with(&self, text: &str, count: usize) -> Vec<String> {
         let lines = std::iter::repeat_with(|| self.1.recv_timeout(DEADLINE).expect(text));
         lines.filter(|line| line.contains(text)).take(count).collect()
     }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Makes one OCI archive with the agent's image for amd64 and arm64, from the binaries that
-# cross/build.sh left. Nothing runs in the build, so it needs no emulation.
+# Makes an OCI archive for each program, with its image for amd64 and arm64, from the binaries
+# that cross/build.sh left. Nothing runs in the build, so it needs no emulation.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 umask 022
@@ -16,12 +16,15 @@ mkdir -p "$dist" "$work/context/licenses"
 cat /usr/share/ca-certificates/mozilla/*.crt >"$work/context/ca-certificates.crt"
 cp LICENSE "$work/context/licenses"
 cp /usr/share/doc/ca-certificates/copyright "$work/context/licenses/ca-certificates"
-packaging/notices.sh fleet-agent >"$work/context/licenses/THIRD-PARTY"
-for arch in amd64 arm64; do
-    install -D -t "$work/context/$arch" "target/cross/bin/$arch/fleet-agent"
-    podman build --quiet --platform "linux/$arch" --manifest fleet-agent \
-        --label "org.opencontainers.image.version=$version" -f packaging/Containerfile "$work/context" >/dev/null
+for program in fleet-agent fleetctl; do
+    packaging/notices.sh $program >"$work/context/licenses/THIRD-PARTY"
+    for arch in amd64 arm64; do
+        install -D -t "$work/context/$arch" "target/cross/bin/$arch/$program"
+        podman build --quiet --layers=false --platform "linux/$arch" --target $program --manifest $program \
+            --label "org.opencontainers.image.title=$program" --label "org.opencontainers.image.version=$version" \
+            -f packaging/Containerfile "$work/context" >/dev/null
+    done
+    podman manifest push --quiet --all $program \
+        "oci-archive:$dist/${program}_${version}_image.tar:localhost/$program:$version"
 done
-podman manifest push --quiet --all fleet-agent \
-    "oci-archive:$dist/fleet-agent_${version}_image.tar:localhost/fleet-agent:$version"
 (cd "$dist" && sha256sum fleet*_* >SHA256SUMS)

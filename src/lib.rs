@@ -10,6 +10,8 @@ pub mod config;
 #[cfg(feature = "operator")]
 pub mod control;
 #[cfg(feature = "operator")]
+mod controller;
+#[cfg(feature = "operator")]
 pub mod hub;
 pub mod net;
 pub mod protocol;

@@ -1,4 +1,4 @@
-# A tag such as v1.2.3 builds and tests everything, pushes the image, and drafts a release.
+# A tag such as v1.2.3 builds and tests everything, pushes the images, and drafts a release.
 name: release
 
 on:
@@ -53,7 +53,7 @@ jobs:
         with:
           name: dist
       - run: sha256sum --check SHA256SUMS
-      - name: Push the image, if the repository's variables say where
+      - name: Push the images, if the repository's variables say where
         if: vars.IMAGE != ''
         env:
           IMAGE: ${{ vars.IMAGE }}
@@ -62,5 +62,6 @@ jobs:
         run: |
           skopeo login "${IMAGE%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_PASSWORD"
           skopeo copy --all "oci-archive:$(echo fleet-agent_*_image.tar)" "docker://$IMAGE:${GITHUB_REF_NAME#v}"
+          skopeo copy --all "oci-archive:$(echo fleetctl_*_image.tar)" "docker://${IMAGE%/*}/fleetctl:${GITHUB_REF_NAME#v}"
       - name: Draft the release
         run: gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --verify-tag --generate-notes ./*

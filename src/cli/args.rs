@@ -2,7 +2,8 @@
 
 use super::act::{self, observe};
 use super::admin::{
-    backup, context, export, gc, init, install, keys, operators, provision, render, serve, tokens,
+    backup, context, controller, export, gc, init, install, keys, operators, provision, render,
+    serve, tokens,
 };
 use super::device::{cordon, events, list, ping, records, tunnels, upgrade};
 use super::flags::connection::ConnectionFlags;
@@ -28,6 +29,8 @@ pub struct Args {
 pub enum Command {
     /// Run a manifest or a Compose file on the devices that it selects
     Apply(apply::Args),
+    /// Show what `apply` would change. It exits 1 if anything would, and 2 on an error
+    Diff(apply::Args),
     /// List things
     #[command(subcommand)]
     Get(Get),
@@ -117,6 +120,8 @@ pub enum Command {
     Render(render::Command),
     /// Run the hub: the gateway that tunnels dial, enrolment, service discovery and the web page
     Serve(serve::Args),
+    /// Show devices as Kubernetes resources, and run the FleetDeployments there on the fleet
+    Controller(controller::Args),
     /// Save and switch between connections
     #[command(subcommand)]
     Context(context::Command),

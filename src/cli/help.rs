@@ -7,7 +7,18 @@ const GROUPS: [(&str, &[&str]); 8] = [
     ("Get started", &["dev", "init", "install", "context"]),
     (
         "Deploy",
-        &["apply", "rollout", "scale", "autoscale", "set", "patch", "secret", "delete", "export"],
+        &[
+            "apply",
+            "diff",
+            "rollout",
+            "scale",
+            "autoscale",
+            "set",
+            "patch",
+            "secret",
+            "delete",
+            "export",
+        ],
     ),
     (
         "Look and debug",
@@ -15,7 +26,7 @@ const GROUPS: [(&str, &[&str]); 8] = [
     ),
     ("Manage devices", &["label", "var", "drain", "pause", "uncordon", "reboot", "upgrade"]),
     ("Manage access", &["device", "token", "operator", "key"]),
-    ("Run the fleet", &["serve", "backup", "restore", "gc", "render"]),
+    ("Run the fleet", &["serve", "controller", "backup", "restore", "gc", "render"]),
     ("Automate", &["wait", "observe", "act"]),
     ("Other", &["completions"]),
 ];

@@ -17,7 +17,8 @@ use crate::protocol::command::Pods;
 use crate::sys::random;
 use act::observe;
 use admin::{
-    backup, context, export, gc, init, install, keys, operators, provision, render, serve, tokens,
+    backup, context, controller, export, gc, init, install, keys, operators, provision, render,
+    serve, tokens,
 };
 use anyhow::Result;
 use args::{Command, Delete, Describe, Get};
@@ -62,7 +63,8 @@ async fn dispatch(connection: ConnectionFlags, command: Command) -> Result<()> {
         Command::Get(Get::Events(args)) => events::get(&target()?, args).await,
         Command::Describe(Describe::Device { id }) => device::describe::run(&target()?, &id).await,
         Command::Delete(Delete::Device { ids }) => list::delete(&target()?, &ids).await,
-        Command::Apply(args) => apply::run(&target()?, args).await,
+        Command::Apply(args) => apply::run(target(), args).await,
+        Command::Diff(args) => apply::diff(target(), args).await,
         Command::Get(Get::Deployments(args)) => deployments::get(&target()?, args).await,
         Command::Get(Get::Pods(args)) => pods::get(&target()?, args).await,
         Command::Get(Get::Images(args)) => images::get(&target()?, args).await,
@@ -125,6 +127,7 @@ async fn dispatch(connection: ConnectionFlags, command: Command) -> Result<()> {
         Command::Install(args) => install::run(&connection, args).await,
         Command::Render(command) => render::run(&connection, command).await,
         Command::Serve(args) => serve::run(&connection, args).await,
+        Command::Controller(args) => controller::run(&connection, args).await,
         Command::Context(command) => context::run(command, &connection),
         Command::Dev(args) => dev::run(args).await,
         Command::Completions { shell } => {

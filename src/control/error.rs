@@ -182,6 +182,9 @@ pub(crate) enum Remedy {
     SendUpgrade,
     UseFleet(FleetName),
     InitFirst,
+    InitAgain,
+    /// The deployment, and its owner to be.
+    HandOver(DeploymentName, String),
     RunWhereInitRan,
     NameContext,
     GiveFolder,

@@ -344,7 +344,47 @@ pub(super) mod register {
 }
 
 pub(super) mod signer {
+    use super::*;
+    use crate::control::identity::signer::{self, Audited};
     pub use crate::control::store::value::SignedTrust as Charter;
+    use crate::control::store::value::StoredValue;
+    use crate::protocol::keys::Key;
+    use crate::protocol::signature::PublicKey;
+    use crate::protocol::stored::Forged;
+
+    /// A stored value, and who signed it.
+    pub struct Signed {
+        pub key: Key,
+        pub value: StoredValue,
+        pub by: Result<PublicKey, Forged>,
+    }
+
+    fn audited(values: &[Signed]) -> Vec<Audited> {
+        let copy = |one: &Signed| Audited {
+            key: one.key.to_string(),
+            value: one.value.clone(),
+            by: one.by.clone(),
+        };
+        values.iter().map(copy).collect()
+    }
+
+    pub async fn audit(bucket: &Bucket) -> anyhow::Result<Vec<Signed>> {
+        let known = |Audited { key, value, by }| Some(Signed { key: Key::parse(&key)?, value, by });
+        Ok(signer::audit_all(bucket).await?.into_iter().filter_map(known).collect())
+    }
+
+    pub async fn sign_again(bucket: &Bucket, values: &[Signed]) -> anyhow::Result<()> {
+        signer::vouch_for(bucket, &audited(values)).await
+    }
+
+    pub async fn withdraw(
+        bucket: &Bucket,
+        root: &nkeys::KeyPair,
+        keys: &[PublicKey],
+        vouched: &[Signed],
+    ) -> anyhow::Result<()> {
+        signer::withdraw_keys(bucket, root, keys, &audited(vouched)).await
+    }
 }
 
 pub(super) mod tokens {

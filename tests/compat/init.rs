@@ -18,6 +18,19 @@ fn init_brings_a_running_server_up_to_date_and_keeps_identities_and_revocations(
     let before = hashes(&site);
 
     site.fleetctl = NEW.fleetctl;
+    let file = site.dir.write("app.toml", manifest("app", &script("a", "true")));
+    let diff = |site: &Site| {
+        site.ctl(&[
+            "diff",
+            "-f",
+            &file,
+            "--owner",
+            "git",
+            "--creds",
+            &site.dir.join("ana/operator.creds"),
+        ])
+    };
+    diff(&site).fails(2, "run `fleetctl init` again");
     let init = |site: &Site| site.ctl(&["init", &site.key(""), "--host", "127.0.0.1"]);
     let said = init(&site).ok();
     assert_has(
@@ -25,6 +38,7 @@ fn init_brings_a_running_server_up_to_date_and_keeps_identities_and_revocations(
         "NATS got new rights for control, new rights for devices, new rights for viewers, room for every device's heartbeats",
     );
     assert_eq!(hashes(&site), before);
+    diff(&site).fails(1, "deployment app created");
 
     // The lines that it prints, added as it says, let this server start.
     let lines = said.lines().skip_while(|line| !line.contains("jetstream block")).skip(1).take(3);

@@ -123,3 +123,23 @@ fn a_compose_file_that_the_released_tools_applied_keeps_its_containers_and_its_d
     assert_has(&apply(OLD, file("")).ok(), "shop unchanged");
     assert_eq!(rig.podman.exec(".app.", "cat /out/page"), "data\n");
 }
+
+#[test]
+fn the_release_runs_an_owned_deployment_and_a_name_that_it_uses_anew_is_not_pruned() {
+    let (rig, port) = (Rig::start(), free_port());
+    let (_, config) = rig.config("a", "");
+    let _device = crate::shop::agent(OLD, &config);
+    let released =
+        |args: &[&str]| run(command(OLD.fleetctl, args).env("NATS_URL", rig.nats.url())).ok();
+    let sync = |file: &str| rig.apply(file, &["--owner", "git", "--prune", "--yes"]).ok();
+    sync(&manifest("first", &web(port, "one")));
+    wait_page(port, "one");
+    sync(&manifest("second", &web(port, "two")));
+    wait_page(port, "two");
+    assert_has(&released(&["get", "deployments"]), "second");
+
+    released(&["delete", "deployment", "second", "--yes"]);
+    released(&["apply", "-f", &rig.dir.write("own.toml", manifest("second", &web(port, "mine")))]);
+    assert!(!sync(&manifest("third", &script("a", "exec sleep 99"))).contains("pruned"));
+    wait_page(port, "mine");
+}

@@ -6,8 +6,8 @@ use syn::visit::{self, Visit};
 use syn::{ItemMod, ItemUse, UseTree, Visibility};
 
 /// From the top: a module may import only those after it.
-const LAYERS: [&str; 9] =
-    ["cli", "hub", "control", "agent", "tunnel", "config", "protocol", "net", "sys"];
+const LAYERS: [&str; 10] =
+    ["cli", "controller", "hub", "control", "agent", "tunnel", "config", "protocol", "net", "sys"];
 
 /// A module or an item, from the crate's root.
 type Name = Vec<String>;

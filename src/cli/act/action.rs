@@ -2,10 +2,11 @@
 
 use super::Args;
 use crate::cli::flags::words;
+use crate::cli::ui::changes;
 use crate::cli::ui::outcome;
 use crate::cli::ui::terminal::{self, Terminal};
 use crate::cli::workload::edit::given_keys;
-use crate::cli::workload::{apply, pods};
+use crate::cli::workload::pods;
 use crate::control::deployment::edit::Edit;
 use crate::control::ops::device::{CordonAction, Devices};
 use crate::control::ops::{self, Event, Observer, Risk};
@@ -130,9 +131,9 @@ impl Action {
         let preview = &applied.deployments[0].preview;
         Ok(json!({
             "deployment": name,
-            "effect": apply::effect(preview),
+            "effect": changes::effect(preview),
             "spec_hash": preview.hash,
-            "notes": apply::remarks(&applied.deployments[0]),
+            "notes": changes::remarks(&applied.deployments[0]),
         }))
     }
 

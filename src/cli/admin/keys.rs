@@ -6,7 +6,7 @@ use crate::cli::ui::notices;
 use crate::cli::ui::output::{self, Format, Table};
 use crate::control::context::Context;
 use crate::control::identity::keyring::read_key;
-use crate::control::identity::signer::{ROOT_KEY, Signed};
+use crate::control::identity::signer::{Audited, ROOT_KEY};
 use crate::control::ops::access::keys::{self, Withdrawal};
 use crate::control::store::signer::Signer;
 use crate::control::store::target::Target;
@@ -74,7 +74,7 @@ impl RootArgs {
 }
 
 /// Asks before the operator's key signs what a withdrawn one had signed.
-pub(crate) fn approve_signing(consent: Consent, values: &[Signed]) -> Result<()> {
+pub(crate) fn approve_signing(consent: Consent, values: &[Audited]) -> Result<()> {
     let values = notices::values(values);
     consent.require(&[format!(
         "Your key will sign {values} as it stands. If the other key was stolen, look at that first."
@@ -100,7 +100,7 @@ fn list(signer: &Signer, format: Format) -> Result<()> {
 }
 
 async fn adopt(target: &Target, discard: bool, consent: Consent) -> Result<()> {
-    let approve = |values: &[Signed]| {
+    let approve = |values: &[Audited]| {
         let values = notices::values(values);
         consent.require(&[match discard {
             true => format!("This erases {values}."),

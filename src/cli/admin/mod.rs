@@ -2,6 +2,7 @@
 
 pub(super) mod backup;
 pub(super) mod context;
+pub(super) mod controller;
 pub(super) mod export;
 pub(super) mod gc;
 pub(super) mod init;

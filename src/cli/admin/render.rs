@@ -1,7 +1,9 @@
 //! `fleetctl render`: files for other tools, on standard output.
 
+use super::controller::{SharedArgs, login};
 use crate::cli::flags::connection::{ConnectionFlags, file};
 use crate::cli::flags::device::{DeviceArgs, PackageArgs, parse_label};
+use crate::cli::flags::words::namespace;
 use crate::cli::ui::{notices, output};
 use crate::config::Config;
 use crate::config::tunnel::{self, Access, PING_INTERVAL, Tunnel};
@@ -20,12 +22,22 @@ use anyhow::{Context as _, Error, Result, anyhow};
 use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 
+/// As `make dist` names it.
+const FLEETCTL_IMAGE: &str = concat!("localhost/fleetctl:", env!("CARGO_PKG_VERSION"));
+const CONTROLLER_NAMESPACE: &str = "fleet-system";
+
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Kubernetes manifests for an agent that reports from a Pod. Its login is what the connection flags give
     Pod(PodArgs),
     /// Kubernetes manifests for the tunnel alone
     Tunnel(TunnelArgs),
+    /// The definitions of the Kubernetes resources Device and FleetDeployment
+    Crds,
+    /// Kubernetes manifests for `fleetctl controller`, with the rights that it needs
+    Controller(ControllerArgs),
+    /// Kubernetes manifests for the hub
+    Hub(HubArgs),
     /// User data that installs and configures the agent at a machine's first boot
     CloudInit(Box<CloudInitArgs>),
 }
@@ -60,6 +72,9 @@ pub struct PodArgs {
     /// A label of the device. May be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
     label: Vec<(String, String)>,
+    /// An image whose entrypoint is fleet-agent
+    #[arg(long, value_parser = parse_image)]
+    image: String,
     #[command(flatten)]
     pod: PlacementArgs,
 }
@@ -84,21 +99,59 @@ pub struct TunnelArgs {
     /// A port that operators may reach. May be repeated
     #[arg(long, value_name = "NAME=HOST:PORT", value_parser = tunnel::parse_target)]
     target: Vec<(PortName, HostPort)>,
+    /// An image whose entrypoint is fleet-agent
+    #[arg(long, value_parser = parse_image)]
+    image: String,
+    #[command(flatten)]
+    pod: PlacementArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct ControllerArgs {
+    /// The namespace whose FleetDeployments it serves, and whose Secrets it may read [default: its own]
+    #[arg(long, value_name = "NS", value_parser = namespace)]
+    watch: Option<String>,
+    /// Serve every namespace, and so read any Secret
+    #[arg(short = 'A', long, conflicts_with = "watch")]
+    all_namespaces: bool,
+    #[command(flatten)]
+    shared: SharedArgs,
+    /// An image whose entrypoint is fleetctl
+    #[arg(long, value_parser = parse_image, default_value = FLEETCTL_IMAGE)]
+    image: String,
+    #[command(flatten)]
+    pod: PlacementArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct HubArgs {
+    /// The folder that `fleetctl init` made [default: the saved context's]
+    #[arg(long, value_name = "DIR", value_parser = file())]
+    dir: Option<PathBuf>,
+    /// The port that devices dial [default: the saved context's, or 8443]
+    #[arg(long)]
+    port: Option<u16>,
+    /// Of the gateway's Service
+    #[arg(long, value_name = "TYPE", default_value = "LoadBalancer", value_parser = ["LoadBalancer", "NodePort", "ClusterIP"])]
+    service_type: String,
+    /// Give the web page and discovery a Service too, which asks for this token
+    #[arg(long, value_name = "FILE", value_parser = file())]
+    http_token_file: Option<PathBuf>,
+    /// An image whose entrypoint is fleetctl
+    #[arg(long, value_parser = parse_image, default_value = FLEETCTL_IMAGE)]
+    image: String,
     #[command(flatten)]
     pod: PlacementArgs,
 }
 
 #[derive(Debug, clap::Args)]
 struct PlacementArgs {
-    /// An image whose entrypoint is fleet-agent
-    #[arg(long, value_parser = |given: &str| given.parse::<ImageRef>().map(|_| given.to_owned()))]
-    image: String,
-    /// [default: whichever kubectl uses]
-    #[arg(short, long, value_parser = parse_namespace)]
+    /// Where it runs [default: whichever kubectl uses, and for the controller fleet-system]
+    #[arg(short, long, value_parser = namespace)]
     namespace: Option<String>,
     #[arg(long, value_name = "POLICY", default_value = "IfNotPresent", value_parser = ["IfNotPresent", "Always", "Never"])]
     pull_policy: String,
-    /// The agent's RUST_LOG
+    /// Its RUST_LOG
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: String,
     /// A taint that the Pod tolerates, or * for all. May be repeated
@@ -106,22 +159,19 @@ struct PlacementArgs {
     toleration: Vec<Value>,
 }
 
-impl From<PlacementArgs> for Placement {
-    fn from(
-        PlacementArgs { image, namespace, pull_policy, log_level, toleration }: PlacementArgs,
-    ) -> Self {
-        Self { namespace, image, pull_policy, log_level, tolerations: toleration }
+impl PlacementArgs {
+    fn with(self, image: String) -> Placement {
+        let Self { namespace, pull_policy, log_level, toleration } = self;
+        Placement { namespace, image, pull_policy, log_level, tolerations: toleration }
     }
 }
 
-const NAME_RULE: &str = "use up to 63 lower-case letters, digits and -";
-
-fn parse_namespace(given: &str) -> Result<String, &'static str> {
-    kubernetes::is_label(given).then(|| given.into()).ok_or(NAME_RULE)
+fn parse_secret_name(given: &str) -> Result<String, &'static str> {
+    given.split('.').try_for_each(|part| namespace(part).map(drop)).map(|()| given.into())
 }
 
-fn parse_secret_name(given: &str) -> Result<String, &'static str> {
-    given.split('.').all(kubernetes::is_label).then(|| given.into()).ok_or(NAME_RULE)
+fn parse_image(given: &str) -> Result<String, String> {
+    given.parse::<ImageRef>().map(|_| given.to_owned())
 }
 
 fn parse_package_url(given: &str) -> Result<String, &'static str> {
@@ -159,6 +209,9 @@ pub(crate) async fn run(flags: &ConnectionFlags, command: Command) -> Result<()>
     let objects = match command {
         Command::Pod(args) => pod(flags, args)?,
         Command::Tunnel(args) => tunnel_alone(args)?,
+        Command::Crds => return output::print(kubernetes::controller::CRDS.trim_end()),
+        Command::Controller(args) => controller(flags, args)?,
+        Command::Hub(args) => hub(flags, args)?,
         Command::CloudInit(args) => return first_boot(flags, *args).await,
     };
     let documents: Result<Vec<String>, _> = objects.iter().map(serde_saphyr::to_string).collect();
@@ -194,7 +247,7 @@ fn pod(flags: &ConnectionFlags, args: PodArgs) -> Result<Vec<Value>> {
         labels: args.label.into_iter().collect(),
         ..Config::new(args.device_id, target.nats)
     };
-    Ok(ops::provision::pod::agent(config, &args.pod.into(), notices::PRINT)?)
+    Ok(ops::provision::pod::agent(config, &args.pod.with(args.image), notices::PRINT)?)
 }
 
 fn tunnel_alone(args: TunnelArgs) -> Result<Vec<Value>> {
@@ -210,6 +263,46 @@ fn tunnel_alone(args: TunnelArgs) -> Result<Vec<Value>> {
         args.device_id,
         &settings,
         args.existing_secret.as_deref(),
-        &args.pod.into(),
+        &args.pod.with(args.image),
     )?)
+}
+
+/// Like a Pod, it never gets the saved context's login, which may be an administrator's.
+fn controller(flags: &ConnectionFlags, mut args: ControllerArgs) -> Result<Vec<Value>> {
+    let home = args.pod.namespace.get_or_insert(CONTROLLER_NAMESPACE.into()).clone();
+    let folder = args.shared.dir.as_deref();
+    let has_login = folder.is_some() || flags.names_server();
+    if has_login {
+        output::note(
+            "note: the Secret holds a login that can change the whole fleet; keep this out of git",
+        );
+    } else {
+        output::note(format_args!(
+            "note: without --dir there is no Secret; make it from a folder of `fleetctl operator add`, by `kubectl create secret generic {} -n {home} --from-file FOLDER`",
+            kubernetes::controller::NAME
+        ));
+    }
+    let installation = kubernetes::controller::Installation {
+        login: has_login.then(|| login(flags, folder)).transpose()?,
+        served: (!args.all_namespaces).then(|| args.watch.unwrap_or(home.clone())),
+        home,
+        flags: args.shared.to_flags(),
+    };
+    Ok(kubernetes::controller::objects(installation, &args.pod.with(args.image))?)
+}
+
+fn hub(flags: &ConnectionFlags, args: HubArgs) -> Result<Vec<Value>> {
+    let saved = flags.saved()?.filter(|saved| args.dir.is_none() || saved.authority == args.dir);
+    let (folder, gateway) = saved.map(|saved| (saved.authority, saved.gateway)).unwrap_or_default();
+    let folder =
+        args.dir.or(folder).context("pass --dir with the folder that `fleetctl init` made")?;
+    let installation = kubernetes::hub::Installation {
+        folder: &folder,
+        port: args.port.or(gateway.map(|access| access.url.0.port)).unwrap_or(8443),
+        service_type: &args.service_type,
+        http_token: args.http_token_file.as_deref(),
+    };
+    let objects = kubernetes::hub::objects(&installation, &args.pod.with(args.image))?;
+    output::note("note: the Secret holds the keys that enrol devices; keep this out of git");
+    Ok(objects)
 }

@@ -2,7 +2,7 @@
 
 use crate::cli::ui::outcome;
 use crate::cli::ui::terminal::Terminal;
-use crate::control::ops::wait::{self, Pending};
+use crate::control::ops::wait::{self, Outcome, Pending};
 use crate::sys::text;
 use anyhow::Result;
 use std::time::Duration;
@@ -19,11 +19,24 @@ pub struct WaitFlags {
 }
 
 impl WaitFlags {
+    pub(crate) fn waits(&self) -> bool {
+        self.wait || self.timeout.is_some()
+    }
+
     /// Drives the change's rollouts, and waits for the rest of it if asked to.
-    pub async fn finish(&self, pending: Pending, terminal: &mut Terminal) -> Result<()> {
-        outcome::conclude(match self.wait || self.timeout.is_some() {
+    pub(crate) async fn follow(
+        &self,
+        pending: Pending,
+        terminal: &mut Terminal,
+    ) -> Result<Outcome> {
+        Ok(match self.waits() {
             true => wait::settle(pending, self.timeout, terminal).await?,
             false => wait::drive(pending, None, terminal).await?,
         })
+    }
+
+    /// The same, and says what came of it.
+    pub async fn finish(&self, pending: Pending, terminal: &mut Terminal) -> Result<()> {
+        outcome::conclude(self.follow(pending, terminal).await?)
     }
 }

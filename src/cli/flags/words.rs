@@ -1,5 +1,6 @@
 //! Names as they are written on a command line, in kubectl's forms too.
 
+use crate::control::provision::kubernetes::is_label;
 use crate::net::http::ListenAddr;
 use crate::protocol::command::Pods;
 use crate::protocol::names::{ContainerName, DeploymentName, DeviceId};
@@ -48,4 +49,8 @@ pub(crate) fn device_and_pods(words: &[String]) -> Result<(DeviceId, Pods)> {
 /// A port alone stays on loopback: whoever can reach the listener can reach the device.
 pub(crate) fn local_address(given: &str) -> Result<ListenAddr, String> {
     if given.contains(':') { given.parse() } else { format!("localhost:{given}").parse() }
+}
+
+pub(crate) fn namespace(given: &str) -> Result<String, &'static str> {
+    is_label(given).then(|| given.into()).ok_or("use up to 63 lower-case letters, digits and -")
 }

@@ -95,6 +95,8 @@ fn advice(remedy: &Remedy) -> String {
         SendUpgrade => "`fleetctl upgrade` sends one".into(),
         UseFleet(fleet) => format!("restore it with --fleet {fleet}"),
         InitFirst => "run `fleetctl init` first".into(),
+        InitAgain => "run `fleetctl init` again on the fleet's folder, which lets them".into(),
+        HandOver(name, owner) => format!("`fleetctl set owner {name} {owner}` hands it over"),
         RunWhereInitRan => "this needs the machine on which `fleetctl init` was run".into(),
         NameContext => "pass --name".into(),
         GiveFolder => "add --out DIR".into(),

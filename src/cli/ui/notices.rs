@@ -2,7 +2,7 @@
 
 use super::output;
 use crate::control::identity::register::Principal;
-use crate::control::identity::signer::Signed;
+use crate::control::identity::signer::Audited;
 use crate::control::ops::notice::{Notice, Notices};
 use crate::control::provision::options::SavedOptions;
 use crate::protocol::names::DeviceId;
@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 pub(crate) const PRINT: Notices = Notices(print);
 
 /// `2 values (plan, device.a)`.
-pub(crate) fn values(values: &[Signed]) -> String {
+pub(crate) fn values(values: &[Audited]) -> String {
     let keys: Vec<String> = values.iter().rev().map(|one| one.key.to_string()).collect();
     format!("{} ({})", output::count(keys.len(), "value"), text::shorten(&keys.join(", "), 400))
 }

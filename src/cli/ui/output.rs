@@ -10,6 +10,7 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 /// One device's long text must not make every row as wide.
@@ -27,9 +28,24 @@ pub enum Format {
 #[error("standard output was closed")]
 pub(crate) struct PipeClosed;
 
+static IS_KEPT_FOR_JSON: AtomicBool = AtomicBool::new(false);
+
+/// From now on, all else goes to standard error.
+pub(crate) fn keep_for_json() {
+    IS_KEPT_FOR_JSON.store(true, Ordering::Relaxed);
+}
+
 /// Prints lines to standard output. Any control character but the line end is spelt out.
 pub(crate) fn print(lines: impl Display) -> Result<()> {
     let lines = lines.to_string();
+    match IS_KEPT_FOR_JSON.load(Ordering::Relaxed) {
+        true => lines.split('\n').for_each(note),
+        false => write(&lines)?,
+    }
+    Ok(())
+}
+
+fn write(lines: &str) -> Result<()> {
     let escaped: String =
         lines.split('\n').flat_map(|line| [text::escape(line), "\n".into()]).collect();
     match io::stdout().write_all(escaped.as_bytes()) {
@@ -44,11 +60,11 @@ pub(crate) fn note(line: impl Display) {
 }
 
 pub(crate) fn json(value: &impl Serialize) -> Result<()> {
-    print(text::escape_json(&serde_json::to_string_pretty(value)?))
+    write(&text::escape_json(&serde_json::to_string_pretty(value)?))
 }
 
 pub(crate) fn json_line(value: &impl Serialize) -> Result<()> {
-    print(text::escape_json(&serde_json::to_string(value)?))
+    write(&text::escape_json(&serde_json::to_string(value)?))
 }
 
 /// Columns without borders, like kubectl's.

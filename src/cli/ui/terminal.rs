@@ -90,6 +90,9 @@ impl Observer for Terminal {
                 format!("warning: {words}")
             }
             Event::Noted(note) => format!("note: {note}"),
+            Event::Owned(name, owner) => format!(
+                "note: {name} belongs to {owner}, which will undo this; change it there, or `fleetctl set owner {name} --none`"
+            ),
             Event::Building(line) => line.into(),
             Event::AutoscalerStaysOn(name) => format!(
                 "note: an autoscaler goes on from there, within its bounds; `fleetctl autoscale {name} --off` ends it"

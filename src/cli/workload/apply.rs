@@ -1,30 +1,49 @@
-//! `fleetctl apply`.
+//! `fleetctl apply` and `fleetctl diff`.
 
 use crate::cli::flags::rollout::RolloutFlags;
 use crate::cli::flags::wait::WaitFlags;
 use crate::cli::ui::confirm::Consent;
+use crate::cli::ui::failure::Exit;
+use crate::cli::ui::receipt::Receipt;
 use crate::cli::ui::terminal::Terminal;
-use crate::cli::ui::{failure, output};
+use crate::cli::ui::{changes, outcome, output};
 use crate::config::document::Problems;
-use crate::control::deployment::delivery::{Cost, DeliveryOptions, ImageSource, PLATFORMS};
-use crate::control::deployment::preview::{Effect, Preview};
+use crate::control::deployment::delivery::{DeliveryOptions, ImageSource, PLATFORMS};
+use crate::control::deployment::owners::Owner;
 use crate::control::deployment::resolve::Pinning;
 use crate::control::manifest::{self, ComposeOptions, Manifest, Options};
 use crate::control::ops;
-use crate::control::ops::deploy::{Applied, ChangeOptions, Changed};
+use crate::control::ops::deploy::{Applied, ChangeOptions};
+use crate::control::ops::owned::{Request, Synced};
 use crate::control::rollout::propose::RolloutOptions;
 use crate::control::store::target::Target;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::selector::Selector;
 use crate::sys::text;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
+
+/// The exit codes of `kubectl diff`.
+const DIFFERS: u8 = 1;
+const TROUBLE: u8 = 2;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// A manifest, a Compose file, a folder, or - for standard input. May be repeated
     #[arg(short = 'f', long = "file", alias = "filename", value_name = "PATH", required = true)]
     files: Vec<PathBuf>,
+    /// Read the folders inside a folder too
+    #[arg(short = 'R', long, conflicts_with = "overrides")]
+    recursive: bool,
+    /// Apply as this owner: unchanged files then write nothing and retry nothing
+    #[arg(long, value_name = "NAME")]
+    owner: Option<Owner>,
+    /// Delete the owner's deployments that these files don't have
+    #[arg(long, requires = "owner")]
+    prune: bool,
+    /// Print the outcome as JSON, and all else on standard error
+    #[arg(short, long, value_name = "FORMAT", value_parser = ["json"])]
+    output: Option<String>,
     /// The deployment's name, in place of the file's
     #[arg(long)]
     name: Option<DeploymentName>,
@@ -104,18 +123,78 @@ impl ChangeFlags {
 
     pub async fn finish(&self, applied: Applied, terminal: &mut Terminal) -> Result<()> {
         match self.dry_run {
-            true => applied.deployments.iter().try_for_each(show_dry_run),
+            true => changes::show_dry_run(&applied.into(), true),
             false => finish(applied, &self.wait, terminal).await,
         }
     }
 }
 
-pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
-    let manifests = read(&args)?;
-    let options = args.change.options()?;
-    let terminal = &mut args.change.terminal();
-    let applied = ops::deploy::apply(target, manifests, &options, terminal).await?;
-    args.change.finish(applied, terminal).await
+impl Args {
+    async fn send(&self, target: &Target, terminal: &mut Terminal) -> Result<Synced> {
+        let manifests = read(self)?;
+        let options = self.change.options()?;
+        Ok(match self.owner.clone() {
+            Some(owner) => {
+                let request = Request { owner, manifests, prune: self.prune, resource: None };
+                ops::owned::apply(target, request, &options, terminal).await?
+            }
+            None => ops::deploy::apply(target, manifests, &options, terminal).await?.into(),
+        })
+    }
+
+    /// With `-o json`, it prints the receipt whether `work` fails or not.
+    async fn with_receipt<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Receipt) -> Result<T>,
+    ) -> Result<T> {
+        let mut receipt = Receipt::default();
+        if self.output.is_none() {
+            return work(&mut receipt).await;
+        }
+        output::keep_for_json();
+        let done = work(&mut receipt).await;
+        let printed = output::json(&receipt.to_json(self.change.dry_run, done.as_ref().err()));
+        done.and_then(|done| printed.map(|()| done))
+    }
+}
+
+pub(crate) async fn run(target: Result<Target>, args: Args) -> Result<()> {
+    let ChangeFlags { dry_run, wait, .. } = &args.change;
+    let work = async |receipt: &mut Receipt| {
+        let terminal = &mut args.change.terminal();
+        let synced = args.send(&target?, terminal).await?;
+        *receipt = Receipt::of(&synced);
+        if *dry_run {
+            return changes::show_dry_run(&synced, true);
+        }
+        changes::show(&synced)?;
+        let outcome = wait.follow(synced.applied.pending, terminal).await?;
+        receipt.add(&outcome);
+        outcome::conclude(outcome)?;
+        let held =
+            Vec::from_iter(synced.kept.iter().filter(|one| changes::why_held(one).is_some()));
+        let names = output::join(held.iter().map(|one| &one.name));
+        ensure!(
+            held.is_empty() || !wait.waits(),
+            "the fleet does not run the files' version of {names}"
+        );
+        Ok(())
+    };
+    args.with_receipt(work).await
+}
+
+pub(crate) async fn diff(target: Result<Target>, mut args: Args) -> Result<()> {
+    args.change.dry_run = true;
+    let work = async |receipt: &mut Receipt| {
+        let synced = args.send(&target?, &mut args.change.terminal()).await?;
+        *receipt = Receipt::of(&synced);
+        changes::show_dry_run(&synced, false).map(|()| changes::differs(&synced))
+    };
+    match args.with_receipt(work).await {
+        Ok(false) => Ok(()),
+        Ok(true) => Err(Exit(DIFFERS, None).into()),
+        Err(error) => Err(Exit(TROUBLE, Some(error)).into()),
+    }
 }
 
 /// Says what was applied, and follows it to the devices.
@@ -124,8 +203,9 @@ pub(crate) async fn finish(
     wait: &WaitFlags,
     terminal: &mut Terminal,
 ) -> Result<()> {
-    applied.deployments.iter().try_for_each(show_applied)?;
-    wait.finish(applied.pending, terminal).await
+    let synced = Synced::from(applied);
+    changes::show(&synced)?;
+    wait.finish(synced.applied.pending, terminal).await
 }
 
 fn read(args: &Args) -> Result<Vec<Manifest>> {
@@ -139,7 +219,11 @@ fn read(args: &Args) -> Result<Vec<Manifest>> {
     if !args.overrides.is_empty() && args.files.len() > 1 {
         bail!("--override suits one Compose file, but -f names {}", args.files.len());
     }
-    let compose = ComposeOptions { overrides: args.overrides.clone(), build: args.build };
+    let compose = ComposeOptions {
+        overrides: args.overrides.clone(),
+        build: args.build,
+        ..Default::default()
+    };
     let mut manifests = Vec::new();
     let mut problems = Vec::new();
     for path in &args.files {
@@ -147,6 +231,8 @@ fn read(args: &Args) -> Result<Vec<Manifest>> {
             let source = text::read_from(std::io::stdin()).context("standard input")?;
             manifest::parse_with(Path::new("<stdin>"), &source, &options, &compose)
                 .map(|one| vec![one])
+        } else if args.recursive {
+            manifest::load_tree(path, &options, &compose)
         } else {
             manifest::load_with(path, &options, &compose)
         };
@@ -163,104 +249,4 @@ fn read(args: &Args) -> Result<Vec<Manifest>> {
         output::note("note: --build has nothing to do, since no service has `build`");
     }
     Ok(manifests)
-}
-
-pub(crate) fn effect(preview: &Preview) -> &'static str {
-    match preview.effect {
-        Effect::Created => "created",
-        Effect::Updated => "updated",
-        Effect::Retried => "unchanged, and to be tried again where it has not passed",
-        Effect::Unchanged => "unchanged",
-    }
-}
-
-/// The foreseen failures too, for a front that has not told of them before the change.
-pub(crate) fn remarks(changed: &Changed) -> Vec<String> {
-    changed.warnings.iter().cloned().chain(notes(&changed.preview)).collect()
-}
-
-fn notes(preview: &Preview) -> Vec<String> {
-    let Preview { new, gain, keep, refuse, no_runtime, .. } = preview;
-    let refusals = refuse.iter().map(|(reason, ids)| {
-        format!("{} would refuse {}: {reason}", output::devices(ids), new.name)
-    });
-    let idle = (*no_runtime > 0).then(|| {
-        format!(
-            "{} leaves out {} with runtime_enabled = false",
-            new.name,
-            output::count(*no_runtime, "device")
-        )
-    });
-    let nobody = (gain.is_empty() && keep.is_empty() && refuse.is_empty())
-        .then(|| format!("no device matches {} yet", new.selector));
-    refusals.chain(idle).chain(nobody).collect()
-}
-
-fn cost(Cost { bytes, whole_bytes, devices }: &Cost, verb: &str) -> String {
-    let each = if devices.len() > 1 { " each" } else { "" };
-    let line = format!(
-        "{} {verb} download up to {}{each}",
-        output::devices(devices),
-        output::bytes(*bytes)
-    );
-    if bytes < whole_bytes {
-        format!("{line}, for images of {}", output::bytes(*whole_bytes))
-    } else {
-        line
-    }
-}
-
-fn show_applied(Changed { preview, is_staged, is_resumed, costs, .. }: &Changed) -> Result<()> {
-    let name = &preview.new.name;
-    let effect = match (is_staged, is_resumed) {
-        (true, _) => "staged",
-        (_, true) => "resumed",
-        _ => effect(preview),
-    };
-    let devices = output::count(preview.gain.len() + preview.keep.len(), "device");
-    output::print(format_args!(
-        "deployment {name} {effect}: spec {}, {devices}",
-        preview.hash.short()
-    ))?;
-    if *is_staged {
-        output::note(format_args!("note: `fleetctl rollout resume {name}` releases it"));
-    }
-    for remark in costs.iter().map(|one| cost(one, "will")).chain(notes(preview)) {
-        output::note(format_args!("note: {remark}"));
-    }
-    Ok(())
-}
-
-fn show_dry_run(changed: &Changed) -> Result<()> {
-    let Changed { preview, first_wave, is_resumed, refusal, .. } = changed;
-    let name = &preview.new.name;
-    let [old, new] = [preview.old.as_ref(), Some(&preview.new)]
-        .map(|one| one.map(manifest::render).unwrap_or_default());
-    output::print(format_args!("deployment {name} {} (dry run)", effect(preview)))?;
-    if old != new {
-        let diff = similar::TextDiff::from_lines(&old, &new)
-            .unified_diff()
-            .header("current", "new")
-            .to_string();
-        output::print(diff.trim_end())?;
-    }
-    let kept = if preview.effect == Effect::Updated { "update" } else { "keep" };
-    for (verb, ids) in [("gain", &preview.gain), (kept, &preview.keep), ("lose", &preview.lose)] {
-        if !ids.is_empty() {
-            output::print(format_args!("{} would {verb} {name}", output::devices(ids)))?;
-        }
-    }
-    changed.costs.iter().try_for_each(|one| output::print(cost(one, "would")))?;
-    if preview.new.spec.is_delivered() && changed.costs.is_empty() && !preview.keep.is_empty() {
-        output::print("no device would download a layer")?;
-    }
-    remarks(changed).iter().try_for_each(output::print)?;
-    match first_wave {
-        _ if let Some(error) = refusal => output::print(failure::would_be_refused(error)),
-        _ if *is_resumed => output::print("its rollout is under way, and would be taken up again"),
-        Some(ids) => {
-            output::print(format_args!("the first wave would be {}", output::devices(ids)))
-        }
-        None => Ok(()),
-    }
 }

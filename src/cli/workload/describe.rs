@@ -43,11 +43,14 @@ pub(crate) async fn pods(target: &Target, id: &DeviceId, wanted: &Pods) -> Resul
 }
 
 pub(crate) async fn deployment(target: &Target, name: &DeploymentName) -> Result<()> {
-    let DeploymentDetails { summary, devices, not_selected, events } =
+    let DeploymentDetails { summary, owner, devices, not_selected, events } =
         ops::describe::deployment(target, name, &mut Terminal::default()).await?;
     let mut sheet = Sheet::default();
     sheet.field("Deployment", name);
     sheet.field("Selector", deployments::selector(&summary));
+    if let Some(owner) = owner {
+        sheet.field("Owner", owner);
+    }
     if let Some(entry) = summary.entry() {
         sheet.field("Spec", format_args!("{}, attempt {}", entry.spec.short(), entry.attempt));
         if let Some(rollout) = deployments::rollout(&summary) {

@@ -4,8 +4,10 @@ use super::apply::{self, ChangeFlags};
 use crate::cli::flags::wait::WaitFlags;
 use crate::cli::flags::words;
 use crate::cli::ui::confirm::Consent;
+use crate::cli::ui::output;
 use crate::cli::ui::terminal::Terminal;
 use crate::control::deployment::edit::Edit;
+use crate::control::deployment::owners::Owner;
 use crate::control::ops;
 use crate::control::ops::deploy::ChangeOptions;
 use crate::control::store::target::Target;
@@ -98,6 +100,16 @@ pub enum Set {
         #[command(flatten)]
         change: ChangeFlags,
     },
+    /// Hand a deployment over to a pipeline or a Kubernetes resource. Nothing changes on devices
+    Owner {
+        deployment: DeploymentName,
+        /// As in `apply --owner`, or kubernetes/NAMESPACE/NAME
+        #[arg(required_unless_present = "none")]
+        owner: Option<Owner>,
+        /// Leave it without an owner
+        #[arg(long, conflicts_with = "owner")]
+        none: bool,
+    },
 }
 
 /// `NAME[/CONTAINER]`, after kubectl's word `deployment` if that is there.
@@ -177,7 +189,19 @@ pub(crate) async fn patch(target: &Target, args: PatchArgs) -> Result<()> {
     change(target, &name, edit, &args.change).await
 }
 
-pub(crate) async fn set(target: &Target, Set::Image { words, change: flags }: Set) -> Result<()> {
+pub(crate) async fn set(target: &Target, command: Set) -> Result<()> {
+    match command {
+        Set::Image { words, change } => set_images(target, &words, &change).await,
+        Set::Owner { deployment, owner, .. } => {
+            ops::owned::hand_over(target, &deployment, owner.as_ref(), &mut Terminal::default())
+                .await?;
+            let owner = owner.as_ref().map_or("nobody", Owner::as_str);
+            output::print(format_args!("deployment {deployment} belongs to {owner}"))
+        }
+    }
+}
+
+async fn set_images(target: &Target, words: &[String], flags: &ChangeFlags) -> Result<()> {
     let named = if words.len() > 2 && words::KINDS.contains(&words[0].as_str()) { 2 } else { 1 };
     let (name, container) = subject(&words[..named])?;
     let images = words[named..].iter().map(|word| match word.split_once('=') {
@@ -186,5 +210,5 @@ pub(crate) async fn set(target: &Target, Set::Image { words, change: flags }: Se
         }
         None => Ok((container.clone(), word.clone())),
     });
-    change(target, &name, Edit::Images(images.collect::<Result<_>>()?), &flags).await
+    change(target, &name, Edit::Images(images.collect::<Result<_>>()?), flags).await
 }

@@ -12,14 +12,18 @@ use std::str::FromStr;
 use std::time::Duration;
 
 pub struct Reader {
-    /// Where relative paths start.
-    folder: PathBuf,
+    /// Where relative paths start. Without one, any path is a mistake.
+    folder: Option<PathBuf>,
     problems: RefCell<BTreeSet<Problem>>,
 }
 
 impl Reader {
     pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), problems: RefCell::default() }
+        Self::within(Some(folder))
+    }
+
+    pub(crate) fn within(folder: Option<&Path>) -> Self {
+        Self { folder: folder.map(Path::to_owned), problems: RefCell::default() }
     }
 
     pub fn root<'a>(&'a self, node: &'a Node) -> Field<'a> {
@@ -128,10 +132,13 @@ impl<'a> Field<'a> {
     }
 
     pub fn path(&self) -> Option<PathBuf> {
+        let Some(folder) = &self.reader.folder else {
+            return self.fail("no file can be read here");
+        };
         match self.text()?.trim() {
             "" => self.fail("the path is empty; give one, or remove the key"),
             home if home.starts_with("~/") => self.fail("~ is not expanded; write the whole path"),
-            path => Some(self.reader.folder.join(path).components().collect()),
+            path => Some(folder.join(path).components().collect()),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Puts deployments into the plan, and takes them out.
 
+use super::owners;
 use super::preview::{self, Effect, Preview, secret_versions};
 use super::tombstones;
 use crate::config::document::Problems;
@@ -93,6 +94,7 @@ pub(crate) async fn commit(
     let changed = own.deployments.iter().filter(|(name, slot)| {
         before.deployments.get(*name).map(Slot::generation) != Some(slot.generation())
     });
+    let deletes = changed.clone().any(|(_, slot)| slot.live().is_none());
     let recorded = for_each(changed, |(name, slot)| async {
         match slot.live() {
             Some(after) => {
@@ -101,7 +103,11 @@ pub(crate) async fn commit(
             None => fleet.bucket.remove(&Key::History(name.clone())).await,
         }
     });
-    Ok(Committed { history_error: recorded.await.err() })
+    let mut history_error = recorded.await.err();
+    if deletes {
+        history_error = history_error.or(owners::release_deleted(&fleet.bucket, &own).await.err());
+    }
+    Ok(Committed { history_error })
 }
 
 /// Whether `stored` has what a try to turn `before` into `after` wrote. A write whose answer was lost
@@ -159,6 +165,17 @@ pub(crate) async fn apply(
     options: &RolloutOptions,
     cause: &str,
 ) -> OpResult<Committed> {
+    apply_after(fleet, previews, options, cause, |_, _| Ok(())).await
+}
+
+/// As [`apply`], with a further change that goes first in the same write.
+pub(super) async fn apply_after(
+    fleet: &mut LiveFleet,
+    previews: &[Preview],
+    options: &RolloutOptions,
+    cause: &str,
+    first: impl Fn(&mut Plan, FleetSnapshot<'_>) -> OpResult<()>,
+) -> OpResult<Committed> {
     fleet.bucket.require_writer()?;
     let bytes = changes(previews).map(|one| one.bytes.len()).sum();
     // A way back needs no new spec, and must not depend on room for one.
@@ -178,6 +195,7 @@ pub(crate) async fn apply(
     let was_overtaken = AtomicBool::new(false);
     let change = |plan: &mut Plan, fleet: &LiveFleet| {
         was_overtaken.store(*plan != read, Ordering::Relaxed);
+        first(plan, fleet.snapshot())?;
         enter(plan, fleet.snapshot(), previews, options)
     };
     let mut committed = commit(fleet, cause, change).await?;
@@ -256,12 +274,17 @@ pub(crate) fn amendable(
     }
 }
 
-/// Replaces each with a tombstone, which is what tells devices to remove it.
+/// Replaces each with a tombstone, which is what tells devices to remove it. Pure.
+pub(super) fn bury(
+    plan: &mut Plan,
+    fleet: FleetSnapshot<'_>,
+    names: &[DeploymentName],
+) -> OpResult<()> {
+    names
+        .iter()
+        .try_for_each(|name| rewrite(plan, fleet, name, |generation| Ok(Slot::deleted(generation))))
+}
+
 pub(crate) async fn delete(fleet: &mut LiveFleet, names: &[DeploymentName]) -> OpResult<Committed> {
-    let change = |plan: &mut Plan, fleet: &LiveFleet| {
-        names.iter().try_for_each(|name| {
-            rewrite(plan, fleet.snapshot(), name, |generation| Ok(Slot::deleted(generation)))
-        })
-    };
-    commit(fleet, "", change).await
+    commit(fleet, "", |plan, fleet| bury(plan, fleet.snapshot(), names)).await
 }

@@ -18,10 +18,11 @@ use crate::sys::text;
 use std::collections::BTreeMap;
 use tokio::task::spawn_blocking;
 
-/// For each of `previews`, a sentence for each such failure.
+/// For each of `previews`, a sentence for each such failure. `leaving` go in the same change.
 pub(crate) async fn warnings(
     fleet: &LiveFleet,
     previews: &[Preview],
+    leaving: &[DeploymentName],
     pinning: &Pinning,
 ) -> OpResult<Vec<Vec<String>>> {
     let all = try_each(previews, |preview| async move {
@@ -29,7 +30,7 @@ pub(crate) async fn warnings(
             return Ok(Vec::new());
         }
         let members: Vec<_> = fleet.snapshot().selected(&preview.new.selector).collect();
-        let mut warnings = port_clashes(fleet, previews, preview, &members).await?;
+        let mut warnings = port_clashes(fleet, previews, leaving, preview, &members).await?;
         if !pinning.off && !members.is_empty() && !preview.new.spec.is_delivered() {
             warnings.extend(missing_builds(fleet, preview, &members, pinning).await);
         }
@@ -46,6 +47,7 @@ fn fixed_ports(spec: &Spec) -> Vec<Port> {
 async fn port_clashes(
     fleet: &LiveFleet,
     previews: &[Preview],
+    leaving: &[DeploymentName],
     preview: &Preview,
     members: &[Member<'_>],
 ) -> OpResult<Vec<String>> {
@@ -57,10 +59,9 @@ async fn port_clashes(
     let shared = |selector: &Selector| -> Vec<_> {
         members.iter().filter(|one| one.is_selected(selector)).map(Member::id).collect()
     };
-    let staying = fleet
-        .plan
-        .entries()
-        .filter(|(other, _)| previews.iter().all(|one| one.new.name != **other));
+    let staying = fleet.plan.entries().filter(|(other, _)| {
+        !leaving.contains(other) && previews.iter().all(|one| one.new.name != **other)
+    });
     let neighbours = staying.map(|(other, entry)| (other, entry, shared(&entry.selector)));
     let planned = for_each(
         neighbours.filter(|(.., ids)| !ids.is_empty()),

@@ -117,6 +117,8 @@ pub(super) async fn login(fleet: &LiveFleet, container: &Container) -> Result<Op
         return Login::parse(&value.0, &place)
             .map(Some)
             .or_else(|cause| bail!("the secret {name} {cause}"));
+    } else if !fleet.uses_local_logins {
+        return Ok(None);
     }
     Ok(registry::logins::find(container.image.registry(), &place).await)
 }

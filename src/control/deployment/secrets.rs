@@ -10,11 +10,11 @@ use crate::control::store::bucket::{Bucket, for_each};
 use crate::protocol::FORMAT;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
-use crate::protocol::plan::{Entry, Plan, Slot};
+use crate::protocol::plan::{Entry, Plan, SecretVersions, Slot};
 use crate::protocol::record::{DeviceRecord, Setting};
 use crate::protocol::rollout::State;
 use crate::protocol::stored::{Blob, MAX_SECRET_BYTES, SecretValue, Stored};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The device that owns a secret, if any; its name; and its current version.
 pub type Listed = (Option<DeviceId>, SecretName, u64);
@@ -107,6 +107,26 @@ pub(crate) async fn set(
         point(plan, fleet.snapshot(), name, version, options)
     })
     .await
+}
+
+/// Makes these the current values, and leaves it to the next `apply` to give them to a deployment.
+pub(crate) async fn supply(
+    fleet: &mut LiveFleet,
+    values: &BTreeMap<SecretName, Blob>,
+) -> OpResult<()> {
+    let mut versions = SecretVersions::new();
+    for (name, value) in values {
+        versions.insert(name.clone(), store(fleet, None, name, value.clone()).await?.0);
+    }
+    let Some(latest) = versions.values().copied().max() else { return Ok(()) };
+    let written = fleet.bucket.try_update(&Key::Plan, |plan: &mut Plan| {
+        plan.generation = plan.generation.max(latest);
+        plan.secrets.extend(versions.clone());
+        Ok((plan.generation, plan.secrets.clone()))
+    });
+    // The entries stay as they were read, since the caller has decided by those.
+    (fleet.plan.generation, fleet.plan.secrets) = written.await?;
+    Ok(())
 }
 
 /// Makes `version` the secret's current one. Of two writers at once, the later version wins, as it

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use super::jwt;
 
 /// Rises with each change to the rights below, so that an older `fleetctl` leaves newer ones alone.
-const RIGHTS: u32 = 3;
+const RIGHTS: u32 = 4;
 const RIGHTS_TAG: &str = "rights:";
 /// The server puts the user's name in its place.
 const NAME: &str = "{{name()}}";
@@ -59,6 +59,7 @@ fn with_viewers(fleet: &FleetName) -> Shared {
         "history.*",
         "driver.*",
         "upgrades",
+        "owners",
     ];
     let mut services = Vec::from(readable.map(|key| keys::direct_get(fleet, key)));
     services.push(delivery::direct_get(fleet, delivery::build_key("*")));

@@ -5,7 +5,7 @@ pub use crate::control::store::signer::{Signer, public};
 
 use crate::control::error::StoreError;
 use crate::control::state::live::LiveFleet;
-use crate::control::store::bucket::{Bucket, for_each};
+use crate::control::store::bucket::{Bucket, OWNERS, for_each, is_signed};
 use crate::control::store::target::Target;
 use crate::control::store::value::StoredValue;
 use crate::protocol::keys::Key;
@@ -14,13 +14,14 @@ use crate::protocol::signature::{PublicKey, Trust};
 use crate::protocol::stored::Forged;
 use anyhow::{Context, Result, ensure};
 use nkeys::KeyPair;
+use std::cmp::Reverse;
 
 pub const SIGNING_KEY: &str = "signing.key";
 pub const ROOT_KEY: &str = "offline/root.nk";
 
 /// A stored value, and who signed it.
-pub struct Signed {
-    pub key: Key,
+pub(crate) struct Audited {
+    pub key: String,
     pub value: StoredValue,
     pub by: Result<PublicKey, Forged>,
 }
@@ -32,28 +33,20 @@ pub async fn own(bucket: &Bucket) -> Result<&Signer> {
 }
 
 /// Every value that needs a signature, with the plan last.
-pub async fn audit(bucket: &Bucket) -> Result<Vec<Signed>> {
+pub(crate) async fn audit_all(bucket: &Bucket) -> Result<Vec<Audited>> {
     let signer = own(bucket).await?;
-    let mut keys: Vec<Key> = bucket
-        .keys(">")
-        .await?
-        .iter()
-        .filter_map(|key| Key::parse(key))
-        .filter(Key::is_signed)
-        .collect();
-    keys.sort_by(|a, b| b.cmp(a));
+    let mut keys = bucket.keys(">").await?;
+    keys.retain(|key| is_signed(key));
+    keys.sort_by_cached_key(|key| (key != OWNERS, Reverse(Key::parse(key))));
     let values = for_each(keys, |key| async move {
-        Ok(bucket.read(&key).await?.map(|value| Signed {
-            by: signer.verify(&key, &value),
-            key,
-            value,
-        }))
+        let value = bucket.read(&key).await?;
+        Ok(value.map(|value| Audited { by: signer.verify_at(&key, &value), key, value }))
     });
     Ok(values.await?.into_iter().flatten().collect())
 }
 
 /// Signs these very bytes with the bucket's own key. One that was changed meanwhile is left alone.
-pub async fn sign_again(bucket: &Bucket, values: &[Signed]) -> Result<()> {
+pub(crate) async fn vouch_for(bucket: &Bucket, values: &[Audited]) -> Result<()> {
     bucket.announce().await?;
     for_each(values, |one| bucket.replace(&one.key, &one.value.bytes, one.value.sequence)).await?;
     Ok(())
@@ -108,11 +101,11 @@ pub async fn add(bucket: &Bucket, root: &KeyPair, holder: &DeviceId) -> Result<S
 
 /// Signs `vouched` again before the keys go, so that no device is left without a plan. What they
 /// have signed since is left to be refused, as nobody has looked at it.
-pub async fn withdraw(
+pub(crate) async fn withdraw_keys(
     bucket: &Bucket,
     root: &KeyPair,
     keys: &[PublicKey],
-    vouched: &[Signed],
+    vouched: &[Audited],
 ) -> Result<()> {
     let signer = own(bucket).await?;
     ensure!(
@@ -120,7 +113,7 @@ pub async fn withdraw(
         "that is the key in use; add another, and withdraw this one with that"
     );
     ensure!(public(root)? == signer.root, "that is not this fleet's root key");
-    sign_again(bucket, vouched).await?;
+    vouch_for(bucket, vouched).await?;
     amend(bucket, root, signer.key.clone(), |trust| trust.keys.retain(|key, _| !keys.contains(key)))
         .await
         .map(drop)

@@ -53,5 +53,5 @@ pub fn from_json(manifest: &Value, origin: &str) -> Result<Manifest, Problems> {
             .problem(format!("give the content of {path} as {{\"text\": \"…\"}}"))
             .into());
     }
-    native::read(node(manifest, &place), Path::new(""), &Options::default())
+    native::read(node(manifest, &place), None, &Options::default())
 }

@@ -13,10 +13,12 @@ mod render;
 mod services;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 pub(crate) use fields::shell;
 pub use json::{from_json, to_json};
 pub use render::render;
+pub(crate) use tree::load_tree;
 
 use crate::config::document::{Field, Place, Problem, Problems, parse_toml, read_source};
 use crate::protocol::FORMAT;
@@ -62,6 +64,8 @@ pub struct ComposeOptions {
     pub overrides: Vec<PathBuf>,
     /// Its services' `build` is to be run when it is applied.
     pub build: bool,
+    /// It comes from someone who may see none of this machine's files.
+    pub(crate) is_sealed: bool,
 }
 
 #[derive(Debug)]
@@ -72,7 +76,8 @@ pub struct Manifest {
     pub notes: Vec<Problem>,
     /// Where each container's keys stand, for mistakes that only the fleet or a registry shows.
     places: BTreeMap<(ContainerName, &'static str), Place>,
-    carried: BTreeSet<PathBuf>,
+    /// The files that it carries or includes, by their real paths.
+    read: BTreeSet<PathBuf>,
     /// It says `delivery = "fleet"`.
     pub(crate) through_fleet: bool,
     /// Its images that are to be built.
@@ -159,7 +164,6 @@ impl Draft<'_> {
         let places =
             self.origins.into_iter().map(|(at, field)| (at, field.node.place.clone())).collect();
         let place = root.node.place.clone();
-        let carried = self.carrier.paths;
         self.notes.sort();
         self.notes.dedup();
         Some(Manifest {
@@ -167,7 +171,7 @@ impl Draft<'_> {
             place,
             notes: self.notes,
             places,
-            carried,
+            read: self.carrier.paths,
             through_fleet: self.through_fleet,
             recipes: self.recipes,
             folders,
@@ -203,8 +207,22 @@ pub fn parse_with(
         false if !compose.overrides.is_empty() => {
             Err(Place::whole(file).problem("only a Compose file takes --override").into())
         }
-        false => native::read(parse_toml(file, source)?, folder, options),
+        false => native::read(parse_toml(file, source)?, Some(folder), options),
     }
+}
+
+/// Reads a Compose file's text, and no file or variable of this machine. `origin` names it in messages.
+pub(crate) fn from_compose(
+    source: &str,
+    origin: &str,
+    name: DeploymentName,
+    selector: Selector,
+) -> Result<Manifest, Problems> {
+    let options = Options { name: Some(name), selector: Some(selector), ..Options::default() };
+    let sealed = ComposeOptions { is_sealed: true, ..ComposeOptions::default() };
+    // Nothing is inside it, so no `.env` or override is found.
+    let nowhere = Path::new("/dev/null");
+    compose::read(Path::new(origin), source, nowhere, &options, &sealed)
 }
 
 /// A file, or a folder's Compose file, or else all its manifests.
@@ -234,11 +252,19 @@ pub fn load_with(
         return Ok(vec![one]);
     }
     let files = if path.is_dir() { list(path, has_dockerfile)? } else { vec![path.to_owned()] };
+    read_all(&files, options, compose)
+}
+
+fn read_all(
+    files: &[PathBuf],
+    options: &Options,
+    compose: &ComposeOptions,
+) -> Result<Vec<Manifest>, Problems> {
     let read = |file: &PathBuf| parse_with(file, &read_source(file)?, options, compose);
     let outcomes: Vec<_> = files.iter().map(read).collect();
     // A TOML file that a manifest carries as a config file is no manifest itself.
     let carried: BTreeSet<PathBuf> =
-        outcomes.iter().flatten().flat_map(|one| one.carried.clone()).collect();
+        outcomes.iter().flatten().flat_map(|one| one.read.clone()).collect();
     let mut manifests = Vec::new();
     let mut problems = Vec::new();
     for (file, outcome) in files.iter().zip(outcomes) {

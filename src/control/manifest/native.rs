@@ -36,8 +36,12 @@ const OTHER_NAMES: [(&str, &str); 10] = [
     ("mounts", "volumes"),
 ];
 
-pub(super) fn read(document: Node, folder: &Path, options: &Options) -> Result<Manifest, Problems> {
-    let reader = Reader::new(folder);
+pub(super) fn read(
+    document: Node,
+    folder: Option<&Path>,
+    options: &Options,
+) -> Result<Manifest, Problems> {
+    let reader = Reader::within(folder);
     let root = reader.root(&document);
     let table = root.map();
     table.refuse_unknown(KEYS, advice);

@@ -12,10 +12,13 @@ use crate::control::deployment::delivery::{
 };
 use crate::control::deployment::edit::Edit;
 use crate::control::deployment::foresee;
-use crate::control::deployment::preview::Preview;
+use crate::control::deployment::owners::{Owners, Standing};
+use crate::control::deployment::preview::{Effect, Preview};
 use crate::control::deployment::resolve::{self, Pinning};
+use crate::control::deployment::stake::Stake;
 use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
 use crate::control::manifest::{self, Manifest};
+use crate::control::rollout::history;
 use crate::control::rollout::propose::{RolloutOptions, resumes};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
@@ -112,36 +115,67 @@ pub async fn apply(
     options: &ChangeOptions,
     observer: &mut impl Observer,
 ) -> Result<Applied, OpError> {
-    manifest::check_distinct(&manifests)
+    prepare(&mut manifests, options)?;
+    let mut fleet = connect(target, &manifests, options, observer).await?;
+    let (previews, shipment) = preview(&mut fleet, manifests, options, observer).await?;
+    enact(fleet, previews, shipment, options, "apply", observer).await
+}
+
+/// What needs no fleet.
+pub(super) fn prepare(manifests: &mut [Manifest], options: &ChangeOptions) -> OpResult<()> {
+    manifest::check_distinct(manifests)
         .map_err(|problem| ErrorKind::Invalid.caused_by(Problems::from(problem)))?;
     if !options.rollout.waves.as_ref().is_some_and(Vec::is_empty) {
-        for Manifest { deployment, .. } in &mut manifests {
+        for Manifest { deployment, .. } in manifests {
             deployment.policy = options.rollout.policy(&deployment.policy);
         }
     }
-    let fleet = lookup::fleet(target, observer).await;
+    Ok(())
+}
+
+fn tell_notes(manifest: &Manifest, observer: &mut impl Observer) -> OpResult<()> {
+    manifest.notes.iter().try_for_each(|note| notify(observer, Event::Noted(note)))
+}
+
+/// Without a fleet, the files' notes are all that can be told.
+pub(super) async fn connect(
+    target: &Target,
+    manifests: &[Manifest],
+    options: &ChangeOptions,
+    observer: &mut impl Observer,
+) -> OpResult<LiveFleet> {
+    lookup::fleet(target, observer).await.or_else(|error| {
+        manifests.iter().try_for_each(|one| tell_notes(one, observer))?;
+        Err(match error.store_error() {
+            Some(StoreError::Connect(_)) if options.dry_run => {
+                error.context("the files are valid, but a dry run compares them with the fleet")
+            }
+            _ => error,
+        })
+    })
+}
+
+/// Fits the manifests to the fleet and pins their images.
+pub(super) async fn preview(
+    fleet: &mut LiveFleet,
+    mut manifests: Vec<Manifest>,
+    options: &ChangeOptions,
+    observer: &mut impl Observer,
+) -> OpResult<(Vec<Preview>, Shipment)> {
     for manifest in &mut manifests {
-        if let Ok(fleet) = &fleet {
-            change::follow(fleet, manifest).await?;
-        }
-        manifest.notes.iter().try_for_each(|note| notify(observer, Event::Noted(note)))?;
+        change::follow(fleet, manifest).await?;
+        tell_notes(manifest, observer)?;
     }
-    let mut fleet = fleet.map_err(|error| match error.store_error() {
-        Some(StoreError::Connect(_)) if options.dry_run => {
-            error.context("the files are valid, but a dry run compares them with the fleet")
-        }
-        _ => error,
-    })?;
     let tell = |line: &str| notify(observer, Event::Building(line));
     let shipment =
-        delivery::pin(&fleet, &mut manifests, &options.delivery, &options.pinning, tell).await?;
-    resolve::resolve(&fleet, &mut manifests, &options.pinning).await?;
-    delivery::adopt_checks(&fleet, &mut manifests, &shipment, &options.pinning).await;
+        delivery::pin(fleet, &mut manifests, &options.delivery, &options.pinning, tell).await?;
+    resolve::resolve(fleet, &mut manifests, &options.pinning).await?;
+    delivery::adopt_checks(fleet, &mut manifests, &shipment, &options.pinning).await;
     let mut previews = Vec::new();
     for manifest in manifests {
-        previews.push(change::preview(&mut fleet, manifest.deployment).await?);
+        previews.push(change::preview(fleet, manifest.deployment).await?);
     }
-    enact(fleet, previews, shipment, options, "apply", observer).await
+    Ok((previews, shipment))
 }
 
 /// Makes a new version from the one in the plan, by scaling it, patching it or changing its images.
@@ -171,7 +205,17 @@ pub async fn edit(
     enact(fleet, vec![preview], shipment, &options, &edit.cause(), observer).await
 }
 
-/// Asks if anything would be lost, and writes the plan. `cause` is for the history.
+/// One write of the plan.
+pub(super) struct Change<'a> {
+    pub previews: Vec<Preview>,
+    pub shipment: Shipment,
+    /// For the history.
+    pub cause: &'a str,
+    /// Set if an owner makes it.
+    pub stake: Option<Stake>,
+}
+
+/// Writes a change that is made by hand.
 pub(super) async fn enact(
     mut fleet: LiveFleet,
     previews: Vec<Preview>,
@@ -180,17 +224,56 @@ pub(super) async fn enact(
     cause: &str,
     observer: &mut impl Observer,
 ) -> OpResult<Applied> {
-    let mut warnings = foresee::warnings(&fleet, &previews, &options.pinning).await?;
+    let probation = previews.iter().map(|one| one.new.spec.probation()).max().unwrap_or_default();
+    let names = previews.iter().filter(|_| !options.dry_run).map(|one| one.new.name.clone());
+    let names = Vec::from_iter(names);
+    let change = Change { previews, shipment, cause, stake: None };
+    let deployments = write(&mut fleet, change, options, observer).await?;
+    // An owner leaves an undo alone.
+    if !options.dry_run && !cause.starts_with(history::UNDO) {
+        let changed = deployments.iter().filter(|one| one.preview.effect == Effect::Updated);
+        note_owners(&fleet, changed.map(|one| &one.preview.new.name).collect(), observer).await?;
+    }
+    let pending = Pending::deployments(fleet, names, probation).with_gc(!options.dry_run);
+    Ok(Applied { deployments, pending })
+}
+
+/// Tells which of these changes by hand an owner is going to undo.
+async fn note_owners(
+    fleet: &LiveFleet,
+    names: Vec<&DeploymentName>,
+    observer: &mut impl Observer,
+) -> OpResult<()> {
+    let Ok(owners) = Owners::read(&fleet.bucket).await else { return Ok(()) };
+    for (name, claim) in owners.claims.iter().filter(|(name, _)| names.contains(name)) {
+        let history = owners.history(&fleet.bucket, &fleet.plan, name).await.unwrap_or_default();
+        if owners.standing(&fleet.plan, name, &history, &claim.owner, &claim.input)
+            == Standing::Drifted
+        {
+            notify(observer, Event::Owned(name, claim.owner.as_str()))?;
+        }
+    }
+    Ok(())
+}
+
+/// Asks if anything would be lost, and writes the plan.
+pub(super) async fn write(
+    fleet: &mut LiveFleet,
+    Change { previews, shipment, cause, stake }: Change<'_>,
+    options: &ChangeOptions,
+    observer: &mut impl Observer,
+) -> OpResult<Vec<Changed>> {
+    let pruned = stake.as_ref().map_or(&[][..], |stake| &stake.pruned);
+    let mut warnings = foresee::warnings(fleet, &previews, pruned, &options.pinning).await?;
     if !options.dry_run {
         warnings.iter().flatten().try_for_each(|words| notify(observer, Event::Foreseen(words)))?;
         let losing = previews.iter().filter(|one| !one.lose.is_empty());
-        let risks: Vec<_> =
-            losing.map(|one| Risk::Deselects(one.new.name.clone(), one.lose.clone())).collect();
-        approve(observer, &risks)?;
+        let risks = losing.map(|one| Risk::Deselects(one.new.name.clone(), one.lose.clone()));
+        approve(observer, &Vec::from_iter(risks.chain(deletions(fleet, pruned))))?;
     }
     let tell = |step: Shipping<'_>| notify(observer, Event::Shipping(step));
     let how = (&options.pinning, options.dry_run);
-    let shipped = delivery::ship(&fleet, &previews, shipment, how, tell).await?;
+    let shipped = delivery::ship(fleet, &previews, shipment, how, tell).await?;
     let mut costs = Vec::new();
     for (Shipped { costs: own, warnings: more }, warnings) in shipped.into_iter().zip(&mut warnings)
     {
@@ -200,8 +283,6 @@ pub(super) async fn enact(
         warnings.extend(more);
         costs.push(own);
     }
-    let probation = previews.iter().map(|one| one.new.spec.probation()).max().unwrap_or_default();
-    let mut names = Vec::new();
     let mut refusals = Vec::new();
     let before = fleet.plan.clone();
     if options.dry_run {
@@ -220,12 +301,15 @@ pub(super) async fn enact(
     } else {
         let mut room = Room::default();
         loop {
-            match change::apply(&mut fleet, &previews, &options.rollout, cause).await {
+            let written = match &stake {
+                Some(stake) => stake.apply(fleet, &previews, &options.rollout, cause).await,
+                None => change::apply(fleet, &previews, &options.rollout, cause).await,
+            };
+            match written {
                 Ok(committed) => break note_history(committed, observer)?,
                 Err(error) => room.make(error, fleet.bucket.target()).await?,
             }
         }
-        names.extend(previews.iter().map(|one| one.new.name.clone()));
     }
     let mut refusals = refusals.into_iter();
     let deployments =
@@ -237,9 +321,15 @@ pub(super) async fn enact(
             changed.note_rollout(fleet.snapshot());
             changed
         });
-    let deployments = deployments.collect();
-    let pending = Pending::deployments(fleet, names, probation).with_gc(!options.dry_run);
-    Ok(Applied { deployments, pending })
+    Ok(deployments.collect())
+}
+
+fn deletions(fleet: &LiveFleet, names: &[DeploymentName]) -> Vec<Risk> {
+    let risk = |name: &DeploymentName| {
+        let holders = Vec::from_iter(fleet.snapshot().holders(name).map(|one| one.id().clone()));
+        (!holders.is_empty()).then(|| Risk::Deletes(name.clone(), holders))
+    };
+    names.iter().filter_map(risk).collect()
 }
 
 pub(super) fn note_history(committed: Committed, observer: &mut impl Observer) -> OpResult<()> {
@@ -275,15 +365,12 @@ pub async fn delete(
     observer: &mut impl Observer,
 ) -> Result<Pending, OpError> {
     let mut fleet = lookup::fleet(target, observer).await?;
-    let mut risks = Vec::new();
-    for name in names {
-        lookup::require_deployment(&fleet, name)?;
-        let holders: Vec<_> = fleet.snapshot().holders(name).map(|one| one.id().clone()).collect();
-        if !holders.is_empty() {
-            risks.push(Risk::Deletes(name.clone(), holders));
-        }
+    names.iter().try_for_each(|name| lookup::require_deployment(&fleet, name))?;
+    let owners = Owners::read(&fleet.bucket).await.unwrap_or_default();
+    for (name, claim) in owners.claims.iter().filter(|(name, _)| names.contains(name)) {
+        notify(observer, Event::Owned(name, claim.owner.as_str()))?;
     }
-    approve(observer, &risks)?;
+    approve(observer, &deletions(&fleet, names))?;
     let mut room = Room::default();
     loop {
         match change::delete(&mut fleet, names).await {

@@ -3,6 +3,7 @@
 use super::lookup;
 use super::observer::Observer;
 use super::query::{self, DeploymentSummary, DeviceList, EventQuery};
+use crate::control::deployment::owners::{self, Owner};
 use crate::control::error::{OpResult, StoreError};
 use crate::control::state::events::DatedEvent;
 use crate::control::state::explain::{Explanation, explain};
@@ -102,6 +103,7 @@ pub(crate) struct DeviceStatus {
 
 pub(crate) struct DeploymentDetails {
     pub summary: DeploymentSummary,
+    pub owner: Option<Owner>,
     /// The worst off first.
     pub devices: Vec<DeviceStatus>,
     /// How many other devices the fleet has.
@@ -127,5 +129,7 @@ pub(crate) async fn deployment(
         not_selected: fleet.watch.view.devices().count() - devices.len(),
         devices,
         events: latest_events(target, None, Some(name)).await?,
+        // Last, since a read-only login that may not ask loses its connection.
+        owner: owners::of(&fleet.bucket, &fleet.plan, name).await.unwrap_or_default(),
     })
 }

@@ -17,6 +17,7 @@ pub(crate) mod images;
 mod lookup;
 pub(crate) mod notice;
 mod observer;
+pub(crate) mod owned;
 pub(crate) mod provision;
 pub(crate) mod query;
 pub(crate) mod remote;

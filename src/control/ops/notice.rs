@@ -4,7 +4,7 @@
 use super::observer::cancelled;
 use crate::control::error::OpResult;
 use crate::control::identity::register::Principal;
-use crate::control::identity::signer::Signed;
+use crate::control::identity::signer::Audited;
 use crate::control::provision::options::SavedOptions;
 use crate::protocol::enroll::TokenId;
 use crate::protocol::names::DeviceId;
@@ -29,7 +29,7 @@ pub(crate) enum Notice<'a> {
     TokenRevoked(&'a TokenId),
     KeysWithdrawn(&'a [PublicKey]),
     /// No trusted key has signed these, so devices refuse them.
-    Unsigned(&'a [Signed]),
+    Unsigned(&'a [Audited]),
     /// As many restored values are signed by no key that is trusted today.
     RestoredUnsigned(usize),
     /// Only a restore beside the fleet's folder can give NATS its revocations back.

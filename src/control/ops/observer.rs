@@ -28,6 +28,8 @@ pub enum Event<'a> {
     Foreseen(&'a str),
     /// Something in a file will not work quite as its author may expect.
     Noted(&'a Problem),
+    /// The deployment has this owner, whose next apply undoes the change.
+    Owned(&'a DeploymentName, &'a str),
     /// A line from the program that builds an image.
     Building(&'a str),
     /// The deployment was scaled by hand, and its autoscaler will go on from there.

@@ -177,7 +177,7 @@ async fn go_back(
         vec![preview],
         Default::default(),
         &options,
-        &format!("undo to {number}"),
+        &format!("{} {number}", history::UNDO),
         observer,
     )
     .await

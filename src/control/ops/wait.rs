@@ -50,6 +50,11 @@ impl Pending {
         Self { needs_gc, ..self }
     }
 
+    /// Erases what the change made unused, for a caller that drives its rollouts by other means.
+    pub(crate) async fn tidy(mut self, observer: &mut impl Observer) -> OpResult<()> {
+        if self.needs_gc { gc::after_change(&mut self.fleet, observer).await } else { Ok(()) }
+    }
+
     pub(super) fn deployments(
         fleet: LiveFleet,
         names: Vec<DeploymentName>,
@@ -94,6 +99,7 @@ impl Pending {
 pub struct Outcome {
     /// The rollouts that did not get to their end.
     pub unfinished: Vec<UnfinishedRollout>,
+    pub(crate) finished: Vec<RolloutReport>,
     /// The deployments without a rollout. They are waited for only once every rollout is done.
     pub deployments: Vec<DeploymentProgress>,
 }
@@ -271,6 +277,7 @@ async fn follow_rollouts(
         match report.ending {
             Some(Ending::Done) => {
                 notify(observer, Event::RolledOut(&report))?;
+                outcome.finished.push(report);
                 continue;
             }
             Some(Ending::Halted) => {

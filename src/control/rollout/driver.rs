@@ -240,6 +240,11 @@ impl Pacer {
         }
     }
 
+    /// Devices get time to return before their silence counts.
+    pub(crate) fn after_outage(fleet: &LiveFleet) -> Self {
+        Self { heard_since: fleet.watch.now() + RETURN_TIME, ..Self::new(fleet) }
+    }
+
     /// Why NATS can't be reached, while that lasts.
     pub(crate) fn outage(&self) -> Option<&StoreError> {
         self.reports_lost.as_ref().or(self.bucket_lost.as_ref())

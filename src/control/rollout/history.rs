@@ -15,6 +15,8 @@ use std::time::SystemTime;
 const KEPT: usize = 10;
 /// The reason for a halt that an operator asked for. The format has no other way to mark one.
 pub(crate) const BY_HAND: &str = "undone by hand";
+/// Starts the cause of a revision that went back to an earlier one, for the same reason.
+pub(crate) const UNDO: &str = "undo to";
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -59,6 +61,10 @@ impl Stored for History {
 impl History {
     pub fn find(&self, entry: &Entry) -> Option<usize> {
         self.revisions.iter().rposition(|revision| revision.entry.since() == entry.since())
+    }
+
+    pub(crate) fn may_be_trimmed(&self) -> bool {
+        self.revisions.len() >= KEPT
     }
 
     /// The latest version before `current` that was applied to every device and differs from it.

@@ -26,6 +26,8 @@ pub struct LiveFleet {
     /// Empty unless something has loaded them.
     pub upgrades: Upgrades,
     pub(crate) records: RecordCache,
+    /// Whether registries are asked with this machine's logins, where a container names no secret.
+    pub(crate) uses_local_logins: bool,
     /// The devices whose records are needed even while they are online.
     pinned: BTreeSet<DeviceId>,
     head: Head,
@@ -60,6 +62,7 @@ impl LiveFleet {
             damage,
             upgrades: Upgrades::default(),
             records: RecordCache::default(),
+            uses_local_logins: true,
             pinned: BTreeSet::new(),
             head: Head::default(),
             ceiling,

@@ -121,8 +121,11 @@ impl Signer {
     }
 
     pub fn verify(&self, key: &Key, value: &StoredValue) -> Result<PublicKey, Forged> {
-        let statement =
-            Statement { fleet: &self.fleet, place: &key.to_string(), body: &value.bytes };
+        self.verify_at(&key.to_string(), value)
+    }
+
+    pub(crate) fn verify_at(&self, place: &str, value: &StoredValue) -> Result<PublicKey, Forged> {
+        let statement = Statement { fleet: &self.fleet, place, body: &value.bytes };
         let key = statement.verify(value.signature(), &|key| self.trust.keys.contains_key(key))?;
         self.trust.check_generations(&value.bytes).map(|()| key)
     }

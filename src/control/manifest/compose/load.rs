@@ -20,6 +20,9 @@ pub(super) struct Loader {
     /// The files that are being included, outermost first.
     including: Vec<PathBuf>,
     files: usize,
+    /// Those that were opened, by their real paths.
+    pub opened: Vec<PathBuf>,
+    is_sealed: bool,
     weight: usize,
     /// Where Compose would rewrite a number or a boolean.
     pub retyped: Vec<Place>,
@@ -150,6 +153,10 @@ fn local_path(field: &Field<'_>) -> Option<PathBuf> {
 }
 
 impl Loader {
+    pub(super) fn new(is_sealed: bool) -> Self {
+        Self { is_sealed, ..Self::default() }
+    }
+
     fn spend(&mut self, node: &Node, blame: &Place) -> Result<(), Problem> {
         self.weight += weight(node);
         let too_large = "the project is too large with all that it extends and includes";
@@ -159,9 +166,12 @@ impl Loader {
     /// A file's text. `user` is the place that names it.
     pub(super) fn open(&mut self, file: &Path, user: &Place) -> Result<String, Problem> {
         self.files += 1;
-        if self.files > MAX_FILES {
+        if self.is_sealed {
+            return Err(user.problem("no other file can be read here; put it all in this one"));
+        } else if self.files > MAX_FILES {
             return Err(user.problem(format!("a project reads at most {MAX_FILES} files")));
         }
+        self.opened.extend(file.canonicalize());
         read_source(file).map_err(|cause| match user.line {
             0 => cause,
             _ => user.problem(cause.to_string()),
@@ -232,11 +242,12 @@ impl Loader {
             })?;
             let mut files = Vec::new();
             for path in paths {
+                let source = self.open(&path, &item.place)?;
                 if path.canonicalize().is_ok_and(|path| self.including.contains(&path)) {
                     let words = format!("include: {} would include itself", path.display());
                     return Err(item.place.problem(words).into());
                 }
-                files.push((path.clone(), self.open(&path, &item.place)?));
+                files.push((path, source));
             }
             let Some((first, _)) = files.first() else { continue };
             let own_folder = own_folder.unwrap_or_else(|| folder_of(first).into());

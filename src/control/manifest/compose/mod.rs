@@ -50,6 +50,7 @@ struct Project<'a, 'p> {
     /// Where Compose would rewrite a number or a boolean.
     retyped: BTreeSet<Place>,
     builds: bool,
+    is_sealed: bool,
     /// Those of all services so far.
     mounts: usize,
     folders: Folders,
@@ -165,7 +166,7 @@ pub(super) fn read(
     options: &Options,
     compose: &ComposeOptions,
 ) -> Result<Manifest, Problems> {
-    let mut loader = load::Loader::default();
+    let mut loader = load::Loader::new(compose.is_sealed);
     let mut files = vec![(file.to_owned(), source.to_owned())];
     // Once, since one may be a pipe.
     for file in &compose.overrides {
@@ -173,7 +174,8 @@ pub(super) fn read(
     }
     let read = |dialect| read_as(dialect, loader.clone(), &files, folder, options, compose);
     let manifest = read(Dialect::Compose)?;
-    Ok(Manifest { earlier: read(Dialect::FirstRelease).ok().map(Box::new), ..manifest })
+    let earlier = if compose.is_sealed { None } else { read(Dialect::FirstRelease).ok() };
+    Ok(Manifest { earlier: earlier.map(Box::new), ..manifest })
 }
 
 /// `files` has the main file and then its overrides, each with its text.
@@ -194,7 +196,7 @@ fn read_as(
         variables.values.entry("COMPOSE_PROJECT_NAME".into()).or_insert(name);
     }
     let document = loader.project(files, folder, &mut variables)?;
-    let reader = Reader::new(folder);
+    let reader = Reader::within((!compose.is_sealed).then_some(folder));
     let whole = reader.root(&document);
     let root = whole.map();
     let name = options.name.as_ref().map(|name| name.as_str());
@@ -207,6 +209,7 @@ fn read_as(
         variables,
         retyped: loader.retyped.into_iter().collect(),
         builds: compose.build,
+        is_sealed: compose.is_sealed,
         mounts: 0,
         folders: Folders::default(),
         draft: Draft::default(),
@@ -217,7 +220,10 @@ fn read_as(
     let Project { mut draft, mut folders, variables, .. } = project;
     let sound = reader.is_sound();
     draft.notes.extend(variables.blanks.iter().cloned());
-    draft.notes.extend(unread(file, &variables, compose));
+    if !compose.is_sealed {
+        draft.notes.extend(unread(file, &variables, compose));
+    }
+    draft.carrier.paths.extend(loader.opened);
     let ours = root.section(EXTENSION);
     ours.refuse_unknown(
         &["selector", "probation", "isolated", "delivery", "rollout", "folders"],

@@ -318,6 +318,10 @@ fn relative(
     typed: &str,
     mount: Mount,
 ) -> Option<Bind> {
+    if project.is_sealed {
+        return field
+            .fail("no file can be read here; use a named volume, or `configs` with `content`");
+    }
     let (mut kind, mut tree) = (Kind::Missing, Tree::default());
     // This machine's home is no part of the project, and may hold keys.
     let home = typed.strip_prefix('~').map(|rest| rest.trim_start_matches('/'));

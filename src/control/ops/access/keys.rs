@@ -1,7 +1,7 @@
 //! The signing keys that devices trust.
 
 use crate::control::error::{ErrorKind, OpResult, Remedy};
-use crate::control::identity::signer::{self, Signed};
+use crate::control::identity::signer::{self, Audited};
 use crate::control::ops::notice::{Notice, Notices};
 use crate::control::ops::observer::cancelled;
 use crate::control::store::bucket::{Bucket, for_each};
@@ -54,7 +54,7 @@ pub(super) async fn refresh_own(target: &Target, notices: Notices) -> OpResult<(
 pub(crate) struct Withdrawal<'a> {
     pub root: &'a dyn Fn() -> anyhow::Result<KeyPair>,
     /// Shown the values that the keys have signed, which the operator's own key then signs as they are.
-    pub approve: &'a dyn Fn(&[Signed]) -> anyhow::Result<()>,
+    pub approve: &'a dyn Fn(&[Audited]) -> anyhow::Result<()>,
     pub notices: Notices,
 }
 
@@ -83,12 +83,12 @@ pub(super) async fn withdraw_all(
     withdrawal: &Withdrawal<'_>,
 ) -> OpResult<()> {
     let root = (withdrawal.root)()?;
-    let mut theirs = signer::audit(bucket).await?;
+    let mut theirs = signer::audit_all(bucket).await?;
     theirs.retain(|one| one.by.as_ref().is_ok_and(|by| keys.contains(by)));
     if !theirs.is_empty() {
         (withdrawal.approve)(&theirs).map_err(cancelled)?;
     }
-    signer::withdraw(bucket, &root, keys, &theirs).await?;
+    signer::withdraw_keys(bucket, &root, keys, &theirs).await?;
     // `Bucket::signer` keeps the list of keys that it first read, so the new list takes a new bucket.
     let late = unsigned(&Bucket::open(target).await?).await?;
     if !late.is_empty() {
@@ -98,8 +98,8 @@ pub(super) async fn withdraw_all(
     withdrawal.notices.send(Notice::KeysWithdrawn(keys))
 }
 
-async fn unsigned(bucket: &Bucket) -> OpResult<Vec<Signed>> {
-    let mut values = signer::audit(bucket).await?;
+async fn unsigned(bucket: &Bucket) -> OpResult<Vec<Audited>> {
+    let mut values = signer::audit_all(bucket).await?;
     values.retain(|one| one.by.is_err());
     Ok(values)
 }
@@ -109,7 +109,7 @@ async fn unsigned(bucket: &Bucket) -> OpResult<Vec<Signed>> {
 pub(crate) async fn adopt(
     target: &Target,
     discard: bool,
-    approve: impl FnOnce(&[Signed]) -> anyhow::Result<()>,
+    approve: impl FnOnce(&[Audited]) -> anyhow::Result<()>,
 ) -> OpResult<usize> {
     let bucket = Bucket::open(target).await?;
     let values = unsigned(&bucket).await?;
@@ -120,7 +120,7 @@ pub(crate) async fn adopt(
     if discard {
         for_each(&values, |one| bucket.erase(&one.value)).await?;
     } else {
-        signer::sign_again(&bucket, &values).await?;
+        signer::vouch_for(&bucket, &values).await?;
     }
     Ok(values.len())
 }

@@ -85,7 +85,8 @@ pub(crate) async fn restore(
     if target.signing_key.is_some() {
         // The backup's list of keys may name one that has been withdrawn since.
         bucket.offer_trust(signer::own(&bucket).await?).await?;
-        let unsigned = signer::audit(&bucket).await?.iter().filter(|one| one.by.is_err()).count();
+        let unsigned =
+            signer::audit_all(&bucket).await?.iter().filter(|one| one.by.is_err()).count();
         if unsigned > 0 {
             notices.send(Notice::RestoredUnsigned(unsigned))?;
         }

@@ -131,7 +131,7 @@ pub(crate) async fn collect(target: &Target, dry_run: bool) -> OpResult<Collecte
             "options" => {
                 Some(("set-up record", "`token create --replace` gives a new card the same"))
             }
-            "deleted" | "expected" | "revoked" | "token" => None,
+            "deleted" | "expected" | "owners" | "revoked" | "token" => None,
             _ if is_transient(&key) || Key::parse(&key).is_some() => None,
             _ => Some(("other key", "this version of fleetctl doesn't know it")),
         };

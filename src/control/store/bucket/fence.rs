@@ -19,7 +19,7 @@ pub(crate) const KEY: &str = "fence";
 /// One fence serves the reads that follow it this closely.
 const LASTS: Duration = Duration::from_millis(500);
 /// The keys whose every read is checked. The others count on the fence of [`Bucket::open`].
-const CHECKED: [&str; 3] = ["plan", "upgrades", "revoked"];
+const CHECKED: [&str; 4] = ["plan", "upgrades", "revoked", "owners"];
 
 #[derive(Clone, Copy)]
 pub(super) enum Fence {

@@ -8,6 +8,7 @@ mod server;
 mod signing;
 
 pub(crate) use server::Usage;
+pub(crate) use signing::{OWNERS, is_signed};
 
 use super::connection::Connection;
 use super::jetstream::{self, Encoded, Got};

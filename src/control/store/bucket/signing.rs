@@ -17,8 +17,11 @@ use tokio::time::Instant;
 const TRUST_LASTS: Duration = Duration::from_secs(1);
 const UNSIGNED: &str = "this fleet's devices take only what is signed; use a context that has a signing key, or pass --signing-key";
 
-pub(super) fn is_signed(key: &str) -> bool {
-    Key::parse(key).is_some_and(|key| key.is_signed())
+/// The key that says who applies each deployment. Devices don't read it.
+pub(crate) const OWNERS: &str = "owners";
+
+pub(crate) fn is_signed(key: &str) -> bool {
+    key == OWNERS || Key::parse(key).is_some_and(|key| key.is_signed())
 }
 
 fn refusal(error: anyhow::Error) -> StoreError {
@@ -80,11 +83,11 @@ impl Bucket {
         found: &StoredValue,
     ) -> Result<Result<T, Unreadable>, StoreError> {
         let value = T::decode(&found.bytes);
-        let Some(key) = Key::parse(key).filter(|key| key.is_signed() && value.is_ok()) else {
+        if !is_signed(key) || value.is_err() {
             return Ok(value);
-        };
+        }
         let verify =
-            |signer: Option<Signer>| signer.map(|signer| signer.verify(&key, found)).transpose();
+            |signer: Option<Signer>| signer.map(|signer| signer.verify_at(key, found)).transpose();
         let mut checked = verify(self.latest_signer(TRUST_LASTS).await?);
         // Its key may have been added just now.
         if matches!(checked, Err(Forged::Stranger(_) | Forged::Ahead)) {

@@ -1,4 +1,7 @@
-//! Kubernetes objects that run the agent in a Pod, under the `restricted` Pod Security level.
+//! Kubernetes objects that run our programs in Pods, under the `restricted` Pod Security level.
+
+pub(crate) mod controller;
+pub(crate) mod hub;
 
 use crate::config::Config;
 use crate::config::tunnel::Tunnel;
@@ -29,8 +32,11 @@ pub const PEM_KEY: &str = "cloud-connect.pem";
 const HEALTH_PORT: i32 = 7777;
 const USER: i64 = 65532;
 const MAX_NAME: usize = 63;
+pub(crate) const APP_LABEL: &str = "app.kubernetes.io/name";
+/// The values that we give that label.
+pub(crate) const APPS: [&str; 4] = ["fleet-agent", "fleet-tunnel", controller::NAME, hub::NAME];
 
-/// The settings that both kinds of Pod have.
+/// The settings that every kind of Pod has.
 pub struct Placement {
     pub namespace: Option<String>,
     pub image: String,
@@ -138,6 +144,7 @@ fn quantities<const N: usize>(all: [(&str, &str); N]) -> Option<BTreeMap<String,
 struct Objects<'a> {
     placement: &'a Placement,
     name: String,
+    program: &'static str,
     labels: BTreeMap<String, String>,
     volumes: Vec<Volume>,
     mounts: Vec<VolumeMount>,
@@ -146,25 +153,42 @@ struct Objects<'a> {
 
 impl<'a> Objects<'a> {
     fn new(placement: &'a Placement, app: &str, id: &DeviceId) -> Self {
-        let labels = [("app.kubernetes.io/name", app), ("app.kubernetes.io/instance", id.as_str())];
+        let mut objects = Self::of_fleetctl(placement, app);
+        objects.labels.insert("app.kubernetes.io/instance".into(), id.to_string());
+        Self { name: object_name(app, id), program: "fleet-agent", ..objects }
+    }
+
+    fn of_fleetctl(placement: &'a Placement, app: &str) -> Self {
         Self {
             placement,
-            name: object_name(app, id),
-            labels: labels.map(|(key, value)| (key.into(), value.into())).into(),
+            name: app.into(),
+            program: "fleetctl",
+            labels: [(APP_LABEL.into(), app.into())].into(),
             volumes: Vec::new(),
             mounts: Vec::new(),
             all: Vec::new(),
         }
     }
 
-    fn add(&mut self, mut object: impl Metadata<Ty = ObjectMeta> + Serialize) {
+    fn add(&mut self, object: impl Metadata<Ty = ObjectMeta> + Serialize) {
+        self.add_as("", object);
+    }
+
+    fn add_as(&mut self, suffix: &str, mut object: impl Metadata<Ty = ObjectMeta> + Serialize) {
         *object.metadata_mut() = ObjectMeta {
-            name: Some(self.name.clone()),
+            name: Some(format!("{}{suffix}", self.name)),
             namespace: self.placement.namespace.clone(),
             labels: Some(self.labels.clone()),
             ..Default::default()
         };
         self.all.push(json!(object));
+    }
+
+    fn mount_writable(&mut self, name: &str, source: Value, path: &str) -> io::Result<()> {
+        let name = String::from(name);
+        self.volumes.push(Volume { name: name.clone(), ..serde_json::from_value(source)? });
+        self.mounts.push(VolumeMount { name, mount_path: path.into(), ..Default::default() });
+        Ok(())
     }
 
     fn mount(&mut self, volume: Volume, path: &str) {
@@ -204,7 +228,7 @@ impl<'a> Objects<'a> {
         let Placement { image, pull_policy, log_level, .. } = self.placement;
         let health = ["--debug-addr".into(), format!(":{HEALTH_PORT}")];
         Container {
-            name: "fleet-agent".into(),
+            name: self.program.into(),
             image: Some(image.clone()),
             image_pull_policy: Some(pull_policy.clone()),
             args: Some(args.iter().chain(&health).map(|arg| literal(arg)).collect()),
@@ -221,7 +245,10 @@ impl<'a> Objects<'a> {
             liveness_probe: Some(http_probe("/healthz")),
             readiness_probe: Some(http_probe("/readyz")),
             resources: Some(ResourceRequirements {
-                requests: quantities([("cpu", "5m"), ("memory", "16Mi")]),
+                requests: quantities(match self.program {
+                    "fleetctl" => [("cpu", "50m"), ("memory", "64Mi")],
+                    _ => [("cpu", "5m"), ("memory", "16Mi")],
+                }),
                 limits: quantities([("memory", memory)]),
                 claims: None,
             }),
@@ -236,7 +263,17 @@ impl<'a> Objects<'a> {
         }
     }
 
-    fn finish(mut self, args: Vec<String>, memory: &str) -> io::Result<Vec<Value>> {
+    fn finish(self, args: Vec<String>, memory: &str) -> io::Result<Vec<Value>> {
+        let spec = self.deployment(args, memory)?;
+        Ok(self.finish_with(spec))
+    }
+
+    fn finish_with(mut self, spec: DeploymentSpec) -> Vec<Value> {
+        self.add(Deployment { spec: Some(spec), ..Default::default() });
+        self.all
+    }
+
+    fn deployment(&self, args: Vec<String>, memory: &str) -> io::Result<DeploymentSpec> {
         let pod = PodSpec {
             automount_service_account_token: Some(false),
             enable_service_links: Some(false),
@@ -265,7 +302,7 @@ impl<'a> Objects<'a> {
             annotations: Some(annotations.into()),
             ..Default::default()
         };
-        let spec = DeploymentSpec {
+        Ok(DeploymentSpec {
             replicas: Some(1),
             // A rolling update would run two Pods under one id.
             strategy: Some(DeploymentStrategy {
@@ -278,9 +315,7 @@ impl<'a> Objects<'a> {
             },
             template: PodTemplateSpec { metadata: Some(metadata), spec: Some(pod) },
             ..Default::default()
-        };
-        self.add(Deployment { spec: Some(spec), ..Default::default() });
-        Ok(self.all)
+        })
     }
 }
 

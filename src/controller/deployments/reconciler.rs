@@ -1,0 +1,452 @@
+//! Brings the fleet into line with one resource, and says in its status how that stands.
+
+use super::spec::{self, Wish};
+use super::status::{Applied, Counts, Finding, Stage, Status};
+use super::{Deployments, KIND, finalizer, secrets};
+use crate::control::deployment::owners::{Input, Owner, Standing};
+use crate::control::ops::deploy::ChangeOptions;
+use crate::control::ops::owned::{self, Request, Resource, Secrets};
+use crate::control::ops::{ErrorKind, Event, Observer, OpError, Risk};
+use crate::control::provision::kubernetes::controller::NAME;
+use crate::control::state::health::{HALTED, UNDONE};
+use crate::controller::api::{self, Object, camel, message};
+use crate::controller::fleet::Reading;
+use crate::net::backoff::Backoff;
+use crate::protocol::names::{DeploymentName, SecretName};
+use crate::sys::clock;
+use anyhow::{Error, Result, ensure};
+use k8s_openapi::api::core::v1;
+use kube::api::{PatchParams, PostParams};
+use kube::{Api, Resource as _, ResourceExt};
+use serde_json::json;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+const RETRY: Backoff = Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(1) };
+const AFTER_API_ERROR: Duration = Duration::from_secs(1);
+/// Watching Secrets would take the right to list them all.
+const SECRETS_EVERY: Duration = Duration::from_secs(10);
+const MAX_NOTES: usize = 20;
+
+/// What is kept of a generation's spec.
+struct Parsed {
+    name: DeploymentName,
+    digest: String,
+    secrets: BTreeMap<SecretName, spec::KeyRef>,
+}
+
+/// A change that failed, and when to try it again.
+struct Setback {
+    input: Input,
+    finding: Finding,
+    count: u32,
+    until: Instant,
+}
+
+/// Collects notes. Whoever wrote the resource has approved of what follows from it.
+struct Notes(Vec<String>);
+
+impl Observer for Notes {
+    fn notify(&mut self, event: Event<'_>) -> Result<()> {
+        match event {
+            Event::Noted(note) => self.0.push(message(&note.to_string())),
+            Event::Foreseen(words) => self.0.push(message(words)),
+            Event::NearlyFull(words) | Event::UnsafeServer(words) => tracing::warn!("{words}"),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn approve(&mut self, _risks: &[Risk]) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) struct Reconciler<'a> {
+    all: &'a Deployments<'a>,
+    object: Arc<Object>,
+    status: Status,
+    /// With its generation.
+    parsed: Option<(i64, Result<Arc<Parsed>, String>)>,
+    values: Option<(Instant, Result<Secrets, String>)>,
+    setback: Option<Setback>,
+    /// A reading from before this lacks our own change.
+    changed_at: Instant,
+}
+
+impl Drop for Reconciler<'_> {
+    fn drop(&mut self) {
+        self.count(-1);
+    }
+}
+
+impl<'a> Reconciler<'a> {
+    /// Until the resource is gone.
+    pub(super) async fn run(all: &'a Deployments<'a>, mut resource: watch::Receiver<Arc<Object>>) {
+        let object = resource.borrow().clone();
+        let status = serde_json::from_value(api::value(&object.status)).unwrap_or_default();
+        let changed_at = Instant::now();
+        let mut this =
+            Self { all, object, status, parsed: None, values: None, setback: None, changed_at };
+        this.count(1);
+        let mut fleet = all.fleet.clone();
+        let mut last_fault = String::new();
+        while resource.has_changed().is_ok() {
+            this.object = resource.borrow_and_update().clone();
+            fleet.mark_unchanged();
+            let fault = this.step().await.err().map(|error| error.to_string()).unwrap_or_default();
+            if !fault.is_empty() {
+                if fault != last_fault {
+                    tracing::warn!("{}: {fault}", this.title());
+                }
+                sleep(AFTER_API_ERROR).await;
+            } else {
+                tokio::select! {
+                    _ = resource.changed() => {}
+                    Ok(()) = fleet.changed() => {}
+                }
+            }
+            last_fault = fault;
+        }
+    }
+
+    fn title(&self) -> String {
+        format!("{}/{}", self.namespace(), self.object.name_any())
+    }
+
+    fn namespace(&self) -> String {
+        self.object.namespace().unwrap_or_default()
+    }
+
+    fn generation(&self) -> i64 {
+        self.object.metadata.generation.unwrap_or_default()
+    }
+
+    fn owner(&self) -> Result<Owner, String> {
+        format!("{}/{}", self.all.settings.owner, self.title()).parse()
+    }
+
+    fn count(&self, step: i64) {
+        let Some(ready) = self.status.ready() else { return };
+        let resources = &self.all.cluster.vitals.resources;
+        resources.get_or_create(&[("reason", ready.reason.clone())]).inc_by(step);
+    }
+
+    fn options(&self) -> ChangeOptions {
+        let mut options = ChangeOptions::default();
+        options.rollout.supersede = true;
+        options.pinning.insecure.clone_from(&self.all.settings.insecure_registries);
+        options
+    }
+
+    fn wish(&self) -> Result<Wish, String> {
+        let name =
+            self.object.name_any().parse().map_err(|cause| format!("metadata.name: {cause}"))?;
+        spec::read(name, self.object.spec.as_ref().map_or("{}", |raw| raw.get()), &self.owner()?)
+    }
+
+    fn parse(&mut self) -> Result<Arc<Parsed>, String> {
+        if let Some((_, parsed)) = self.parsed.as_ref().filter(|(of, _)| *of == self.generation()) {
+            return parsed.clone();
+        }
+        let parsed = self.wish().map(|Wish { manifest, secrets }| {
+            let digest = owned::manifest_digest(&manifest, &self.options());
+            Arc::new(Parsed { name: manifest.deployment.name, digest, secrets })
+        });
+        self.parsed = Some((self.generation(), parsed.clone()));
+        self.values = None;
+        parsed
+    }
+
+    async fn secrets(&mut self, parsed: &Parsed) -> Result<Secrets, String> {
+        if let Some((_, values)) = self.values.as_ref().filter(|(due, _)| Instant::now() < *due) {
+            return values.clone();
+        }
+        let values = secrets::read(self.all.cluster, &self.namespace(), &parsed.secrets).await;
+        let values = values.map_err(|error| error.to_string());
+        let rest = if values.is_ok() { SECRETS_EVERY } else { RETRY.first };
+        self.values = Some((Instant::now() + rest, values.clone()));
+        values
+    }
+
+    async fn step(&mut self) -> Result<()> {
+        let finding = match self.object.metadata.deletion_timestamp {
+            Some(_) => self.finish().await?,
+            None => self.reconcile().await?,
+        };
+        match finding {
+            Some(finding) => self.publish(finding).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Gives none while there is nothing new to say.
+    async fn reconcile(&mut self) -> Result<Option<Finding>> {
+        let latest = self.all.fleet.borrow().clone();
+        let reading = latest.as_ref().ok().and_then(Option::as_ref);
+        let reading = reading.filter(|one| one.began >= self.changed_at);
+        if let Some((reading, name)) = reading.zip(self.object.name_any().parse().ok()) {
+            let is_own = reading
+                .owners
+                .claims
+                .get(&name)
+                .is_some_and(|one| Ok(&one.owner) == self.owner().as_ref());
+            let progress = reading.progress.get(&name).filter(|_| is_own);
+            self.status.devices = progress.map(Counts::of).unwrap_or_default();
+        }
+        let found = |stage, code: &str, words: &str| Ok(Some(Finding::new(stage, code, words)));
+        let parsed = match self.parse() {
+            Ok(parsed) => parsed,
+            Err(cause) => return found(Stage::Stalled, "invalid", &cause),
+        };
+        let values = match self.secrets(&parsed).await {
+            Ok(values) => values,
+            Err(cause) => return found(Stage::Stalled, "secret-unavailable", &cause),
+        };
+        let reading = match (reading, &latest) {
+            (Some(reading), _) => reading,
+            // A halt must not be forgotten, in case the server has forgotten it.
+            (None, Err(cause)) if self.held().is_none() => {
+                return found(Stage::Reconciling, "fleet-unreachable", cause);
+            }
+            (None, _) => return Ok(None),
+        };
+        let secrets = owned::secrets_digest(&values, reading.signer.as_ref());
+        let input = Input { manifest: parsed.digest.clone(), secrets };
+        self.judge(reading, &parsed.name, input, values).await
+    }
+
+    /// What the status says, if that is that this generation was halted or undone.
+    fn held(&self) -> Option<Finding> {
+        let ready =
+            self.status.ready().filter(|one| one.observed_generation == self.generation())?;
+        let code = [HALTED, UNDONE].into_iter().find(|code| camel(code) == ready.reason)?;
+        Some(Finding::new(
+            Stage::Stalled,
+            code,
+            "this generation was taken back; change the resource to go on",
+        ))
+    }
+
+    async fn judge(
+        &mut self,
+        reading: &Reading,
+        name: &DeploymentName,
+        input: Input,
+        values: Secrets,
+    ) -> Result<Option<Finding>> {
+        let owner = self.owner().map_err(Error::msg)?;
+        let history = reading.histories.get(name).cloned().unwrap_or_default();
+        let standing = reading.owners.standing(&reading.plan, name, &history, &owner, &input);
+        if let Standing::Taken(by) = &standing {
+            let words = format!(
+                "{}; `fleetctl set owner {name} {owner}` hands it over",
+                owned::taken(name, by.as_ref())
+            );
+            self.status.applied = None;
+            return Ok(Some(Finding::new(Stage::Stalled, "conflict", words)));
+        } else if !finalizer::is_set(&self.object) {
+            if !finalizer::is_doomed(self.all.cluster, &self.object).await? {
+                finalizer::set(self.all.cluster, &self.object, true).await?;
+            }
+            return Ok(None);
+        }
+        if let Some(claim) = reading.owners.claims.get(name).filter(|_| standing != Standing::Due) {
+            let images = reading.images.get(&claim.spec).cloned().unwrap_or_default();
+            let spec = claim.spec.short().into();
+            self.status.applied = Some(Applied { generation: self.generation(), spec, images });
+        }
+        Ok(match (standing, reading.plan.entry(name).zip(reading.progress.get(name))) {
+            (Standing::Current, Some((entry, progress))) if !progress.is_behind => {
+                self.setback = None;
+                Some(Finding::of_current(entry, progress))
+            }
+            (Standing::Halted(reason), _) => {
+                let words = format!("the rollout was halted, and is not tried again: {reason}");
+                Some(Finding::new(Stage::Stalled, HALTED, words.trim_end_matches([':', ' '])))
+            }
+            (Standing::Undone, _) => {
+                let words = "an operator has undone this version; change the resource to go on";
+                Some(Finding::new(Stage::Stalled, UNDONE, words))
+            }
+            _ if !reading.plan.deployments.contains_key(name) && self.held().is_some() => {
+                self.held()
+            }
+            _ => self.apply(owner, input, values).await?,
+        })
+    }
+
+    /// The last failure, until it is time to try the same again.
+    fn pausing(&self, input: &Input) -> Option<Finding> {
+        let setback = self.setback.as_ref();
+        setback
+            .filter(|one| one.input == *input && Instant::now() < one.until)
+            .map(|one| one.finding.clone())
+    }
+
+    /// A change that works and doesn't last is no quicker to be made again than one that fails.
+    fn note_try(&mut self, input: Input, error: Option<&OpError>) -> Finding {
+        self.all.cluster.vitals.count_change(error.is_none());
+        self.changed_at = Instant::now();
+        let finding = error.map_or_else(applying, |error| {
+            let (stage, code) = match error.kind() {
+                ErrorKind::Invalid => (Stage::Stalled, "invalid"),
+                ErrorKind::Conflict => (Stage::Reconciling, "conflict"),
+                kind if kind.is_retryable() => (Stage::Reconciling, "retrying"),
+                _ => (Stage::Stalled, "apply-failed"),
+            };
+            Finding::new(stage, code, error.to_string().replace('\n', "; "))
+        });
+        let count =
+            self.setback.take().filter(|one| one.input == input).map_or(0, |one| one.count + 1);
+        let until = Instant::now() + RETRY.delay(count);
+        self.setback = Some(Setback { input, finding: finding.clone(), count, until });
+        finding
+    }
+
+    /// What was heard of the resource may be old after waiting for a turn, or after a lost watch.
+    async fn is_current(&self) -> Result<bool> {
+        let api = self.all.cluster.objects(KIND, Some(&self.namespace()));
+        let live = self.all.cluster.read(api.get_opt(&self.object.name_any())).await?;
+        let mark = |one: &Object| (one.uid(), one.metadata.generation, finalizer::is_set(one));
+        Ok(live.is_some_and(|live| mark(&live) == mark(&self.object)))
+    }
+
+    async fn apply(
+        &mut self,
+        owner: Owner,
+        input: Input,
+        secrets: Secrets,
+    ) -> Result<Option<Finding>> {
+        if let Some(finding) = self.pausing(&input) {
+            return Ok(Some(finding));
+        } else if self.setback.as_ref().is_none_or(|one| one.input != input) {
+            self.publish(applying()).await?;
+        }
+        let _turn = self.all.turns.acquire().await?;
+        if !self.is_current().await? {
+            return Ok(None);
+        }
+        let last = self.status.applied.as_ref();
+        let pins =
+            last.filter(|one| one.generation == self.generation()).map(|one| one.images.clone());
+        let resource =
+            Resource { secrets, pins: pins.unwrap_or_default(), was_applied: last.is_some() };
+        let manifests = vec![self.wish().map_err(Error::msg)?.manifest];
+        let request = Request { owner, manifests, prune: false, resource: Some(resource) };
+        let mut notes = Notes(Vec::new());
+        let done =
+            owned::apply(&self.all.settings.target, request, &self.options(), &mut notes).await;
+        let finding = self.note_try(input, done.as_ref().err());
+        let Ok(synced) = done else { return Ok(Some(finding)) };
+        let spec =
+            synced.applied.deployments.first().map(|one| one.preview.hash.short().to_owned());
+        synced.applied.pending.tidy(&mut notes).await?;
+        if let Some(spec) = spec {
+            notes.0.truncate(MAX_NOTES);
+            self.status.notes = notes.0;
+            self.event(
+                "Normal",
+                "Applied",
+                &format!("generation {} is spec {spec}", self.generation()),
+            )
+            .await;
+        }
+        Ok(Some(finding))
+    }
+
+    /// For a resource that is being deleted.
+    async fn finish(&mut self) -> Result<Option<Finding>> {
+        let Deployments { settings, cluster, turns, .. } = self.all;
+        if !finalizer::is_set(&self.object) {
+            return Ok(None);
+        } else if finalizer::is_doomed(cluster, &self.object).await? {
+            tracing::info!(
+                "{}: its namespace or definition is being deleted, so its workload stays",
+                self.title()
+            );
+        } else if let Some(finding) = self.pausing(&Input::default()) {
+            return Ok(Some(finding));
+        } else if let (Ok(name), Ok(owner)) = (self.object.name_any().parse(), self.owner()) {
+            let _turn = turns.acquire().await?;
+            ensure!(self.is_current().await?, "it has changed meanwhile");
+            let was_applied = self.status.applied.is_some();
+            match owned::remove(
+                &settings.target,
+                &name,
+                &owner,
+                was_applied,
+                &mut Notes(Vec::new()),
+            )
+            .await
+            {
+                Ok(true) => {
+                    cluster.vitals.count_change(true);
+                    tracing::info!("{}: deleted from the fleet", self.title());
+                }
+                Ok(false) => {}
+                Err(error) => return Ok(Some(self.note_try(Input::default(), Some(&error)))),
+            }
+        }
+        finalizer::set(cluster, &self.object, false).await.map(|()| None)
+    }
+
+    /// Writes the status if it differs, with an Event if the resource has newly stalled or got ready.
+    async fn publish(&mut self, finding: Finding) -> Result<()> {
+        let before = self.status.ready().map(|one| (one.reason.clone(), one.observed_generation));
+        self.count(-1);
+        self.status.conclude(&finding, self.generation(), &clock::rfc3339(SystemTime::now()));
+        self.count(1);
+        if before != Some((finding.reason.clone(), self.generation())) {
+            match finding.stage {
+                Stage::Ready => self.event("Normal", &finding.reason, &finding.message).await,
+                Stage::Stalled => self.event("Warning", &finding.reason, &finding.message).await,
+                Stage::Reconciling => {}
+            }
+        }
+        let stored = serde_json::from_value::<Status>(api::value(&self.object.status));
+        if stored.is_ok_and(|stored| stored == self.status) {
+            return Ok(());
+        }
+        let patch = api::json_patch(json!([
+            { "op": "test", "path": "/metadata/uid", "value": self.object.uid() },
+            { "op": "add", "path": "/status", "value": self.status },
+        ]))?;
+        let api = self.all.cluster.objects(KIND, Some(&self.namespace()));
+        let name = self.object.name_any();
+        self.all
+            .cluster
+            .write(KIND, api.patch_status(&name, &PatchParams::default(), &patch))
+            .await?;
+        Ok(())
+    }
+
+    /// It is logged too, so a failure loses nothing.
+    async fn event(&self, kind: &str, reason: &str, words: &str) {
+        tracing::info!("{}: {reason}: {words}", self.title());
+        let now = clock::rfc3339(SystemTime::now());
+        let event = serde_json::from_value::<v1::Event>(json!({
+            "metadata": { "name": format!("{:.200}.{:016x}", self.object.name_any(), fastrand::u64(..)) },
+            "involvedObject": self.object.object_ref(&api::kind(KIND)),
+            "type": kind,
+            "reason": reason,
+            "message": words,
+            "source": { "component": NAME },
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }));
+        let api = Api::namespaced(self.all.cluster.client.clone(), &self.namespace());
+        if let Ok(event) = event {
+            let _ =
+                self.all.cluster.write("Event", api.create(&PostParams::default(), &event)).await;
+        }
+    }
+}
+
+fn applying() -> Finding {
+    Finding::new(Stage::Reconciling, "applying", "it is being put into the fleet's plan")
+}
