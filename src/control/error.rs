@@ -183,6 +183,7 @@ pub(crate) enum Remedy {
     UseFleet(FleetName),
     InitFirst,
     InitAgain,
+    ReadFolders,
     /// The deployment, and its owner to be.
     HandOver(DeploymentName, String),
     RunWhereInitRan,

@@ -4,7 +4,7 @@
 use super::Settings;
 use super::devices::Mirror;
 use super::vitals::Vitals;
-use crate::control::deployment::owners::Owners;
+use crate::control::deployment::owners::{self, Owners};
 use crate::control::error::OpResult;
 use crate::control::ops::owned::Pins;
 use crate::control::rollout::driver::{Pacer, RolloutDriver};
@@ -14,7 +14,6 @@ use crate::control::state::health::{self, RolloutFacts, Verdict};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
 use crate::control::state::status::{self, Phase};
-use crate::control::store::signer::Signer;
 use crate::net::redial::RETURN_TIME;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Plan};
@@ -53,7 +52,7 @@ pub(super) struct Reading {
     pub began: Instant,
     pub plan: Arc<Plan>,
     pub owners: Arc<Owners>,
-    pub signer: Option<Signer>,
+    pub salt: Vec<u8>,
     pub histories: Arc<BTreeMap<DeploymentName, History>>,
     /// Of the specs that resources came to.
     pub images: Arc<BTreeMap<SpecHash, Pins>>,
@@ -87,6 +86,7 @@ impl Follower<'_> {
             let Err(error) = self.follow(was_lost).await;
             self.vitals.report("NATS", Some(format!("can't read the fleet: {error}")));
             self.readings.send_modify(|latest| *latest = Err(error.to_string()));
+            self.mirror.suspend();
             was_lost = true;
             sleep(RETRY).await;
         }
@@ -115,12 +115,12 @@ impl Follower<'_> {
             began: Instant::now(),
             plan: Arc::default(),
             owners: Arc::default(),
-            signer: fleet.bucket.signer().await?.cloned(),
+            salt: Vec::new(),
             histories: Arc::default(),
             images: Arc::default(),
             progress: Arc::default(),
         };
-        let mut changed_at = Instant::now();
+        let mut changed_at = None;
         let mut roll_call_at = Instant::now() + ROLL_CALL_EVERY;
         let mut judge_at = Instant::now();
         let mut has_news = true;
@@ -131,8 +131,8 @@ impl Follower<'_> {
             if is_due {
                 read_at = Instant::now() + READ_EVERY;
                 has_changed = self.read(&mut fleet, &mut reading).await?;
-                changed_at = if has_changed { Instant::now() } else { changed_at };
-                if changed_at.elapsed() < HISTORY_LAG {
+                changed_at = changed_at.filter(|_| !has_changed);
+                if changed_at.get_or_insert_with(Instant::now).elapsed() < HISTORY_LAG {
                     has_changed |= self.read_details(&fleet, &mut reading).await?;
                 }
             }
@@ -152,7 +152,17 @@ impl Follower<'_> {
                 self.vitals.report("NATS", None);
                 self.enlist(&mut fleet, &reading, &mut drivers).await?;
             }
-            pacer.advance(&mut fleet, &mut drivers).await?;
+            // One that can't take its step, as in a full plan, must not hold up the rest.
+            let mut fault = None;
+            for driver in &mut drivers {
+                if let Err(error) = pacer.advance(&mut fleet, std::slice::from_mut(driver)).await {
+                    fault = Some(format!(
+                        "can't drive the rollout of {}: {error}",
+                        driver.report.subject
+                    ));
+                }
+            }
+            self.vitals.report("rollouts", fault);
             pacer.listen(&mut fleet).await;
             if let Some(error) = pacer.outage() {
                 return Err(error.clone().into());
@@ -199,6 +209,7 @@ impl Follower<'_> {
             }
         }
         reading.images = Arc::new(images);
+        reading.salt = owners::salt(&fleet.bucket).await?;
         let before = std::mem::replace(&mut reading.histories, Arc::new(histories));
         Ok(before != reading.histories)
     }

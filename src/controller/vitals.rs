@@ -14,8 +14,8 @@ type Labels<const N: usize> = [(&'static str, &'static str); N];
 
 #[derive(Default)]
 pub(super) struct Vitals {
-    /// By the part that has it.
-    faults: Mutex<BTreeMap<&'static str, String>>,
+    /// By the part that has it, and which one if there are many.
+    faults: Mutex<BTreeMap<(&'static str, String), String>>,
     leading: Gauge,
     writes: Family<Labels<2>, Counter>,
     changes: Family<Labels<1>, Counter>,
@@ -33,13 +33,18 @@ fn result(is_ok: bool) -> (&'static str, &'static str) {
 impl Vitals {
     /// Logs a part's fault when it changes, and when it has passed.
     pub(super) fn report(&self, part: &'static str, fault: Option<String>) {
+        self.report_of(part, String::new(), fault);
+    }
+
+    pub(super) fn report_of(&self, part: &'static str, which: String, fault: Option<String>) {
+        let key = (part, which);
         let mut faults = lock(&self.faults);
         match fault {
-            Some(fault) if faults.get(part) != Some(&fault) => {
+            Some(fault) if faults.get(&key) != Some(&fault) => {
                 tracing::warn!("{fault}");
-                faults.insert(part, fault);
+                faults.insert(key, fault);
             }
-            None if faults.remove(part).is_some() => tracing::info!("{part}: working again"),
+            None if let Some(old) = faults.remove(&key) => tracing::info!("no longer so: {old}"),
             _ => {}
         }
     }
@@ -47,7 +52,7 @@ impl Vitals {
     /// Only the leader has any part but the Lease.
     pub(super) fn set_leading(&self, leads: bool) {
         self.leading.set(leads.into());
-        lock(&self.faults).retain(|part, _| *part == "Lease");
+        lock(&self.faults).retain(|(part, _), _| *part == "Lease");
         self.devices.set(0);
         self.devices_behind.set(0);
     }
@@ -77,8 +82,8 @@ impl Vitals {
         let faults = Family::<Labels<1>, Gauge>::default();
         lock(&self.faults)
             .keys()
-            .for_each(|part| _ = faults.get_or_create(&[("part", part)]).set(1));
-        all.register("fault", "The parts that don't work just now", faults);
+            .for_each(|(part, _)| _ = faults.get_or_create(&[("part", part)]).inc());
+        all.register("fault", "What doesn't work just now, by part", faults);
         all.register("leading", "Whether this copy holds the Lease", self.leading.clone());
         all.register("api_writes", "Requests that write to Kubernetes", self.writes.clone());
         all.register("changes", "Tries to apply or delete a deployment", self.changes.clone());

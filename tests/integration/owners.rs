@@ -67,6 +67,10 @@ fn the_fleet_matches_a_folder_all_or_none_and_only_its_owners_deployments_are_pr
     let empty = rig.dir.write("empty/sub/README.md", "").replace("/sub/README.md", "");
     rig.ctl(&["apply", "-R", "-f", &empty, "--prune", "--owner", "git", "-y"])
         .fails(1, "there is no manifest");
+    rig.dir.write("repo/paris/old.toml", manifest("web", &web(port, "one")));
+    rig.ctl(&["apply", "-f", &rig.dir.join("repo"), "--prune", "--owner", "git", "-y"])
+        .fails(1, "pass -R");
+    std::fs::remove_file(rig.dir.join("repo/paris/old.toml")).unwrap();
     assert_eq!(last_write(&rig.nats), written);
 
     let receipt = sync(&rig, "apply", &["--yes", "--wait", "-o", "json"]).json();
@@ -184,4 +188,33 @@ fn claims_are_signed_and_outlive_a_key_and_a_server_and_a_reader_can_diff() {
     site.ctl(&diff).fails(2, "owners was altered");
     site.ctl(&["restore", &site.dir.join("backup.json"), "--yes"]).ok();
     site.ctl(&diff).ok();
+}
+
+#[test]
+fn of_two_equal_runs_at_once_the_loser_leaves_the_winners_claim() {
+    let (nats, dir) = (Nats::start(), Dir::new());
+    nats.ctl(&["apply", "-f", &dir.write("first.toml", idle("first"))]).ok();
+    for name in ["a", "b", "c", "d"] {
+        let apply = ["apply", "-f", &dir.write("a.toml", idle(name)), "--owner", "git"];
+        let runs = [(); 2].map(|()| Process::spawn(&mut nats.ctl_command(&apply)));
+        assert!(runs.map(|mut one| one.wait().code).contains(&Some(0)));
+        assert_has(&nats.ctl(&["describe", "deployment", name]).ok(), "Owner:");
+    }
+}
+
+#[test]
+fn the_next_run_takes_up_a_rollout_that_was_left_unless_it_is_paused() {
+    let rig = Rig::start();
+    let _device = rig.device("a", "");
+    let slow = idle("app").replace("probation = 1", "probation = 4");
+    rig.dir.write("repo/app.toml", slow + "\n[rollout]\nwaves = ['100%']");
+    sync(&rig, "apply", &["--timeout", "0s"]).fails(1, "with no driver");
+    rig.ctl(&["rollout", "pause", "app"]).ok();
+    sync(&rig, "apply", &["--wait"]).fails(1, "the rollout of app is paused");
+    rig.ctl(&["rollout", "resume", "app", "--timeout", "0s"]).fails(1, "with no driver");
+    assert_eq!(sync(&rig, "apply", &["-o", "json"]).json()["deployments"][0]["rollout"], "done");
+
+    rig.dir.write("repo/later.toml", idle("later").replace('*', "site=rome"));
+    sync(&rig, "apply", &["--wait"]).fails(1, "later runs nowhere yet");
+    sync(&rig, "apply", &["--wait"]).ok();
 }

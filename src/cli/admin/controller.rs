@@ -11,7 +11,7 @@ use crate::controller::{self, Settings};
 use crate::net::http::ListenAddr;
 use crate::sys::logging;
 use crate::sys::signals::{Signal, Signals};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use std::path::{Path, PathBuf};
 
 const DEFAULT_OWNER: &str = "kubernetes";
@@ -63,6 +63,12 @@ impl SharedArgs {
 /// the controller would only keep trying them.
 pub(super) fn login(flags: &ConnectionFlags, folder: Option<&Path>) -> Result<Target> {
     let target = match folder {
+        Some(folder) if !folder.join(CONTEXT).exists() => {
+            bail!(
+                "{} has no {CONTEXT}; `fleetctl operator add NAME` makes such a folder",
+                folder.display()
+            )
+        }
         Some(folder) => flags.over(Context::read(&folder.join(CONTEXT))?.target)?,
         None => flags.target()?,
     };

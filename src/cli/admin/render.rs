@@ -271,8 +271,9 @@ fn tunnel_alone(args: TunnelArgs) -> Result<Vec<Value>> {
 fn controller(flags: &ConnectionFlags, mut args: ControllerArgs) -> Result<Vec<Value>> {
     let home = args.pod.namespace.get_or_insert(CONTROLLER_NAMESPACE.into()).clone();
     let folder = args.shared.dir.as_deref();
-    let has_login = folder.is_some() || flags.names_server();
-    if has_login {
+    let login =
+        (folder.is_some() || flags.names_server()).then(|| login(flags, folder)).transpose()?;
+    if login.is_some() {
         output::note(
             "note: the Secret holds a login that can change the whole fleet; keep this out of git",
         );
@@ -283,7 +284,7 @@ fn controller(flags: &ConnectionFlags, mut args: ControllerArgs) -> Result<Vec<V
         ));
     }
     let installation = kubernetes::controller::Installation {
-        login: has_login.then(|| login(flags, folder)).transpose()?,
+        login,
         served: (!args.all_namespaces).then(|| args.watch.unwrap_or(home.clone())),
         home,
         flags: args.shared.to_flags(),

@@ -79,6 +79,7 @@ pub(super) fn kept_word(kept: &Kept) -> &'static str {
     match kept.standing {
         Standing::Halted(_) => "halted",
         Standing::Undone => "undone",
+        _ if kept.is_paused => "paused",
         _ => "unchanged",
     }
 }
@@ -89,7 +90,12 @@ pub(crate) fn why_held(kept: &Kept) -> Option<String> {
         Standing::Halted(reason) if reason.is_empty() => "its rollout was halted".into(),
         Standing::Halted(reason) => format!("its rollout was halted: {reason}"),
         Standing::Undone => "it was undone by hand".into(),
-        _ => return None,
+        _ => {
+            let Kept { name, is_paused, .. } = kept;
+            return is_paused.then(|| {
+                format!("the rollout of {name} is paused; `fleetctl rollout resume {name}` goes on")
+            });
+        }
     };
     Some(format!(
         "this version of {} is not tried again, since {what}; change its file, or apply it without --owner",

@@ -91,7 +91,7 @@ impl Observer for Terminal {
             }
             Event::Noted(note) => format!("note: {note}"),
             Event::Owned(name, owner) => format!(
-                "note: {name} belongs to {owner}, which will undo this; change it there, or `fleetctl set owner {name} --none`"
+                "note: {name} belongs to {owner}, whose next apply undoes this; change it there, or `fleetctl set owner {name} --none`"
             ),
             Event::Building(line) => line.into(),
             Event::AutoscalerStaysOn(name) => format!(

@@ -131,11 +131,17 @@ impl ChangeFlags {
 
 impl Args {
     async fn send(&self, target: &Target, terminal: &mut Terminal) -> Result<Synced> {
-        let manifests = read(self)?;
+        let manifests = read(self, self.recursive)?;
         let options = self.change.options()?;
         Ok(match self.owner.clone() {
             Some(owner) => {
-                let request = Request { owner, manifests, prune: self.prune, resource: None };
+                let is_shallow =
+                    self.prune && !self.recursive && self.files.iter().all(|one| one.is_dir());
+                let deeper =
+                    is_shallow.then(|| read(self, true).ok()).flatten().unwrap_or_default();
+                let unread = deeper.into_iter().map(|one| one.deployment.name).collect();
+                let request =
+                    Request { owner, manifests, prune: self.prune, unread, resource: None };
                 ops::owned::apply(target, request, &options, terminal).await?
             }
             None => ops::deploy::apply(target, manifests, &options, terminal).await?.into(),
@@ -208,7 +214,7 @@ pub(crate) async fn finish(
     wait.finish(synced.applied.pending, terminal).await
 }
 
-fn read(args: &Args) -> Result<Vec<Manifest>> {
+fn read(args: &Args, is_recursive: bool) -> Result<Vec<Manifest>> {
     let environment = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     let options = Options {
@@ -231,7 +237,7 @@ fn read(args: &Args) -> Result<Vec<Manifest>> {
             let source = text::read_from(std::io::stdin()).context("standard input")?;
             manifest::parse_with(Path::new("<stdin>"), &source, &options, &compose)
                 .map(|one| vec![one])
-        } else if args.recursive {
+        } else if is_recursive {
             manifest::load_tree(path, &options, &compose)
         } else {
             manifest::load_with(path, &options, &compose)

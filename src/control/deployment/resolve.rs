@@ -108,10 +108,11 @@ async fn pin(
     Ok(problems)
 }
 
-/// The login that devices will use. If each has its own, the operator's stands in.
+/// The login that devices will use. If each has its own, or the operator may not read it, the operator's
+/// stands in.
 pub(super) async fn login(fleet: &LiveFleet, container: &Container) -> Result<Option<Login>> {
     let place = container.image.place();
-    if let Some(name) = &container.registry_secret
+    if let Some(name) = container.registry_secret.as_ref().filter(|_| !fleet.bucket.is_read_only())
         && let Some(value) = secrets::value(&fleet.bucket, None, name).await?
     {
         return Login::parse(&value.0, &place)

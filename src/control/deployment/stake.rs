@@ -3,10 +3,11 @@
 use super::change::{self, Committed};
 use super::owners::{self, Claim, Claims, Owners};
 use super::preview::Preview;
-use crate::control::error::{ErrorKind, OpResult, StoreError};
+use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
 use crate::control::rollout::propose::RolloutOptions;
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
+use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Plan};
 
@@ -69,11 +70,21 @@ impl Stake {
         };
         let committed = change::apply_after(fleet, previews, options, cause, prune).await;
         // After a lost connection the plan may have been written. The claims let the next run tell.
-        if let Err(error) = &committed
-            && !error.store_error().is_some_and(StoreError::is_passing)
-            && fleet.plan == read
+        let is_refused = |error: &OpError| !error.store_error().is_some_and(StoreError::is_passing);
+        if committed.as_ref().is_err_and(is_refused)
+            && let Ok(stored) = fleet.bucket.get::<Plan>(Key::Plan).await
         {
-            drop(owners::exchange(&fleet.bucket, &new, &old).await);
+            // A twin of this run may have written the same, and then the claim is its own.
+            let stored = stored.unwrap_or_default();
+            let has_landed = |name| {
+                new[name]
+                    .as_ref()
+                    .zip(stored.entry(name))
+                    .is_some_and(|(claim, entry)| claim.is_for(entry))
+            };
+            let back = old.iter().filter(|(name, _)| !has_landed(*name));
+            let back = back.map(|(name, claim)| (name.clone(), claim.clone())).collect();
+            drop(owners::exchange(&fleet.bucket, &new, &back).await);
         }
         committed
     }

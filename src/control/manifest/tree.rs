@@ -1,8 +1,10 @@
 //! Finds the deployments in a folder and all below it. What is missed here may be pruned, so whatever
 //! can't be read is an error.
 
-use super::{COMPOSE_FILES, ComposeOptions, MAX_MANIFESTS, Manifest, Options, load_with, read_all};
-use crate::config::document::{Place, Problem, Problems, read_source};
+use super::{
+    COMPOSE_FILES, ComposeOptions, MAX_MANIFESTS, Manifest, Options, compose, load_with, read_all,
+};
+use crate::config::document::{Place, Problem, Problems, parse_toml, read_source};
 use std::collections::BTreeSet;
 use std::fs;
 use std::io;
@@ -18,14 +20,38 @@ struct Walk {
     entries: usize,
 }
 
-/// A file that can't be read counts, so that reading it says why.
-fn has_line(file: &Path, starts: &[&str]) -> bool {
-    let is_wanted = |line: &str| starts.iter().any(|start| line.trim_end().starts_with(start));
-    read_source(file).map_or(true, |source| source.lines().any(is_wanted))
+/// Whether a file is meant as a deployment. A Compose project has sources, config files and overrides,
+/// so in one that takes more. In doubt it is, so that reading it says what is wrong.
+fn is_deployment(file: &Path, name: &str, is_in_project: bool) -> bool {
+    let has_keys = |is_yaml: bool, wanted: &[&str]| {
+        let Ok(source) = read_source(file) else { return true };
+        let parsed = match is_yaml {
+            true => compose::documents(file, &source).ok(),
+            false => parse_toml(file, &source).ok().map(|root| vec![root]),
+        };
+        match parsed {
+            Some(mut roots) => {
+                wanted.iter().all(|key| roots.iter_mut().any(|root| root.child_mut(key).is_some()))
+            }
+            None => wanted.iter().all(|key| source.contains(key)),
+        }
+    };
+    match name.rsplit_once('.').map(|(_, end)| end) {
+        Some("toml") => {
+            !is_in_project
+                || has_keys(false, &["containers"])
+                || has_keys(false, &["name", "selector"])
+        }
+        Some("yaml" | "yml") if is_in_project => {
+            !name.trim_start_matches("docker-").starts_with("compose.")
+                && has_keys(true, &["name", "services"])
+        }
+        Some("yaml" | "yml") => has_keys(true, &["services"]) || has_keys(true, &["x-fleet"]),
+        _ => false,
+    }
 }
 
 impl Walk {
-    /// A Compose project has sources and config files, so in one a file must look like a manifest.
     fn enter(&mut self, folder: &Path, mut is_in_project: bool) -> Result<(), Problem> {
         let at = |path: &Path, error: io::Error| Place::whole(path).problem(error.to_string());
         if !self.folders.insert(folder.canonicalize().map_err(|error| at(folder, error))?) {
@@ -50,14 +76,9 @@ impl Walk {
                 self.enter(&path, is_in_project)?;
                 continue;
             }
-            let is_deployment = match name.rsplit_once('.').map(|(_, end)| end) {
-                Some("toml") => !is_in_project || has_line(&path, &["[containers", "containers"]),
-                Some("yaml" | "yml") => {
-                    !is_in_project && has_line(&path, &["services:", "x-fleet:"])
-                }
-                _ => false,
-            };
-            self.files.extend(is_deployment.then_some(path));
+            if is_deployment(&path, &name, is_in_project) {
+                self.files.push(path);
+            }
         }
         Ok(())
     }
@@ -75,21 +96,11 @@ pub(crate) fn load_tree(
     }
     walk.enter(path, false)?;
     let manifests = read_all(&walk.files, options, compose)?;
-    // A file that another includes or carries is a part of that one.
-    let is_part = |one: &Manifest| {
-        let own = one.place.file.canonicalize().unwrap_or_default();
-        manifests
-            .iter()
-            .any(|other| other.place.file != one.place.file && other.read.contains(&own))
-    };
-    let parts = Vec::from_iter(manifests.iter().map(is_part));
-    let whole = manifests.into_iter().zip(parts).filter(|(_, is_part)| !is_part);
-    let whole = Vec::from_iter(whole.map(|(one, _)| one));
-    match whole.is_empty() {
+    match manifests.is_empty() {
         true => Err(Place::whole(path)
             .problem("there is no manifest or Compose file in or below this folder")
             .into()),
-        false => Ok(whole),
+        false => Ok(manifests),
     }
 }
 
@@ -133,14 +144,18 @@ mod tests {
                 ("lone.yaml", &compose("lone")),
                 ("shop/compose.yaml", &(compose("shop") + "include: [db/compose.yaml]")),
                 ("shop/compose.prod.yaml", &compose("prod")),
-                ("shop/db/compose.yaml", &compose("db")),
+                ("shop/db/compose.yaml", "services: { db: { image: a } }"),
+                (
+                    "shop/flow.yml",
+                    "{ name: flow, services: { a: { extends: { file: ../lone.yaml, service: lone } } } }",
+                ),
                 ("shop/other/compose.yaml", &compose("other")),
-                ("shop/src/Cargo.toml", "[package]"),
-                ("shop/till.toml", &toml("till")),
+                ("shop/src/Cargo.toml", "[dependencies]\ntestcontainers = '1'"),
+                ("shop/till.toml", &toml("till").replace('[', "  [")),
             ],
             &[("deep/up", "..")],
         );
-        assert_eq!(found.unwrap(), "a b lone shop other till");
+        assert_eq!(found.unwrap(), "a b lone shop flow other till");
     }
 
     #[test]

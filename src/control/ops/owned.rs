@@ -6,7 +6,7 @@ use super::lookup;
 use super::observer::Observer;
 use super::wait::Pending;
 use crate::control::deployment::change;
-use crate::control::deployment::owners::{self, Claim, Input, Owner, Owners, Standing};
+use crate::control::deployment::owners::{self, Claim, Input, Owner, Owners, SUPPLIED, Standing};
 use crate::control::deployment::preview::Effect;
 use crate::control::deployment::secrets;
 use crate::control::deployment::stake::Stake;
@@ -15,7 +15,6 @@ use crate::control::manifest::{self, Deployment, Manifest};
 use crate::control::rollout::history::History;
 use crate::control::state::live::LiveFleet;
 use crate::control::store::bucket::{OWNERS, for_each};
-use crate::control::store::signer::Signer;
 use crate::control::store::target::Target;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{ContainerName, DeploymentName, DeviceId, SecretName};
@@ -26,9 +25,6 @@ use crate::sys::digest;
 use serde_json::json;
 use std::collections::BTreeMap;
 
-/// Starts the names of the secrets that come with a resource.
-pub(crate) const SUPPLIED: &str = "k8s-";
-
 pub(crate) type Secrets = BTreeMap<SecretName, Blob>;
 pub(crate) type Pins = BTreeMap<ContainerName, ImageRef>;
 
@@ -37,6 +33,8 @@ pub(crate) struct Request {
     pub manifests: Vec<Manifest>,
     /// The owner's other deployments are deleted.
     pub prune: bool,
+    /// Those whose files are in folders that were not read. To prune one is a mistake.
+    pub unread: Vec<DeploymentName>,
     /// Set for a resource in Kubernetes. That adopts nothing, and uses no login of this machine's.
     pub resource: Option<Resource>,
 }
@@ -55,6 +53,7 @@ pub(crate) struct Resource {
 pub(crate) struct Kept {
     pub name: DeploymentName,
     pub standing: Standing,
+    pub is_paused: bool,
     /// The one in the plan.
     pub spec: SpecHash,
     pub devices: Vec<DeviceId>,
@@ -94,16 +93,14 @@ pub(crate) fn manifest_digest(manifest: &Manifest, options: &ChangeOptions) -> S
     ]))
 }
 
-/// Read-only operators see it, so the signing key goes in to keep them from guessing a value.
-pub(crate) fn secrets_digest(secrets: &Secrets, signer: Option<&Signer>) -> String {
-    let key = signer.and_then(|signer| signer.key.seed().ok());
-    if secrets.is_empty() { String::new() } else { owners::fingerprint(&json!([key, secrets])) }
+pub(crate) fn secrets_digest(secrets: &Secrets, salt: &[u8]) -> String {
+    if secrets.is_empty() { String::new() } else { owners::fingerprint(&json!([salt, secrets])) }
 }
 
 pub(crate) fn taken(name: &DeploymentName, by: Option<&Owner>) -> OpError {
     ErrorKind::Conflict.because(match by {
         Some(other) => format!("the deployment {name} belongs to {other}"),
-        None => format!("the deployment {name} was applied by hand, and has no owner"),
+        None => format!("the deployment {name} exists, and has no owner"),
     })
 }
 
@@ -165,6 +162,7 @@ impl Estate {
             Kept {
                 name: name.clone(),
                 standing,
+                is_paused: entry.course().is_some_and(|course| course.state == State::Paused),
                 spec: entry.spec.clone(),
                 devices: selected.map(|one| one.id().clone()).collect(),
             }
@@ -212,18 +210,24 @@ pub(crate) async fn apply(
     options: &ChangeOptions,
     observer: &mut impl Observer,
 ) -> OpResult<Synced> {
-    let Request { owner, mut manifests, prune, resource } = request;
+    let Request { owner, mut manifests, prune, unread, resource } = request;
     deploy::prepare(&mut manifests, options)?;
     let mut estate =
         Estate::read(deploy::connect(target, &manifests, options, observer).await?).await?;
     let is_resource = resource.is_some();
     let Resource { secrets: supplied, pins, was_applied } = resource.unwrap_or_default();
     estate.fleet.uses_local_logins = !is_resource;
-    let secrets = secrets_digest(&supplied, estate.fleet.bucket.signer().await?);
+    let salt =
+        if supplied.is_empty() { Vec::new() } else { owners::salt(&estate.fleet.bucket).await? };
+    let secrets = secrets_digest(&supplied, &salt);
 
     let mut pruned = Vec::new();
     for name in if prune { estate.of(&owner).await? } else { Vec::new() } {
         if manifests.iter().all(|one| one.deployment.name != name) {
+            if unread.contains(&name) {
+                let cause = format!("{name} would be pruned, though a folder inside has its file");
+                return Err(ErrorKind::Invalid.because(cause).with(Remedy::ReadFolders));
+            }
             pruned.push(estate.prune(name).await?);
         }
     }
@@ -272,7 +276,7 @@ pub(crate) async fn apply(
     for mut preview in previews {
         let name = preview.new.name.clone();
         let input = inputs.remove(&name).unwrap_or_default();
-        let claim = Claim::new(&owner, input, &preview.new, &preview.hash);
+        let claim = Claim::new(&owner, input, &change::next_version(&estate.fleet.plan, &preview));
         // Other input may come to the same version, which is then no more to be tried again.
         if let Some(old) = estate.owners.claims.get(&name).filter(|old| old.has_same_result(&claim))
             && let Some(same) =
@@ -302,13 +306,13 @@ pub(crate) async fn apply(
     }
 
     let fleet = estate.fleet;
-    let is_paused = |name| {
-        let course = fleet.plan.entry(name).and_then(|entry| entry.course());
-        course.is_some_and(|course| course.state == State::Paused)
-    };
-    let current = kept.iter().filter(|one| one.standing == Standing::Current).map(|one| &one.name);
+    // A site that is closed, or not yet open, must not fail every later change.
+    let is_online = |id| fleet.watch.online(id).is_some();
+    let current = kept.iter().filter(|one| {
+        one.standing == Standing::Current && !one.is_paused && one.devices.iter().any(is_online)
+    });
     let names = (deployments.iter().map(|one| &one.preview.new.name))
-        .chain(current.filter(|name| !is_paused(name)))
+        .chain(current.map(|one| &one.name))
         .chain(pruned.iter().map(|one| &one.name));
     let names = Vec::from_iter(names.filter(|_| !options.dry_run).cloned());
     let probation = for_each(&names, |name| fleet.probation(name)).await?.into_iter().max();
@@ -339,7 +343,7 @@ pub(crate) async fn remove(
     Ok(is_own)
 }
 
-/// Gives a deployment to an owner, or to nobody. Nothing changes on devices.
+/// Gives a deployment to an owner, or to nobody. Whatever that applies next counts as changed input.
 pub(crate) async fn hand_over(
     target: &Target,
     name: &DeploymentName,
@@ -355,7 +359,7 @@ pub(crate) async fn hand_over(
         return Ok(());
     }
     let [old, new] =
-        [old.claims.get(name).cloned(), owner.map(|one| Claim::handed_over(one, entry))]
+        [old.claims.get(name).cloned(), owner.map(|one| Claim::new(one, Input::default(), entry))]
             .map(|claim| [(name.clone(), claim)].into());
     owners::exchange(&fleet.bucket, &old, &new).await
 }

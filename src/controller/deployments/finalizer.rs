@@ -32,8 +32,13 @@ pub(super) async fn set(cluster: &Cluster, object: &Object, is_on: bool) -> Resu
     Ok(())
 }
 
-fn is_going(found: Option<impl Resource>) -> bool {
-    found.is_none_or(|one| one.meta().deletion_timestamp.is_some())
+/// One that was forced out and made anew brings back the resources that were being deleted with it.
+fn is_going(holder: Option<impl Resource>, object: &Object) -> bool {
+    let deleted = &object.metadata.deletion_timestamp;
+    holder.is_none_or(|one| {
+        one.meta().deletion_timestamp.is_some()
+            || (deleted.is_some() && one.meta().creation_timestamp >= *deleted)
+    })
 }
 
 /// Whether its namespace or its definition is being deleted. Kubernetes marks those before it deletes
@@ -41,9 +46,9 @@ fn is_going(found: Option<impl Resource>) -> bool {
 pub(super) async fn is_doomed(cluster: &Cluster, object: &Object) -> Result<bool> {
     let namespaces = Api::<Namespace>::all(cluster.client.clone());
     let definitions = Api::<CustomResourceDefinition>::all(cluster.client.clone());
-    Ok(is_going(
-        cluster.read(namespaces.get_metadata_opt(&object.namespace().unwrap_or_default())).await?,
-    ) || is_going(cluster.read(definitions.get_metadata_opt(DEFINITION)).await?))
+    let namespace = object.namespace().unwrap_or_default();
+    Ok(is_going(cluster.read(namespaces.get_metadata_opt(&namespace)).await?, object)
+        || is_going(cluster.read(definitions.get_metadata_opt(DEFINITION)).await?, object))
 }
 
 /// It touches no workload, and so needs no Lease.

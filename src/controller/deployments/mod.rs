@@ -23,14 +23,17 @@ use std::sync::Arc;
 use tokio::sync::{Semaphore, mpsc, watch};
 
 const KIND: &str = "FleetDeployment";
-/// Each reads the whole fleet. With two, a slow registry or a large image doesn't hold up the rest.
-const CHANGES_AT_ONCE: usize = 2;
+/// How many changes run at once in a small fleet. Each reads all devices, so in a large one two do.
+const SHARES: u32 = 32;
+const DEVICES_A_SHARE: i64 = 500;
 
 pub(super) struct Deployments<'a> {
     settings: &'a Settings,
     cluster: &'a Cluster,
     fleet: watch::Receiver<Latest>,
-    turns: Semaphore,
+    shares: Semaphore,
+    /// Those that have failed go one at a time, so that a silent registry holds up no other.
+    retries: Semaphore,
 }
 
 impl<'a> Deployments<'a> {
@@ -39,7 +42,21 @@ impl<'a> Deployments<'a> {
         cluster: &'a Cluster,
         fleet: watch::Receiver<Latest>,
     ) -> Self {
-        Self { settings, cluster, fleet, turns: Semaphore::new(CHANGES_AT_ONCE) }
+        Self {
+            settings,
+            cluster,
+            fleet,
+            shares: Semaphore::new(SHARES as usize),
+            retries: Semaphore::new(1),
+        }
+    }
+
+    /// To be held during a change.
+    async fn turn(&self, is_retry: bool) -> impl Sized {
+        let lane = if is_retry { self.retries.acquire().await.ok() } else { None };
+        let shares =
+            (self.cluster.vitals.devices.get() / DEVICES_A_SHARE).clamp(1, (SHARES / 2).into());
+        (lane, self.shares.acquire_many(shares as u32).await.ok())
     }
 
     pub(super) async fn run(&self) -> Infallible {

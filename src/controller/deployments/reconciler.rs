@@ -4,6 +4,7 @@ use super::spec::{self, Wish};
 use super::status::{Applied, Counts, Finding, Stage, Status};
 use super::{Deployments, KIND, finalizer, secrets};
 use crate::control::deployment::owners::{Input, Owner, Standing};
+use crate::control::deployment::registry::OR_NO_PIN;
 use crate::control::ops::deploy::ChangeOptions;
 use crate::control::ops::owned::{self, Request, Resource, Secrets};
 use crate::control::ops::{ErrorKind, Event, Observer, OpError, Risk};
@@ -67,11 +68,13 @@ impl Observer for Notes {
 
 pub(super) struct Reconciler<'a> {
     all: &'a Deployments<'a>,
+    resource: watch::Receiver<Arc<Object>>,
+    /// As it was when this step began.
     object: Arc<Object>,
     status: Status,
     /// With its generation.
     parsed: Option<(i64, Result<Arc<Parsed>, String>)>,
-    values: Option<(Instant, Result<Secrets, String>)>,
+    values: Option<(Instant, Result<Secrets, Finding>)>,
     setback: Option<Setback>,
     /// A reading from before this lacks our own change.
     changed_at: Instant,
@@ -80,6 +83,7 @@ pub(super) struct Reconciler<'a> {
 impl Drop for Reconciler<'_> {
     fn drop(&mut self) {
         self.count(-1);
+        self.report(None);
     }
 }
 
@@ -89,19 +93,27 @@ impl<'a> Reconciler<'a> {
         let object = resource.borrow().clone();
         let status = serde_json::from_value(api::value(&object.status)).unwrap_or_default();
         let changed_at = Instant::now();
-        let mut this =
-            Self { all, object, status, parsed: None, values: None, setback: None, changed_at };
+        let mut this = Self {
+            all,
+            resource: resource.clone(),
+            object,
+            status,
+            parsed: None,
+            values: None,
+            setback: None,
+            changed_at,
+        };
         this.count(1);
         let mut fleet = all.fleet.clone();
-        let mut last_fault = String::new();
+        let mut has_failed = false;
         while resource.has_changed().is_ok() {
             this.object = resource.borrow_and_update().clone();
             fleet.mark_unchanged();
-            let fault = this.step().await.err().map(|error| error.to_string()).unwrap_or_default();
-            if !fault.is_empty() {
-                if fault != last_fault {
-                    tracing::warn!("{}: {fault}", this.title());
-                }
+            let fault = this.step().await.err();
+            // A single failure is usually a write that met another.
+            let is_lasting = std::mem::replace(&mut has_failed, fault.is_some());
+            this.report(fault.filter(|_| is_lasting));
+            if has_failed {
                 sleep(AFTER_API_ERROR).await;
             } else {
                 tokio::select! {
@@ -109,8 +121,12 @@ impl<'a> Reconciler<'a> {
                     Ok(()) = fleet.changed() => {}
                 }
             }
-            last_fault = fault;
         }
+    }
+
+    fn report(&self, fault: Option<Error>) {
+        let fault = fault.map(|error| format!("{}: {error}", self.title()));
+        self.all.cluster.vitals.report_of("resources", self.title(), fault);
     }
 
     fn title(&self) -> String {
@@ -161,15 +177,21 @@ impl<'a> Reconciler<'a> {
         parsed
     }
 
-    async fn secrets(&mut self, parsed: &Parsed) -> Result<Secrets, String> {
+    /// While Kubernetes can't be asked, the last answer stands.
+    async fn secrets(&mut self, parsed: &Parsed) -> Result<Secrets, Finding> {
         if let Some((_, values)) = self.values.as_ref().filter(|(due, _)| Instant::now() < *due) {
             return values.clone();
         }
-        let values = secrets::read(self.all.cluster, &self.namespace(), &parsed.secrets).await;
-        let values = values.map_err(|error| error.to_string());
+        let last = self.values.take();
+        let values =
+            match secrets::read(self.all.cluster, &self.namespace(), &parsed.secrets).await {
+                Ok(values) => values
+                    .map_err(|cause| Finding::new(Stage::Stalled, "secret-unavailable", cause)),
+                Err(error) => last
+                    .map_or(Err(Finding::new(Stage::Reconciling, "retrying", error)), |one| one.1),
+            };
         let rest = if values.is_ok() { SECRETS_EVERY } else { RETRY.first };
-        self.values = Some((Instant::now() + rest, values.clone()));
-        values
+        self.values.insert((Instant::now() + rest, values)).1.clone()
     }
 
     async fn step(&mut self) -> Result<()> {
@@ -204,7 +226,7 @@ impl<'a> Reconciler<'a> {
         };
         let values = match self.secrets(&parsed).await {
             Ok(values) => values,
-            Err(cause) => return found(Stage::Stalled, "secret-unavailable", &cause),
+            Err(finding) => return Ok(Some(finding)),
         };
         let reading = match (reading, &latest) {
             (Some(reading), _) => reading,
@@ -214,7 +236,7 @@ impl<'a> Reconciler<'a> {
             }
             (None, _) => return Ok(None),
         };
-        let secrets = owned::secrets_digest(&values, reading.signer.as_ref());
+        let secrets = owned::secrets_digest(&values, &reading.salt);
         let input = Input { manifest: parsed.digest.clone(), secrets };
         self.judge(reading, &parsed.name, input, values).await
     }
@@ -259,6 +281,9 @@ impl<'a> Reconciler<'a> {
             let spec = claim.spec.short().into();
             self.status.applied = Some(Applied { generation: self.generation(), spec, images });
         }
+        if matches!(standing, Standing::Halted(_) | Standing::Undone) {
+            self.status.devices.hold_back();
+        }
         Ok(match (standing, reading.plan.entry(name).zip(reading.progress.get(name))) {
             (Standing::Current, Some((entry, progress))) if !progress.is_behind => {
                 self.setback = None;
@@ -269,7 +294,7 @@ impl<'a> Reconciler<'a> {
                 Some(Finding::new(Stage::Stalled, HALTED, words.trim_end_matches([':', ' '])))
             }
             (Standing::Undone, _) => {
-                let words = "an operator has undone this version; change the resource to go on";
+                let words = "an operator has undone this version, so its Secrets are not followed; change the resource to go on";
                 Some(Finding::new(Stage::Stalled, UNDONE, words))
             }
             _ if !reading.plan.deployments.contains_key(name) && self.held().is_some() => {
@@ -298,7 +323,7 @@ impl<'a> Reconciler<'a> {
                 kind if kind.is_retryable() => (Stage::Reconciling, "retrying"),
                 _ => (Stage::Stalled, "apply-failed"),
             };
-            Finding::new(stage, code, error.to_string().replace('\n', "; "))
+            Finding::new(stage, code, error.to_string().replace('\n', "; ").replace(OR_NO_PIN, ""))
         });
         let count =
             self.setback.take().filter(|one| one.input == input).map_or(0, |one| one.count + 1);
@@ -323,10 +348,17 @@ impl<'a> Reconciler<'a> {
     ) -> Result<Option<Finding>> {
         if let Some(finding) = self.pausing(&input) {
             return Ok(Some(finding));
-        } else if self.setback.as_ref().is_none_or(|one| one.input != input) {
+        }
+        let is_retry = self.setback.as_ref().is_some_and(|one| one.input == input);
+        if !is_retry {
             self.publish(applying()).await?;
         }
-        let _turn = self.all.turns.acquire().await?;
+        let all = self.all;
+        // A resource that changes must not wait in line as what it was.
+        let _turn = tokio::select! {
+            turn = all.turn(is_retry) => turn,
+            () = superseded(self.resource.clone(), self.generation()) => return Ok(None),
+        };
         if !self.is_current().await? {
             return Ok(None);
         }
@@ -336,7 +368,13 @@ impl<'a> Reconciler<'a> {
         let resource =
             Resource { secrets, pins: pins.unwrap_or_default(), was_applied: last.is_some() };
         let manifests = vec![self.wish().map_err(Error::msg)?.manifest];
-        let request = Request { owner, manifests, prune: false, resource: Some(resource) };
+        let request = Request {
+            owner,
+            manifests,
+            prune: false,
+            unread: Vec::new(),
+            resource: Some(resource),
+        };
         let mut notes = Notes(Vec::new());
         let done =
             owned::apply(&self.all.settings.target, request, &self.options(), &mut notes).await;
@@ -360,7 +398,7 @@ impl<'a> Reconciler<'a> {
 
     /// For a resource that is being deleted.
     async fn finish(&mut self) -> Result<Option<Finding>> {
-        let Deployments { settings, cluster, turns, .. } = self.all;
+        let Deployments { settings, cluster, .. } = self.all;
         if !finalizer::is_set(&self.object) {
             return Ok(None);
         } else if finalizer::is_doomed(cluster, &self.object).await? {
@@ -371,7 +409,7 @@ impl<'a> Reconciler<'a> {
         } else if let Some(finding) = self.pausing(&Input::default()) {
             return Ok(Some(finding));
         } else if let (Ok(name), Ok(owner)) = (self.object.name_any().parse(), self.owner()) {
-            let _turn = turns.acquire().await?;
+            let _turn = self.all.turn(false).await;
             ensure!(self.is_current().await?, "it has changed meanwhile");
             let was_applied = self.status.applied.is_some();
             match owned::remove(
@@ -449,4 +487,9 @@ impl<'a> Reconciler<'a> {
 
 fn applying() -> Finding {
     Finding::new(Stage::Reconciling, "applying", "it is being put into the fleet's plan")
+}
+
+/// Completes once the resource is gone, or has another generation. Its deletion gives it one too.
+async fn superseded(mut resource: watch::Receiver<Arc<Object>>, generation: i64) {
+    drop(resource.wait_for(|one| one.metadata.generation != Some(generation)).await);
 }

@@ -33,12 +33,12 @@ fn value(secret: Option<&Secret>, KeyRef { name, key }: &KeyRef) -> Result<Blob>
     ))
 }
 
-/// Each Secret is read once, so that its keys belong together.
+/// Each Secret is read once, so that its keys belong together. The inner error is the resource's fault.
 pub(super) async fn read(
     cluster: &Cluster,
     namespace: &str,
     wanted: &BTreeMap<SecretName, KeyRef>,
-) -> Result<Secrets> {
+) -> Result<Result<Secrets>> {
     let api = Api::<Secret>::namespaced(cluster.client.clone(), namespace);
     let mut found = BTreeMap::new();
     // A name goes into the request's path.
@@ -49,8 +49,8 @@ pub(super) async fn read(
             found.extend(cluster.read(api.get_opt(name)).await?.map(|secret| (name, secret)));
         }
     }
-    wanted
+    let all = wanted
         .iter()
-        .map(|(name, source)| Ok((name.clone(), value(found.get(&source.name), source)?)))
-        .collect()
+        .map(|(name, source)| Ok((name.clone(), value(found.get(&source.name), source)?)));
+    Ok(all.collect())
 }

@@ -2,9 +2,9 @@
 //! resource's secrets. Pure.
 
 use crate::config::document::Problems;
-use crate::control::deployment::owners::Owner;
+use crate::control::deployment::owners::{Owner, SUPPLIED};
 use crate::control::manifest::{self, Manifest};
-use crate::control::ops::owned::{SUPPLIED, secret_prefix};
+use crate::control::ops::owned::secret_prefix;
 use crate::protocol::labels;
 use crate::protocol::names::{DeploymentName, SecretName};
 use crate::protocol::selector::Selector;
@@ -18,7 +18,7 @@ const MAX_SECRETS: usize = 64;
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 struct Spec {
-    target_selector: LabelSelector,
+    target_selector: Option<Value>,
     all_devices: bool,
     manifest: Option<Map<String, Value>>,
     compose: Option<String>,
@@ -79,7 +79,9 @@ fn requirement(key: &str, operator: &str, values: &[String]) -> Result<String, S
 
 impl Spec {
     fn selector(&self) -> Result<Selector, String> {
-        let LabelSelector { match_labels, match_expressions } = &self.target_selector;
+        let given = self.target_selector.as_ref().map(LabelSelector::deserialize).transpose();
+        let LabelSelector { match_labels, match_expressions } =
+            given.map_err(|error| error.to_string())?.unwrap_or_default();
         let equal = match_labels
             .iter()
             .map(|(key, value)| requirement(key, "In", std::slice::from_ref(value)));
@@ -201,6 +203,8 @@ mod tests {
         assert_eq!(selected(both.clone(), false).unwrap(), "site=paris,k in (a,b),k!=,k,!k");
         assert_eq!(selected(json!({}), true).unwrap(), "*");
         assert!(selected(both, true).is_err());
+        let pasted = "x-fleet: { selector: site=paris }\nservices: { a: { image: a } }";
+        assert!(of(json!({ "allDevices": true, "compose": pasted })).is_err());
         for bad in [
             json!({}),
             json!({ "matchLabels": {}, "matchExpressions": [] }),

@@ -64,13 +64,18 @@ pub(super) struct Counts {
     selected: usize,
     ready: usize,
     updating: usize,
-    /// For their wave, their update window or an uncordon.
+    /// For their wave, their update window or an uncordon, or on the version before a halt.
     waiting: usize,
     failed: usize,
     offline: usize,
 }
 
 impl Counts {
+    /// For devices that run another version than the resource's.
+    pub(super) fn hold_back(&mut self) {
+        self.waiting += std::mem::take(&mut self.ready);
+    }
+
     pub(super) fn of(Progress { devices, .. }: &Progress) -> Self {
         let count = |phase| devices.get(&phase).copied().unwrap_or(0);
         Self {

@@ -1,7 +1,7 @@
 //! The `Device` resources as they should be and as they are, and which to write next. Pure.
 
 use serde_json::{Value, json};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
@@ -50,7 +50,11 @@ struct Row {
 pub(super) struct Ledger {
     rows: BTreeMap<String, Row>,
     queue: VecDeque<String>,
+    /// Changed by someone else, or by us as the watch tells it late.
+    seen: BTreeSet<String>,
     is_listed: bool,
+    /// Whether the fleet is being followed.
+    pub is_current: bool,
     /// Every device of the fleet is wanted, so any other resource can go.
     is_whole: bool,
 }
@@ -110,7 +114,12 @@ impl Ledger {
 
     pub(super) fn see(&mut self, name: String, found: Option<Found>) {
         self.rows.entry(name.clone()).or_default().found = found;
-        self.enqueue(name);
+        self.seen.insert(name);
+    }
+
+    /// Called only now and then, so that two writers who disagree don't flood the server.
+    pub(super) fn enqueue_seen(&mut self) {
+        std::mem::take(&mut self.seen).into_iter().for_each(|name| self.enqueue(name));
     }
 
     pub(super) fn wrote(&mut self, name: String, write: &Write, found: Option<Found>) {
@@ -119,7 +128,8 @@ impl Ledger {
         {
             row.accepted = found.filter(|_| row.wanted.as_ref() == Some(sent));
         }
-        self.see(name, found);
+        self.see(name.clone(), found);
+        self.enqueue(name);
     }
 
     fn enqueue_all(&mut self) {
@@ -142,7 +152,7 @@ impl Ledger {
 
     /// Nothing is written until it is known what the server has.
     pub(super) fn next(&mut self) -> Option<(String, Write)> {
-        while self.is_listed {
+        while self.is_listed && self.is_current {
             let name = self.queue.pop_front()?;
             let Some(row) = self.rows.get_mut(&name) else { continue };
             row.is_queued = false;
@@ -163,7 +173,7 @@ mod tests {
     }
 
     fn listed(found: &[(&str, bool)]) -> Ledger {
-        let mut ledger = Ledger::default();
+        let mut ledger = Ledger { is_current: true, ..Ledger::default() };
         for (name, is_ours) in found {
             ledger.see((*name).into(), Some(Found::new(&content("paris", "online"), *is_ours)));
         }
@@ -194,6 +204,8 @@ mod tests {
         ledger.wrote(name, &write, Some(Found::new(&content("paris", "pruned"), true)));
         assert_eq!(ledger.next(), None);
         ledger.see("a".into(), Some(Found::new(&content("edited", "pruned"), true)));
+        assert_eq!(ledger.next(), None);
+        ledger.enqueue_seen();
         assert!(matches!(ledger.next(), Some((_, Write::Update(_)))));
     }
 

@@ -111,8 +111,14 @@ impl<'a> Mirror<'a> {
             has_news = true;
         }
         ledger.set_whole(is_sure);
+        ledger.is_current = true;
         self.cluster.vitals.devices.set(heard.len() as i64);
         has_news
+    }
+
+    /// Until the next [`Self::reflect`], what it knows may be out of date.
+    pub(super) fn suspend(&self) {
+        lock(&self.ledger).is_current = false;
     }
 
     fn found(&self, object: &Object) -> Found {
@@ -147,6 +153,7 @@ impl<'a> Mirror<'a> {
                 let mut ledger = lock(&self.ledger);
                 if retry_at <= Instant::now() {
                     failed.drain(..).for_each(|name| ledger.enqueue(name));
+                    ledger.enqueue_seen();
                     retry_at = Instant::now() + RETRY;
                 }
                 (

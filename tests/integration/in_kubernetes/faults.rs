@@ -24,7 +24,23 @@ fn a_deleted_namespace_or_definition_or_a_lost_cluster_removes_no_workload() {
         assert_eq!((shops.plan(), shops.podman.running(".web.")), before, "{loss}");
     }
 
-    // Nor does a resource that is forced out while nobody listens.
+    // Nor does a namespace that hangs on the finalizer while nobody listens, and is forced out.
+    controller.process.end(Signal::TERM).ok();
+    shops.kube.ctl("delete namespace shops --wait=false").ok();
+    shops
+        .kube
+        .wait("-n shops fd web", "deleted", |one| one["metadata"]["deletionTimestamp"].is_string());
+    let bare = json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": "shops" } });
+    let bare = shops.kube.dir.write("bare.json", bare.to_string());
+    shops.kube.ctl(&format!("replace --raw /api/v1/namespaces/shops/finalize -f {bare}")).ok();
+    shops.kube.ctl("wait --for delete namespace shops").ok();
+    shops.install();
+    let mut controller = shops.controller();
+    shops.kube.ctl("-n shops wait --for delete fd/web").ok();
+    shops.apply("web", &page(port, "one"));
+    shops.wait_reason("web", "Ready");
+
+    // Nor a resource that is forced out.
     controller.process.end(Signal::TERM).ok();
     shops.kube.ctl("-n shops delete fd web --wait=false").ok();
     shops
@@ -104,7 +120,7 @@ fn it_outlasts_the_api_server_nats_and_its_twin() {
 
     // A wiped server gets the deployment again, and a deletion waits for the server.
     shops.site.stop_nats(0);
-    run(&mut command("sh", &["-ec", "rm -r \"$(find . -type d -name jetstream -prune)\""])
+    run(command("sh", &["-ec", "rm -r \"$(find . -type d -name jetstream -prune)\""])
         .current_dir(shops.site.dir.path()))
     .ok();
     shops.site.start_nats(0);

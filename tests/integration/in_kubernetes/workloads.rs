@@ -150,11 +150,17 @@ fn it_touches_only_what_it_owns() {
     let plan = shops.plan();
     shops.apply("hand", &page(first, "ours"));
     shops.apply("git", &page(second, "ours"));
-    assert_has(&shops.wait_reason("hand", "Conflict"), "was applied by hand");
+    assert_has(&shops.wait_reason("hand", "Conflict"), "has no owner");
     assert_has(&shops.wait_reason("git", "Conflict"), "belongs to team-a");
     shops.kube.ctl("-n shops delete fd git").ok();
     assert_eq!(shops.plan(), plan);
 
+    // Nor do resources that wait for a silent registry keep it from the rest.
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let image = format!("{}/app", silent.local_addr().unwrap());
+    for index in 0..12 {
+        shops.apply(&format!("silent-{index}"), &json!({ "allDevices": true, "manifest": { "containers": { "a": { "image": image } } } }));
+    }
     shops.site.ctl(&["set", "owner", "hand", "kubernetes/shops/hand"]).ok();
     wait_page(first, "ours");
     shops

@@ -228,8 +228,8 @@ impl<T: Tell> Pinner<'_, T> {
             };
             let pinned = pinned.map_err(|cause| {
                 let kind = cause.downcast_ref().map_or(ErrorKind::Invalid, PinError::kind);
-                let words = format!("can't read {image}: {cause:#}")
-                    .replace(", or apply with --no-pin", "");
+                let words =
+                    format!("can't read {image}: {cause:#}").replace(registry::OR_NO_PIN, "");
                 kind.caused_by(Problems::from(manifest.place_of(name, "image").problem(words)))
             })?;
             let all = manifest.deployment.spec.containers.values_mut();

@@ -65,7 +65,9 @@ pub(crate) async fn ship(
                     continue;
                 };
                 let supply = supply.unwrap_or_else(|| Supply::Stored(catalogue.clone().into()));
-                for base in bases.iter().filter(|base| base.holding.id != *id) {
+                // A read-only operator's dry run can't read the layers that a patch starts from.
+                let can_patch = !fleet.bucket.is_read_only();
+                for base in bases.iter().filter(|base| can_patch && base.holding.id != *id) {
                     match shipper.add_patches(&mut catalogue, &supply, base).await {
                         Err(error) if error.kind() == ErrorKind::Cancelled => return Err(error),
                         Err(error) => shipped

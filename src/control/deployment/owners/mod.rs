@@ -5,18 +5,16 @@
 //! tell a write that was cut short from one that has been taken back.
 
 use crate::control::error::{ErrorKind, OpResult, StoreError};
-use crate::control::manifest::Deployment;
 use crate::control::rollout::history::{self, BY_HAND, History, Outcome, Revision, UNDO};
 use crate::control::state::snapshot::FleetSnapshot;
 use crate::control::store::bucket::{Bucket, OWNERS};
 use crate::protocol::FORMAT;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Plan, Slot};
-use crate::protocol::rollout::{Policy, State};
-use crate::protocol::selector::Selector;
+use crate::protocol::rollout::State;
 use crate::protocol::spec::SpecHash;
 use crate::protocol::stored::Stored;
-use crate::sys::{digest, text};
+use crate::sys::{digest, random, text};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -24,6 +22,9 @@ use std::fmt;
 use std::str::FromStr;
 
 const MAX_OWNER: usize = 200;
+/// Starts the names of the secrets that come with a resource.
+pub(crate) const SUPPLIED: &str = "k8s-";
+const SALT: &str = "owners.salt";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner(String);
@@ -70,12 +71,15 @@ pub(crate) struct Claim {
     pub input: Input,
     /// What the input came to.
     pub spec: SpecHash,
-    /// A digest of that with its selector and waves.
+    /// A digest of that with its selector, its waves and the secrets that came with it.
     version: String,
     /// The slot's generation before the write that goes with this claim, if one does.
     after: Option<u64>,
     /// When the version was applied that a halt would bring back.
     replaced: Option<u64>,
+    /// The rollout that the write was to take the place of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    superseded: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -98,33 +102,22 @@ pub(crate) fn fingerprint(value: &Value) -> String {
     digest::short(value.to_string().as_bytes(), 24)
 }
 
-fn version(selector: &Selector, spec: &SpecHash, policy: &Policy) -> String {
-    fingerprint(&json!([selector, spec, policy]))
+/// A fleet's shared secrets change without their users' owners.
+fn version(Entry { selector, spec, policy, secrets, .. }: &Entry) -> String {
+    let supplied = secrets.iter().filter(|(name, _)| name.as_str().starts_with(SUPPLIED));
+    fingerprint(&json!([selector, spec, policy, Vec::from_iter(supplied)]))
 }
 
 impl Claim {
-    /// On a version that is about to be entered.
-    pub(crate) fn new(owner: &Owner, input: Input, new: &Deployment, spec: &SpecHash) -> Self {
-        let version = version(&new.selector, spec, &new.policy);
+    pub(crate) fn new(owner: &Owner, input: Input, entry: &Entry) -> Self {
         Self {
             owner: owner.clone(),
             input,
-            spec: spec.clone(),
-            version,
-            after: None,
-            replaced: None,
-        }
-    }
-
-    /// On what runs now. Whatever the owner applies next counts as changed input.
-    pub(crate) fn handed_over(owner: &Owner, entry: &Entry) -> Self {
-        Self {
-            owner: owner.clone(),
-            input: Input::default(),
             spec: entry.spec.clone(),
-            version: version(&entry.selector, &entry.spec, &entry.policy),
+            version: version(entry),
             after: None,
             replaced: None,
+            superseded: None,
         }
     }
 
@@ -134,10 +127,12 @@ impl Claim {
         let stable = entry.and_then(|one| if one.rollout.is_some() { one.stable() } else { entry });
         self.after = Some(slot.map_or(0, Slot::generation));
         self.replaced = stable.map(Entry::since);
+        self.superseded =
+            entry.and_then(Entry::course).filter(|one| one.is_under_way()).map(|one| one.id);
     }
 
     pub(crate) fn is_for(&self, entry: &Entry) -> bool {
-        version(&entry.selector, &entry.spec, &entry.policy) == self.version
+        version(entry) == self.version
     }
 
     pub(crate) fn has_same_result(&self, other: &Self) -> bool {
@@ -157,20 +152,29 @@ impl Claim {
     /// Why `entry` is not this claim's version, if that was taken back.
     fn withdrawal(&self, entry: &Entry, history: &History) -> Option<Standing> {
         let is_later = |one: &&Revision| Some(one.entry.since()) > self.after;
+        let mut is_recorded = false;
         for one in history.revisions.iter().rev().filter(is_later) {
+            is_recorded = self.is_for(&one.entry);
             match &one.outcome {
-                Outcome::Halted(reason) if self.is_for(&one.entry) => {
-                    return Some(Standing::halted(reason));
-                }
-                _ if self.is_for(&one.entry) => break,
+                Outcome::Halted(reason) if is_recorded => return Some(Standing::halted(reason)),
+                _ if is_recorded => break,
                 _ if one.cause.starts_with(UNDO) => return Some(Standing::Undone),
                 _ => {}
             }
         }
-        // The history is written after the plan, and may lag. An undo always sets `now`.
-        match Some(entry.since()) == self.replaced {
-            true => Some(Standing::Halted(String::new())),
-            false => (entry.now && history.find(entry).is_none()).then_some(Standing::Undone),
+        let has_ended = |one: &Revision| {
+            Some(one.entry.since()) == self.superseded && one.outcome != Outcome::Begun
+        };
+        if history.revisions.iter().any(has_ended) {
+            // So the write that was to replace it never came.
+            None
+        } else if Some(entry.since()) == self.replaced {
+            Some(Standing::Halted(String::new()))
+        } else {
+            // The history is written after the plan, and an undo always sets `now`.
+            let may_lag = entry.now && history.find(entry).is_none();
+            let may_have_forgotten = !is_recorded && history.may_be_trimmed();
+            (may_lag || may_have_forgotten).then_some(Standing::Undone)
         }
     }
 }
@@ -247,14 +251,27 @@ impl Owners {
             Some(claim) if claim.owner == *owner => claim,
             other => return Standing::Taken(other.map(|claim| claim.owner.clone())),
         };
-        if claim.input != *input || claim.after == Some(entry.generation) {
-            Standing::Due
-        } else if !claim.is_for(entry) {
-            claim.withdrawal(entry, history).unwrap_or(Standing::Drifted)
-        } else if entry.course().is_some_and(|course| course.state == State::Halted) {
-            Standing::halted(history.last_halt(entry).unwrap_or_default())
+        if claim.input.manifest != input.manifest || claim.after == Some(entry.generation) {
+            return Standing::Due;
+        }
+        let state = entry.course().map(|course| course.state);
+        let standing = match state {
+            _ if !claim.is_for(entry) => {
+                claim.withdrawal(entry, history).unwrap_or(Standing::Drifted)
+            }
+            Some(State::Halted) => Standing::halted(history.last_halt(entry).unwrap_or_default()),
+            _ => Standing::Current,
+        };
+        // A new secret may be what a halted version lacked, but must not overrule an operator.
+        let is_held_by_hand = match standing {
+            Standing::Undone => entry.spec != claim.spec || state.is_some(),
+            Standing::Current => state == Some(State::Paused),
+            _ => false,
+        };
+        if claim.input.secrets == input.secrets || is_held_by_hand {
+            standing
         } else {
-            Standing::Current
+            Standing::Due
         }
     }
 }
@@ -267,6 +284,18 @@ pub(crate) async fn of(
     let owners = Owners::read(bucket).await?;
     let history = owners.history(bucket, plan, name).await?;
     Ok(owners.claim(plan, name, &history).map(|claim| claim.owner.clone()))
+}
+
+/// Goes into each digest of secrets, which read-only operators see. They can't read this, and so can't
+/// guess a value. The first caller makes it.
+pub(crate) async fn salt(bucket: &Bucket) -> OpResult<Vec<u8>> {
+    loop {
+        if let Some(stored) = bucket.read(SALT).await? {
+            return Ok(stored.bytes);
+        }
+        let new = random::token::<16>().map_err(|error| ErrorKind::Failed.caused_by(error))?;
+        bucket.replace(SALT, new.as_bytes(), 0).await?;
+    }
 }
 
 /// Whether devices run a deployment that the plan has no word of, as after the server was wiped.

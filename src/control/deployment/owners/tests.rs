@@ -15,7 +15,7 @@ fn applied(entry: Entry, cause: &str) -> Revision {
 
 /// For `git`, which has claimed v2 in place of the v1 of generation 10.
 fn standing(entry: Entry, later: &[Revision], asker: &str, input: &Input) -> Standing {
-    let mut claim = Claim::handed_over(&owner("git"), &at(0, "v2"));
+    let mut claim = Claim::new(&owner("git"), Input::default(), &at(0, "v2"));
     claim.precede(Some(&Slot::Live(at(10, "v1"))));
     let owners = Owners { v: FORMAT, claims: [(web(), claim)].into() };
     let plan = Plan { deployments: [(web(), Slot::Live(entry))].into(), ..Plan::default() };
@@ -58,6 +58,49 @@ fn an_undo_lasts_and_any_other_change_by_hand_does_not() {
 }
 
 #[test]
+fn a_halt_that_the_history_may_have_forgotten_still_holds() {
+    let restarts =
+        Vec::from_iter((31..41).map(|generation| applied(at(generation, "v1"), "restart")));
+    assert_eq!(unchanged(at(40, "v1"), &restarts), Standing::Undone);
+}
+
+#[test]
+fn the_halt_of_a_rollout_that_a_cut_off_write_was_to_replace_is_not_its_own() {
+    let mut claim = Claim::new(&owner("git"), Input::default(), &at(0, "v3"));
+    (claim.after, claim.replaced, claim.superseded) = (Some(25), Some(10), Some(20));
+    let back = Entry { since: 10, ..at(30, "v1") };
+    let after = |outcome| {
+        let revisions = vec![Revision { outcome, ..applied(at(20, "v2"), "apply") }];
+        claim.withdrawal(&back, &History { v: FORMAT, revisions })
+    };
+    assert_eq!(after(Outcome::Halted("it crashed".into())), None);
+    assert_eq!(after(Outcome::Begun), Some(Standing::Halted(String::new())));
+}
+
+#[test]
+fn only_a_secret_that_came_with_the_version_is_a_part_of_it() {
+    let with = |name: &str, version| Entry {
+        secrets: [(name.parse().unwrap(), version)].into(),
+        ..at(1, "v1")
+    };
+    let is_same =
+        |name| Claim::new(&owner("git"), Input::default(), &with(name, 1)).is_for(&with(name, 2));
+    assert!(is_same("shared") && !is_same("k8s-0-own"));
+}
+
+#[test]
+fn a_new_secret_retries_a_halted_version_and_not_an_undone_one() {
+    let rotated = Input { secrets: "new".into(), ..Input::default() };
+    let back = Entry { since: 10, ..at(30, "v1") };
+    let after = |reason: &str| {
+        let halted =
+            Revision { outcome: Outcome::Halted(reason.into()), ..applied(at(20, "v2"), "apply") };
+        standing(back.clone(), &[halted], "git", &rotated)
+    };
+    assert_eq!([after("it crashed"), after(BY_HAND)], [Standing::Due, Standing::Undone]);
+}
+
+#[test]
 fn a_claim_does_not_pass_to_a_later_deployment_of_the_same_name() {
     let anew = [applied(at(50, "v3"), "apply")];
     assert_eq!(standing(at(50, "v3"), &anew, "git", &Input::default()), Standing::Taken(None));
@@ -74,5 +117,5 @@ fn the_documented_claim_is_exactly_the_format() {
     assert_eq!(json!(owners), serde_json::from_str::<Value>(example).unwrap());
     // Another digest would make every owner apply everything again.
     let Claim { spec, version: stored, .. } = &owners.claims[&web()];
-    assert_eq!(version(&"site=paris".parse().unwrap(), spec, &Policy::default()), *stored);
+    assert_eq!(version(&Entry { spec: spec.clone(), ..at(1, "") }), *stored);
 }

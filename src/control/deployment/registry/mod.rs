@@ -21,6 +21,8 @@ use ureq::http::{Response, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
+/// Advice that only some callers can pass on.
+pub(crate) const OR_NO_PIN: &str = ", or apply with --no-pin";
 const DEADLINE: Duration = Duration::from_secs(30);
 /// For a question whose answer is only a warning.
 const SHORT_DEADLINE: Duration = Duration::from_secs(5);
@@ -36,7 +38,7 @@ const MANIFESTS: &str = "application/vnd.oci.image.index.v1+json, \
 
 #[derive(Debug, thiserror::Error)]
 pub enum PinError {
-    #[error("{0}; check the name and the network, or apply with --no-pin")]
+    #[error("{0}; check the name and the network{OR_NO_PIN}")]
     Unreachable(String),
     #[error("the registry has no such image or tag")]
     NotFound,

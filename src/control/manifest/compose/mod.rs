@@ -23,7 +23,7 @@ mod yaml;
 use super::fields::{each, flag, policy, string};
 use super::folders::Folders;
 use super::{ComposeOptions, Draft, Manifest, Options, advanced};
-use crate::config::document::{Field, Place, Problem, Problems, Reader, Table, Value};
+use crate::config::document::{Field, Node, Place, Problem, Problems, Reader, Table, Value};
 use crate::protocol::names::{ContainerName, NetworkName};
 use crate::protocol::spec::advanced::{CONTAINER, SIBLING};
 use crate::protocol::spec::{Advanced, Container, Dependency};
@@ -159,6 +159,11 @@ fn put(one: &mut Container, key: &str, entry: &str, field: &Field<'_>) {
     advanced::set(&mut one.advanced, CONTAINER, key, field, table);
 }
 
+/// As they are written, with nothing filled in or merged.
+pub(super) fn documents(file: &Path, source: &str) -> Result<Vec<Node>, Problems> {
+    Ok(yaml::parse(file, source, &mut Vec::new())?)
+}
+
 pub(super) fn read(
     file: &Path,
     source: &str,
@@ -229,6 +234,9 @@ fn read_as(
         &["selector", "probation", "isolated", "delivery", "rollout", "folders"],
         |_| None,
     );
+    if let Some(field) = ours.get("selector").filter(|_| compose.is_sealed) {
+        field.fail::<()>("remove it, since the resource says which devices run this");
+    }
     if let Some(field) = ours.get("isolated").filter(flag) {
         draft.spec.isolate();
         let open = draft.spec.networks.iter().filter(|(_, one)| !one.is_own_bridge());
@@ -244,11 +252,14 @@ fn read_as(
     draft.spec.probation = ours.get("probation").and_then(|field| field.parse());
     draft.through_fleet = super::fields::delivery(&ours) || !draft.recipes.is_empty();
     draft.policy = ours.get("rollout").map(|field| policy(&field)).unwrap_or_default();
-    draft.name = options.name.clone().or_else(|| root.require("name", "pass --name NAME")?.parse());
+    draft.name = options
+        .name
+        .clone()
+        .or_else(|| root.require("name", "add it, or pass --name NAME")?.parse());
     draft.selector = options.selector.clone().or_else(|| match ours.get("selector") {
         Some(field) => field.parse(),
         None => whole
-            .fail("a Compose file has no selector; pass -l SELECTOR, or -l '*' for every device"),
+            .fail("a Compose file has no selector; pass -l SELECTOR, or -l '*' for every device, or set x-fleet.selector"),
     });
     // A blank variable is the likeliest cause of whatever else is wrong.
     reader.finish(draft.finish(&whole, sound)).map_err(|Problems(problems)| {
