@@ -36,6 +36,21 @@ pub(super) struct Object {
     pub status: Option<Box<RawValue>>,
 }
 
+impl Object {
+    /// Its namespace.
+    pub(super) fn home(&self) -> &str {
+        self.metadata.namespace.as_deref().unwrap_or_default()
+    }
+
+    pub(super) fn title(&self) -> String {
+        format!("{}/{}", self.home(), self.metadata.name.as_deref().unwrap_or_default())
+    }
+
+    pub(super) fn generation(&self) -> i64 {
+        self.metadata.generation.unwrap_or_default()
+    }
+}
+
 impl kube::Resource for Object {
     type DynamicType = ApiResource;
     type Scope = DynamicResourceScope;

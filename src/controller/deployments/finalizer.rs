@@ -25,7 +25,7 @@ pub(super) async fn set(cluster: &Cluster, object: &Object, is_on: bool) -> Resu
     let all = Vec::from_iter(others.chain(is_on.then(name)));
     let patch =
         json!({ "metadata": { "resourceVersion": object.resource_version(), "finalizers": all } });
-    let api = cluster.objects(KIND, object.namespace().as_deref());
+    let api = cluster.objects(KIND, Some(object.home()));
     cluster
         .write(KIND, api.patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(patch)))
         .await?;
@@ -46,8 +46,7 @@ fn is_going(holder: Option<impl Resource>, object: &Object) -> bool {
 pub(super) async fn is_doomed(cluster: &Cluster, object: &Object) -> Result<bool> {
     let namespaces = Api::<Namespace>::all(cluster.client.clone());
     let definitions = Api::<CustomResourceDefinition>::all(cluster.client.clone());
-    let namespace = object.namespace().unwrap_or_default();
-    Ok(is_going(cluster.read(namespaces.get_metadata_opt(&namespace)).await?, object)
+    Ok(is_going(cluster.read(namespaces.get_metadata_opt(object.home())).await?, object)
         || is_going(cluster.read(definitions.get_metadata_opt(DEFINITION)).await?, object))
 }
 

@@ -1,7 +1,9 @@
 //! Gives each `FleetDeployment` a reconciler. A resource that is simply gone ends its reconciler and
 //! nothing else, so a lost or empty cluster removes no workload.
 
+mod attempts;
 mod finalizer;
+mod publisher;
 mod reconciler;
 mod secrets;
 mod spec;

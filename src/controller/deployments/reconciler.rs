@@ -1,32 +1,26 @@
 //! Brings the fleet into line with one resource, and says in its status how that stands.
 
+use super::attempts::{Attempts, Notes, RETRY, applying};
+use super::publisher::Publisher;
 use super::spec::{self, Wish};
-use super::status::{Applied, Counts, Finding, Stage, Status};
+use super::status::{Applied, Counts, Finding, Stage};
 use super::{Deployments, KIND, finalizer, secrets};
 use crate::control::deployment::owners::{Input, Owner, Standing};
-use crate::control::deployment::registry::OR_NO_PIN;
+use crate::control::ops::OpError;
 use crate::control::ops::deploy::ChangeOptions;
 use crate::control::ops::owned::{self, Request, Resource, Secrets};
-use crate::control::ops::{ErrorKind, Event, Observer, OpError, Risk};
-use crate::control::provision::kubernetes::controller::NAME;
 use crate::control::state::health::{HALTED, UNDONE};
-use crate::controller::api::{self, Object, camel, message};
+use crate::controller::api::{Object, camel};
 use crate::controller::fleet::Reading;
-use crate::net::backoff::Backoff;
 use crate::protocol::names::{DeploymentName, SecretName};
-use crate::sys::clock;
 use anyhow::{Error, Result, ensure};
-use k8s_openapi::api::core::v1;
-use kube::api::{PatchParams, PostParams};
-use kube::{Api, Resource as _, ResourceExt};
-use serde_json::json;
+use kube::ResourceExt;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-const RETRY: Backoff = Backoff { first: Duration::from_secs(2), cap: Duration::from_mins(1) };
 const AFTER_API_ERROR: Duration = Duration::from_secs(1);
 /// Watching Secrets would take the right to list them all.
 const SECRETS_EVERY: Duration = Duration::from_secs(10);
@@ -39,50 +33,22 @@ struct Parsed {
     secrets: BTreeMap<SecretName, spec::KeyRef>,
 }
 
-/// A change that failed, and when to try it again.
-struct Setback {
-    input: Input,
-    finding: Finding,
-    count: u32,
-    until: Instant,
-}
-
-/// Collects notes. Whoever wrote the resource has approved of what follows from it.
-struct Notes(Vec<String>);
-
-impl Observer for Notes {
-    fn notify(&mut self, event: Event<'_>) -> Result<()> {
-        match event {
-            Event::Noted(note) => self.0.push(message(&note.to_string())),
-            Event::Foreseen(words) => self.0.push(message(words)),
-            Event::NearlyFull(words) | Event::UnsafeServer(words) => tracing::warn!("{words}"),
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn approve(&mut self, _risks: &[Risk]) -> Result<()> {
-        Ok(())
-    }
-}
-
 pub(super) struct Reconciler<'a> {
     all: &'a Deployments<'a>,
     resource: watch::Receiver<Arc<Object>>,
     /// As it was when this step began.
     object: Arc<Object>,
-    status: Status,
+    publisher: Publisher<'a>,
     /// With its generation.
     parsed: Option<(i64, Result<Arc<Parsed>, String>)>,
     values: Option<(Instant, Result<Secrets, Finding>)>,
-    setback: Option<Setback>,
+    attempts: Attempts,
     /// A reading from before this lacks our own change.
     changed_at: Instant,
 }
 
 impl Drop for Reconciler<'_> {
     fn drop(&mut self) {
-        self.count(-1);
         self.report(None);
     }
 }
@@ -91,19 +57,16 @@ impl<'a> Reconciler<'a> {
     /// Until the resource is gone.
     pub(super) async fn run(all: &'a Deployments<'a>, mut resource: watch::Receiver<Arc<Object>>) {
         let object = resource.borrow().clone();
-        let status = serde_json::from_value(api::value(&object.status)).unwrap_or_default();
-        let changed_at = Instant::now();
         let mut this = Self {
             all,
             resource: resource.clone(),
+            publisher: Publisher::new(all.cluster, &object),
             object,
-            status,
             parsed: None,
             values: None,
-            setback: None,
-            changed_at,
+            attempts: Attempts::default(),
+            changed_at: Instant::now(),
         };
-        this.count(1);
         let mut fleet = all.fleet.clone();
         let mut has_failed = false;
         while resource.has_changed().is_ok() {
@@ -125,30 +88,12 @@ impl<'a> Reconciler<'a> {
     }
 
     fn report(&self, fault: Option<Error>) {
-        let fault = fault.map(|error| format!("{}: {error}", self.title()));
-        self.all.cluster.vitals.report_of("resources", self.title(), fault);
-    }
-
-    fn title(&self) -> String {
-        format!("{}/{}", self.namespace(), self.object.name_any())
-    }
-
-    fn namespace(&self) -> String {
-        self.object.namespace().unwrap_or_default()
-    }
-
-    fn generation(&self) -> i64 {
-        self.object.metadata.generation.unwrap_or_default()
+        let fault = fault.map(|error| format!("{}: {error}", self.object.title()));
+        self.all.cluster.vitals.report_of("resources", self.object.title(), fault);
     }
 
     fn owner(&self) -> Result<Owner, String> {
-        format!("{}/{}", self.all.settings.owner, self.title()).parse()
-    }
-
-    fn count(&self, step: i64) {
-        let Some(ready) = self.status.ready() else { return };
-        let resources = &self.all.cluster.vitals.resources;
-        resources.get_or_create(&[("reason", ready.reason.clone())]).inc_by(step);
+        format!("{}/{}", self.all.settings.owner, self.object.title()).parse()
     }
 
     fn options(&self) -> ChangeOptions {
@@ -165,14 +110,16 @@ impl<'a> Reconciler<'a> {
     }
 
     fn parse(&mut self) -> Result<Arc<Parsed>, String> {
-        if let Some((_, parsed)) = self.parsed.as_ref().filter(|(of, _)| *of == self.generation()) {
+        if let Some((_, parsed)) =
+            self.parsed.as_ref().filter(|(of, _)| *of == self.object.generation())
+        {
             return parsed.clone();
         }
         let parsed = self.wish().map(|Wish { manifest, secrets }| {
             let digest = owned::manifest_digest(&manifest, &self.options());
             Arc::new(Parsed { name: manifest.deployment.name, digest, secrets })
         });
-        self.parsed = Some((self.generation(), parsed.clone()));
+        self.parsed = Some((self.object.generation(), parsed.clone()));
         self.values = None;
         parsed
     }
@@ -184,7 +131,7 @@ impl<'a> Reconciler<'a> {
         }
         let last = self.values.take();
         let values =
-            match secrets::read(self.all.cluster, &self.namespace(), &parsed.secrets).await {
+            match secrets::read(self.all.cluster, self.object.home(), &parsed.secrets).await {
                 Ok(values) => values
                     .map_err(|cause| Finding::new(Stage::Stalled, "secret-unavailable", cause)),
                 Err(error) => last
@@ -200,7 +147,7 @@ impl<'a> Reconciler<'a> {
             None => self.reconcile().await?,
         };
         match finding {
-            Some(finding) => self.publish(finding).await,
+            Some(finding) => self.publisher.publish(&self.object, finding).await,
             None => Ok(()),
         }
     }
@@ -217,7 +164,7 @@ impl<'a> Reconciler<'a> {
                 .get(&name)
                 .is_some_and(|one| Ok(&one.owner) == self.owner().as_ref());
             let progress = reading.progress.get(&name).filter(|_| is_own);
-            self.status.devices = progress.map(Counts::of).unwrap_or_default();
+            self.publisher.status.devices = progress.map(Counts::of).unwrap_or_default();
         }
         let found = |stage, code: &str, words: &str| Ok(Some(Finding::new(stage, code, words)));
         let parsed = match self.parse() {
@@ -243,8 +190,11 @@ impl<'a> Reconciler<'a> {
 
     /// What the status says, if that is that this generation was halted or undone.
     fn held(&self) -> Option<Finding> {
-        let ready =
-            self.status.ready().filter(|one| one.observed_generation == self.generation())?;
+        let ready = self
+            .publisher
+            .status
+            .ready()
+            .filter(|one| one.observed_generation == self.object.generation())?;
         let code = [HALTED, UNDONE].into_iter().find(|code| camel(code) == ready.reason)?;
         Some(Finding::new(
             Stage::Stalled,
@@ -268,7 +218,7 @@ impl<'a> Reconciler<'a> {
                 "{}; `fleetctl set owner {name} {owner}` hands it over",
                 owned::taken(name, by.as_ref())
             );
-            self.status.applied = None;
+            self.publisher.status.applied = None;
             return Ok(Some(Finding::new(Stage::Stalled, "conflict", words)));
         } else if !finalizer::is_set(&self.object) {
             if !finalizer::is_doomed(self.all.cluster, &self.object).await? {
@@ -279,14 +229,15 @@ impl<'a> Reconciler<'a> {
         if let Some(claim) = reading.owners.claims.get(name).filter(|_| standing != Standing::Due) {
             let images = reading.images.get(&claim.spec).cloned().unwrap_or_default();
             let spec = claim.spec.short().into();
-            self.status.applied = Some(Applied { generation: self.generation(), spec, images });
+            self.publisher.status.applied =
+                Some(Applied { generation: self.object.generation(), spec, images });
         }
         if matches!(standing, Standing::Halted(_) | Standing::Undone) {
-            self.status.devices.hold_back();
+            self.publisher.status.devices.hold_back();
         }
         Ok(match (standing, reading.plan.entry(name).zip(reading.progress.get(name))) {
             (Standing::Current, Some((entry, progress))) if !progress.is_behind => {
-                self.setback = None;
+                self.attempts = Attempts::default();
                 Some(Finding::of_current(entry, progress))
             }
             (Standing::Halted(reason), _) => {
@@ -304,39 +255,17 @@ impl<'a> Reconciler<'a> {
         })
     }
 
-    /// The last failure, until it is time to try the same again.
-    fn pausing(&self, input: &Input) -> Option<Finding> {
-        let setback = self.setback.as_ref();
-        setback
-            .filter(|one| one.input == *input && Instant::now() < one.until)
-            .map(|one| one.finding.clone())
-    }
-
-    /// A change that works and doesn't last is no quicker to be made again than one that fails.
     fn note_try(&mut self, input: Input, error: Option<&OpError>) -> Finding {
         self.all.cluster.vitals.count_change(error.is_none());
         self.changed_at = Instant::now();
-        let finding = error.map_or_else(applying, |error| {
-            let (stage, code) = match error.kind() {
-                ErrorKind::Invalid => (Stage::Stalled, "invalid"),
-                ErrorKind::Conflict => (Stage::Reconciling, "conflict"),
-                kind if kind.is_retryable() => (Stage::Reconciling, "retrying"),
-                _ => (Stage::Stalled, "apply-failed"),
-            };
-            Finding::new(stage, code, error.to_string().replace('\n', "; ").replace(OR_NO_PIN, ""))
-        });
-        let count =
-            self.setback.take().filter(|one| one.input == input).map_or(0, |one| one.count + 1);
-        let until = Instant::now() + RETRY.delay(count);
-        self.setback = Some(Setback { input, finding: finding.clone(), count, until });
-        finding
+        self.attempts.note(input, error)
     }
 
     /// What was heard of the resource may be old after waiting for a turn, or after a lost watch.
     async fn is_current(&self) -> Result<bool> {
-        let api = self.all.cluster.objects(KIND, Some(&self.namespace()));
+        let api = self.all.cluster.objects(KIND, Some(self.object.home()));
         let live = self.all.cluster.read(api.get_opt(&self.object.name_any())).await?;
-        let mark = |one: &Object| (one.uid(), one.metadata.generation, finalizer::is_set(one));
+        let mark = |one: &Object| (one.uid(), one.generation(), finalizer::is_set(one));
         Ok(live.is_some_and(|live| mark(&live) == mark(&self.object)))
     }
 
@@ -346,25 +275,26 @@ impl<'a> Reconciler<'a> {
         input: Input,
         secrets: Secrets,
     ) -> Result<Option<Finding>> {
-        if let Some(finding) = self.pausing(&input) {
+        if let Some(finding) = self.attempts.pausing(&input) {
             return Ok(Some(finding));
         }
-        let is_retry = self.setback.as_ref().is_some_and(|one| one.input == input);
+        let is_retry = self.attempts.has_tried(&input);
         if !is_retry {
-            self.publish(applying()).await?;
+            self.publisher.publish(&self.object, applying()).await?;
         }
         let all = self.all;
         // A resource that changes must not wait in line as what it was.
         let _turn = tokio::select! {
             turn = all.turn(is_retry) => turn,
-            () = superseded(self.resource.clone(), self.generation()) => return Ok(None),
+            () = superseded(self.resource.clone(), self.object.generation()) => return Ok(None),
         };
         if !self.is_current().await? {
             return Ok(None);
         }
-        let last = self.status.applied.as_ref();
-        let pins =
-            last.filter(|one| one.generation == self.generation()).map(|one| one.images.clone());
+        let last = self.publisher.status.applied.as_ref();
+        let pins = last
+            .filter(|one| one.generation == self.object.generation())
+            .map(|one| one.images.clone());
         let resource =
             Resource { secrets, pins: pins.unwrap_or_default(), was_applied: last.is_some() };
         let manifests = vec![self.wish().map_err(Error::msg)?.manifest];
@@ -385,13 +315,15 @@ impl<'a> Reconciler<'a> {
         synced.applied.pending.tidy(&mut notes).await?;
         if let Some(spec) = spec {
             notes.0.truncate(MAX_NOTES);
-            self.status.notes = notes.0;
-            self.event(
-                "Normal",
-                "Applied",
-                &format!("generation {} is spec {spec}", self.generation()),
-            )
-            .await;
+            self.publisher.status.notes = notes.0;
+            self.publisher
+                .event(
+                    &self.object,
+                    "Normal",
+                    "Applied",
+                    &format!("generation {} is spec {spec}", self.object.generation()),
+                )
+                .await;
         }
         Ok(Some(finding))
     }
@@ -404,14 +336,14 @@ impl<'a> Reconciler<'a> {
         } else if finalizer::is_doomed(cluster, &self.object).await? {
             tracing::info!(
                 "{}: its namespace or definition is being deleted, so its workload stays",
-                self.title()
+                self.object.title()
             );
-        } else if let Some(finding) = self.pausing(&Input::default()) {
+        } else if let Some(finding) = self.attempts.pausing(&Input::default()) {
             return Ok(Some(finding));
         } else if let (Ok(name), Ok(owner)) = (self.object.name_any().parse(), self.owner()) {
             let _turn = self.all.turn(false).await;
             ensure!(self.is_current().await?, "it has changed meanwhile");
-            let was_applied = self.status.applied.is_some();
+            let was_applied = self.publisher.status.applied.is_some();
             match owned::remove(
                 &settings.target,
                 &name,
@@ -423,7 +355,7 @@ impl<'a> Reconciler<'a> {
             {
                 Ok(true) => {
                     cluster.vitals.count_change(true);
-                    tracing::info!("{}: deleted from the fleet", self.title());
+                    tracing::info!("{}: deleted from the fleet", self.object.title());
                 }
                 Ok(false) => {}
                 Err(error) => return Ok(Some(self.note_try(Input::default(), Some(&error)))),
@@ -431,65 +363,9 @@ impl<'a> Reconciler<'a> {
         }
         finalizer::set(cluster, &self.object, false).await.map(|()| None)
     }
-
-    /// Writes the status if it differs, with an Event if the resource has newly stalled or got ready.
-    async fn publish(&mut self, finding: Finding) -> Result<()> {
-        let before = self.status.ready().map(|one| (one.reason.clone(), one.observed_generation));
-        self.count(-1);
-        self.status.conclude(&finding, self.generation(), &clock::rfc3339(SystemTime::now()));
-        self.count(1);
-        if before != Some((finding.reason.clone(), self.generation())) {
-            match finding.stage {
-                Stage::Ready => self.event("Normal", &finding.reason, &finding.message).await,
-                Stage::Stalled => self.event("Warning", &finding.reason, &finding.message).await,
-                Stage::Reconciling => {}
-            }
-        }
-        let stored = serde_json::from_value::<Status>(api::value(&self.object.status));
-        if stored.is_ok_and(|stored| stored == self.status) {
-            return Ok(());
-        }
-        let patch = api::json_patch(json!([
-            { "op": "test", "path": "/metadata/uid", "value": self.object.uid() },
-            { "op": "add", "path": "/status", "value": self.status },
-        ]))?;
-        let api = self.all.cluster.objects(KIND, Some(&self.namespace()));
-        let name = self.object.name_any();
-        self.all
-            .cluster
-            .write(KIND, api.patch_status(&name, &PatchParams::default(), &patch))
-            .await?;
-        Ok(())
-    }
-
-    /// It is logged too, so a failure loses nothing.
-    async fn event(&self, kind: &str, reason: &str, words: &str) {
-        tracing::info!("{}: {reason}: {words}", self.title());
-        let now = clock::rfc3339(SystemTime::now());
-        let event = serde_json::from_value::<v1::Event>(json!({
-            "metadata": { "name": format!("{:.200}.{:016x}", self.object.name_any(), fastrand::u64(..)) },
-            "involvedObject": self.object.object_ref(&api::kind(KIND)),
-            "type": kind,
-            "reason": reason,
-            "message": words,
-            "source": { "component": NAME },
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }));
-        let api = Api::namespaced(self.all.cluster.client.clone(), &self.namespace());
-        if let Ok(event) = event {
-            let _ =
-                self.all.cluster.write("Event", api.create(&PostParams::default(), &event)).await;
-        }
-    }
-}
-
-fn applying() -> Finding {
-    Finding::new(Stage::Reconciling, "applying", "it is being put into the fleet's plan")
 }
 
 /// Completes once the resource is gone, or has another generation. Its deletion gives it one too.
 async fn superseded(mut resource: watch::Receiver<Arc<Object>>, generation: i64) {
-    drop(resource.wait_for(|one| one.metadata.generation != Some(generation)).await);
+    drop(resource.wait_for(|one| one.generation() != generation).await);
 }

@@ -104,6 +104,10 @@ fn it_drives_waves_pins_a_tag_once_and_leaves_a_halted_rollout_alone() {
     };
     let runs = || shops.podman.running(".app.");
     shops.apply("app", &release("exec sleep 999"));
+    // The next copy takes the rollout up.
+    shops.wait_reason("app", "RollingOut");
+    controller.process.end(Signal::TERM).ok();
+    controller = shops.controller();
     assert_eq!(shops.wait_reason("app", "Ready"), "2 of 2 devices are ready");
     let image = || {
         shops.site.ctl(&["get", "deployments", "-o", "json"]).json()[0]["spec"]["containers"]["app"]

@@ -121,6 +121,10 @@ impl Claim {
         }
     }
 
+    pub(crate) fn with_input(self, input: Input) -> Self {
+        Self { input, ..self }
+    }
+
     /// Notes that a write of the plan follows, which replaces `slot`.
     pub(super) fn precede(&mut self, slot: Option<&Slot>) {
         let entry = slot.and_then(Slot::live);
