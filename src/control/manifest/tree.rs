@@ -24,7 +24,9 @@ struct Walk {
 /// so in one that takes more. In doubt it is, so that reading it says what is wrong.
 fn is_deployment(file: &Path, name: &str, is_in_project: bool) -> bool {
     let has_keys = |is_yaml: bool, wanted: &[&str]| {
-        let Ok(source) = read_source(file) else { return true };
+        let Some(source) = read_source(file).ok().filter(|text| !text.trim().is_empty()) else {
+            return true;
+        };
         let parsed = match is_yaml {
             true => compose::documents(file, &source).ok(),
             false => parse_toml(file, &source).ok().map(|root| vec![root]),
@@ -36,17 +38,18 @@ fn is_deployment(file: &Path, name: &str, is_in_project: bool) -> bool {
             None => wanted.iter().all(|key| source.contains(key)),
         }
     };
+    let is_override = name.trim_start_matches("docker-").starts_with("compose.");
     match name.rsplit_once('.').map(|(_, end)| end) {
         Some("toml") => {
             !is_in_project
                 || has_keys(false, &["containers"])
                 || has_keys(false, &["name", "selector"])
         }
-        Some("yaml" | "yml") if is_in_project => {
-            !name.trim_start_matches("docker-").starts_with("compose.")
-                && has_keys(true, &["name", "services"])
+        Some("yaml" | "yml") if is_in_project && is_override => false,
+        Some("yaml" | "yml") => {
+            let keys: &[&str] = if is_in_project { &["name", "services"] } else { &["services"] };
+            has_keys(true, keys) || has_keys(true, &["x-fleet"])
         }
-        Some("yaml" | "yml") => has_keys(true, &["services"]) || has_keys(true, &["x-fleet"]),
         _ => false,
     }
 }
@@ -164,6 +167,7 @@ mod tests {
         for (files, links, words) in [
             (&[("README.md", "")][..], &[][..], "there is no manifest"),
             (&[("a.toml", &*a), ("sub/b.toml", "")], &[], "containers is missing"),
+            (&[("a.toml", &*a), ("b.yaml", "")], &[], "b.yaml"),
             (&[("a.toml", &*a)], &[("shared", "../unmounted")], "shared: No such file"),
         ] {
             let said = names(files, links).unwrap_err();
