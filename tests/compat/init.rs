@@ -19,18 +19,11 @@ fn init_brings_a_running_server_up_to_date_and_keeps_identities_and_revocations(
 
     site.fleetctl = NEW.fleetctl;
     let file = site.dir.write("app.toml", manifest("app", &script("a", "true")));
-    let diff = |site: &Site| {
-        site.ctl(&[
-            "diff",
-            "-f",
-            &file,
-            "--owner",
-            "git",
-            "--creds",
-            &site.dir.join("ana/operator.creds"),
-        ])
+    let diff = |site: &Site, operator: &str| {
+        let creds = site.dir.join(&format!("{operator}/operator.creds"));
+        site.ctl(&["diff", "-f", &file, "--owner", "git", "--creds", &creds])
     };
-    diff(&site).fails(2, "run `fleetctl init` again");
+    diff(&site, "ana").fails(2, "run `fleetctl init` again");
     let init = |site: &Site| site.ctl(&["init", &site.key(""), "--host", "127.0.0.1"]);
     let said = init(&site).ok();
     assert_has(
@@ -38,7 +31,7 @@ fn init_brings_a_running_server_up_to_date_and_keeps_identities_and_revocations(
         "NATS got new rights for control, new rights for devices, new rights for viewers, room for every device's heartbeats",
     );
     assert_eq!(hashes(&site), before);
-    diff(&site).fails(1, "deployment app created");
+    diff(&site, "ana").fails(2, "add the operator again");
 
     // The lines that it prints, added as it says, let this server start.
     let lines = said.lines().skip_while(|line| !line.contains("jetstream block")).skip(1).take(3);
@@ -52,6 +45,7 @@ fn init_brings_a_running_server_up_to_date_and_keeps_identities_and_revocations(
     assert!(said.contains("today's rights and streams already") && !said.contains("sync_interval"));
 
     site.ctl(&["operator", "add", "new", "--read-only", "--out", &site.dir.join("new")]).ok();
+    diff(&site, "new").fails(1, "deployment app created");
     let login = |name: &str| site.login(&site.dir.join(&format!("{name}/operator.creds")));
     assert!(login("eve").is_none());
     for name in ["ana", "new"] {

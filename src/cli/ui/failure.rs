@@ -96,7 +96,7 @@ fn advice(remedy: &Remedy) -> String {
         UseFleet(fleet) => format!("restore it with --fleet {fleet}"),
         InitFirst => "run `fleetctl init` first".into(),
         ReadFolders => "pass -R".into(),
-        InitAgain => "run `fleetctl init` again on the fleet's folder, which lets them".into(),
+        InitAgain => "run `fleetctl init` again on the fleet's folder; if version 0.1 made the login, add the operator again too".into(),
         HandOver(name, owner) => format!("check --owner, or hand it over with `fleetctl set owner {name} {owner}`"),
         RunWhereInitRan => "this needs the machine on which `fleetctl init` was run".into(),
         NameContext => "pass --name".into(),

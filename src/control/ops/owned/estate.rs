@@ -55,7 +55,7 @@ impl Estate {
         }
         let owners = Owners::read(&fleet.bucket).await.map_err(|error| match error {
             StoreError::Denied(_) if fleet.bucket.is_read_only() => ErrorKind::Forbidden
-                .because("this fleet's read-only operators can't see owners yet")
+                .because("this read-only login is too old to see owners")
                 .with(Remedy::InitAgain),
             error => error.into(),
         })?;
