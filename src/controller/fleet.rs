@@ -236,10 +236,12 @@ impl Follower<'_> {
     ) -> OpResult<()> {
         let mut old = std::mem::take(drivers);
         for (name, entry) in self.own(reading) {
-            let history = reading.histories.get(name).cloned().unwrap_or_default();
-            let is_own = reading.owners.claim(&reading.plan, name, &history).is_some();
-            let is_running = |course: &&RolloutProgress| is_own && course.state == State::Running;
+            let is_running = |course: &&RolloutProgress| course.state == State::Running;
             let Some(course) = entry.course().filter(is_running) else { continue };
+            let history = reading.histories.get(name).cloned().unwrap_or_default();
+            if reading.owners.claim(&reading.plan, name, &history).is_none() {
+                continue;
+            }
             drivers.extend(match old.iter().position(|one| one.report.id == course.id) {
                 Some(at) => Some(old.swap_remove(at)),
                 None => {

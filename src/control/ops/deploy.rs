@@ -18,7 +18,6 @@ use crate::control::deployment::resolve::{self, Pinning};
 use crate::control::deployment::stake::Stake;
 use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
 use crate::control::manifest::{self, Manifest};
-use crate::control::rollout::history;
 use crate::control::rollout::propose::{RolloutOptions, resumes};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
@@ -229,8 +228,7 @@ pub(super) async fn enact(
     let names = Vec::from_iter(names);
     let change = Change { previews, shipment, cause, stake: None };
     let deployments = write(&mut fleet, change, options, observer).await?;
-    // An owner leaves an undo alone.
-    if !options.dry_run && !cause.starts_with(history::UNDO) {
+    if !options.dry_run {
         let changed = deployments.iter().filter(|one| one.preview.effect == Effect::Updated);
         note_owners(&fleet, changed.map(|one| &one.preview.new.name).collect(), observer).await?;
     }

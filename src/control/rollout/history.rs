@@ -58,6 +58,11 @@ impl Stored for History {
     const MAX_BYTES: usize = 256 * 1024;
 }
 
+/// The version that a halt would bring back: the stable one during a rollout, and else the entry's own.
+pub(crate) fn proven(entry: &Entry) -> Option<&Entry> {
+    if entry.rollout.is_some() { entry.stable() } else { Some(entry) }
+}
+
 impl History {
     pub fn find(&self, entry: &Entry) -> Option<usize> {
         self.revisions.iter().rposition(|revision| revision.entry.since() == entry.since())
@@ -117,8 +122,7 @@ impl History {
     }
 
     fn add(&mut self, before: Option<&Entry>, after: &Entry, cause: &str, by: Option<&DeviceId>) {
-        let proven = before
-            .and_then(|entry| if entry.rollout.is_some() { entry.stable() } else { Some(entry) });
+        let proven = before.and_then(proven);
         if let Some(proven) = proven {
             match self.find(proven) {
                 Some(index) => self.revisions[index].outcome = Outcome::Applied,

@@ -128,9 +128,8 @@ impl Claim {
     /// Notes that a write of the plan follows, which replaces `slot`.
     pub(super) fn precede(&mut self, slot: Option<&Slot>) {
         let entry = slot.and_then(Slot::live);
-        let stable = entry.and_then(|one| if one.rollout.is_some() { one.stable() } else { entry });
         self.after = Some(slot.map_or(0, Slot::generation));
-        self.replaced = stable.map(Entry::since);
+        self.replaced = entry.and_then(history::proven).map(Entry::since);
         self.superseded =
             entry.and_then(Entry::course).filter(|one| one.is_under_way()).map(|one| one.id);
     }
@@ -186,9 +185,9 @@ impl Claim {
 /// How a deployment stands with what an owner asks for.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Standing {
-    /// The input is new.
+    /// The input is new, or the plan lacks it.
     Due,
-    /// The input is the same, but the plan has lost it, or has been changed by hand.
+    /// The input is the same, but the deployment has been changed by hand.
     Drifted,
     Current,
     /// Its rollout failed, for this reason if that is known.
