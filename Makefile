@@ -1,4 +1,4 @@
-.PHONY: demo test test-traefik traefik kubernetes test-compat test-api test-compose chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
+.PHONY: demo test test-traefik traefik test-oidc oidc kubernetes test-compat test-api test-compose chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -9,7 +9,7 @@ demo:
 # The tests mostly wait, so more of them run at once than there are cores.
 test:
 	@scripts/deps.sh test
-	scripts/as-root.sh test --locked -- --test-threads=6 --skip traefik:: --skip ::slow_ --skip in_kubernetes:: $(FILTER)
+	scripts/as-root.sh test --locked -- --test-threads=6 --skip traefik:: --skip by_oidc:: --skip ::slow_ --skip in_kubernetes:: $(FILTER)
 
 # Apart from the others, since Debian has no Traefik and fetching it takes micromamba.
 test-traefik: traefik
@@ -18,6 +18,14 @@ test-traefik: traefik
 
 traefik:
 	@scripts/conda-tool.sh traefik 'traefik>=3.7' >/dev/null
+
+# Apart too, since they take Node and a newer nats-server than Debian 12's.
+test-oidc: oidc
+	@scripts/deps.sh test
+	scripts/as-root.sh test --locked --test integration -- --test-threads=6 by_oidc::$(FILTER)
+
+oidc:
+	@scripts/oidc-provider.sh
 
 # The promises to users of the last release.
 test-compat: test-api
@@ -54,7 +62,7 @@ chaos:
 		NODE_FAULTS=$(NODE_FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::cluster
 
 # With the slow suites.
-test-all: test test-traefik test-compat test-compose chaos test-versions test-kubernetes test-shipped test-vm test-workflows
+test-all: test test-traefik test-oidc test-compat test-compose chaos test-versions test-kubernetes test-shipped test-vm test-workflows
 
 test-versions: traefik
 	@scripts/deps.sh test

@@ -35,46 +35,27 @@ get_std() {
     mv "$std.new" "$std"
 }
 
-# build stock|own ARCH...: with rustup's std, or one built here. Each kind keeps its own cache.
-build() (
-    local kind=$1 program arch
-    shift
-    (($#)) || return 0
-    local flags=(--locked --target-dir "$out/$kind")
-    # Panics abort, so nothing reads unwind tables. Paths in panic messages don't name the builder.
-    export RUSTFLAGS="-C force-unwind-tables=no --remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo"
-    if [[ $kind == own ]]; then
-        get_std
-        export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$std
-        RUSTFLAGS+=" -C link-self-contained=no --remap-path-prefix=$std=std"
-        flags+=("-Zbuild-std=std,panic_abort" -Zbuild-std-features=)
-    else
-        RUSTFLAGS+=" -C link-arg=-Wl,-T,$PWD/cross/no-unwind.ld"
-    fi
-    for arch; do flags+=(--target "${triples[$arch]}"); done
-    for program in ${PROGRAMS:-fleet-agent fleetctl}; do
-        local profile=speed features=()
-        [[ $program == fleet-agent ]] && profile=release features=(--no-default-features)
-        cargo-zigbuild zigbuild "${flags[@]}" "${features[@]}" --profile "$profile" --bin "$program"
-        for arch; do
-            install -D "$out/$kind/${triples[$arch]}/$profile/$program" "$out/bin/$arch/$program"
-        done
-    done
-)
-
-has_stock_std() {
-    [[ $1 == *64 && ! ${BUILD_STD:-} ]] || return 1
-    [[ -d $(rustc --print target-libdir --target "${triples[$1]}") ]] || rustup target add "${triples[$1]}"
-}
-
-stock=() own=()
 for arch; do
     if [[ ! ${triples[$arch]:-} ]]; then
         echo "$arch is none of: ${!triples[*]}" >&2
         exit 2
     fi
-    if has_stock_std "$arch"; then stock+=("$arch"); else own+=("$arch"); fi
 done
 get_zig
-build own "${own[@]}"
-build stock "${stock[@]}"
+get_std
+
+# Std is built here for every target. Without its backtraces, the agent is 240 KB smaller.
+flags=(--locked --target-dir "$out/own" "-Zbuild-std=std,panic_abort" -Zbuild-std-features=)
+for arch; do flags+=(--target "${triples[$arch]}"); done
+export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$std
+# Panics abort, so nothing reads unwind tables. Paths in panic messages don't name the builder.
+export RUSTFLAGS="-C force-unwind-tables=no --remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo"
+RUSTFLAGS+=" -C link-self-contained=no --remap-path-prefix=$std=std"
+for program in ${PROGRAMS:-fleet-agent fleetctl}; do
+    profile=speed features=()
+    [[ $program == fleet-agent ]] && profile=release features=(--no-default-features)
+    cargo-zigbuild zigbuild "${flags[@]}" "${features[@]}" --profile "$profile" --bin "$program"
+    for arch; do
+        install -D "$out/own/${triples[$arch]}/$profile/$program" "$out/bin/$arch/$program"
+    done
+done

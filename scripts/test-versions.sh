@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools=$PWD/target/tools
-suite() { scripts/as-root.sh test --locked --test integration -- --test-threads=6 --skip ::slow_ --skip in_kubernetes:: "$@"; }
+suite() { scripts/as-root.sh test --locked --test integration -- --test-threads=6 --skip ::slow_ --skip in_kubernetes:: --skip by_oidc:: "$@"; }
 
 for release in trixie sid; do
     scripts/debian-file.sh $release nats-server "$tools/nats-$release"

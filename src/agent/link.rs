@@ -3,10 +3,13 @@
 use super::{LiveConfig, Status};
 use crate::config::{Config, Stamp};
 use crate::net::expiry;
-use crate::net::nats::{ConnectError, Dial, Fault, Notice, Session};
+use crate::net::nats::{ConnectError, Credentials, Dial, Fault, Notice, Session};
 use crate::net::redial::{Outcome, PATIENCE, Redial};
+use crate::protocol::audit;
 use crate::protocol::condition::Code;
+use crate::protocol::event::Level;
 use crate::protocol::subjects::{self, Report};
+use crate::sys::task::until;
 use async_nats::Client;
 use std::convert::Infallible;
 use std::time::Duration;
@@ -25,7 +28,7 @@ pub(super) type Connection = watch::Receiver<Option<Client>>;
 pub(super) fn dial(config: &Config) -> Dial {
     let longest = if config.metered { METERED_PING_EVERY } else { PING_EVERY };
     Dial {
-        name: format!("fleet-agent {}", config.device_id),
+        name: format!("{}{}", subjects::AGENT_NAME, config.device_id),
         inbox_prefix: subjects::inbox(&config.device_id),
         timeout: PATIENCE,
         ping_interval: config.heartbeat_interval.clamp(Duration::from_secs(1), longest),
@@ -83,9 +86,11 @@ impl Link<'_> {
             let tried = self.config.nats.try_each(&dial(self.config), &patience).await;
             last.clear();
             let outcome = match tried {
-                Ok(session) => {
+                Ok(mut session) => {
                     let started = Instant::now();
-                    self.hold(session).await;
+                    while let Some(next) = self.hold(session).await {
+                        session = next;
+                    }
                     Outcome::Lasted(started.elapsed())
                 }
                 Err(failures) => {
@@ -106,8 +111,34 @@ impl Link<'_> {
         }
     }
 
-    /// Offers the connection to the other parts until it ends.
-    async fn hold(&self, mut session: Session) {
+    /// The server ends a connection along with its token, so the next is made while it lasts. With
+    /// any other login this never resolves.
+    async fn successor(&self) -> Session {
+        let Credentials::Oidc(oidc) = &self.config.nats.credentials else {
+            return std::future::pending().await;
+        };
+        until(oidc.renew_at()).await;
+        let (mut redial, mut told) = (Redial::new(self.config.metered), String::new());
+        loop {
+            let began = Instant::now();
+            let renewed = async {
+                oidc.renew().await?;
+                self.config.nats.connect(&dial(self.config)).await
+            };
+            let error = match renewed.await {
+                Ok(session) => return session,
+                Err(error) => error,
+            };
+            if told != error.cause {
+                self.status.event(Level::Warning, "token-not-renewed", error.to_string());
+                told.clone_from(&error.cause);
+            }
+            sleep(redial.delay(error.outcome(began.elapsed()))).await;
+        }
+    }
+
+    /// Offers the connection to the other parts until it ends, or until there is one to follow it.
+    async fn hold(&self, mut session: Session) -> Option<Session> {
         tracing::info!("connected to {}", session.url);
         self.status.counters().connects.inc();
         self.report(None);
@@ -119,8 +150,10 @@ impl Link<'_> {
         let heartbeats = Report::Info.subject(&self.config.fleet, &self.config.device_id);
         let patience = self.config.heartbeat_interval * 2 + Duration::from_secs(1);
         let mut denied_until = None;
+        let mut successor = Box::pin(self.successor());
         loop {
             tokio::select! {
+                next = &mut successor => return Some(next),
                 notice = session.notice() => match notice {
                     Notice::Ended => break,
                     Notice::Denied(words) if words.contains(&format!("\"{heartbeats}\"")) => {
@@ -138,11 +171,15 @@ impl Link<'_> {
         let lost = format!("{}: the connection was lost; reconnecting", session.url);
         self.status.set(Code::NatsUnreachable, Some(lost));
         self.go_offline();
+        None
     }
 
     /// Keeps the first: reporting each one would publish an event, which may be refused in turn.
     fn note_other_denial(&self, words: &str) {
-        if !self.status.state().conditions.contains_key(&Code::NatsPermissionLimited) {
+        // A fleet from version 0.1 lacks that right until `init` is run again, and works without it.
+        if words.contains(&audit::subject(&self.config.fleet, &self.config.device_id)) {
+            tracing::debug!("{words}");
+        } else if !self.status.state().conditions.contains_key(&Code::NatsPermissionLimited) {
             self.status.set(Code::NatsPermissionLimited, Some(denial(words)));
         }
     }

@@ -1,6 +1,7 @@
 //! The device's side. An [`Agent`] is a plain value with no globals, so a process can run many;
 //! `daemon` wraps one in a process.
 
+mod audit;
 mod commands;
 pub mod daemon;
 mod delivery;
@@ -11,6 +12,7 @@ mod helper;
 pub mod host;
 mod import;
 mod link;
+mod outbox;
 mod pace;
 mod parcel;
 pub(crate) mod plan;
@@ -127,10 +129,12 @@ impl<H: Host, R: Runtime> Agent<H, R> {
             stop.await;
             stopping.send_replace(true);
         };
+        let recording = Box::pin(audit::run(config.clone(), status.clone(), connection.clone()));
         let until_drained =
             join(heartbeat.run(stop), tunnel::keep_up(config.clone(), status.clone(), stopped));
         tokio::select! {
             never = link::keep_up(config, status, online), if has_enrolled => match never {},
+            never = recording => match never {},
             never = commands.run(connection.clone()) => match never {},
             never = Box::pin(downloader.run(connection.clone())) => match never {},
             never = follower.run(connection, imported) => match never {},

@@ -115,7 +115,7 @@ impl Parcel {
             .then(|| guard.admit_signed(&key.to_string(), signature.as_deref(), &body))
         {
             Some(Err(cause)) => Answer::Forged(cause.to_string()),
-            _ => Answer::Value(body),
+            _ => Answer::Value(body, None),
         }
     }
 

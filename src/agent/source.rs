@@ -3,19 +3,20 @@
 
 use crate::agent::trust::Guard;
 use crate::protocol::keys::{self, Key};
-use crate::protocol::names::FleetName;
+use crate::protocol::names::{DeviceId, FleetName};
 use async_nats::{Client, Message, Request, RequestErrorKind, StatusCode, Subscriber};
 use std::time::Duration;
 
 /// Enough for the largest spec on a 2G link.
 pub(super) const DEADLINE: Duration = Duration::from_mins(2);
 /// For values of a few bytes.
-const SHORT_DEADLINE: Duration = Duration::from_secs(20);
+pub(super) const SHORT_DEADLINE: Duration = Duration::from_secs(20);
 
 pub(super) const UNSERVED: &str = "the plan can't be read: this server has no JetStream with the fleet's bucket, as on a leaf node that denies $JS.API.>";
 
 pub(super) enum Answer {
-    Value(Vec<u8>),
+    /// With the holder of the key that signed it, where that is checked.
+    Value(Vec<u8>, Option<DeviceId>),
     Absent,
     /// Its signature doesn't hold.
     Forged(String),
@@ -42,15 +43,13 @@ impl Source {
     /// another device can steer one of the server's answers here.
     pub(super) fn open(&self, key: &Key, message: Message) -> Answer {
         let checked = match key {
-            Key::Trust => self.guard.learn(&message),
-            _ if key.is_signed() => self
-                .guard
-                .admit(&key.to_string(), &message)
-                .map(drop)
-                .map_err(|cause| cause.to_string()),
-            _ => Ok(()),
+            Key::Trust => self.guard.learn(&message).map(|()| None),
+            _ if key.is_signed() => {
+                self.guard.admit(&key.to_string(), &message).map_err(|cause| cause.to_string())
+            }
+            _ => Ok(None),
         };
-        checked.map_or_else(Answer::Forged, |()| Answer::Value(message.payload.into()))
+        checked.map_or_else(Answer::Forged, |signer| Answer::Value(message.payload.into(), signer))
     }
 
     pub(super) async fn get(&self, key: &Key) -> Answer {
@@ -96,10 +95,14 @@ pub(super) async fn direct_get(
 }
 
 impl Answer {
+    pub(super) fn signer(&self) -> Option<DeviceId> {
+        if let Self::Value(_, signer) = self { signer.clone() } else { None }
+    }
+
     /// The value, or what to say after its key.
     pub(super) fn required(self) -> Result<Vec<u8>, String> {
         match self {
-            Self::Value(bytes) => Ok(bytes),
+            Self::Value(bytes, _) => Ok(bytes),
             Self::Forged(cause) => Err(cause),
             Self::Absent => Err("is not on the server; apply or set it again".into()),
             Self::Silence | Self::Unserved => {

@@ -1,11 +1,14 @@
 //! What the agent's parts say about themselves, for the heartbeat, the health endpoint and systemd.
 
+use super::outbox::Outbox;
+use crate::config::Config;
 use crate::net::expiry::Expiries;
 use crate::protocol::FORMAT;
 use crate::protocol::condition::{Code, Condition, HostCode};
 use crate::protocol::delivery::Download;
 use crate::protocol::device_info::Extras;
 use crate::protocol::event::{Event, Level};
+use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, PortName};
 use crate::protocol::record::DeviceRecord;
 use crate::protocol::upgrade::{BlobHash, UpgradeStatus};
@@ -40,6 +43,7 @@ struct Shared {
     counters: Counters,
     services: watch::Sender<BTreeMap<DeploymentName, Services>>,
     state_folder: Notify,
+    audit: Outbox,
 }
 
 /// The ports that a deployment offers to the tunnel, each with its copies that are ready.
@@ -70,6 +74,9 @@ pub struct State {
     pub upgrade: Option<UpgradeStatus>,
     /// The highest generation that was seen of the keys and the upgrades.
     held: u64,
+    is_unchecked: bool,
+    /// Whether `record` has been read, or found not to exist.
+    knows_record: bool,
     late_crashes: VecMap<DeploymentName, String>,
     /// By deployment and build.
     downloads: VecMap<(DeploymentName, BlobHash), Download>,
@@ -130,7 +137,8 @@ impl State {
             let sum = downloads.entry(name.clone()).or_default();
             *sum = sum.plus(*download);
         }
-        Extras { held, crashed, downloads, omitted: self.workloads.len() - listed.len() }
+        let omitted = self.workloads.len() - listed.len();
+        Extras { held, crashed, downloads, omitted, unchecked: self.is_unchecked }
     }
 
     pub fn wire_conditions(&self) -> Vec<Condition> {
@@ -150,6 +158,7 @@ impl Default for Status {
             counters: Counters::default(),
             services: watch::Sender::default(),
             state_folder: Notify::new(),
+            audit: Outbox::default(),
         }))
     }
 }
@@ -257,8 +266,10 @@ impl Status {
     }
 
     pub fn set_plan(&self, generation: u64, record: Option<&DeviceRecord>) {
+        let is_known = record.is_some();
         let record = record.cloned().unwrap_or_default();
         self.0.state.send_if_modified(|state| {
+            state.knows_record = is_known;
             let changed = (state.plan_generation, &state.record) != (generation, &record);
             (state.plan_generation, state.record) = (generation, record);
             changed
@@ -280,6 +291,22 @@ impl Status {
             state.held = state.held.max(generation);
             is_higher
         });
+    }
+
+    pub(super) fn set_unchecked(&self, is_so: bool) {
+        self.0
+            .state
+            .send_if_modified(|state| std::mem::replace(&mut state.is_unchecked, is_so) != is_so);
+    }
+
+    /// The device's labels, once it knows whether an operator has changed them.
+    pub(super) fn labels(&self, config: &Config) -> Option<Labels> {
+        let state = self.state();
+        state.knows_record.then(|| state.record.relabel(config.all_labels()))
+    }
+
+    pub(super) fn audit(&self) -> &Outbox {
+        &self.0.audit
     }
 
     pub(super) fn set_late_crash(&self, name: &DeploymentName, cause: Option<&String>) {
@@ -344,6 +371,7 @@ impl Status {
         if self.state().without_nats {
             return;
         }
+        self.audit().note(event.deployment.as_ref(), reason, &event.message);
         self.0.state.send_modify(|state| {
             if state.events.len() == MAX_EVENTS {
                 state.events.pop_front();

@@ -2,8 +2,10 @@
 //! keys has signed. No clock is involved.
 
 use super::LiveConfig;
+use crate::protocol::is_default;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeviceId;
+use crate::protocol::scope::{self, Grant, Scopes};
 use crate::protocol::signature::{HEADER, PublicKey, Statement, Trust};
 use crate::protocol::stored::{Forged, Stored};
 use async_nats::Message;
@@ -15,6 +17,9 @@ use tokio::sync::watch;
 pub(super) struct Held {
     root: PublicKey,
     trust: Trust,
+    /// The scoped operators, by the same root.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scopes: Scopes,
 }
 
 impl Held {
@@ -68,10 +73,47 @@ impl Guard {
             }
             Some(known) if known == trust.generation => Ok(()),
             _ => {
-                self.held.send_replace(Some(Held { root, trust }));
+                let scopes = self.held().filter(|old| old.root == root).map(|old| old.scopes);
+                self.held.send_replace(Some(Held {
+                    root,
+                    trust,
+                    scopes: scopes.unwrap_or_default(),
+                }));
                 Ok(())
             }
         }
+    }
+
+    /// Takes in a list of scoped operators, unless it has a later one.
+    pub(super) fn learn_scopes(&self, message: &Message) -> Result<(), String> {
+        let Some(held) = self.held() else { return Ok(()) };
+        let fleet = self.config.borrow().fleet.clone();
+        let statement = Statement { fleet: &fleet, place: scope::KEY, body: &message.payload };
+        statement.verify(header(message), &|key| *key == held.root).map_err(|e| e.to_string())?;
+        let scopes = Scopes::decode(statement.body).map_err(|cause| cause.to_string())?;
+        if scopes.generation > held.scopes.generation {
+            self.held.send_replace(Some(Held { scopes, ..held }));
+        }
+        Ok(())
+    }
+
+    /// As [`Self::admit`], and with the grant if the key is a scoped operator's.
+    pub(super) fn admit_command(
+        &self,
+        place: &str,
+        message: &Message,
+    ) -> Result<(Option<DeviceId>, Option<Grant>), Forged> {
+        match self.admit(place, message) {
+            Err(Forged::Stranger(_)) => {}
+            admitted => return admitted.map(|holder| (holder, None)),
+        }
+        let grants = self.held().map(|held| held.scopes.grants).unwrap_or_default();
+        let fleet = self.config.borrow().fleet.clone();
+        let statement = Statement { fleet: &fleet, place, body: &message.payload };
+        let key =
+            statement.verify(header(message), &|key| grants.iter().any(|one| one.key == *key))?;
+        let grant = grants.into_iter().find(|one| one.key == key);
+        Ok((grant.as_ref().map(|one| one.name.clone()), grant))
     }
 
     /// Gives the holder of the key that signed it, or none where the device checks nothing.

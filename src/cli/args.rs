@@ -2,11 +2,12 @@
 
 use super::act::{self, observe};
 use super::admin::{
-    backup, context, controller, export, gc, init, install, keys, operators, provision, render,
-    serve, tokens,
+    audit, backup, context, controller, export, gc, init, install, keys, oidc, operators,
+    provision, render, serve, tokens,
 };
 use super::device::{cordon, events, list, ping, records, tunnels, upgrade};
 use super::flags::connection::ConnectionFlags;
+use super::ui::output::Format;
 use super::workload::{
     apply, deployments, edit, exec, images, logs, pods, resources, rollout, secrets, top, volumes,
     wait,
@@ -107,9 +108,19 @@ pub enum Command {
     /// Manage join tokens, by which devices enrol themselves
     #[command(subcommand, alias = "tokens")]
     Token(tokens::Command),
+    /// Let devices log in through an OpenID Connect provider, such as Zitadel
+    #[command(subcommand)]
+    Oidc(oidc::Command),
     /// Issue and revoke colleagues' credentials
     #[command(subcommand, alias = "operators")]
     Operator(operators::Command),
+    /// Show your own role and scope
+    Whoami {
+        #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+        output: Format,
+    },
+    /// List who did what, to which devices, when, and with what result
+    Audit(audit::Args),
     /// Manage the signing keys that devices trust
     #[command(subcommand, alias = "keys")]
     Key(keys::Command),

@@ -25,7 +25,7 @@ const GROUPS: [(&str, &[&str]); 8] = [
         &["get", "describe", "logs", "exec", "top", "ping", "port-forward", "connect"],
     ),
     ("Manage devices", &["label", "var", "drain", "pause", "uncordon", "reboot", "upgrade"]),
-    ("Manage access", &["device", "token", "operator", "key"]),
+    ("Manage access", &["device", "token", "oidc", "operator", "key", "whoami", "audit"]),
     ("Run the fleet", &["serve", "controller", "backup", "restore", "gc", "render"]),
     ("Automate", &["wait", "observe", "act"]),
     ("Other", &["completions"]),

@@ -17,8 +17,8 @@ use crate::protocol::command::Pods;
 use crate::sys::random;
 use act::observe;
 use admin::{
-    backup, context, controller, export, gc, init, install, keys, operators, provision, render,
-    serve, tokens,
+    audit, backup, context, controller, export, gc, init, install, keys, oidc, operators,
+    provision, render, serve, tokens,
 };
 use anyhow::Result;
 use args::{Command, Delete, Describe, Get};
@@ -37,6 +37,9 @@ use workload::{
 pub fn main() -> ExitCode {
     let args = Args::parse();
     random::seed();
+    // The others have a log.
+    let _printing = (!matches!(args.command, Command::Serve(_) | Command::Controller(_)))
+        .then(ui::notices::print_lost_entries);
     let outcome =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| {
             let outcome = runtime.block_on(run(args));
@@ -121,7 +124,10 @@ async fn dispatch(connection: ConnectionFlags, command: Command) -> Result<()> {
         Command::Init(args) => init::run(&connection, args).await,
         Command::Device(command) => provision::run(&connection, command).await,
         Command::Token(command) => tokens::run(&connection, command).await,
+        Command::Oidc(command) => oidc::run(&connection, command).await,
         Command::Operator(command) => operators::run(&connection, command).await,
+        Command::Whoami { output } => operators::whoami(&target()?, output).await,
+        Command::Audit(args) => audit::run(&connection, args).await,
         Command::Key(command) => keys::run(&connection, command).await,
         Command::Ping(args) => ping::run(&target()?, args).await,
         Command::Install(args) => install::run(&connection, args).await,

@@ -2,7 +2,9 @@
 
 use super::document::{Field, Table};
 use super::writer::TomlWriter;
+use crate::net::nats::oidc::{Grant, Oidc};
 use crate::net::nats::{Credentials, Endpoint, NatsUrl, SecretSource};
+use crate::net::provider::Provider;
 use crate::net::tls::TlsFiles;
 use crate::sys::text;
 
@@ -18,7 +20,20 @@ const CREDENTIAL_KEYS: &[&str] = &[
     "nkey",
     "nkey_file",
     "creds_file",
+    "key_path",
+    "oidc_issuer_url",
+    "audience",
+    "client_id",
+    "client_secret",
+    "client_secret_file",
+    "resource",
+    "scope",
+    "oidc_ca",
+    "sentinel",
+    "sentinel_file",
 ];
+/// What a client may ask its provider for.
+const PARAMETERS: [&str; 3] = ["audience", "resource", "scope"];
 
 /// The keys of each section.
 pub const KEYS: [(&str, &[&str]); 3] =
@@ -27,12 +42,31 @@ pub const KEYS: [(&str, &[&str]); 3] =
 const MAX_URLS: usize = 16;
 
 /// Each `type`, with the keys that go with it.
-const KINDS: [(&str, &[&str]); 5] = [
+const KINDS: [(&str, &[&str]); 7] = [
     ("toml-shared", &["nats_user", "nats_pass", "nats_pass_file"]),
     ("token", &["token", "token_file"]),
     ("nkey", &["nkey", "nkey_file"]),
     ("creds", &["creds_file"]),
     ("none", &[]),
+    (
+        "zitadel-jwt",
+        &["key_path", "oidc_issuer_url", "audience", "oidc_ca", "sentinel", "sentinel_file"],
+    ),
+    (
+        "oidc",
+        &[
+            "client_id",
+            "oidc_issuer_url",
+            "client_secret",
+            "client_secret_file",
+            "audience",
+            "resource",
+            "scope",
+            "oidc_ca",
+            "sentinel",
+            "sentinel_file",
+        ],
+    ),
 ];
 
 /// With `open_files`, a credentials or TLS file that can't be used is a mistake too.
@@ -52,7 +86,9 @@ pub fn read(root: &Table<'_>, open_files: bool) -> Option<Endpoint> {
     if (open_files || credentials.file().is_none())
         && let Err(error) = credentials.load()
     {
-        let culprit = login.entries().find(|(key, _)| key.ends_with("_file") || *key == "nkey");
+        let culprit = login
+            .entries()
+            .find(|(key, _)| key.ends_with("_file") || ["nkey", "key_path"].contains(key));
         return culprit.map_or_else(|| login.fail(&error), |(_, field)| field.fail(&error));
     }
     Some(Endpoint { urls: urls?, credentials, tls })
@@ -92,8 +128,11 @@ fn credentials(table: &Table<'_>) -> Option<Credentials> {
             KINDS.into_iter().find(|(kind, _)| *kind == given).or_else(unknown)?
         }
         None => {
-            let used = |keys: &[&str]| keys.iter().any(|key| table.get(key).is_some());
-            KINDS.into_iter().find(|(_, keys)| used(keys)).unwrap_or(("none", &[]))
+            let has = |key: &str| table.get(key).is_some();
+            // The two kinds with a provider share most of their keys.
+            let mut kinds =
+                KINDS.into_iter().filter(|(kind, _)| *kind != "zitadel-jwt" || has("key_path"));
+            kinds.find(|(_, keys)| keys.iter().any(|key| has(key))).unwrap_or(("none", &[]))
         }
     };
     for (key, field) in table.entries() {
@@ -112,7 +151,35 @@ fn credentials(table: &Table<'_>) -> Option<Credentials> {
         "token" => Credentials::Token(secret(table, "token")?),
         "nkey" => Credentials::Nkey(secret(table, "nkey")?),
         "creds" => Credentials::Creds(table.require("creds_file", "name the .creds file")?.path()?),
+        "zitadel-jwt" | "oidc" => Credentials::Oidc(Box::new(oidc(table, kind == "oidc")?)),
         _ => Credentials::None,
+    })
+}
+
+fn oidc(table: &Table<'_>, is_client: bool) -> Option<Oidc> {
+    let issuer =
+        table.require("oidc_issuer_url", "give the provider's URL").and_then(|field| field.parse());
+    let ca = table.get("oidc_ca").and_then(|field| field.path());
+    let has_sentinel = table.get("sentinel").or(table.get("sentinel_file")).is_some();
+    let sentinel = has_sentinel.then(|| secret(table, "sentinel")).flatten();
+    let grant = if is_client {
+        let given = |key| Some((key, filled(&table.get(key)?)?));
+        let parameters = PARAMETERS.into_iter().filter_map(given).collect();
+        let secret = secret(table, "client_secret");
+        let id = filled(&table.require("client_id", "give this device's client at the provider")?)?;
+        Grant::Client { id, secret: secret?, parameters }
+    } else {
+        let key = table
+            .require("key_path", "name the service user's key file")
+            .and_then(|field| field.path());
+        let audience = filled(&table.require("audience", "give the project's id")?)?;
+        Grant::Zitadel { key: key?, audience }
+    };
+    Some(Oidc {
+        provider: Provider { issuer: issuer?, ca },
+        grant,
+        sentinel,
+        held: Default::default(),
     })
 }
 
@@ -153,6 +220,7 @@ pub fn write(out: &mut TomlWriter, endpoint: &Endpoint) {
     }
     out.section("credentials");
     let (kind, secret) = match &endpoint.credentials {
+        Credentials::Oidc(oidc) => return write_oidc(out, oidc),
         Credentials::None => ("none", None),
         Credentials::Password { password, .. } => ("toml-shared", Some(("nats_pass", password))),
         Credentials::Token(token) => ("token", Some(("token", token))),
@@ -163,9 +231,33 @@ pub fn write(out: &mut TomlWriter, endpoint: &Endpoint) {
     if let Credentials::Password { user, .. } = &endpoint.credentials {
         out.text("nats_user", user);
     }
-    match secret {
-        Some((key, SecretSource::Inline(secret))) => out.secret(key, secret),
-        Some((key, SecretSource::File(path))) => out.path(&format!("{key}_file"), path),
-        None => {}
+    if let Some((key, source)) = secret {
+        write_secret(out, key, source);
     }
+}
+
+fn write_secret(out: &mut TomlWriter, key: &str, source: &SecretSource) {
+    match source {
+        SecretSource::Inline(secret) => out.secret(key, secret),
+        SecretSource::File(path) => out.path(&format!("{key}_file"), path),
+    }
+}
+
+fn write_oidc(out: &mut TomlWriter, Oidc { provider, grant, sentinel, .. }: &Oidc) {
+    match grant {
+        Grant::Zitadel { key, audience } => {
+            out.text("type", "zitadel-jwt");
+            out.path("key_path", key);
+            out.text("audience", audience);
+        }
+        Grant::Client { id, secret, parameters } => {
+            out.text("type", "oidc");
+            out.text("client_id", id);
+            write_secret(out, "client_secret", secret);
+            parameters.iter().for_each(|(key, value)| out.text(key, value));
+        }
+    }
+    out.text("oidc_issuer_url", &provider.issuer);
+    provider.ca.iter().for_each(|path| out.path("oidc_ca", path));
+    sentinel.iter().for_each(|source| write_secret(out, "sentinel", source));
 }

@@ -87,8 +87,8 @@ fn each_mistake_has_its_line_cause_and_fix() {
         ("\nagent.runtime_enabled = \"maybe\"", "neither true nor false"),
         ("\nhealth.listen = \"nowhere\"", "\":7777\" for all interfaces"),
         (
-            "\ncredentials.type = \"zitadel\"",
-            "the choices are toml-shared, token, nkey, creds, none",
+            "\ncredentials.type = \"kerberos\"",
+            "the choices are toml-shared, token, nkey, creds, none, zitadel-jwt, oidc",
         ),
         ("\ncredentials.nats_user = \"u\"", "nats_pass is missing; set it, or nats_pass_file"),
         ("credentials.token = \"t\"\ncredentials.token_file = \"f\"", "keep one"),

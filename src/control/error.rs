@@ -195,6 +195,7 @@ pub(crate) enum Remedy {
     Reconfigure(DeviceId),
     ReadDiagnosis,
     WithdrawKey(DeviceId),
+    RevokeAgain(DeviceId),
 }
 
 /// The failure of an operation.

@@ -9,6 +9,7 @@ pub mod http;
 pub mod http_client;
 pub mod nats;
 pub mod pem;
+pub(crate) mod provider;
 pub mod proxy;
 pub mod redial;
 pub mod system_roots;

@@ -110,11 +110,23 @@ pub fn client_config(
     identity: Option<CertifiedKey>,
     watch: Watch,
 ) -> Result<ClientConfig, rustls::Error> {
+    config_by_clock(anchors, identity, watch, true)
+}
+
+/// Unless it `trusts_clock`, a server's certificate need only have been valid at some time since this
+/// program was built. That is for servers whose certificates last weeks, as public ones do.
+pub(crate) fn config_by_clock(
+    anchors: Anchors,
+    identity: Option<CertifiedKey>,
+    watch: Watch,
+    trusts_clock: bool,
+) -> Result<ClientConfig, rustls::Error> {
     let provider = provider();
     let issued = identity.as_ref().and_then(|own| certificate::not_before(own.cert.first()?));
     let verifier = FlooredVerifier {
         anchors,
         watch,
+        trusts_clock,
         floor: issued.unwrap_or(UNIX_EPOCH).max(clock::built_at()),
         algorithms: provider.signature_verification_algorithms,
     };
@@ -136,6 +148,7 @@ pub fn client_config(
 struct FlooredVerifier {
     anchors: Anchors,
     watch: Watch,
+    trusts_clock: bool,
     floor: SystemTime,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -165,11 +178,14 @@ impl ServerCertVerifier for FlooredVerifier {
             }
         };
         let certificate = ParsedCertificate::try_from(end_entity)?;
+        let unix = |time| UnixTime::since_unix_epoch(clock::since_epoch(time));
+        let now =
+            certificate::not_before(end_entity).filter(|_| !self.trusts_clock).map_or(now, unix);
         verify_server_cert_signed_by_trust_anchor(
             &certificate,
             roots,
             intermediates,
-            now.max(UnixTime::since_unix_epoch(clock::since_epoch(self.floor))),
+            now.max(unix(self.floor)),
             self.algorithms.all,
         )?;
         verify_server_name(&certificate, self.watch.name.as_ref().unwrap_or(name))?;

@@ -100,6 +100,9 @@ pub(crate) struct Extras {
     /// The first crash of each wanted version that had passed its probation.
     #[serde(skip_serializing_if = "super::is_default")]
     pub crashed: BTreeMap<DeploymentName, String>,
+    /// The device has no `root_keys`, and so can't tell a scoped operator's word from anyone's.
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub unchecked: bool,
     /// How many workloads did not fit.
     #[serde(skip_serializing_if = "super::is_default")]
     pub omitted: usize,

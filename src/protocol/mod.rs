@@ -1,5 +1,6 @@
 //! Everything that crosses a wire, as `docs/protocol.md` describes it. No I/O.
 
+pub(crate) mod audit;
 pub mod command;
 pub mod condition;
 pub(crate) mod delivery;
@@ -20,6 +21,7 @@ pub mod plan;
 pub mod record;
 mod released;
 pub mod rollout;
+pub(crate) mod scope;
 pub mod selector;
 pub mod signature;
 pub mod spec;

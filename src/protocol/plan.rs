@@ -239,6 +239,12 @@ impl Slot {
         }
     }
 
+    /// Tells one change from another: unlike the generation, it stays through a rollout's steps.
+    pub(crate) fn change(&self) -> u64 {
+        let of = |entry: &Entry| entry.secrets.values().copied().fold(entry.since(), u64::max);
+        self.live().map_or(self.generation(), of)
+    }
+
     /// What devices report having acted on.
     pub fn revision(&self) -> u64 {
         self.live().map_or(self.generation(), Entry::revision)

@@ -43,6 +43,23 @@ impl Selector {
         self.unmet(labels).is_none()
     }
 
+    /// Whether it has every requirement of `outer`, and so can select no device that `outer` doesn't.
+    pub(crate) fn is_within(&self, outer: &Self) -> bool {
+        outer.0.iter().all(|requirement| self.0.contains(requirement))
+    }
+
+    #[cfg(feature = "operator")]
+    pub(crate) fn asks_only_of(&self, key: &str) -> bool {
+        self.0.iter().all(|requirement| requirement.key == key)
+    }
+
+    /// With the requirements of `outer` that it lacks.
+    #[cfg(feature = "operator")]
+    pub(crate) fn within(&self, outer: &Self) -> Self {
+        let lacking = outer.0.iter().filter(|requirement| !self.0.contains(requirement));
+        Self(self.0.iter().chain(lacking).cloned().collect())
+    }
+
     /// The labels of devices that have only what it asks for: a few, if it leaves a choice.
     #[cfg(feature = "operator")]
     pub(crate) fn examples(&self) -> Vec<Labels> {

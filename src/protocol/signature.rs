@@ -68,7 +68,6 @@ impl Statement<'_> {
     }
 
     /// The value for [`HEADER`].
-    #[cfg(feature = "operator")]
     pub fn sign(self, key: &nkeys::KeyPair) -> Result<String, nkeys::error::Error> {
         Ok(format!("{} {}", key.public_key(), BASE64.encode(&key.sign(&self.bytes())?)))
     }

@@ -3,6 +3,12 @@
 use super::names::{DeviceId, FleetName};
 use std::fmt::Display;
 
+/// With the device's id, it is the name of an agent's connection.
+pub(crate) const AGENT_NAME: &str = "fleet-agent ";
+/// NATS doesn't pass on why the hub refuses a token. So `doctor` adds this and a random word to its
+/// connection's name, is let in with no right but to listen to that subject, and is told there.
+pub(crate) const WHY: &str = "why.";
+
 /// What a device reports upwards. Each kind has a subject per device and a stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Report {
@@ -53,6 +59,11 @@ pub fn inbox(device: impl Display) -> String {
 /// Where one command to a device goes. `session` may be a wildcard.
 pub fn command(fleet: &FleetName, device: impl Display, session: &str) -> String {
     format!("fleet.{fleet}.down.cmd.{device}.{session}")
+}
+
+/// Where the device answers a scoped operator, who may listen to no answers but their own.
+pub(crate) fn scoped_reply(reply: &str, operator: impl Display) -> String {
+    format!("{reply}.{operator}")
 }
 
 /// Where the device answers it.

@@ -18,6 +18,7 @@ mod init;
 mod ledger;
 mod mixed;
 mod output;
+mod scopes;
 
 pub const AGENT: &str = env!("CARGO_BIN_EXE_fleet-agent");
 pub const FLEETCTL: &str = env!("CARGO_BIN_EXE_fleetctl");

@@ -4,8 +4,10 @@
 mod harness;
 
 mod apply;
+mod audit;
 mod automation;
 mod backup;
+mod by_oidc;
 mod chaos;
 mod compose;
 mod config;
@@ -39,6 +41,7 @@ mod plan;
 mod records;
 mod render;
 mod renewal;
+mod roles;
 mod rollback;
 mod rollouts;
 mod signatures;

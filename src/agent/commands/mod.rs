@@ -3,15 +3,18 @@
 mod session;
 mod verbs;
 
+use super::audit::Ending;
 use super::link::Connection;
 use super::runtime::Runtime;
 use super::trust::Guard;
 use super::workloads::Handle;
 use super::{LiveConfig, Status};
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::command::{Command, MAX_BYTES, MAX_WAIT, Reply, Request};
 use crate::protocol::event::Level;
 use crate::protocol::keys::{self, Key};
 use crate::protocol::names::DeviceId;
+use crate::protocol::scope::{self, Grant};
 use crate::protocol::stored::Forged;
 use crate::protocol::{FORMAT, subjects};
 use crate::sys::random;
@@ -105,8 +108,8 @@ impl<R: Runtime> Commands<R> {
             // A session is named as a device is, so it is safe in a subject.
             let Some(session) = subjects::sender(&message.subject) else { continue };
             let place = subjects::command(&config.fleet, &config.device_id, session.as_str());
-            let subject = subjects::reply(&config.fleet, &config.device_id, session.as_str());
-            let reply = self.answer(&client, &session, [&place, &subject], &message).await;
+            let mut subject = subjects::reply(&config.fleet, &config.device_id, session.as_str());
+            let reply = self.answer(&client, &session, &place, &mut subject, &message).await;
             if let Some(reply) =
                 reply.unwrap_or_else(|cause| Some(self.refuse(format!("the command {cause}"))))
             {
@@ -118,9 +121,11 @@ impl<R: Runtime> Commands<R> {
     /// A key's first command can overtake the list that names it.
     async fn look_up_keys(&mut self, client: &Client) {
         if self.looked_up.is_none_or(|at| at.elapsed() > LOOK_UP_EVERY) {
-            let subject = keys::direct_get(&self.config.borrow().fleet, Key::Trust);
+            let fleet = self.config.borrow().fleet.clone();
+            let get = |key: &str| client.request(keys::direct_get(&fleet, key), "".into());
             // The follower reports a list that is not sound.
-            let _ = client.request(subject, "".into()).await.map(|list| self.guard.learn(&list));
+            let _ = get(&Key::Trust.to_string()).await.map(|list| self.guard.learn(&list));
+            let _ = get(scope::KEY).await.map(|list| self.guard.learn_scopes(&list));
             self.looked_up = Some(Instant::now());
         }
     }
@@ -129,18 +134,22 @@ impl<R: Runtime> Commands<R> {
         &mut self,
         client: &Client,
         session: &DeviceId,
-        [place, back]: [&str; 2],
+        place: &str,
+        back: &mut String,
         message: &Message,
     ) -> Result<Option<Reply>, String> {
         if message.payload.len() > MAX_BYTES {
             return Err("is too large".into());
         }
-        let mut admitted = self.guard.admit(place, message);
+        let mut admitted = self.guard.admit_command(place, message);
         if matches!(admitted, Err(Forged::Stranger(_))) {
             self.look_up_keys(client).await;
-            admitted = self.guard.admit(place, message);
+            admitted = self.guard.admit_command(place, message);
         }
-        let signer = admitted.map_err(|cause| cause.to_string())?;
+        let (signer, grant) = admitted.map_err(|cause| cause.to_string())?;
+        if let Some(grant) = &grant {
+            *back = subjects::scoped_reply(back, &grant.name);
+        }
         match serde_json::from_slice(&message.payload) {
             Ok(Request::Open { v: FORMAT, within_ms }) => {
                 let nonce = random::token::<16>().map_err(|error| error.to_string())?;
@@ -152,31 +161,32 @@ impl<R: Runtime> Commands<R> {
                 Ok(Some(Reply::Nonce(nonce)))
             }
             Ok(Request::Run { v: FORMAT, nonce, command }) => {
-                match (self.nonces.spend(session, &nonce, Instant::now()), command) {
-                    (false, _) => Err("was replayed, or came too late".into()),
-                    (true, Command::Ping) => Ok(Some(Reply::Pong {
+                if !self.nonces.spend(session, &nonce, Instant::now()) {
+                    return Err("was replayed, or came too late".into());
+                }
+                let entry = AuditEntry::of_command(&command).map(|one| one.by(signer.as_ref()));
+                if let Some(Err(reason)) = grant.map(|one| self.permit(&one, &command, &entry)) {
+                    return Ok(Some(self.refuse(reason)));
+                } else if command == Command::Ping {
+                    return Ok(Some(Reply::Pong {
                         agent_version: crate::sys::version().into(),
                         signer: signer.map(|name| name.to_string()),
-                    })),
-                    (true, command) => {
-                        self.sessions.retain(|(.., session)| !session.has_ended());
-                        if self.sessions.len() == MAX_SESSIONS {
-                            return Err(format!(
-                                "must wait, since {MAX_SESSIONS} others are running"
-                            ));
-                        }
-                        let verbs = self.verbs.clone();
-                        let work = move |input, sink| async move {
-                            verbs.run(command, signer, input, sink).await
-                        };
-                        self.sessions.push((
-                            session.clone(),
-                            nonce,
-                            Session::start(client.clone(), back.into(), work),
-                        ));
-                        Ok(None)
-                    }
+                    }));
                 }
+                self.sessions.retain(|(.., session)| !session.has_ended());
+                if self.sessions.len() == MAX_SESSIONS {
+                    return Err(format!("must wait, since {MAX_SESSIONS} others are running"));
+                }
+                let mut ending = self.begin(&command, entry);
+                let verbs = self.verbs.clone();
+                let work = move |input, sink| async move {
+                    let outcome = verbs.run(command, signer, input, sink).await;
+                    ending.set(&outcome);
+                    outcome
+                };
+                let running = Session::start(client.clone(), back.clone(), work);
+                self.sessions.push((session.clone(), nonce, running));
+                Ok(None)
             }
             // One may well cross the end of its session.
             Ok(Request::Feed { v: FORMAT, nonce, feed }) => {
@@ -191,6 +201,38 @@ impl<R: Runtime> Commands<R> {
             }
             _ => Err("is damaged, or needs a newer agent".into()),
         }
+    }
+
+    /// Whether a scoped operator may have `command` run here. A refusal is recorded.
+    fn permit(
+        &self,
+        grant: &Grant,
+        command: &Command,
+        entry: &Option<AuditEntry>,
+    ) -> Result<(), String> {
+        let (config, audit) = (self.config.borrow().clone(), self.status.audit());
+        if entry.is_some() && audit.is_crowded() {
+            return Err(grant.refusal(
+                "the audit trail takes no entry of this device, so only an admin can command it",
+            ));
+        }
+        let labels = self.status.labels(&config).ok_or("the device has yet to read its labels")?;
+        let verdict =
+            grant.check_device(&config.device_id, &labels).and(grant.check_command(command));
+        if let (Err(reason), Some(entry)) = (&verdict, entry) {
+            audit.record(entry.clone().ending(&format!("refused: {reason}")));
+        }
+        verdict
+    }
+
+    /// A command that may outlast the agent is recorded at its start too.
+    fn begin(&self, command: &Command, entry: Option<AuditEntry>) -> Ending {
+        let lasts = matches!(command, Command::Exec(..) | Command::Reboot)
+            || matches!(command, Command::Logs(_, query) if query.follow);
+        if let Some(entry) = entry.clone().filter(|_| lasts) {
+            self.status.audit().record(entry.ending("started"));
+        }
+        Ending::new(self.status.clone(), entry)
     }
 
     fn refuse(&mut self, reason: String) -> Reply {

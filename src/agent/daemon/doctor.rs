@@ -8,15 +8,16 @@ use crate::agent::runtime::{Podman, Runtime};
 use crate::agent::source::{self, Answer};
 use crate::config::tunnel::Access as Gateway;
 use crate::config::{Config, Source};
-use crate::net::nats::{Fault, NatsUrl, Notice, Session};
+use crate::net::nats::{ConnectError, Credentials, Fault, NatsUrl, Notice, Session};
 use crate::protocol::condition::HostCode;
 use crate::protocol::keys::{self, Key};
 use crate::protocol::subjects::{self, Report};
-use crate::sys::clock;
+use crate::sys::{clock, random};
 use crate::tunnel::device::renewal;
 use crate::tunnel::dial::{self, DialError};
 use async_nats::HeaderMap;
 use async_nats::header::NATS_EXPECTED_STREAM;
+use futures_util::StreamExt;
 use rustix::fs::Access;
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -74,9 +75,11 @@ pub(super) async fn examine(source: &Source) -> Result<ExitCode, Failure> {
         )));
         return Ok(exit);
     }
-    for url in &config.nats.urls {
+    let token = examine_provider(&config).await;
+    for url in config.nats.urls.iter().filter(|_| token.is_ok()) {
         judge(examine_server(&config, url).await);
     }
+    judge(token);
     if let Some(tunnel) = &config.tunnel {
         judge(examine_gateway(&config, &tunnel.access).await);
     }
@@ -157,6 +160,47 @@ async fn examine_runtime(config: &Config) -> Result<(), Finding> {
     Ok(())
 }
 
+async fn examine_provider(config: &Config) -> Result<(), Finding> {
+    let Credentials::Oidc(oidc) = &config.nats.credentials else { return Ok(()) };
+    oidc.renew()
+        .await
+        .map_err(ConnectError::from)
+        .map_err(|error| finding("oidc", error.cause, error.fix))?;
+    say("ok", "oidc", format_args!("{} gave this device a token", oidc.provider.issuer));
+    if config.root_keys.is_empty() {
+        say(
+            "-",
+            "trust",
+            "without [trust] root_keys it checks no signature, and ignores scoped operators",
+        );
+    }
+    Ok(())
+}
+
+/// Why the hub refuses this device's token, in its own words.
+async fn ask_hub(config: &Config, url: &NatsUrl) -> Finding {
+    let subject = format!("{}{}", subjects::WHY, random::token::<16>().unwrap_or_default());
+    let mut dial = link::dial(config);
+    dial.name += &format!(" {subject}");
+    let asking = async {
+        let session = Session::open(&config.nats, url, &dial).await.ok()?;
+        session.client.subscribe(subject).await.ok()?.next().await
+    };
+    match timeout(STEP_DEADLINE * 2, asking).await {
+        Ok(Some(told)) => {
+            let cause =
+                format!("the hub refuses the token: {}", String::from_utf8_lossy(&told.payload));
+            let fix = "mend that at the provider or in this config; `fleetctl oidc show` has what the hub expects";
+            finding("auth", crate::sys::text::escape(&cause), fix)
+        }
+        _ => finding(
+            "auth",
+            "the server refuses the token, and no hub says why",
+            "check that a hub is up, that `fleetctl oidc show` names this issuer, and before nats-server 2.11.2 that this config has the sentinel",
+        ),
+    }
+}
+
 async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
     // Behind a proxy, the device can do neither by itself.
     if url.hub().is_none() {
@@ -165,10 +209,12 @@ async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
     let started = Instant::now();
     let opened = Session::open(&config.nats, url, &link::dial(config)).await;
     let handshake = started.elapsed();
+    let by_oidc = matches!(config.nats.credentials, Credentials::Oidc(_));
     if let Err(error) = &opened {
         match error.fault {
             Fault::Files => return Err(finding("config", &error.cause, error.fix)),
             Fault::Tls => return Err(finding("tls", &error.cause, error.fix)),
+            Fault::Dropped if by_oidc => return Err(finding("auth", &error.cause, error.fix)),
             Fault::Unreachable | Fault::Dropped if url.hub().is_some() => {
                 return Err(finding("hub", &error.cause, error.fix));
             }
@@ -177,6 +223,7 @@ async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
                     "check that this is NATS' client port, and that the URL's scheme suits it";
                 return Err(finding("nats", &error.cause, fix));
             }
+            Fault::AuthRejected if by_oidc => return Err(ask_hub(config, url).await),
             Fault::AuthRejected => {}
         }
     }

@@ -33,7 +33,7 @@ pub(super) fn value(parcel: &Parcel, key: &Key, guard: &Guard) -> Result<Vec<u8>
             Err(format!("{NOT_IN_FILE}; `fleetctl export --with-secrets` puts it in"))
         }
         (_, Answer::Absent) => Err(NOT_IN_FILE.into()),
-        (Key::Spec(hash), Answer::Value(bytes)) if SpecHash::of(&bytes) != *hash => {
+        (Key::Spec(hash), Answer::Value(bytes, _)) if SpecHash::of(&bytes) != *hash => {
             Err("in the file is damaged".into())
         }
         (_, answer) => answer.required(),

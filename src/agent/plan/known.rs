@@ -5,10 +5,12 @@
 //! downgrade nor bring back anything.
 
 use crate::protocol::labels::Labels;
-use crate::protocol::names::DeploymentName;
+use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::{Plan, Slot, horizon};
 use crate::protocol::record::DeviceRecord;
+use crate::protocol::scope::{Grant, ScopedPlan, overlay, rank};
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 /// More than the server's record can hold.
@@ -21,6 +23,12 @@ pub(crate) struct Known {
     pub slots: BTreeMap<DeploymentName, Slot>,
     /// None until it has been read, or found not to exist. No plan is acted on before.
     pub record: Option<DeviceRecord>,
+    /// Apart from `slots`, since version 0.1 would take them for an admin's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub scoped: Vec<ScopedPlan>,
+    /// Whose key signed the plan that brought each slot's latest change, where that matters here.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub signers: Vec<(DeploymentName, u64, DeviceId)>,
 }
 
 /// How a plan compared with what was known.
@@ -31,6 +39,13 @@ pub(crate) struct Merged {
     pub foreign: Vec<DeploymentName>,
     /// Deployments of which the plan knows less than the device, where that matters here.
     pub behind: Vec<DeploymentName>,
+}
+
+type Slots = BTreeMap<DeploymentName, Slot>;
+
+/// Whether forgetting a deployer's slot would leave a workload without a word, or bring an older back.
+fn matters(slots: &Slots, name: &DeploymentName, holds: &dyn Fn(&DeploymentName) -> bool) -> bool {
+    holds(name) || slots.get(name).and_then(Slot::live).is_some()
 }
 
 impl Known {
@@ -53,6 +68,8 @@ impl Known {
         let behind = self.slots.iter().filter(is_behind).map(|(name, _)| name.clone()).collect();
         let mut merged = Merged { behind, ..Merged::default() };
         self.generation = self.generation.max(plan.generation);
+        // First, since the tombstone that overrules a deployer's slot may be forgotten below.
+        merged.changed |= self.drop_overruled();
         let known_horizon = horizon(&self.slots);
         let new_horizon = horizon(&plan.deployments);
         self.slots.retain(|name, slot| {
@@ -92,6 +109,89 @@ impl Known {
             }
         }
         merged
+    }
+
+    /// The slots with the deployers' laid over them, and whose each of theirs is.
+    pub(crate) fn overlaid(&self) -> (Cow<'_, Slots>, Vec<(&DeploymentName, &Grant)>) {
+        let mut slots = Cow::Borrowed(&self.slots);
+        let authors = match self.scoped.is_empty() {
+            true => Vec::new(),
+            false => overlay(slots.to_mut(), &self.scoped),
+        };
+        (slots, authors)
+    }
+
+    /// Takes in a deployer's plan, unless it has a later one, and tells whether it did. As with the
+    /// fleet's, what the new one merely lacks stays while it matters.
+    pub(crate) fn merge_scoped(
+        &mut self,
+        mut new: ScopedPlan,
+        holds: &dyn Fn(&DeploymentName) -> bool,
+    ) -> bool {
+        if let Some(at) = self.scoped.iter().position(|old| old.grant.key == new.grant.key) {
+            if self.scoped[at].plan.generation >= new.plan.generation {
+                return false;
+            }
+            for (name, old) in self.scoped.remove(at).plan.deployments {
+                let is_later = match new.plan.deployments.get(&name) {
+                    Some(theirs) => rank(theirs) < rank(&old),
+                    None => matters(&self.slots, &name, holds),
+                };
+                if is_later {
+                    new.plan.deployments.insert(name, old);
+                }
+            }
+        }
+        self.scoped.push(new);
+        self.drop_overruled();
+        true
+    }
+
+    /// Of the deployers who are no longer `followed`, keeps only the slots that still matter. Tells
+    /// whether that changed anything.
+    pub(crate) fn drop_unfollowed(
+        &mut self,
+        followed: &[Grant],
+        holds: &dyn Fn(&DeploymentName) -> bool,
+    ) -> bool {
+        let before = self.scoped.len();
+        self.scoped.retain_mut(|one| {
+            if followed.contains(&one.grant) {
+                return true;
+            }
+            one.plan.deployments.retain(|name, _| matters(&self.slots, name, holds));
+            // So that the same plan is taken in again if the device returns to the scope.
+            one.plan.generation = 0;
+            !one.plan.deployments.is_empty()
+        });
+        self.scoped.len() < before
+    }
+
+    fn drop_overruled(&mut self) -> bool {
+        let mut has_dropped = false;
+        for one in &mut self.scoped {
+            one.plan.deployments.retain(|name, slot| {
+                let stays = self.slots.get(name).map(rank) < Some(rank(slot));
+                has_dropped |= !stays;
+                stays
+            });
+        }
+        has_dropped
+    }
+
+    /// Notes `signer` for each change that is new here.
+    pub(crate) fn note_signer(
+        &mut self,
+        signer: &DeviceId,
+        matters: &dyn Fn(&DeploymentName, &Slot) -> bool,
+    ) {
+        let slots = &self.slots;
+        self.signers.retain(|(name, change, _)| slots.get(name).map(Slot::change) == Some(*change));
+        for (name, slot) in slots {
+            if matters(name, slot) && self.signers.iter().all(|(noted, ..)| noted != name) {
+                self.signers.push((name.clone(), slot.change(), signer.clone()));
+            }
+        }
     }
 
     /// Tells whether anything changed, and gives the settings of which `record` knows less.

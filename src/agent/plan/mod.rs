@@ -1,6 +1,7 @@
 //! Follows the plan and this device's record, and turns them into orders. Only a valid, newer
 //! word changes an order: anything else raises a condition.
 
+mod deployers;
 mod imported;
 pub(crate) mod known;
 mod share;
@@ -16,6 +17,7 @@ use super::workloads::{self, Orders, Release};
 use super::{LiveConfig, Status};
 use crate::config::Config;
 use crate::net::backoff::{Backoff, jitter};
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::condition::Code;
 use crate::protocol::keys::Key;
 use crate::protocol::labels::Labels;
@@ -24,6 +26,7 @@ use crate::protocol::plan::Plan;
 use crate::protocol::record::DeviceRecord;
 use crate::protocol::stored::Stored;
 use async_nats::Subscriber;
+use deployers::Feeds;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use known::Known;
@@ -70,7 +73,11 @@ pub(super) struct Follower {
     import: Option<Arc<Import>>,
     plan_problems: Problems,
     record_problems: Problems,
+    deployer_problems: Problems,
     trust_problem: Option<(Code, String)>,
+    /// Whether the server had a list of scoped operators, at that generation of `trust`.
+    has_scopes: bool,
+    scopes_read_at: u64,
     incomplete: bool,
     /// One has been pushed, so there is a bucket.
     has_heard_of_plan: bool,
@@ -99,6 +106,9 @@ impl Follower {
             saved_trust: guard.held(),
             guard,
             trust_problem: None,
+            deployer_problems: Vec::new(),
+            has_scopes: false,
+            scopes_read_at: 0,
             orders,
             readings: watch::Sender::default(),
             documents,
@@ -177,22 +187,34 @@ impl Follower {
         let (mut due, mut retries, mut again) = (Instant::now(), 0u32, BTreeSet::new());
         // Until the record has been read on this connection, a plan would be judged by old labels.
         let (mut caught_up, mut pushed) = (false, None);
+        let mut feeds = Feeds::default();
+        // Something has come that calls for a reading, although no head may have changed.
+        let mut is_stale = false;
+        // Until a new deployer's plan is read, the fleet's may have what that one has replaced.
+        let mut awaits_deployers = false;
         loop {
+            if let Some(source) = source
+                && feeds.keep_to(source, &self.followed()).await
+            {
+                (due, is_stale, awaits_deployers) = (Instant::now(), true, true);
+            }
             if let Some(plan) = pushed.take_if(|_| caught_up) {
                 self.take_plan(plan);
                 again = self.specs.failed();
             }
-            self.settle(source, std::mem::take(&mut again)).await;
+            if !awaits_deployers {
+                self.settle(source, std::mem::take(&mut again)).await;
+            }
             due = due.min(Instant::now() + self.pause(retries));
-            let (unsaved, must_read) = (self.unsaved, !caught_up || self.is_troubled());
+            let (unsaved, must_read) = (self.unsaved, !caught_up || is_stale || self.is_troubled());
             // A request may go unanswered for long, so news interrupts it.
             tokio::select! {
                 // A record comes before a plan that was written after it.
                 biased;
                 Some(trust) = next(source, &Key::Trust, &mut trusts) => {
-                    // What was refused may be sound by the new keys.
-                    if self.is_troubled() && matches!(trust, Answer::Value(_)) {
-                        due = Instant::now();
+                    // What was refused may be sound by the new keys, and the scopes may be new.
+                    if matches!(trust, Answer::Value(..)) {
+                        (due, is_stale) = (Instant::now(), true);
                     }
                     self.take_trust(trust);
                 }
@@ -206,6 +228,10 @@ impl Follower {
                     if !caught_up {
                         due = Instant::now();
                     }
+                }
+                (grant, plan) = feeds.next(), if caught_up => {
+                    source.inspect(|source| self.take_scoped(source, &grant, &plan));
+                    again = self.specs.failed();
                 }
                 Ok(()) = imports.changed() => {
                     self.take_import(imports.borrow().clone());
@@ -221,7 +247,7 @@ impl Follower {
                     if answered {
                         (again, pushed) = (self.specs.failed(), None);
                     }
-                    caught_up = true;
+                    (caught_up, is_stale, awaits_deployers) = (true, false, false);
                     retries = if self.is_troubled() { retries.saturating_add(1) } else { 0 };
                     due = Instant::now() + self.pause(retries);
                 }
@@ -233,6 +259,7 @@ impl Follower {
         self.incomplete
             || !self.plan_problems.is_empty()
             || !self.record_problems.is_empty()
+            || !self.deployer_problems.is_empty()
             || self.trust_problem.is_some()
     }
 
@@ -255,6 +282,7 @@ impl Follower {
         }
         let trust = if self.guard.is_on() { source.get(&Key::Trust).await } else { Answer::Absent };
         self.take_trust(trust);
+        self.read_scopes(source).await;
         let record = source.get(&self.record_key()).await;
         let answered = !matches!(record, Answer::Silence | Answer::Unserved);
         self.take_record(record);
@@ -264,13 +292,17 @@ impl Follower {
         let plan = source.get(&Key::Plan).await;
         let answered = !matches!(plan, Answer::Silence | Answer::Unserved);
         self.take_plan(plan);
+        if answered {
+            self.read_deployers(source).await;
+        }
         answered
     }
 
     /// The head changes just before a write, so a new one calls for two readings: the first may
     /// come between the two.
     async fn may_have_missed(&mut self, source: &Source) -> bool {
-        let head = source.get(&Key::Head).await.required().ok();
+        let mut head = source.get(&Key::Head).await.required().ok();
+        head.get_or_insert_default().extend(self.deployers_heads(source).await);
         let (same, confirmed) = (head == self.head.0, self.head.1);
         self.head = (head, same);
         !(same && confirmed)
@@ -285,6 +317,7 @@ impl Follower {
     }
 
     fn take_record(&mut self, answer: Answer) {
+        let signer = answer.signer();
         let record = match answer {
             // A fleet that only reports need never have a bucket.
             Answer::Silence | Answer::Unserved
@@ -300,7 +333,7 @@ impl Follower {
             Answer::Silence => Err((Code::PlanUnreadable, SILENCE.into())),
             Answer::Forged(cause) => Err(forged("this device's record", &cause)),
             Answer::Absent => Ok(DeviceRecord::default()),
-            Answer::Value(bytes) => DeviceRecord::decode(&bytes).map_err(|cause| {
+            Answer::Value(bytes, _) => DeviceRecord::decode(&bytes).map_err(|cause| {
                 (
                     Code::PlanInvalid,
                     format!("this device's record {cause}; keeping the last good one"),
@@ -312,6 +345,15 @@ impl Follower {
             Ok(record) => record,
             Err(problem) => return self.record_problems.push(problem),
         };
+        // At a first reading there is no telling what is new.
+        if let Some(own) = &self.known.record {
+            let new = record.changed.iter().filter(|(key, at)| own.changed.get(*key) < Some(at));
+            let keys = new.map(|(key, _)| key.as_str()).collect::<Vec<_>>().join(", ");
+            if !keys.is_empty() {
+                let entry = AuditEntry::new("take settings", &keys).by(signer.as_ref());
+                self.status.audit().record(entry.ending("ok"));
+            }
+        }
         let (changed, behind) = self.known.merge_record(&record);
         self.announce_reading();
         // That there is no record is worth saving only along with a plan.
@@ -345,12 +387,13 @@ impl Follower {
     }
 
     fn take_plan(&mut self, answer: Answer) {
+        let signer = answer.signer();
         let plan = match answer {
             Answer::Absent => Ok(Plan::default()),
             Answer::Forged(cause) => Err(forged("the plan", &cause)),
             Answer::Unserved => Err((Code::PlanUnreadable, UNSERVED.into())),
             Answer::Silence => Err((Code::PlanUnreadable, SILENCE.into())),
-            Answer::Value(bytes) => Plan::decode(&bytes).map_err(|cause| {
+            Answer::Value(bytes, _) => Plan::decode(&bytes).map_err(|cause| {
                 (Code::PlanInvalid, format!("the plan {cause}; keeping the last good one"))
             }),
         };
@@ -361,6 +404,11 @@ impl Follower {
         let (labels, holds) = (self.labels(), self.holdings());
         let merged = self.known.merge_plan(plan, &labels, &holds);
         self.unsaved |= merged.changed;
+        if let Some(signer) = signer.filter(|_| merged.changed) {
+            self.known.note_signer(&signer, &|name, slot| {
+                holds(name) || slot.live().is_some_and(|entry| entry.concerns(&labels))
+            });
+        }
         let list = |names: &[DeploymentName]| {
             names.iter().map(DeploymentName::as_str).collect::<Vec<_>>().join(", ")
         };
@@ -401,7 +449,9 @@ impl Follower {
             let Some(source) = source.filter(|_| !again.is_empty()) else { break };
             let keys: Vec<Key> =
                 std::iter::from_fn(|| again.pop_first()).take(FETCHES_AT_ONCE).collect();
-            let answers = join_all(keys.iter().map(|key| source.get(key))).await;
+            let followed = self.followed();
+            let answers =
+                join_all(keys.iter().map(|key| deployers::fetch(source, &followed, key))).await;
             keys.into_iter()
                 .zip(answers)
                 .for_each(|(key, answer)| self.specs.put(key, answer.required()));
@@ -428,6 +478,8 @@ impl Follower {
     fn issue(&mut self) -> BTreeSet<Key> {
         let share = self.specs.share(&self.known, &self.config());
         self.incomplete = share.incomplete;
+        self.status.audit().set_authors(share.authors);
+        self.status.set_unchecked(!self.guard.is_on());
         self.orders.send_if_modified(|orders| std::mem::replace(orders, share.orders) != *orders);
         self.status.hold(self.guard.held().map_or(0, |held| held.generation()));
         self.status.set_plan(self.known.generation, self.known.record.as_ref());
@@ -439,6 +491,7 @@ impl Follower {
                 .iter()
                 .chain(&self.plan_problems)
                 .chain(&self.record_problems)
+                .chain(&self.deployer_problems)
                 .find(|(kind, _)| *kind == code);
             self.status.set(code, first.map(|(_, message)| message.clone()));
         }

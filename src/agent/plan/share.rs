@@ -1,12 +1,14 @@
 //! This device's share of the plan, from the specs and secrets at hand. Pure.
 
 use super::known::Known;
+use crate::agent::outbox::Author;
 use crate::agent::workloads::{Command, HeldSecret, Hold, Order, Orders, Release, Stamp, Timing};
 use crate::config::Config;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::needs::Surroundings;
 use crate::protocol::plan::{Assignment, Entry, Slot};
+use crate::protocol::scope::Grant;
 use crate::protocol::spec::{Spec, SpecHash};
 use crate::protocol::stored::{Blob, SecretValue, Stored};
 use crate::sys::gather::Gather;
@@ -34,6 +36,7 @@ pub(super) struct Share {
     pub wanted: BTreeSet<Key>,
     /// Something was asked for and did not come.
     pub incomplete: bool,
+    pub authors: Vec<Author>,
     used: BTreeSet<Key>,
 }
 
@@ -88,14 +91,21 @@ impl SpecCache {
         }
         let labels = record.relabel(config.all_labels());
         let device = Surroundings { id: &config.device_id, labels: &labels, record };
-        for (name, slot) in &known.slots {
+        let (slots, deployers) = known.overlaid();
+        for (name, slot) in slots.iter() {
+            let grant = deployers.iter().find(|one| one.0 == name).map(|one| one.1);
+            let signer = known.signers.iter().find(|one| one.0 == *name).map(|one| &one.2);
+            if let Some(author) = grant.map(|one| &one.name).or(signer) {
+                share.authors.push((name.clone(), slot.change(), author.clone()));
+            }
             let mut stamp = Stamp { entry: slot.revision(), record: record.generation };
             let mut stage = None;
             let command = match slot {
                 Slot::Foreign(_) => continue,
                 Slot::Live(entry) => {
                     let mut prepare = |version: &Entry| {
-                        let release = self.release(name, version, &device, config, &mut share);
+                        let release =
+                            self.release(name, version, grant, &device, config, &mut share);
                         let hold = |(refused, reason)| Hold {
                             spec: version.spec.clone(),
                             refused,
@@ -155,6 +165,7 @@ impl SpecCache {
         &self,
         name: &DeploymentName,
         entry: &Entry,
+        grant: Option<&Grant>,
         device: &Surroundings<'_>,
         config: &Config,
         share: &mut Share,
@@ -163,6 +174,7 @@ impl SpecCache {
         let Item::Spec(spec) = self.get(&Key::Spec(entry.spec.clone()), share)? else {
             return Err(mistaken());
         };
+        grant.map_or(Ok(()), |grant| grant.check_spec(spec)).map_err(refused)?;
         spec.check_allowed(|needed| config.allow.contains(&needed)).map_err(refused)?;
         let values = spec.values(device).map_err(refused)?;
         let keys = spec.secret_keys(device, &entry.secrets).map_err(refused)?;

@@ -119,7 +119,9 @@ impl Downloader {
             let read = match asked
                 .map_or_else(|answer| answer, |message| source.open(&Key::Upgrades, message))
             {
-                Answer::Value(bytes) => Upgrades::decode(&bytes).map_err(|cause| cause.to_string()),
+                Answer::Value(bytes, _) => {
+                    Upgrades::decode(&bytes).map_err(|cause| cause.to_string())
+                }
                 Answer::Absent => Ok(Upgrades::default()),
                 failure => Err(failure.required().err().unwrap_or_default()),
             };
@@ -347,8 +349,8 @@ async fn fetch(
         return Ok((bytes, false));
     }
     let bytes = match source.get(&Key::Blob(hash.clone())).await {
-        Answer::Value(bytes) if BlobHash::of(&bytes) == *hash => bytes,
-        Answer::Value(_) => {
+        Answer::Value(bytes, _) if BlobHash::of(&bytes) == *hash => bytes,
+        Answer::Value(..) => {
             return Err(refusal(
                 "a part of the release on the server does not match its hash; send the upgrade again",
             ));

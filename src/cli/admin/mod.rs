@@ -1,5 +1,6 @@
 //! The commands that set a fleet up, and manage who has access to it.
 
+pub(super) mod audit;
 pub(super) mod backup;
 pub(super) mod context;
 pub(super) mod controller;
@@ -8,6 +9,7 @@ pub(super) mod gc;
 pub(super) mod init;
 pub(super) mod install;
 pub(super) mod keys;
+pub(super) mod oidc;
 pub(super) mod operators;
 pub(super) mod provision;
 pub(super) mod render;

@@ -5,11 +5,18 @@ use crate::cli::flags::connection::ConnectionFlags;
 use crate::cli::ui::confirm::Consent;
 use crate::cli::ui::notices;
 use crate::cli::ui::output::{self, Format, Table};
+use crate::control::deployment::scoped::Legacy;
 use crate::control::ops::access::keys::Withdrawal;
-use crate::control::ops::access::operators::{self, OperatorSummary};
+use crate::control::ops::access::operators::{self, Access, OperatorSummary, Whoami};
+use crate::control::provision::issue::ScopeOptions;
+use crate::control::store::target::Target;
 use crate::protocol::names::DeviceId;
-use anyhow::Result;
-use serde_json::json;
+use crate::protocol::permission::Permission;
+use crate::protocol::scope::{Glob, Grant};
+use crate::protocol::selector::Selector;
+use crate::sys::text;
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
 use std::path::PathBuf;
 
 #[derive(Debug, clap::Subcommand)]
@@ -17,9 +24,8 @@ pub enum Command {
     /// Write a colleague's or a dashboard's own credentials into a folder
     Add {
         name: DeviceId,
-        /// It sees the fleet, but can't change it, read a secret or open a tunnel
-        #[arg(long)]
-        read_only: bool,
+        #[command(flatten)]
+        access: AccessFlags,
         /// Where to write them [default: NAME]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
@@ -42,14 +48,137 @@ pub enum Command {
     },
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Role {
+    /// Sees the fleet, but can't change it, read a secret or open a tunnel
+    Viewer,
+    /// Sees the fleet, and uses logs, exec, restarts and tunnels within the scope
+    Support,
+    /// Sees the fleet, and applies, rolls out and deletes deployments within the scope, with their secrets
+    Deployer,
+    /// Can do everything
+    Admin,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct AccessFlags {
+    /// [default: admin]
+    #[arg(long, value_enum, conflicts_with = "read_only")]
+    role: Option<Role>,
+    /// The same as --role viewer
+    #[arg(long)]
+    read_only: bool,
+    /// The scope has only the devices with these labels [default: all]
+    #[arg(short = 'l', long)]
+    selector: Option<Selector>,
+    /// The scope has only the deployments with these names, such as 'shop-*,web' [default: all]
+    #[arg(long, value_name = "GLOB", value_parser = |given: &str| Glob::try_from(given.to_owned()))]
+    deployments: Option<Glob>,
+    /// The words of devices' `allow` that their specs may use, and `reboot` [default: none]
+    #[arg(long, value_name = "WORDS", value_delimiter = ',')]
+    allow: Vec<Permission>,
+}
+
+impl AccessFlags {
+    fn read(self) -> Result<Access> {
+        let role = self.role.unwrap_or(if self.read_only { Role::Viewer } else { Role::Admin });
+        if let Role::Viewer | Role::Admin = role {
+            ensure!(
+                self.selector.is_none() && self.deployments.is_none() && self.allow.is_empty(),
+                "only --role support and --role deployer have a scope; a viewer sees the whole fleet, and an admin can do everything"
+            );
+            return Ok(if role == Role::Admin { Access::Admin } else { Access::Viewer });
+        }
+        let deploys = role == Role::Deployer;
+        for word in &self.allow {
+            match word {
+                Permission::Reboot => {}
+                Permission::Upgrade => bail!("--allow upgrade: only an admin upgrades agents"),
+                Permission::Exec if deploys => {
+                    bail!("--allow exec: that goes with the role support")
+                }
+                Permission::Exec => {}
+                _ => ensure!(
+                    deploys,
+                    "--allow {word}: that is for specs, and the role support applies none"
+                ),
+            }
+        }
+        Ok(Access::Scoped(ScopeOptions {
+            deploys,
+            selector: self.selector.unwrap_or_default(),
+            deployments: self.deployments.unwrap_or_else(Glob::all),
+            allow: self.allow,
+        }))
+    }
+}
+
+fn approve_legacy(consent: Consent, Legacy { slots, secrets }: &Legacy) -> Result<()> {
+    let live =
+        Vec::from_iter(slots.iter().filter(|(_, slot)| slot.live().is_some()).map(|one| &one.0));
+    if live.is_empty() && secrets.is_empty() {
+        return Ok(());
+    }
+    consent.require(&[format!(
+        "Your key will sign their {} and {} as they stand, so that those keep running. If their key was stolen, look at `fleetctl audit` first.",
+        text::counted(&live, "deployment"),
+        text::counted(&Vec::from_iter(secrets.keys()), "secret"),
+    )])
+}
+
+fn scope_json(grant: Option<&Grant>) -> Value {
+    let of = |grant: &Grant| json!({ "selector": grant.selector, "deployments": grant.deployments, "allow": grant.allow });
+    grant.map(of).unwrap_or_default()
+}
+
+pub(crate) async fn whoami(target: &Target, format: Format) -> Result<()> {
+    let Whoami { name, role, grant, key } = operators::whoami(target).await?;
+    if format == Format::Json {
+        return output::json(&json!({
+            "name": name,
+            "fleet": target.fleet,
+            "role": role,
+            "scope": scope_json(grant.as_ref()),
+            "key": key.as_ref().map(|(key, _)| key),
+            "key_trusted": key.as_ref().map(|(_, is_trusted)| is_trusted),
+        }));
+    }
+    let mut lines = vec![
+        ("Operator", name.map_or("(the login has no name)".into(), |name| name.to_string())),
+        ("Fleet", target.fleet.to_string()),
+        ("Role", role.into()),
+    ];
+    if let Some(Grant { selector, deployments, allow, .. }) = grant {
+        let allow = if allow.is_empty() { "nothing".into() } else { allow.join(", ") };
+        lines.extend([
+            ("Devices", selector.to_string()),
+            ("Deployments", deployments.to_string()),
+            ("Allow", allow),
+        ]);
+    }
+    lines.extend(key.map(|(key, is_trusted)| {
+        (
+            "Key",
+            format!(
+                "{}{}",
+                key.short(),
+                if is_trusted { "" } else { ", which devices don't trust" }
+            ),
+        )
+    }));
+    lines.iter().try_for_each(|(label, value)| {
+        output::print(format_args!("{:13}{value}", format!("{label}:")))
+    })
+}
+
 pub(crate) async fn run(flags: &ConnectionFlags, command: Command) -> Result<()> {
     let context = flags.context()?;
     match command {
         Command::List { output } => list(&operators::list(&context).await?, output),
-        Command::Add { name, read_only, out, root } => {
+        Command::Add { name, access, out, root } => {
             let out = out.unwrap_or(name.as_str().into());
-            let root = || (!read_only).then(|| root.read(&context)).transpose();
-            operators::add(&context, &name, &out, root, notices::PRINT).await?;
+            let root = || root.read(&context);
+            operators::add(&context, &name, access.read()?, &out, root, notices::PRINT).await?;
             output::print(format_args!(
                 "operator {name}: wrote {}. Give them that folder, to run:\n\n  fleetctl context import FOLDER",
                 out.display()
@@ -61,22 +190,51 @@ pub(crate) async fn run(flags: &ConnectionFlags, command: Command) -> Result<()>
                 approve: &|values| approve_signing(consent, values),
                 notices: notices::PRINT,
             };
-            Ok(operators::revoke(&context, &name, &withdrawal).await?)
+            Ok(operators::revoke(&context, &name, &withdrawal, |left| {
+                approve_legacy(consent, left)
+            })
+            .await?)
         }
     }
 }
 
 fn list(all: &[OperatorSummary], format: Format) -> Result<()> {
-    let mut table = Table::new(&["OPERATOR", "STATUS", "ACCESS", "ISSUED"]);
+    let mut table = Table::new(&["OPERATOR", "STATUS", "ACCESS", "ISSUED", "ROLE", "SCOPE"]);
     let mut objects = Vec::new();
     for one in all {
         let status = if one.is_revoked { "revoked" } else { "valid" };
-        let access = if one.is_read_only { "read-only" } else { "full" };
+        let (access, role) = match &one.grant {
+            Some(grant) => ("scoped", Some(grant.role())),
+            None if one.is_scoped => ("scoped", None),
+            None if one.is_read_only => ("read-only", Some("viewer")),
+            None => ("full", Some("admin")),
+        };
         let issued = output::timestamp(one.issued);
-        objects.push(
-            json!({ "name": one.name, "status": status, "access": access, "issued": issued }),
-        );
-        table.row([one.name.to_string(), status.into(), access.into(), issued]);
+        objects.push(json!({
+            "name": one.name,
+            "status": status,
+            "access": access,
+            "issued": issued,
+            "role": role,
+            "scope": scope_json(one.grant.as_ref()),
+        }));
+        let scope = one.grant.as_ref().map(|Grant { selector, deployments, allow, .. }| {
+            let allow = if allow.is_empty() {
+                String::new()
+            } else {
+                format!(", allow {}", allow.join(","))
+            };
+            format!("{deployments} on {selector}{allow}")
+        });
+        let role = role.unwrap_or_default().into();
+        table.row([
+            one.name.to_string(),
+            status.into(),
+            access.into(),
+            issued,
+            role,
+            scope.unwrap_or_default(),
+        ]);
     }
     match format {
         Format::Json => output::json(&objects),

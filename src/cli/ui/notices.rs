@@ -5,13 +5,35 @@ use crate::control::identity::register::Principal;
 use crate::control::identity::signer::Audited;
 use crate::control::ops::notice::{Notice, Notices};
 use crate::control::provision::options::SavedOptions;
+use crate::control::store::audit;
 use crate::protocol::names::DeviceId;
 use crate::protocol::signature::PublicKey;
 use crate::sys::text;
 use anyhow::Result;
 use std::collections::BTreeMap;
+use tracing::field::Field;
+use tracing::subscriber::DefaultGuard;
+use tracing::{Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 pub(crate) const PRINT: Notices = Notices(print);
+
+struct LostEntries;
+
+impl<S: Subscriber> Layer<S> for LostEntries {
+    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
+        event.record(&mut |_: &Field, words: &dyn std::fmt::Debug| {
+            output::note(format_args!("warning: {words:?}"))
+        });
+    }
+}
+
+/// Any operation may fail to write its audit entry, and tells of that as a library does: in the log.
+pub(crate) fn print_lost_entries() -> DefaultGuard {
+    let only = Targets::new().with_target(audit::LOST, Level::WARN);
+    tracing::subscriber::set_default(tracing_subscriber::registry().with(LostEntries).with(only))
+}
 
 /// `2 values (plan, device.a)`.
 pub(crate) fn values(values: &[Audited]) -> String {
@@ -61,6 +83,7 @@ fn print(notice: Notice<'_>) -> Result<()> {
             let keys = output::join(keys.iter().map(PublicKey::short));
             return output::print(format_args!("key {keys} withdrawn"));
         }
+        Notice::SharedNames(new, other) => format!("note: {new} and {other} may use the same names, and a name has one deployment, so each can keep the other from one; --deployments keeps them apart"),
         Notice::Replaced(id, 0) => login_stays(id),
         Notice::Replaced(id, _) => format!("the earlier identity of {id} is revoked"),
         Notice::Inherited { options, is_whole, has_config } => {

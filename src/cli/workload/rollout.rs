@@ -15,7 +15,7 @@ use crate::control::rollout::propose::RolloutOptions;
 use crate::control::rollout::report::RolloutReport;
 use crate::control::rollout::subject::RolloutSubject;
 use crate::control::state::status::{DeploymentStatus, Phase};
-use crate::control::store::target::Target;
+use crate::control::store::target::{Rights, Target};
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::rollout::State;
 use crate::sys::text;
@@ -150,6 +150,11 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<()> {
             Some(name) => history::versions(target, &name, revision, output).await,
             None => history::upgrades(target, output).await,
         },
+        Command::Restart { name, .. } if matches!(target.rights(), Rights::Support(_)) => {
+            let done =
+                |id: &DeviceId| output::print(format_args!("deployment {name} restarted on {id}"));
+            Ok(ops::remote::recreate_in_turn(target, &name, done, terminal).await?)
+        }
         Command::Restart { name, now, wait, rollout } => {
             let options = RolloutOptions { now, ..rollout.options()? };
             let pending = ops::deploy::restart(target, &name, &options, terminal).await?;

@@ -2,15 +2,17 @@
 
 use super::owners;
 use super::preview::{self, Effect, Preview, secret_versions};
-use super::tombstones;
+use super::{scoped, tombstones};
 use crate::config::document::Problems;
 use crate::control::error::{ErrorKind, OpResult, Remedy, StoreError};
 use crate::control::manifest::{Deployment, Manifest};
 use crate::control::rollout::history;
 use crate::control::rollout::propose::{RolloutOptions, propose, resumes, rewrite};
 use crate::control::state::live::LiveFleet;
-use crate::control::state::snapshot::FleetSnapshot;
+use crate::control::state::snapshot::{FleetSnapshot, Member};
+use crate::control::store::audit;
 use crate::control::store::bucket::for_each;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::RECLAIMED;
@@ -54,14 +56,17 @@ pub(crate) async fn follow(fleet: &LiveFleet, manifest: &mut Manifest) -> OpResu
 }
 
 /// Fetches what it takes to tell what applying `new` would do.
-pub(crate) async fn preview(fleet: &mut LiveFleet, new: Deployment) -> OpResult<Preview> {
+pub(crate) async fn preview(fleet: &mut LiveFleet, mut new: Deployment) -> OpResult<Preview> {
+    scoped::confine(fleet, &mut new)?;
     if new.name.as_str() == RECLAIMED {
         return Err(ErrorKind::Invalid.because(format!("the name {RECLAIMED} is reserved")));
     } else if preview::needs_records(&new.spec, &fleet.plan) {
         fleet.load_records(|member| member.is_selected(&new.selector)).await?;
     }
     let old = current(fleet, &new.name).await?;
-    Preview::new(fleet.snapshot(), new, old)
+    let mut preview = Preview::new(fleet.snapshot(), new, old)?;
+    scoped::note_ignoring(fleet, &mut preview);
+    Ok(preview)
 }
 
 /// A change that is in the plan.
@@ -79,18 +84,19 @@ pub(crate) async fn commit(
     change: impl Fn(&mut Plan, &LiveFleet) -> OpResult<()>,
 ) -> OpResult<Committed> {
     let mut tried = (Plan::default(), Plan::default());
-    let written = fleet.bucket.try_update(&Key::Plan, |plan: &mut Plan| {
+    let written = fleet.bucket.update_plan(|plan| {
         if !has_landed(&tried.0, &tried.1, plan) {
             let before = plan.clone();
             change(plan, fleet)?;
             tried = (before, plan.clone());
         }
-        Ok(plan.clone())
+        Ok(())
     });
-    let stored = written.await?;
+    let (stored, ()) = written.await?;
     fleet.plan = stored;
     fleet.damage = None;
     let (before, own) = tried;
+    audit::record(&fleet.bucket, audit_entries(fleet.snapshot(), &before, &own, cause)).await;
     let changed = own.deployments.iter().filter(|(name, slot)| {
         before.deployments.get(*name).map(Slot::generation) != Some(slot.generation())
     });
@@ -108,6 +114,33 @@ pub(crate) async fn commit(
         history_error = history_error.or(owners::release_deleted(&fleet.bucket, &own).await.err());
     }
     Ok(Committed { history_error })
+}
+
+/// One for each deployment that was changed, or else for the secret that none uses.
+fn audit_entries(
+    fleet: FleetSnapshot<'_>,
+    before: &Plan,
+    after: &Plan,
+    cause: &str,
+) -> Vec<AuditEntry> {
+    let changed =
+        after.deployments.iter().filter(|(name, slot)| before.deployments.get(*name) != Some(slot));
+    let entries = changed.map(|(name, slot)| {
+        let (action, detail) = match slot.live() {
+            Some(entry) => (cause, format!("spec {} on {}", entry.spec.short(), entry.selector)),
+            None => ("delete", String::new()),
+        };
+        let selects =
+            |one: &Member<'_>| slot.live().is_some_and(|new| one.is_selected(&new.selector));
+        let devices = fleet.members().filter(|one| one.has(name) || selects(one));
+        let entry = AuditEntry::new(action, &detail).on(devices.map(|one| one.id()));
+        AuditEntry { deployment: name.to_string(), change: slot.change(), ..entry }
+    });
+    let mut entries = Vec::from_iter(entries);
+    if entries.is_empty() && before.secrets != after.secrets {
+        entries.push(AuditEntry::new(cause, ""));
+    }
+    entries
 }
 
 /// Whether `stored` has what a try to turn `before` into `after` wrote. A write whose answer was lost
@@ -176,7 +209,7 @@ pub(super) async fn apply_after(
     cause: &str,
     first: impl Fn(&mut Plan, FleetSnapshot<'_>) -> OpResult<()>,
 ) -> OpResult<Committed> {
-    fleet.bucket.require_writer()?;
+    fleet.bucket.require_deployer()?;
     let bytes = changes(previews).map(|one| one.bytes.len()).sum();
     // A way back needs no new spec, and must not depend on room for one.
     let is_stored = |one: &Preview| fleet.bucket.read(Key::Spec(one.hash.clone()));

@@ -164,6 +164,7 @@ impl Edit {
                 .because(format!("the spec of {name} is gone from the server; apply it again"))
         })?;
         let mut manifests = [self.apply_to(&current)?];
+        super::scoped::confine(fleet, &mut manifests[0].deployment)?;
         // What was applied unpinned stays so.
         let mut spared =
             Vec::from_iter(current.spec.containers.values().map(|one| one.image.clone()));

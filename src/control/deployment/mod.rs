@@ -9,6 +9,7 @@ pub(crate) mod owners;
 pub(crate) mod preview;
 pub(crate) mod registry;
 pub(crate) mod resolve;
+pub(crate) mod scoped;
 pub(crate) mod secrets;
 pub(crate) mod settings;
 pub(crate) mod stake;

@@ -112,7 +112,8 @@ async fn pin(
 /// stands in.
 pub(super) async fn login(fleet: &LiveFleet, container: &Container) -> Result<Option<Login>> {
     let place = container.image.place();
-    if let Some(name) = container.registry_secret.as_ref().filter(|_| !fleet.bucket.is_read_only())
+    if let Some(name) =
+        container.registry_secret.as_ref().filter(|_| fleet.bucket.require_deployer().is_ok())
         && let Some(value) = secrets::value(&fleet.bucket, None, name).await?
     {
         return Login::parse(&value.0, &place)

@@ -6,8 +6,10 @@ use crate::control::error::{ErrorKind, OpResult, StoreError};
 use crate::control::rollout::propose::{RolloutOptions, propose};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
+use crate::control::store::audit;
 use crate::control::store::bucket::{Bucket, for_each};
 use crate::protocol::FORMAT;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
 use crate::protocol::plan::{Entry, Plan, SecretVersions, Slot};
@@ -29,7 +31,7 @@ async fn current_version(
             .get_leniently::<DeviceRecord>(&Key::Device(id.clone()))
             .await?
             .map(|record| record.secrets),
-        None => bucket.get_leniently::<Plan>(&Key::Plan).await?.map(|plan| plan.secrets),
+        None => Some(bucket.plan_leniently().await?.secrets),
     };
     Ok(versions.and_then(|versions| versions.get(name).copied()))
 }
@@ -41,7 +43,10 @@ pub async fn value(
 ) -> Result<Option<Blob>, StoreError> {
     let Some(version) = current_version(bucket, owner, name).await? else { return Ok(None) };
     let key = Key::Secret(owner.cloned(), name.clone(), version);
-    Ok(bucket.get_leniently::<SecretValue>(&key).await?.map(|secret| secret.value))
+    match bucket.get_leniently::<SecretValue>(&key).await? {
+        Some(secret) => Ok(Some(secret.value)),
+        None => Ok(bucket.deployers_secret(&key).await?.map(|(secret, _)| secret.value)),
+    }
 }
 
 pub fn users<'a>(plan: &'a Plan, name: &'a SecretName) -> impl Iterator<Item = &'a DeploymentName> {
@@ -62,6 +67,7 @@ async fn store(
             .because(format!("a secret holds at most {} KiB", MAX_SECRET_BYTES / 1024)));
     }
     let bucket = &fleet.bucket;
+    if owner.is_some() { bucket.require_writer() } else { bucket.require_deployer() }?;
     let key = |version| Key::Secret(owner.cloned(), name.clone(), version);
     let mut version = current_version(bucket, owner, name).await?.unwrap_or(0);
     let is_new =
@@ -70,7 +76,7 @@ async fn store(
         let bytes = SecretValue { v: FORMAT, value: new }
             .encode()
             .map_err(|cause| StoreError::Stored(key(0).to_string(), cause))?;
-        let plan = bucket.get_leniently::<Plan>(&Key::Plan).await?.unwrap_or_default();
+        let plan = bucket.plan_leniently().await?;
         version = fleet.snapshot().next_for_plan(version.max(plan.generation));
         bucket.require_room(bytes.len()).await?;
         while !bucket.replace(&key(version), &bytes, 0).await? {
@@ -119,13 +125,14 @@ pub(crate) async fn supply(
         versions.insert(name.clone(), store(fleet, None, name, value.clone()).await?.0);
     }
     let Some(latest) = versions.values().copied().max() else { return Ok(()) };
-    let written = fleet.bucket.try_update(&Key::Plan, |plan: &mut Plan| {
+    let written = fleet.bucket.update_plan(|plan| {
         plan.generation = plan.generation.max(latest);
         plan.secrets.extend(versions.clone());
-        Ok((plan.generation, plan.secrets.clone()))
+        Ok(())
     });
+    let (written, ()) = written.await?;
     // The entries stay as they were read, since the caller has decided by those.
-    (fleet.plan.generation, fleet.plan.secrets) = written.await?;
+    (fleet.plan.generation, fleet.plan.secrets) = (written.generation, written.secrets);
     Ok(())
 }
 
@@ -197,7 +204,12 @@ pub(crate) async fn delete(
                 .changed
                 .is_empty()
         }
-        None => bucket.try_update(&Key::Plan, unlist).await?,
+        None => {
+            let was_set = bucket.update_plan(unlist).await?.1;
+            let entry = was_set.then(|| AuditEntry::new(&format!("secret delete {name}"), ""));
+            audit::record(bucket, entry).await;
+            was_set
+        }
     };
     for_each(&versions, |key| bucket.discard(key)).await?;
     Ok(was_set || !versions.is_empty())

@@ -4,8 +4,10 @@ use crate::control::error::OpResult;
 use crate::control::state::generation::YEAR;
 use crate::control::state::live::LiveFleet;
 use crate::control::state::view::Device;
+use crate::control::store::audit;
 use crate::control::store::bucket::try_each;
 use crate::control::store::records::{self, Recipient};
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::condition::Code;
 use crate::protocol::names::DeviceId;
 use crate::protocol::record::Setting;
@@ -33,6 +35,8 @@ pub(crate) async fn write(
     settings: &[Setting],
 ) -> OpResult<Written> {
     let written = write_ahead(fleet, devices, settings, 0).await?;
+    let entry = (!written.changed.is_empty()).then(|| audit_entry(settings).on(&written.changed));
+    audit::record(&fleet.bucket, entry).await;
     let is_old =
         |id: &&DeviceId| fleet.watch.online(id).is_some_and(|one| one.extras.held.is_none());
     let mut doubtful: Vec<DeviceId> = devices.iter().filter(is_old).cloned().collect();
@@ -46,6 +50,23 @@ pub(crate) async fn write(
         write_ahead(fleet, &doubtful, settings, leap).await?;
     }
     Ok(written)
+}
+
+/// A variable's value is left out too, since it may be what should have been a secret.
+fn audit_entry(settings: &[Setting]) -> AuditEntry {
+    let words = settings.iter().map(|setting| match setting {
+        Setting::Label(key, Some(value)) => ("label", format!("{key}={value}")),
+        Setting::Label(key, None) => ("label", format!("{key}-")),
+        Setting::Variable(name, Some(_)) => ("var set", name.to_string()),
+        Setting::Variable(name, None) => ("var unset", name.to_string()),
+        Setting::Secret(name, Some(_)) => ("secret set", name.to_string()),
+        Setting::Secret(name, None) => ("secret delete", name.to_string()),
+        Setting::Drained(true) => ("drain", String::new()),
+        Setting::Paused(true) => ("pause", String::new()),
+        Setting::Drained(false) | Setting::Paused(false) => ("uncordon", String::new()),
+    });
+    let (actions, details): (Vec<_>, Vec<_>) = words.unzip();
+    AuditEntry::new(actions.first().unwrap_or(&""), details.join(" ").trim())
 }
 
 async fn write_ahead(

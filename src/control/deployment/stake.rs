@@ -7,7 +7,6 @@ use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
 use crate::control::rollout::propose::RolloutOptions;
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
-use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Plan};
 
@@ -72,10 +71,9 @@ impl Stake {
         // After a lost connection the plan may have been written. The claims let the next run tell.
         let is_refused = |error: &OpError| !error.store_error().is_some_and(StoreError::is_passing);
         if committed.as_ref().is_err_and(is_refused)
-            && let Ok(stored) = fleet.bucket.get::<Plan>(Key::Plan).await
+            && let Ok(stored) = fleet.bucket.plan().await
         {
             // A twin of this run may have written the same, and then the claim is its own.
-            let stored = stored.unwrap_or_default();
             let has_landed = |name| {
                 new[name]
                     .as_ref()

@@ -5,7 +5,7 @@ use crate::control::store::value::unix_millis;
 use crate::net::certificate::{self, Attribute};
 use crate::net::pem::{Pem, PemError};
 use crate::sys::{atomic, text};
-use crate::tunnel::gateway::Role;
+use crate::tunnel::gateway::{Role, SCOPED_MARK};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, DnValue,
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
@@ -187,6 +187,16 @@ impl Authority {
     /// A PEM file's text: the certificate, its new key, and the authority.
     pub fn issue(&self, subject: &CertificateSubject<'_>) -> Result<String, AuthorityError> {
         self.with_new_key(|key| self.certify(subject, key))
+    }
+
+    /// As [`Self::issue`], for a scoped operator.
+    pub(crate) fn issue_scoped(
+        &self,
+        name: &str,
+        generation: u64,
+    ) -> Result<String, AuthorityError> {
+        let name = &format!("{SCOPED_MARK}{name}");
+        self.issue(&CertificateSubject { role: Role::Operator, name, generation })
     }
 
     /// The certificate alone, for a key that its holder made.

@@ -94,6 +94,25 @@ impl Stored for Identities {
     const MAX_BYTES: usize = 256 * 1024;
 }
 
+/// A device that has logged in by OIDC, or that an operator has let do so. It has no [`Holder`]: its
+/// provider issued its identity.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct OidcDevice {
+    pub v: u32,
+    /// The revocation that it was let in again after.
+    pub readmitted: Option<u64>,
+}
+
+impl OidcDevice {
+    pub(crate) fn key(id: &DeviceId) -> String {
+        format!("{PREFIX}oidc.{id}")
+    }
+}
+
+impl Stored for OidcDevice {
+    const MAX_BYTES: usize = 1024;
+}
+
 /// The folder's own copy of what it has issued. It lets `device add` work before there is a server, and
 /// outlives a wiped one.
 pub struct LocalRegister(PathBuf);

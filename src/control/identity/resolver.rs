@@ -7,13 +7,20 @@ use super::keyring::Keyring;
 use crate::control::store::connection::Connection;
 use crate::control::store::target::Target;
 use crate::net::nats::Credentials;
+use crate::protocol::names::DeviceId;
 use anyhow::{Context, Result, bail};
-use serde_json::Value;
+use futures_util::StreamExt;
+use serde_json::{Value, json};
 use std::path::Path;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// Nothing says how many servers there are, so this is how long the next is waited for.
+const SERVERS_ANSWER_IN: Duration = Duration::from_secs(1);
 
 pub(crate) struct Resolver {
     system: Connection,
-    keyring: Keyring,
+    pub(super) keyring: Keyring,
 }
 
 impl Resolver {
@@ -46,12 +53,47 @@ impl Resolver {
         if !change(&mut claims) {
             return Ok(false);
         }
+        self.put(claims).await.map(|()| true)
+    }
+
+    /// Adds an account, or replaces one.
+    pub(super) async fn put(&self, claims: Value) -> Result<()> {
         let signed = jwt::sign(claims, &self.keyring.signer()?)?;
         let answer = self.ask("$SYS.REQ.CLAIMS.UPDATE".into(), signed).await?;
         match serde_json::from_str::<Value>(&answer).unwrap_or_default() {
-            answer if answer["data"]["code"] == 200 => Ok(true),
+            answer if answer["data"]["code"] == 200 => Ok(()),
             answer => bail!("NATS refused the change: {}", answer["error"]["description"]),
         }
+    }
+
+    /// Ends the connections of a device that logged in by OIDC, and gives their number. Each had a key
+    /// of its own, so no list of revoked keys could.
+    pub(super) async fn disconnect(&self, id: &DeviceId) -> Result<usize> {
+        let client = self.system.client();
+        let inbox = client.new_inbox();
+        let mut answers = client.subscribe(inbox.clone()).await?;
+        client.publish_with_reply("$SYS.REQ.SERVER.PING.IDZ", inbox, "".into()).await?;
+        let mut ended = 0;
+        while let Ok(Some(answer)) = timeout(SERVERS_ANSWER_IN, answers.next()).await {
+            let server: Value = serde_json::from_slice(&answer.payload).unwrap_or_default();
+            let Some(server) = server["id"].as_str() else { continue };
+            for cid in self.connections(server, id).await? {
+                let kick = json!({ "cid": cid }).to_string();
+                self.ask(format!("$SYS.REQ.SERVER.{server}.KICK"), kick).await?;
+                ended += 1;
+            }
+        }
+        Ok(ended)
+    }
+
+    async fn connections(&self, server: &str, id: &DeviceId) -> Result<Vec<u64>> {
+        let account = &self.keyring.account(Account::Devices)?.id;
+        let wanted = json!({ "auth": true, "acc": account, "user": id });
+        let answer =
+            self.ask(format!("$SYS.REQ.SERVER.{server}.CONNZ"), wanted.to_string()).await?;
+        let answer: Value = serde_json::from_str(&answer)?;
+        let listed = answer["data"]["connections"].as_array().into_iter().flatten();
+        Ok(listed.filter_map(|one| one["cid"].as_u64()).collect())
     }
 
     /// Gives each account today's rights, and names those that lacked some.

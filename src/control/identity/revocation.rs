@@ -2,7 +2,9 @@
 //! NATS has its own part in the accounts. It only grows, so no copy can lift what another has.
 
 use super::accounts::Account;
-use super::register::{Holder, Identities, LocalRegister, Principal, read_local, write_local};
+use super::register::{
+    Holder, Identities, LocalRegister, OidcDevice, Principal, read_local, write_local,
+};
 use super::resolver::Resolver;
 use crate::control::error::StoreError;
 use crate::control::state::capacity::MAX_REVOKED_BYTES;
@@ -11,6 +13,7 @@ use crate::control::store::target::Target;
 use crate::control::store::value::unix_millis;
 use crate::protocol::FORMAT;
 use crate::protocol::stored::{Stored, next_generation};
+use crate::tunnel::gateway::Role;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -20,7 +23,7 @@ use std::path::Path;
 pub const KEY: &str = "revoked";
 pub const FILE: &str = "revoked.json";
 /// NATS refuses a login issued up to the time given, which is here the year 3000.
-const FOR_GOOD: u64 = 32_503_680_000;
+pub(super) const FOR_GOOD: u64 = 32_503_680_000;
 /// How often to update NATS' accounts while other operators are updating them too.
 const ATTEMPTS: u32 = 5;
 
@@ -121,7 +124,27 @@ pub async fn revoke(
     let all = LocalRegister::at(folder).publish(bucket, principal).await?;
     revoke_locally(folder, principal, &all)?;
     spread(target, bucket, folder).await?;
-    Ok(all.holders.iter().filter(|holder| holder.login.is_some()).count())
+    let logins = all.holders.iter().filter(|holder| holder.login.is_some()).count();
+    let key = OidcDevice::key(&principal.name);
+    if principal.role != Role::Device || bucket.read(&key).await?.is_none() {
+        return Ok(logins);
+    }
+    let refused = OidcDevice { v: FORMAT, readmitted: None };
+    bucket.write(&key, &refused.encode()?, Default::default()).await?;
+    if let Some(resolver) = Resolver::open(target, folder).await? {
+        // Twice at least, since a hub may have let it in again just before it heard of this.
+        resolver.disconnect(&principal.name).await?;
+        for _ in 0..ATTEMPTS {
+            if resolver.disconnect(&principal.name).await? == 0 {
+                return Ok(logins + 1);
+            }
+        }
+        bail!(
+            "a hub keeps letting {} in; check that each has reached NATS, and run this again",
+            principal.name
+        );
+    }
+    Ok(logins)
 }
 
 /// Brings the folder, the bucket and NATS' accounts up to all that the first two know.

@@ -111,3 +111,15 @@ cluster {{
     }
     Ok(text)
 }
+
+/// `config` with `lines` between the two marks at its end, or with neither.
+pub(crate) fn with_oidc_lines(config: &str, lines: Option<&str>) -> String {
+    const START: &str =
+        "# For devices that log in by OIDC. `fleetctl oidc` rewrites these lines.\n";
+    const END: &str = "# The end of those lines.\n";
+    let marked =
+        config.split_once(START).and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
+    let (before, after) = marked.unwrap_or((config, ""));
+    let block = lines.map(|lines| format!("\n{START}{lines}{END}")).unwrap_or_default();
+    format!("{}\n{block}{after}", before.trim_end())
+}

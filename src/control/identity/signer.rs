@@ -53,7 +53,7 @@ pub(crate) async fn vouch_for(bucket: &Bucket, values: &[Audited]) -> Result<()>
 }
 
 /// Publishes the next `trust` record, and gives `key` as a signer under it.
-async fn amend(
+pub(super) async fn amend(
     bucket: &Bucket,
     root: &KeyPair,
     key: KeyPair,

@@ -3,7 +3,7 @@
 pub use crate::control::released::tokens::*;
 
 use super::accounts::Account;
-use super::register::{Holder, Identities, Principal};
+use super::register::{Holder, Identities, OidcDevice, Principal};
 use super::revocation::Revoked;
 use crate::control::error::StoreError;
 use crate::control::store::bucket::{Bucket, for_each};
@@ -109,6 +109,10 @@ pub async fn revoke(bucket: &Bucket, id: &TokenId) -> Result<(), StoreError> {
     revoked.await
 }
 
+async fn is_in_use(bucket: &Bucket, id: &DeviceId) -> Result<bool, StoreError> {
+    Ok(bucket.has_heard_from(id).await? || bucket.read(OidcDevice::key(id)).await?.is_some())
+}
+
 /// Registers the applicant, or finds that it was before. [`StoreError::Refused`] is for the
 /// applicant to read.
 ///
@@ -156,8 +160,8 @@ pub async fn redeem(
                 "the token is only for the device {other}; set agent.device_id"
             ));
         }
-        // A device on a shared password is in no register.
-        (None, _) if !is_free(&known) || (!replaces && bucket.has_heard_from(id).await?) => {
+        // A device on a shared password, or one that logs in by OIDC, has no holder.
+        (None, _) if !is_free(&known) || (!replaces && is_in_use(bucket, id).await?) => {
             return refused(taken());
         }
         (None, _) => {}

@@ -15,6 +15,7 @@ use crate::control::deployment::foresee;
 use crate::control::deployment::owners::{Owners, Standing};
 use crate::control::deployment::preview::{Effect, Preview};
 use crate::control::deployment::resolve::{self, Pinning};
+use crate::control::deployment::scoped;
 use crate::control::deployment::stake::Stake;
 use crate::control::error::{ErrorKind, OpError, OpResult, StoreError};
 use crate::control::manifest::{self, Manifest};
@@ -25,7 +26,7 @@ use crate::control::store::bucket::for_each;
 use crate::control::store::target::Target;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
-use crate::protocol::plan::{Assignment, Entry};
+use crate::protocol::plan::{Assignment, Entry, Slot};
 use crate::protocol::rollout::State;
 use std::time::Duration;
 
@@ -162,6 +163,7 @@ pub(super) async fn preview(
     observer: &mut impl Observer,
 ) -> OpResult<(Vec<Preview>, Shipment)> {
     for manifest in &mut manifests {
+        scoped::confine(fleet, &mut manifest.deployment)?;
         change::follow(fleet, manifest).await?;
         tell_notes(manifest, observer)?;
     }
@@ -364,6 +366,14 @@ pub async fn delete(
 ) -> Result<Pending, OpError> {
     let mut fleet = lookup::fleet(target, observer).await?;
     names.iter().try_for_each(|name| lookup::require_deployment(&fleet, name))?;
+    // Before anyone is asked to agree.
+    fleet.bucket.require_deployer()?;
+    for (grant, name) in
+        fleet.bucket.grant.iter().flat_map(|one| names.iter().map(move |name| (one, name)))
+    {
+        let verdict = grant.check_slot(name, fleet.plan.deployments.get(name), &Slot::deleted(0));
+        verdict.map_err(|cause| ErrorKind::Forbidden.because(cause))?;
+    }
     let owners = Owners::read(&fleet.bucket).await.unwrap_or_default();
     for (name, claim) in owners.claims.iter().filter(|(name, _)| names.contains(name)) {
         notify(observer, Event::Owned(name, claim.owner.as_str()))?;

@@ -10,11 +10,13 @@ use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
 use crate::control::state::wait::{Condition, DeviceCondition};
 use crate::control::state::watch::FleetWatch;
+use crate::control::store::audit;
 use crate::control::store::bucket::{Bucket, for_each};
 use crate::control::store::connection::Connection;
 use crate::control::store::records::{self, LabelChanges};
 use crate::control::store::stream_reader::Update;
 use crate::control::store::target::Target;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId, VariableName};
 use crate::protocol::record::{DeviceRecord, Setting};
@@ -302,6 +304,9 @@ pub(crate) async fn forget(
             unknown.push(id.as_str());
         }
     }
+    let known = Vec::from_iter(ids.iter().filter(|id| !unknown.contains(&id.as_str())));
+    let entry = (!known.is_empty()).then(|| AuditEntry::new("delete device", "").on(known));
+    audit::record(&bucket, entry).await;
     if unknown.is_empty() {
         return Ok(());
     }

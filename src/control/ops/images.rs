@@ -5,8 +5,6 @@ use crate::control::error::OpResult;
 use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
 use crate::protocol::delivery::Catalogue;
-use crate::protocol::keys::Key;
-use crate::protocol::plan::Plan;
 use crate::protocol::upgrade::BlobHash;
 
 pub(crate) struct StoredBuild {
@@ -25,7 +23,7 @@ pub(crate) struct Images {
 
 pub(crate) async fn list(target: &Target) -> OpResult<Images> {
     let bucket = Bucket::open(target).await?;
-    let plan = bucket.get::<Plan>(&Key::Plan).await?.unwrap_or_default();
+    let plan = bucket.plan().await?;
     let mut users = delivery::uses(&bucket, &plan).await?.builds;
     let stored = bucket.catalogues().await?.into_iter();
     let mut builds = Vec::from_iter(stored.map(|(id, catalogue)| StoredBuild {

@@ -7,6 +7,7 @@ use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
 use crate::control::state::view::FleetView;
 use crate::control::state::watch::FleetWatch;
+use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Slot;
@@ -86,7 +87,10 @@ pub(super) fn matching(fleet: FleetSnapshot<'_>, selector: &Selector) -> OpResul
 }
 
 /// The folder that holds the fleet's authority.
-pub(super) fn authority(context: &Context) -> OpResult<&Path> {
+pub(super) async fn authority(context: &Context) -> OpResult<&Path> {
+    if context.target.is_read_only() {
+        Bucket::open(&context.target).await?.require_writer()?;
+    }
     let missing = || {
         ErrorKind::Forbidden.because("this context has no authority").with(Remedy::RunWhereInitRan)
     };

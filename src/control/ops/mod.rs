@@ -6,6 +6,7 @@
 //! [`ErrorKind`], which says whether to try again.
 
 pub(crate) mod access;
+pub(crate) mod audit;
 pub(crate) mod backup;
 pub(crate) mod context;
 pub mod deploy;

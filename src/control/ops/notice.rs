@@ -26,6 +26,8 @@ pub(crate) enum Notice<'a> {
     },
     /// These were valid in the backup, and come back revoked.
     TokensNotRestored(&'a [TokenId]),
+    /// Two deployers may use the same names for deployments.
+    SharedNames(&'a DeviceId, &'a DeviceId),
     TokenRevoked(&'a TokenId),
     KeysWithdrawn(&'a [PublicKey]),
     /// No trusted key has signed these, so devices refuse them.

@@ -4,15 +4,17 @@
 use super::lookup;
 use super::observer::{Event, Observer, cancelled, notify};
 use crate::control::error::{ErrorKind, OpError, OpResult, Remedy};
+use crate::control::state::snapshot::ignores_scopes;
 use crate::control::state::view::{Device, Liveness};
 use crate::control::state::watch::FleetWatch;
+use crate::control::store::audit;
 use crate::control::store::bucket::Bucket;
 use crate::control::store::command::{self, Pieces};
 use crate::control::store::target::Target;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::command::{Command, Exec, Input, LogQuery, Pods, Reply, Usage};
-use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
-use crate::protocol::plan::{Plan, horizon};
+use crate::protocol::plan::horizon;
 use crate::protocol::selector::Selector;
 use crate::sys::text;
 use futures_util::future::join_all;
@@ -64,8 +66,36 @@ impl Remote {
     async fn open(target: &Target, only: Option<&DeviceId>) -> OpResult<Self> {
         let (watch, bucket) =
             tokio::try_join!(FleetWatch::load(target, only), Bucket::open(target))?;
-        bucket.require_writer()?;
+        if bucket.grant.is_none() {
+            bucket.require_writer()?;
+        }
         Ok(Self { bucket, watch, ids: Vec::from_iter(only.cloned()) })
+    }
+
+    fn is_in_scope(&self, device: &Device) -> bool {
+        self.bucket.grant.as_ref().is_none_or(|grant| grant.selector.matches(&device.info.labels))
+    }
+
+    /// A device that ignores scoped operators would leave them waiting. One from version 0.1 records
+    /// nothing, so the command is recorded for it. The device judges the rest.
+    async fn before(&self, id: &DeviceId, command: &Command) -> OpResult<()> {
+        let Some(device) = self.watch.view.device(id) else { return Ok(()) };
+        match (ignores_scopes(device), &self.bucket.grant) {
+            (Some(cause), Some(_)) => {
+                return Err(ErrorKind::Forbidden.because(format!("{id}: {cause}")));
+            }
+            (Some(_), None) if device.extras.held.is_none() => {
+                let entry = AuditEntry::of_command(command).map(|one| one.on([id]).ending("sent"));
+                audit::record(&self.bucket, entry).await;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn lines_of(&self, id: &DeviceId, command: Command) -> anyhow::Result<Vec<String>> {
+        self.before(id, &command).await?;
+        command::lines(&self.bucket, id, command).await
     }
 
     /// Fails unless the device is online.
@@ -102,9 +132,14 @@ impl Remote {
             || remote.watch.view.devices().filter(|one| selector.matches(&one.info.labels));
         if matching().next().is_none() {
             return Err(lookup::no_match(selector));
+        } else if let Some(grant) = &remote.bucket.grant
+            && !matching().any(|device| remote.is_in_scope(device))
+        {
+            let cause = grant.refusal(format_args!("the devices {selector} are outside the scope"));
+            return Err(ErrorKind::Forbidden.because(cause));
         }
         let (ids, offline): (Vec<_>, Vec<_>) = matching()
-            .filter(|device| wanted(device))
+            .filter(|device| wanted(device) && remote.is_in_scope(device))
             .map(|device| device.info.device_id.clone())
             .partition(|id| remote.watch.online(id).is_some());
         if !offline.is_empty() {
@@ -133,7 +168,7 @@ impl Remote {
     }
 
     async fn lines(&self, command: Command) -> Answers<Vec<String>> {
-        self.each(|id| command::lines(&self.bucket, id, command.clone())).await
+        self.each(|id| self.lines_of(id, command.clone())).await
     }
 
     /// Runs a command in a container of the one device, and gives its exit code. Closing `output`
@@ -145,14 +180,9 @@ impl Remote {
         input: mpsc::Receiver<Input>,
         output: &Pieces,
     ) -> OpResult<Option<i32>> {
-        Ok(command::stream(
-            &self.bucket,
-            &self.ids[0],
-            Command::Exec(pods, exec),
-            Some(input),
-            output,
-        )
-        .await?)
+        let command = Command::Exec(pods, exec);
+        self.before(&self.ids[0], &command).await?;
+        Ok(command::stream(&self.bucket, &self.ids[0], command, Some(input), output).await?)
     }
 }
 
@@ -166,6 +196,7 @@ pub(crate) struct Pong {
 /// `timeout` is for each of the device's two answers.
 pub(crate) async fn ping(target: &Target, id: &DeviceId, timeout: Duration) -> OpResult<Pong> {
     let remote = Remote::one(target, id).await?;
+    remote.before(id, &Command::Ping).await?;
     let started = Instant::now();
     match command::send(&remote.bucket, id, Command::Ping, timeout).await? {
         Reply::Pong { agent_version, signer } => {
@@ -182,8 +213,32 @@ pub(crate) async fn reboot(target: &Target, id: &DeviceId) -> OpResult<()> {
 /// Has the device remove pods and make them anew. Gives their names, each starting with its id.
 pub(crate) async fn recreate(target: &Target, id: &DeviceId, pods: Pods) -> OpResult<Vec<String>> {
     let remote = Remote::one(target, id).await?;
-    let deleted = command::lines(&remote.bucket, id, Command::Recreate(pods)).await?;
+    let deleted = remote.lines_of(id, Command::Recreate(pods)).await?;
     Ok(deleted.iter().map(|pod| format!("{id}/{pod}")).collect())
+}
+
+/// Has each online device in the operator's scope make a deployment's pods anew, one device after
+/// another, and stops at the first that fails. It needs no change to the plan. `done` is told of each.
+pub(crate) async fn recreate_in_turn(
+    target: &Target,
+    name: &DeploymentName,
+    done: impl Fn(&DeviceId) -> anyhow::Result<()>,
+    observer: &mut impl Observer,
+) -> OpResult<()> {
+    let pods = Pods { deployment: name.clone(), container: None, replica: None };
+    let everywhere = Scope::Matching(Selector::default());
+    let remote = Remote::of(target, &everywhere, |one| pod_count(one, &pods) > 0, observer).await?;
+    if remote.ids.is_empty() {
+        let cause = format!("no online device in the scope has a pod of {name}");
+        let cause =
+            remote.bucket.grant.as_ref().map_or(cause.clone(), |grant| grant.refusal(cause));
+        return Err(ErrorKind::NotFound.because(cause));
+    }
+    for id in &remote.ids {
+        remote.lines_of(id, Command::Recreate(pods.clone())).await?;
+        done(id).map_err(cancelled)?;
+    }
+    Ok(())
 }
 
 /// What each pod uses now, of one deployment or of all.
@@ -256,6 +311,7 @@ impl Logs {
         output: &Pieces,
     ) -> anyhow::Result<()> {
         let command = Command::Logs(self.pods.clone(), query.clone());
+        self.remote.before(id, &command).await?;
         command::stream(&self.remote.bucket, id, command, None, output).await.map(drop)
     }
 
@@ -297,7 +353,7 @@ async fn find_volumes(
     let is_everywhere = scope.is_none();
     let scope = scope.unwrap_or(Scope::Matching(Selector::default()));
     let remote = Remote::of(target, &scope, |device| !device.info.no_runtime, observer).await?;
-    let plan: Plan = remote.bucket.get(Key::Plan).await?.unwrap_or_default();
+    let plan = remote.bucket.plan().await?;
     // A name whose tombstone has been dropped can't be told from one that never was.
     if !plan.deployments.contains_key(name) && horizon(&plan.deployments) == 0 {
         return Err(

@@ -5,15 +5,14 @@ use super::gc::Room;
 use super::lookup;
 use super::observer::Observer;
 use super::wait::Pending;
-use crate::control::deployment::secrets;
+use crate::control::deployment::{scoped, secrets};
 use crate::control::error::{ErrorKind, OpResult, Remedy};
 use crate::control::rollout::propose::RolloutOptions;
 use crate::control::state::live::LiveFleet;
 use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
-use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId, SecretName};
-use crate::protocol::plan::{Entry, Plan};
+use crate::protocol::plan::Entry;
 use crate::protocol::rollout::{Policy, RolloutProgress};
 use crate::protocol::stored::Blob;
 use std::time::Duration;
@@ -42,6 +41,7 @@ pub(crate) async fn set(
         return Err(ErrorKind::Invalid.because("one device's own secret has no waves"));
     }
     let mut fleet = LiveFleet::take(target).await?;
+    let name = scoped::secret_name(&fleet.bucket, &name)?;
     let before = fleet.plan.clone();
     if let Some(id) = &device {
         lookup::note_if_unknown(&fleet.watch.view, id, observer)?;
@@ -90,7 +90,9 @@ pub(crate) async fn delete(
     name: &SecretName,
     device: Option<&DeviceId>,
 ) -> OpResult<()> {
-    if secrets::delete(&Bucket::open(target).await?, device, name).await? {
+    let bucket = Bucket::open(target).await?;
+    let name = &scoped::secret_name(&bucket, name)?;
+    if secrets::delete(&bucket, device, name).await? {
         return Ok(());
     }
     let owner = device.map_or("the fleet", DeviceId::as_str);
@@ -111,7 +113,7 @@ pub(crate) struct SecretSummary {
 /// The fleet's secrets, and then `only` that device's or else every device's.
 pub(crate) async fn list(target: &Target, only: Option<&DeviceId>) -> OpResult<Vec<SecretSummary>> {
     let bucket = Bucket::open(target).await?;
-    let plan: Plan = bucket.get(&Key::Plan).await?.unwrap_or_default();
+    let plan = bucket.plan().await?;
     let mut all = secrets::list(&bucket, &plan).await?;
     all.retain(|(owner, ..)| owner.is_none() || only.is_none() || owner.as_ref() == only);
     let summaries = all.into_iter().map(|(device, name, version)| {

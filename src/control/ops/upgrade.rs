@@ -9,9 +9,11 @@ use crate::control::rollout::propose::RolloutOptions;
 use crate::control::rollout::subject::RolloutSubject;
 use crate::control::state::live::LiveFleet;
 use crate::control::state::upgrade::{self, SkipReason};
+use crate::control::store::audit;
 use crate::control::store::target::Target;
 use crate::control::upgrade::order;
 use crate::control::upgrade::pack::PackedRelease;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::names::DeviceId;
 use crate::protocol::rollout::{Policy, RolloutProgress, State, Wave};
 use crate::protocol::selector::Selector;
@@ -76,6 +78,9 @@ pub(crate) async fn send(
     observer: &mut impl Observer,
 ) -> OpResult<Sent> {
     let mut fleet = LiveFleet::take(target).await?;
+    if fleet.bucket.grant.is_some() {
+        fleet.bucket.require_writer()?;
+    }
     signer::own(&fleet.bucket)
         .await
         .map_err(|error| OpError::from(error).context("devices never take an unsigned upgrade"))?;
@@ -120,6 +125,8 @@ pub(crate) async fn send(
     while let Err(error) = order::send(&mut fleet, &request.release, &order, supersede).await {
         room.make(error, target).await?;
     }
+    let entry = AuditEntry::new("upgrade", &format!("to {} on {}", order.version, order.selector));
+    audit::record(&fleet.bucket, [entry.on(audience.get(&None).into_iter().flatten())]).await;
     gc::after_change(&mut fleet, observer).await?;
     let pending = Pending::if_under_way(fleet, RolloutSubject::Agent);
     Ok(pending.map_or(Sent::AllAtOnce, |pending| Sent::InWaves(pending.into())))

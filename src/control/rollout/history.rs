@@ -3,10 +3,12 @@
 
 use crate::control::error::StoreError;
 use crate::control::store::bucket::Bucket;
+use crate::control::store::value::StoredValue;
 use crate::protocol::FORMAT;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
-use crate::protocol::plan::Entry;
+use crate::protocol::plan::{Entry, Slot};
+use crate::protocol::scope;
 use crate::protocol::spec::SpecHash;
 use crate::protocol::stored::Stored;
 use serde::{Deserialize, Serialize};
@@ -140,6 +142,26 @@ impl History {
         self.trim();
     }
 
+    /// Adds a revision from another operator's part, or what that knows of how one ended.
+    fn take_in(&mut self, other: Revision) {
+        let is_same = |own: &&mut Revision| {
+            (own.number, own.entry.since()) == (other.number, other.entry.since())
+        };
+        match self.revisions.iter_mut().find(is_same) {
+            Some(own) => {
+                own.by = own.by.take().or(other.by);
+                if own.outcome == Outcome::Begun {
+                    own.outcome = other.outcome;
+                }
+            }
+            None => {
+                let order = |one: &Revision| (one.number, one.entry.since());
+                let at = self.revisions.partition_point(|own| order(own) < order(&other));
+                self.revisions.insert(at, other);
+            }
+        }
+    }
+
     /// A run of failures must not push out the versions that can be gone back to.
     fn trim(&mut self) {
         while self.revisions.len() > KEPT {
@@ -155,8 +177,93 @@ impl History {
     }
 }
 
+/// A deployment's history as admins and deployers have written it between them.
+struct Combined {
+    whole: History,
+    /// The admins' part.
+    fleets: History,
+    /// When any part was last written.
+    written: Option<SystemTime>,
+}
+
+impl Combined {
+    /// Of a deployer's part, only the revisions within their scope count, and only in their own name.
+    async fn read(
+        bucket: &Bucket,
+        name: &DeploymentName,
+        fleets: Option<(History, StoredValue)>,
+    ) -> Result<Self, StoreError> {
+        let mut written = fleets.as_ref().map(|(_, stored)| stored.time);
+        let fleets = fleets.map(|(history, _)| history).unwrap_or_default();
+        let mut whole = fleets.clone();
+        let scopes = bucket.scopes().await?;
+        for grant in
+            Vec::from_iter(scopes.deployers().filter(|one| one.deployments.matches(name.as_str())))
+        {
+            let key = scope::key(&grant.name, Key::History(name.clone()));
+            let Some((theirs, stored)) = leniently(bucket.get_at::<History>(key).await)? else {
+                continue;
+            };
+            written = written.max(Some(stored.time));
+            for mut revision in theirs.revisions.into_iter().take(KEPT) {
+                if bucket.admits(grant, name, &Slot::Live(revision.entry.clone())).await? {
+                    revision.by.take_if(|by| *by != grant.name);
+                    whole.take_in(revision);
+                }
+            }
+        }
+        whole.trim();
+        Ok(Self { whole, fleets, written })
+    }
+}
+
+type Found = Result<Option<(History, StoredValue)>, StoreError>;
+
+fn leniently(found: Found) -> Found {
+    match found {
+        Err(StoreError::Stored(..)) => Ok(None),
+        found => found,
+    }
+}
+
+async fn fleets_part(bucket: &Bucket, name: &DeploymentName) -> Found {
+    bucket.get_at(Key::History(name.clone()).to_string()).await
+}
+
 pub async fn read(bucket: &Bucket, name: &DeploymentName) -> Result<History, StoreError> {
-    Ok(bucket.get(Key::History(name.clone())).await?.unwrap_or_default())
+    Ok(Combined::read(bucket, name, fleets_part(bucket, name).await?).await?.whole)
+}
+
+/// Changes the whole, and stores it as this operator's part.
+pub(crate) async fn update(
+    bucket: &Bucket,
+    name: &DeploymentName,
+    change: impl Fn(&mut History),
+) -> Result<(), StoreError> {
+    let has_deployers = bucket.scopes().await?.deployers().next().is_some();
+    let known = match has_deployers {
+        true => {
+            Some(Combined::read(bucket, name, leniently(fleets_part(bucket, name).await)?).await?)
+        }
+        false => None,
+    };
+    let updated = bucket.update(Key::History(name.clone()), |own: &mut History| {
+        if let Some(known) = &known {
+            // A deployer's part counts only as far as it was let into the whole.
+            if bucket.grant.is_some() {
+                *own = History::default();
+            }
+            known.whole.revisions.iter().for_each(|revision| own.take_in(revision.clone()));
+            own.trim();
+        }
+        change(own);
+        if let (Some(known), Some(_)) = (&known, &bucket.grant) {
+            own.revisions.retain(|revision| !known.fleets.revisions.contains(revision));
+        }
+        Ok(own.references().collect())
+    });
+    let specs = updated.await?;
+    if has_deployers { bucket.take_over(specs).await } else { Ok(()) }
 }
 
 pub async fn record(
@@ -166,12 +273,8 @@ pub async fn record(
     after: &Entry,
     cause: &str,
 ) -> Result<(), StoreError> {
-    let by = bucket.signer().await?.and_then(|signer| signer.holder());
-    let add = |history: &mut History| {
-        history.add(before, after, cause, by);
-        Ok(())
-    };
-    bucket.update(Key::History(name.clone()), add).await
+    let by = bucket.author().await?;
+    update(bucket, name, |history| history.add(before, after, cause, by.as_ref())).await
 }
 
 /// A rollout that failed, with nothing applied since.
@@ -193,17 +296,13 @@ pub(crate) async fn failure(
     if current.since == 0 {
         return Ok(None);
     }
-    let key = Key::History(name.clone());
-    let history: History = bucket.get_leniently(&key).await?.unwrap_or_default();
-    let (Some(reason), Some(last)) = (history.last_halt(current), history.revisions.last()) else {
+    let fleets = leniently(fleets_part(bucket, name).await)?;
+    let Combined { whole, written, .. } = Combined::read(bucket, name, fleets).await?;
+    let halted = whole.last_halt(current).filter(|reason| *reason != BY_HAND);
+    let (Some(reason), Some(last), Some(at)) = (halted, whole.revisions.last(), written) else {
         return Ok(None);
     };
-    let stored = if reason == BY_HAND { None } else { bucket.read(&key).await? };
-    Ok(stored.map(|stored| Halt {
-        reason: reason.into(),
-        spec: last.entry.spec.clone(),
-        at: stored.time,
-    }))
+    Ok(Some(Halt { reason: reason.into(), spec: last.entry.spec.clone(), at }))
 }
 
 /// Notes that `current` was applied again after a halt, which closes the matter.
@@ -213,15 +312,14 @@ pub(crate) async fn reaffirm(
     current: &Entry,
     cause: &str,
 ) -> Result<(), StoreError> {
-    let by = bucket.signer().await?.and_then(|signer| signer.holder());
+    let by = bucket.author().await?;
     let add = |history: &mut History| {
         if history.last_halt(current).is_some() {
-            history.push(current, cause, by);
+            history.push(current, cause, by.as_ref());
             history.trim();
         }
-        Ok(())
     };
-    bucket.update(Key::History(name.clone()), add).await
+    update(bucket, name, add).await
 }
 
 pub(super) async fn conclude(
@@ -234,7 +332,6 @@ pub(super) async fn conclude(
         for revision in history.revisions.iter_mut().filter(|one| one.entry.since() == id) {
             revision.outcome = outcome.clone();
         }
-        Ok(())
     };
-    bucket.update(Key::History(name.clone()), mark).await
+    update(bucket, name, mark).await
 }

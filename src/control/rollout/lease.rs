@@ -2,7 +2,7 @@
 
 use crate::control::error::StoreError;
 use crate::control::state::live::LiveFleet;
-use crate::control::store::bucket::Bucket;
+use crate::control::store::bucket::{Bucket, for_each};
 use crate::protocol::keys::Key;
 use std::time::{Duration, SystemTime};
 
@@ -19,7 +19,9 @@ pub async fn end(bucket: &Bucket, id: u64) -> Result<(), StoreError> {
 
 /// By the server's clock.
 pub async fn ends(bucket: &Bucket, id: u64) -> Result<Option<SystemTime>, StoreError> {
-    Ok(bucket.read(Key::Driver(id)).await?.map(|lease| lease.time + LASTS))
+    let keys = bucket.places(Key::Driver(id)).await?;
+    let leases = for_each(&keys, |key| bucket.read_at(key)).await?;
+    Ok(leases.into_iter().flatten().map(|lease| lease.time + LASTS).max())
 }
 
 pub async fn is_held(fleet: &LiveFleet, id: u64) -> Result<bool, StoreError> {

@@ -8,6 +8,8 @@ use super::{lease, waves};
 use crate::control::error::{ErrorKind, OpResult, Remedy};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::FleetSnapshot;
+use crate::control::store::audit;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::{Entry, Plan, Slot};
@@ -33,6 +35,21 @@ pub enum Step {
 }
 
 impl Step {
+    fn entry(&self, subject: &RolloutSubject, id: u64) -> AuditEntry {
+        let (verb, detail) = match self {
+            Self::Open(seen, _) => ("wave", format!("wave {}", seen + 1)),
+            Self::Finish(_) => ("finish", String::new()),
+            // The reason may quote a container's last words.
+            Self::Halt(_) => ("halt", "`fleetctl rollout history` has the reason".into()),
+            Self::Undo => ("undo", String::new()),
+            Self::Pause => ("pause", String::new()),
+            Self::Resume { .. } => ("resume", String::new()),
+        };
+        let kind = if subject.deployment().is_some() { "rollout" } else { "upgrade" };
+        let deployment = subject.deployment().map(ToString::to_string).unwrap_or_default();
+        AuditEntry { deployment, change: id, ..AuditEntry::new(&format!("{kind} {verb}"), &detail) }
+    }
+
     fn halt_reason(&self) -> Option<&str> {
         match self {
             Self::Halt(reason) => Some(reason),
@@ -54,6 +71,9 @@ pub(crate) async fn take(
         RolloutSubject::Deployment(name) => step_deployment(fleet, name, id, step).await?,
         RolloutSubject::Agent => step_agent(fleet, id, step).await?,
     };
+    if taken {
+        audit::record(&fleet.bucket, [step.entry(subject, id)]).await;
+    }
     if taken && !subject.progress(fleet.snapshot()).is_some_and(RolloutProgress::is_under_way) {
         // If this fails, gc erases the lease.
         let _ = lease::end(&fleet.bucket, id).await;
@@ -67,10 +87,8 @@ async fn step_deployment(
     id: u64,
     step: &Step,
 ) -> OpResult<bool> {
-    let written = fleet.bucket.try_update(&Key::Plan, |plan: &mut Plan| {
-        let state = advance_plan(plan, fleet.snapshot(), name, id, step)?;
-        Ok((plan.clone(), state))
-    });
+    let written =
+        fleet.bucket.update_plan(|plan| advance_plan(plan, fleet.snapshot(), name, id, step));
     let (plan, state) = written.await?;
     fleet.plan = plan;
     let outcome = match (state, step.halt_reason()) {

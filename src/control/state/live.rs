@@ -8,9 +8,9 @@ use super::watch::FleetWatch;
 use crate::control::error::StoreError;
 use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
-use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Plan;
+use crate::protocol::scope;
 use crate::protocol::stored::Unreadable;
 use crate::protocol::upgrade::Upgrades;
 use std::collections::BTreeSet;
@@ -44,21 +44,25 @@ impl LiveFleet {
     pub async fn of(target: &Target, device: Option<&DeviceId>) -> Result<Self, StoreError> {
         let stored = async {
             let bucket = Bucket::open(target).await?;
-            let plan = bucket.get(&Key::Plan).await;
+            let plan = bucket.plan().await;
             Ok((bucket, plan))
         };
         let ((bucket, plan), watch) = tokio::try_join!(stored, FleetWatch::load(target, device))?;
         let (plan, damage) = match plan {
             Err(StoreError::Stored(_, cause)) if !matches!(cause, Unreadable::Newer(_)) => {
-                (None, Some(cause))
+                (Plan::default(), Some(cause))
             }
             plan => (plan?, None),
         };
-        let ceiling = generation::ceiling(bucket.signer().await?.map(|signer| &signer.trust));
+        let mut ceiling = generation::ceiling(bucket.signer().await?.map(|signer| &signer.trust));
+        if bucket.grant.is_some() {
+            let latest = bucket.scopes().await?.generation.max(plan.generation);
+            ceiling = ceiling.min(latest + scope::LEAD - generation::YEAR);
+        }
         let mut fleet = Self {
             bucket,
             watch,
-            plan: plan.unwrap_or_default(),
+            plan,
             damage,
             upgrades: Upgrades::default(),
             records: RecordCache::default(),
@@ -114,7 +118,7 @@ impl LiveFleet {
     }
 
     pub async fn reload_plan(&mut self) -> Result<(), StoreError> {
-        self.plan = self.bucket.get(&Key::Plan).await?.unwrap_or_default();
+        self.plan = self.bucket.plan().await?;
         self.damage = None;
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! What the fleet looks like. `watch`, `events`, `records` and `live` fetch it, a `FleetSnapshot` holds
 //! it as plain data, and `health`, `status`, `explain`, `upgrade` and `wait` draw conclusions from one.
 
+pub(crate) mod audit;
 pub(crate) mod capacity;
 pub(crate) mod events;
 pub(crate) mod explain;

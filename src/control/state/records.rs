@@ -12,12 +12,14 @@ use tokio::time::Instant;
 
 /// Tells from `head` whether the plan or a record may have changed.
 #[derive(Default)]
-pub(crate) struct Head([Option<Option<Vec<u8>>>; 2]);
+pub(crate) struct Head([Option<Vec<u8>>; 2]);
 
 impl Head {
     /// `head` changes just before the write that it announces, so each change is news twice.
     pub(crate) async fn is_news(&mut self, bucket: &Bucket) -> Result<bool, StoreError> {
-        let head = Some(bucket.read(Key::Head).await?.map(|head| head.bytes));
+        let keys = bucket.places(Key::Head).await?;
+        let heads = for_each(&keys, |key| bucket.read_at(key)).await?;
+        let head = Some(heads.into_iter().flatten().flat_map(|head| head.bytes).collect());
         let is_news = self.0.iter().any(|earlier| *earlier != head);
         self.0 = [self.0[1].take(), head];
         Ok(is_news)

@@ -43,6 +43,19 @@ pub struct Member<'a> {
     record: Option<&'a DeviceRecord>,
 }
 
+/// Why a device would ignore a scoped operator.
+pub(crate) fn ignores_scopes(device: &Device) -> Option<String> {
+    let version = &device.info.agent_version;
+    match device.extras.held {
+        None => Some(format!(
+            "its agent, {version}, is too old for a scoped operator; upgrade it to 0.2.0"
+        )),
+        Some(_) => device.extras.unchecked.then(|| {
+            "it has no `root_keys`, and so can't check a scoped operator's signature".into()
+        }),
+    }
+}
+
 impl<'a> FleetSnapshot<'a> {
     pub(crate) fn member(self, device: &'a Device) -> Member<'a> {
         let record = self.records.get(&device.info.device_id);

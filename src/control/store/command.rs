@@ -43,11 +43,16 @@ struct Session<'a> {
 impl<'a> Session<'a> {
     /// Gets the nonce. Nothing has been asked for until [`Session::run`].
     async fn open(bucket: &'a Bucket, device: &'a DeviceId, patience: Duration) -> Result<Self> {
-        bucket.require_writer()?;
+        if bucket.grant.is_none() {
+            bucket.require_writer()?;
+        }
         let patience = patience.min(MAX_WAIT);
         let name = random::token::<12>()?;
-        let replies =
-            bucket.client().subscribe(subjects::reply(&bucket.fleet, device, &name)).await?;
+        let mut back = subjects::reply(&bucket.fleet, device, &name);
+        if let Some(grant) = &bucket.grant {
+            back = subjects::scoped_reply(&back, &grant.name);
+        }
+        let replies = bucket.client().subscribe(back).await?;
         let mut session = Self {
             bucket,
             device,

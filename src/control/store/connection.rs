@@ -71,6 +71,11 @@ impl Connection {
         &self.home.client
     }
 
+    /// Completes when the server refuses something, or goes.
+    pub(crate) async fn broken(&self) -> StoreError {
+        self.home.broken().await
+    }
+
     /// Moves later subscriptions to the node that has just served a request.
     pub(super) fn settle(&mut self) {
         self.home = lock(&self.current).clone();
@@ -158,16 +163,26 @@ impl Connection {
 
     /// Makes whichever stream is missing. One that exists keeps its settings.
     pub async fn create_streams(&mut self) -> Result<(), StoreError> {
-        for mut config in streams::all(&self.name, self.target.replicas) {
-            match self.create_stream(&config).await {
-                Err(error) if error.is_api(code::NEEDS_MAX_BYTES) => {
-                    config["max_bytes"] = streams::MAX_STREAM_BYTES.into();
-                    self.create_stream(&config).await?;
-                }
+        for config in streams::all(&self.name, self.target.replicas) {
+            let is_audit = config["name"] == streams::audit_name(&self.name);
+            match self.create_bounded(config).await {
+                // A fleet works without it, and each change then warns.
+                Err(StoreError::Api { .. }) if is_audit => {}
                 made => made?,
             }
         }
         Ok(())
+    }
+
+    /// With a limit on its bytes, where the account insists on one.
+    pub(super) async fn create_bounded(&self, mut config: Value) -> Result<(), StoreError> {
+        match self.create_stream(&config).await {
+            Err(error) if error.is_api(code::NEEDS_MAX_BYTES) => {
+                config["max_bytes"] = streams::MAX_STREAM_BYTES.into();
+                self.create_stream(&config).await
+            }
+            made => made,
+        }
     }
 
     pub(super) async fn create_stream(&self, config: &Value) -> Result<(), StoreError> {

@@ -59,6 +59,14 @@ pub(crate) struct Encoded {
     pub data: Blob,
 }
 
+impl Encoded {
+    pub(super) fn headers(&self) -> Vec<(String, String)> {
+        let block = String::from_utf8_lossy(self.hdrs.as_ref().map_or(&[], |block| &block.0));
+        let headers = block.lines().skip(1).filter_map(|line| line.split_once(':'));
+        headers.map(|(name, value)| (name.to_owned(), value.trim().to_owned())).collect()
+    }
+}
+
 pub(crate) const API: &str = "$JS.API";
 /// Where read-only operators import it. Under its own name, the server would answer first that
 /// their account has no JetStream.

@@ -1,6 +1,7 @@
 //! The operator's access to NATS: the connection, the streams of reports, the signed bucket, and
 //! commands to single devices.
 
+pub(crate) mod audit;
 pub(crate) mod bucket;
 pub(crate) mod command;
 pub(crate) mod connection;

@@ -6,17 +6,20 @@
 
 use super::connection::{Connection, ELECTION_WAIT, ROLL_CALL_WAIT};
 use super::jetstream::{self, Got};
+use super::streams;
 use super::target::Target;
 use crate::control::error::StoreError;
 use crate::control::error::code::NO_MESSAGE;
 use crate::net::backoff::Backoff;
+use crate::protocol::audit;
 use crate::protocol::names::DeviceId;
+use crate::protocol::signature::HEADER;
 use crate::protocol::subjects::Report;
 use crate::sys::task::Task;
 use async_nats::{Message, StatusCode};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::convert::Infallible;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tokio::sync::mpsc;
@@ -77,6 +80,9 @@ pub(crate) struct StoredMessage {
     pub body: Bytes,
     /// When the server received it.
     pub time: SystemTime,
+    /// Its place in the stream, or 0.
+    pub sequence: u64,
+    pub signature: Option<String>,
 }
 
 pub(crate) struct StreamReader {
@@ -87,11 +93,26 @@ pub(crate) struct StreamReader {
 impl StreamReader {
     /// Every device's reports, or one's.
     pub(crate) fn open(target: &Target, report: Report, device: Option<&DeviceId>) -> Self {
-        let (sender, updates) = mpsc::channel(2 * BATCH as usize);
         let fleet = &target.fleet;
         let filter = device.map_or_else(|| report.wildcard(fleet), |id| report.subject(fleet, id));
-        let stream = report.stream(fleet);
-        let pump = Pump { report, stream, filter, sender, created: None, next: 1, steps: 0 };
+        Self::start(target, Some(report), report.stream(fleet), filter, 1)
+    }
+
+    /// The audit trail, which must exist, from that place in it.
+    pub(crate) fn of_audit(target: &Target, from: u64) -> Self {
+        let fleet = &target.fleet;
+        Self::start(target, None, streams::audit_name(fleet), audit::subject(fleet, ">"), from)
+    }
+
+    fn start(
+        target: &Target,
+        report: Option<Report>,
+        stream: String,
+        filter: String,
+        next: u64,
+    ) -> Self {
+        let (sender, updates) = mpsc::channel(2 * BATCH as usize);
+        let pump = Pump { report, stream, filter, sender, created: None, next, steps: 0 };
         Self { updates, _pump: Task::spawn(pump.run(target.clone())) }
     }
 
@@ -103,7 +124,8 @@ impl StreamReader {
 
 /// The task behind a [`StreamReader`].
 struct Pump {
-    report: Report,
+    /// None for a stream that reading doesn't make.
+    report: Option<Report>,
     stream: String,
     filter: String,
     sender: mpsc::Sender<Update<StreamEntry>>,
@@ -142,10 +164,14 @@ impl Pump {
         let mut connection = Connection::connect(target).await?;
         let mut flowed_at = Instant::now();
         loop {
-            let stream = match connection.stream(self.report).await {
+            let stream = match self.report {
+                Some(report) => connection.stream(report).await,
+                None => connection.call(&format!("STREAM.INFO.{}", self.stream), Value::Null).await,
+            };
+            let stream = match stream {
                 // A server that is starting can briefly look like this too.
                 Err(StoreError::NoJetStream)
-                    if self.report == Report::Info && self.created.is_none() =>
+                    if self.report == Some(Report::Info) && self.created.is_none() =>
                 {
                     return self.listen(connection).await;
                 }
@@ -178,8 +204,14 @@ impl Pump {
             let suspect = message.hdrs.is_some() || !message.subject.is_ascii();
             self.steps = if suspect { CLEAN_RUN } else { self.steps - 1 };
             let time = jetstream::time(&message.time)?;
-            let stored =
-                StoredMessage { subject: message.subject, body: message.data.0.into(), time };
+            let signature = message.headers().into_iter().find(|(name, _)| name == HEADER);
+            let stored = StoredMessage {
+                subject: message.subject,
+                body: message.data.0.into(),
+                time,
+                sequence: message.seq,
+                signature: signature.map(|(_, value)| value),
+            };
             self.next = message.seq + 1;
             self.send(Update::Item(StreamEntry::Message(stored))).await;
         }
@@ -246,8 +278,11 @@ impl Pump {
                     pending = delivery.pending;
                     at_end = delivery.pending == 0 || delivery.sequence >= last;
                     self.next = delivery.sequence + 1;
-                    self.send(Update::Item(StreamEntry::Message(stored(message, delivery.time))))
-                        .await;
+                    let stored = StoredMessage {
+                        sequence: delivery.sequence,
+                        ..stored(message, delivery.time)
+                    };
+                    self.send(Update::Item(StreamEntry::Message(stored))).await;
                     let expected = clock.0 + clock.1.elapsed();
                     let off =
                         expected.duration_since(delivery.time).unwrap_or_else(|by| by.duration());
@@ -292,7 +327,15 @@ impl Pump {
 }
 
 fn stored(message: Message, time: SystemTime) -> StoredMessage {
-    StoredMessage { subject: message.subject.to_string(), body: message.payload, time }
+    let signature =
+        message.headers.as_ref().and_then(|all| all.get(HEADER)).map(ToString::to_string);
+    StoredMessage {
+        subject: message.subject.to_string(),
+        body: message.payload,
+        time,
+        sequence: 0,
+        signature,
+    }
 }
 
 /// What the server says of a stored message, in the reply subject. No publisher can forge that.

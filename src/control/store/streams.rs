@@ -1,8 +1,8 @@
 //! The settings of a fleet's streams.
 
-use crate::protocol::names::FleetName;
+use crate::protocol::names::{DeviceId, FleetName};
 use crate::protocol::subjects::Report;
-use crate::protocol::{MAX_REPORT_BYTES, delivery, keys};
+use crate::protocol::{MAX_REPORT_BYTES, audit, delivery, keys, scope};
 use serde_json::{Value, json};
 use std::time::Duration;
 
@@ -12,8 +12,13 @@ pub(super) const MAX_STREAM_BYTES: u64 = 256 << 20;
 pub(crate) const EVENTS_PER_DEVICE: u32 = 200;
 pub(crate) const EVENTS_KEPT_FOR: Duration = Duration::from_hours(7 * 24);
 
+const DEPLOYER_BYTES: u64 = 32 << 20;
+const AUDIT_KEPT_FOR: Duration = Duration::from_hours(90 * 24);
+const AUDIT_ENTRIES_PER_WRITER: u32 = 20_000;
+const MAX_AUDIT_ENTRY_BYTES: u32 = 4096;
+
 /// In the order in which they are made.
-pub(super) fn all(fleet: &FleetName, replicas: u8) -> [Value; 3] {
+pub(super) fn all(fleet: &FleetName, replicas: u8) -> [Value; 4] {
     let reports = |report: Report, per_device: u32, max_age: Duration, max_bytes: i64| {
         json!({
             "name": report.stream(fleet),
@@ -33,6 +38,7 @@ pub(super) fn all(fleet: &FleetName, replicas: u8) -> [Value; 3] {
     };
     [
         bucket(fleet, replicas),
+        audit(fleet, replicas),
         reports(Report::Event, EVENTS_PER_DEVICE, EVENTS_KEPT_FOR, MAX_STREAM_BYTES as i64),
         // Each device's share is bounded. A limit on the whole would evict those that are offline.
         reports(Report::Info, 4, Duration::ZERO, -1),
@@ -54,6 +60,41 @@ pub(super) fn bucket(fleet: &FleetName, replicas: u8) -> Value {
         "allow_rollup_hdrs": false,
         // NATS 2.9 can't add this later.
         "republish": { "src": all, "dest": keys::republished(fleet, ">") },
+    })
+}
+
+/// A deployer's own bucket. Filling it, or writing nonsense to it, harms nobody else.
+pub(super) fn deployer(fleet: &FleetName, name: &DeviceId, replicas: u8) -> Value {
+    let plan = scope::key(name, "plan");
+    let mut config = bucket(fleet, replicas);
+    config["name"] = scope::stream(fleet, name).into();
+    config["subjects"] =
+        json!(scope::PARTS.map(|part| scope::subject(fleet, &scope::key(name, part))));
+    config["max_bytes"] = DEPLOYER_BYTES.into();
+    config["republish"] =
+        json!({ "src": scope::subject(fleet, &plan), "dest": keys::republished(fleet, &plan) });
+    config
+}
+
+pub(crate) fn audit_name(fleet: &FleetName) -> String {
+    format!("FLEET_AUDIT_{fleet}")
+}
+
+/// Only age removes an entry. A writer who has used up their share is refused, and evicts nothing.
+pub(super) fn audit(fleet: &FleetName, replicas: u8) -> Value {
+    json!({
+        "name": audit_name(fleet),
+        "subjects": [audit::subject(fleet, ">")],
+        "storage": "file",
+        "num_replicas": replicas,
+        "max_age": AUDIT_KEPT_FOR.as_nanos() as u64,
+        "max_msgs_per_subject": AUDIT_ENTRIES_PER_WRITER,
+        "max_msg_size": MAX_AUDIT_ENTRY_BYTES,
+        "discard": "new",
+        "discard_new_per_subject": true,
+        "deny_delete": true,
+        "deny_purge": true,
+        "allow_rollup_hdrs": false,
     })
 }
 

@@ -179,11 +179,11 @@ impl Reader {
             breaks: 0,
         });
         if is_news || reading.damage.is_some() {
-            reading.damage = match bucket.get::<Plan>(Key::Plan).await {
+            reading.damage = match bucket.plan().await {
                 // At the start it is an error, or the catalogue would be empty.
                 Err(error @ StoreError::Stored(..)) if !is_first => Some(error.to_string()),
                 plan => {
-                    reading.update(bucket, plan?.unwrap_or_default(), &wanted.deployments).await?;
+                    reading.update(bucket, plan?, &wanted.deployments).await?;
                     None
                 }
             };

@@ -1,12 +1,15 @@
 //! The gateway's requests for enrolling a device and renewing its certificate.
 
+use super::recorder::Recorder;
 use super::revocations::Revocations;
+use super::stays;
 use crate::control::error::{ErrorKind, OpResult};
 use crate::control::ops::access::enroll;
 use crate::net::address::HostPort;
 use crate::net::http;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::enroll::{Application, ENROLL};
-use crate::tunnel::gateway::{Annex, LivePolicy};
+use crate::tunnel::gateway::{Annex, LivePolicy, Stay};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use hyper::StatusCode;
@@ -27,6 +30,7 @@ pub(super) struct Enrolment {
     pub folder: PathBuf,
     pub revocations: Arc<Revocations>,
     pub policy: LivePolicy,
+    pub recorder: Arc<Recorder>,
     pub meters: Meters,
 }
 
@@ -47,6 +51,8 @@ impl Enrolment {
         let Application { device_id, token, .. } = &application;
         tracing::info!(device = %device_id, token = %token, address = %from, "enrolled");
         self.meters.enrolled.inc();
+        let entry = AuditEntry::new("enrol", &format!("by the token {token}, from {}", from.ip()));
+        self.recorder.record(device_id, entry.ending("ok"));
         serde_json::to_string(&admission).map_err(|error| ErrorKind::Failed.caused_by(error))
     }
 
@@ -101,6 +107,16 @@ impl Annex for Enrolment {
                 }
             }
         })
+    }
+
+    fn admit<'a>(&'a self, stay: &'a Stay) -> BoxFuture<'a, Result<(), String>> {
+        Box::pin(async {
+            stays::admit(self.revocations.bucket().as_deref(), &self.recorder, stay).await
+        })
+    }
+
+    fn conclude(&self, stay: &Stay) {
+        stays::conclude(&self.recorder, stay);
     }
 
     /// Only a NATS that `init` configured, which is fit to face the network.

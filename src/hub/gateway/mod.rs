@@ -1,14 +1,19 @@
 //! The hub's side towards devices: the tunnel's gateway, its local listeners, and enrolment.
 
 mod admission;
+mod callout;
 pub(super) mod denied;
 mod enroll;
 pub(super) mod forward;
 pub(super) mod listeners;
+mod provider_keys;
+mod recorder;
 mod revocations;
+mod stays;
 
 use super::files::Files;
 use crate::control::identity::authority::{CA, GATEWAY, OPERATOR};
+use crate::control::identity::callout::SETTINGS;
 use crate::control::identity::register::read_local;
 use crate::control::identity::{revocation, server};
 use crate::control::store::target::Target;
@@ -43,6 +48,7 @@ pub struct GateSettings {
 pub(super) struct GatewayService {
     pub gateway: Arc<Gateway>,
     enrolment: Arc<Enrolment>,
+    callout: callout::Current,
 }
 
 impl GatewayService {
@@ -66,14 +72,20 @@ impl GatewayService {
             read_local(files[0]).map(|revoked| from_file.learn(&revoked))
         })?;
         let (policy, policy_updates) = admission::combine(denied, revocations.revoked.subscribe());
+        let (recorder, recording) = recorder::Recorder::start(revocations.target.clone());
         let enrolment = Arc::new(Enrolment {
+            recorder,
             folder: settings.folder.clone(),
             revocations: revocations.clone(),
             policy: policy.clone(),
             meters: enroll::Meters::default(),
         });
+        let (admitting, state) = (enrolment.clone(), settings.state.clone());
+        let (callout, callout_reloads) = files
+            .follow(vec![path(SETTINGS)], move |_| callout::Callout::open(&admitting, &state))?;
+        tasks.extend([callout_reloads, Task::spawn(callout::serve(callout.clone()))]);
         let gateway = Gateway::new(policy, settings.ping_interval, enrolment.clone());
-        tasks.extend([tls_reloads, denied_reloads, revoked_reloads, policy_updates]);
+        tasks.extend([tls_reloads, denied_reloads, revoked_reloads, policy_updates, recording]);
         tasks.push(Task::spawn(async move { revocations.follow().await }));
         tasks.push(Task::spawn(warn_of_expiry(settings.folder.clone())));
         for forward in settings.forwards {
@@ -83,7 +95,7 @@ impl GatewayService {
         }
         let serving = gateway.clone().serve(listen(settings.listen, "gateway").await?, tls);
         tasks.push(Task::spawn(async { match serving.await {} }));
-        Ok(Self { gateway, enrolment })
+        Ok(Self { gateway, enrolment, callout })
     }
 
     /// The fleet that the folder gives the hub a login to.
@@ -105,7 +117,8 @@ impl GatewayService {
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
         let cut_off = (self.is_connected() == Some(false))
             .then(|| format!("{}: no device can enrol", Code::NatsUnreachable.as_str()));
-        cut_off.into_iter().chain(expiry_warning(&self.enrolment.folder))
+        let oidc = self.callout.borrow().as_ref().and_then(|callout| callout.warning());
+        cut_off.into_iter().chain(expiry_warning(&self.enrolment.folder)).chain(oidc)
     }
 
     pub(super) fn register_metrics(&self, registry: &mut Registry) {

@@ -1,15 +1,10 @@
-//! The ways to log in to NATS. Files are read at each connect, so rotating one needs no restart.
+//! The ways to log in to NATS.
 
-use crate::sys::{secret::Secret, text};
+use super::oidc::Oidc;
+use super::secret::{CredentialsError, SecretSource, word_starting};
 use async_nats::{Auth, AuthError, ConnectOptions};
 use nkeys::KeyPair;
 use std::path::{Path, PathBuf};
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum SecretSource {
-    Inline(Secret),
-    File(PathBuf),
-}
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Credentials {
@@ -23,47 +18,7 @@ pub enum Credentials {
     Nkey(SecretSource),
     /// A `.creds` file: a user JWT and its seed.
     Creds(PathBuf),
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{origin}: {cause}")]
-pub struct CredentialsError {
-    origin: String,
-    cause: String,
-}
-
-impl SecretSource {
-    fn read(&self) -> Result<String, CredentialsError> {
-        let path = match self {
-            Self::Inline(secret) => return Ok(secret.expose().to_owned()),
-            Self::File(path) => path,
-        };
-        let content = text::read(path).map_err(|error| self.error(error))?;
-        // Editors add line ends. Spaces can be part of a password.
-        match content.trim_matches('\n') {
-            "" => Err(self.error("the file is empty")),
-            secret => Ok(secret.to_owned()),
-        }
-    }
-
-    fn error(&self, cause: impl ToString) -> CredentialsError {
-        let origin = match self {
-            Self::Inline(_) => "the given seed".to_owned(),
-            Self::File(path) => path.display().to_string(),
-        };
-        CredentialsError { origin, cause: cause.to_string() }
-    }
-
-    fn user_key(&self, content: &str) -> Result<KeyPair, CredentialsError> {
-        word_starting(content, "SU")
-            .and_then(|seed| KeyPair::from_seed(seed).ok())
-            .ok_or_else(|| self.error("no valid user seed (58 characters that start with SU)"))
-    }
-}
-
-/// Finds the payload in a `.nk` or `.creds` file, whatever decoration and spacing surround it.
-fn word_starting<'a>(content: &'a str, prefix: &str) -> Option<&'a str> {
-    content.split_whitespace().find(|word| word.starts_with(prefix))
+    Oidc(Box<Oidc>),
 }
 
 impl Credentials {
@@ -73,17 +28,27 @@ impl Credentials {
             | Self::Token(SecretSource::File(path))
             | Self::Nkey(SecretSource::File(path))
             | Self::Creds(path) => Some(path),
+            Self::Oidc(oidc) => oidc.file(),
             _ => None,
         }
+    }
+
+    /// The key that it logs in with, if it has one.
+    pub(crate) fn key(&self) -> Option<KeyPair> {
+        let source = match self {
+            Self::Nkey(source) => source.clone(),
+            Self::Creds(path) => SecretSource::File(path.clone()),
+            _ => return None,
+        };
+        source.user_key(&source.read().ok()?).ok()
     }
 
     /// The claims of its user JWT, unverified.
     #[cfg(feature = "operator")]
     pub fn claims(&self) -> Option<serde_json::Value> {
         let Self::Creds(path) = self else { return None };
-        let content = text::read(path).ok()?;
-        let claims = word_starting(&content, "eyJ")?.split('.').nth(1)?;
-        serde_json::from_slice(&data_encoding::BASE64URL_NOPAD.decode(claims.as_bytes()).ok()?).ok()
+        let content = crate::sys::text::read(path).ok()?;
+        super::oidc::claims(word_starting(&content, "eyJ")?)
     }
 
     /// Reads whatever files are involved, and gives client options that log in with them.
@@ -97,6 +62,7 @@ impl Credentials {
                 auth.password = Some(password.read()?);
             }
             Self::Token(source) => auth.token = Some(source.read()?.trim().to_owned()),
+            Self::Oidc(oidc) => (auth.jwt, auth.token) = (oidc.check_files()?, oidc.token()),
             Self::Nkey(source) => {
                 let key = source.user_key(&source.read()?)?;
                 auth.nkey = Some(key.public_key());

@@ -1,6 +1,7 @@
 //! Why a connection failed, as a kind to act on and words to show.
 
 use super::NatsUrl;
+use super::oidc::NoToken;
 use crate::net::redial::{Outcome, PATIENCE};
 use crate::net::tls::TlsFault;
 use crate::sys::text;
@@ -29,6 +30,21 @@ pub struct ConnectError {
 }
 
 const CHECK_SERVER: &str = "check the URL, that nats-server is running, and any firewall between";
+
+impl From<NoToken> for ConnectError {
+    fn from(lack: NoToken) -> Self {
+        let (fault, cause, fix) = match lack {
+            NoToken::Files(cause) => return Self::files(cause),
+            NoToken::Refused(cause, fix) => (Fault::AuthRejected, cause, fix),
+            NoToken::Unreachable(cause) => (
+                Fault::Unreachable,
+                format!("no token from the provider: {cause}"),
+                "check oidc_issuer_url, that the provider is up, and oidc_ca if no public authority has certified it",
+            ),
+        };
+        Self { fault, cause: text::escape(&text::shorten(&cause, 400)).into_owned(), fix }
+    }
+}
 
 impl ConnectError {
     /// Of a dial that failed so after `span`.

@@ -2,12 +2,16 @@
 
 mod credentials;
 mod error;
+pub(crate) mod oidc;
 pub mod relay;
+mod secret;
 mod session;
 mod url;
 
-pub use credentials::{Credentials, CredentialsError, SecretSource};
+pub use credentials::Credentials;
 pub use error::{ConnectError, Fault};
+pub use oidc::Oidc;
+pub use secret::{CredentialsError, SecretSource};
 pub use session::{Dial, Notice, Session};
 pub use url::NatsUrl;
 

@@ -4,7 +4,7 @@
 //! saying why attempts fail, and replaying what was queued meanwhile. So a session never outlives
 //! its socket, and its owner opens the next one.
 
-use super::{ConnectError, Credentials, Endpoint, NatsUrl, relay};
+use super::{ConnectError, Credentials, Endpoint, Fault, NatsUrl, relay};
 use crate::net::tls::Watch;
 use crate::sys::task::Task;
 use async_nats::connection::State;
@@ -50,6 +50,26 @@ impl Session {
         url: &NatsUrl,
         dial: &Dial,
     ) -> Result<Self, ConnectError> {
+        let Credentials::Oidc(oidc) = &endpoint.credentials else {
+            return Self::log_in(endpoint, url, dial).await;
+        };
+        // While the provider is down, the last token serves to its end.
+        oidc.renew().await.or_else(|error| oidc.token().map(drop).ok_or(error))?;
+        Box::pin(Self::log_in(endpoint, url, dial)).await.map_err(|error| match error.fault {
+            Fault::AuthRejected => {
+                oidc.doubt();
+                ConnectError { fix: "`fleet-agent doctor` asks the hub why", ..error }
+            }
+            // The server waits for the hub's answer for longer than this waits for the server.
+            Fault::Dropped => ConnectError {
+                fix: "check that a hub is up, since one must approve each login by OIDC",
+                ..error
+            },
+            _ => error,
+        })
+    }
+
+    async fn log_in(endpoint: &Endpoint, url: &NatsUrl, dial: &Dial) -> Result<Self, ConnectError> {
         let credentials = match &endpoint.credentials {
             Credentials::None => url.login().unwrap_or(&Credentials::None),
             configured => configured,

@@ -5,11 +5,14 @@ mod pages;
 mod peer;
 mod relay;
 mod sessions;
+mod stays;
 mod visits;
 
 pub use pages::TUNNELS;
+pub(crate) use peer::SCOPED_MARK;
 pub use peer::{LivePolicy, Peer, Policy, Role};
 pub use sessions::Listing;
+pub use stays::Stay;
 
 use super::Traffic;
 use super::backlog::Backlog;
@@ -77,11 +80,22 @@ pub trait Annex: Send + Sync {
     ) -> BoxFuture<'a, http::Response>;
     /// The servers that a caller who asks for the relay is joined to, any one of them.
     fn relay_to(&self) -> Vec<HostPort>;
+
+    /// Decides on each of an operator's streams. `stay.streams` is 0 for the first to that target.
+    fn admit<'a>(&'a self, stay: &'a Stay) -> BoxFuture<'a, Result<(), String>> {
+        let verdict =
+            if stay.is_scoped { Err("this gateway knows no scopes".into()) } else { Ok(()) };
+        Box::pin(std::future::ready(verdict))
+    }
+
+    /// Told of each target that an operator was admitted to, once their connection has ended.
+    fn conclude(&self, _stay: &Stay) {}
 }
 
 /// A connection that outlives its handshake.
 enum Guest {
-    Peer(Peer),
+    /// With whether it is a scoped operator.
+    Peer(Peer, bool),
     Relayed,
 }
 
@@ -159,8 +173,8 @@ impl Gateway {
                     let gateway = self.clone();
                     match guest {
                         Guest::Relayed => sessions.spawn(async move { relay::join(&gateway, *link).await }),
-                        Guest::Peer(peer @ Peer { role: Role::Device, .. }) => sessions.spawn(async move { sessions::host(&gateway, *link, peer, address).await }),
-                        Guest::Peer(peer) => sessions.spawn(async move { visits::host(&gateway, *link, peer, address).await }),
+                        Guest::Peer(peer @ Peer { role: Role::Device, .. }, _) => sessions.spawn(async move { sessions::host(&gateway, *link, peer, address).await }),
+                        Guest::Peer(peer, is_scoped) => sessions.spawn(async move { visits::host(&gateway, *link, peer, is_scoped, address).await }),
                     };
                 }
                 (stream, address) = http::accept(&listener) => {
@@ -212,7 +226,9 @@ impl Gateway {
         };
         self.meters.handshakes.inc();
         link.get_mut().1.set_buffer_limit(TLS_BUFFER);
-        let peer = self.identify(&link);
+        let identified = self.identify(&link);
+        let is_scoped = matches!(identified, Ok((_, true)));
+        let peer = identified.map(|(peer, _)| peer);
         let role = match link.get_ref().1.alpn_protocol() {
             Some(wire::DEVICE) => Role::Device,
             Some(wire::OPERATOR) => Role::Operator,
@@ -239,16 +255,20 @@ impl Gateway {
             format!("{}\n", peer.as_ref().map_or_else(String::as_str, |_| wire::WELCOME));
         let greet = async { link.write_all(greeting.as_bytes()).await.and(link.flush().await) };
         timeout(HANDSHAKE_DEADLINE, greet).await.ok()?.ok()?;
-        Some((link, Guest::Peer(peer.ok()?)))
+        Some((link, Guest::Peer(peer.ok()?, is_scoped)))
     }
 
-    fn identify(&self, link: &Link) -> Result<Peer, Refusal> {
+    /// With whether it is a scoped operator.
+    fn identify(&self, link: &Link) -> Result<(Peer, bool), Refusal> {
         let certificate = link.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let certificate = certificate.ok_or_else(|| {
             Refusal::new(StatusCode::UNAUTHORIZED, "this needs a client certificate")
         })?;
+        let scoped = Peer::scoped(certificate);
+        let is_scoped = scoped.is_some();
+        let peer = scoped.map_or_else(|| Peer::of(certificate), Ok);
         let admitted =
-            Peer::of(certificate).and_then(|peer| self.policy.borrow().admit(&peer).map(|()| peer));
+            peer.and_then(|peer| self.policy.borrow().admit(&peer).map(|()| (peer, is_scoped)));
         admitted.map_err(|reason| Refusal::new(StatusCode::FORBIDDEN, reason))
     }
 

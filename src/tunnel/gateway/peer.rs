@@ -29,6 +29,10 @@ impl fmt::Display for Role {
     }
 }
 
+/// Starts the common name in a scoped operator's certificate. That makes it no valid name, so whatever
+/// knows nothing of scopes refuses it, rather than taking it for an operator's or a device's.
+pub(crate) const SCOPED_MARK: &str = "scoped:";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Peer {
     pub role: Role,
@@ -52,7 +56,16 @@ impl Peer {
         }
     }
 
+    /// It refuses a scoped operator's.
     pub fn of(certificate: &CertificateDer<'_>) -> Result<Self, String> {
+        Self::read(certificate, "")
+    }
+
+    pub(super) fn scoped(certificate: &CertificateDer<'_>) -> Option<Self> {
+        Self::read(certificate, SCOPED_MARK).ok().filter(|peer| peer.role == Role::Operator)
+    }
+
+    fn read(certificate: &CertificateDer<'_>, mark: &str) -> Result<Self, String> {
         let [name] = &certificate::subject(certificate, Attribute::CommonName)[..] else {
             return Err("its subject needs exactly one common name".into());
         };
@@ -62,7 +75,7 @@ impl Peer {
         let (issued, expires) = dates.ok_or("its dates can't be read")?;
         Ok(Self {
             role: if is_operator { Role::Operator } else { Role::Device },
-            name: name.parse()?,
+            name: name.strip_prefix(mark).unwrap_or_default().parse()?,
             generation: certificate::subject(certificate, Attribute::Qualifier)
                 .concat()
                 .parse()

@@ -2,6 +2,7 @@
 
 use super::peer::{self, Peer};
 use super::sessions::Session;
+use super::stays::Stays;
 use super::{Gateway, Link};
 use crate::protocol::names::{DeviceId, TargetName};
 use crate::tunnel::backlog::Backlog;
@@ -34,6 +35,8 @@ struct Visit<'a> {
     started: Instant,
     traffic: Traffic,
     outcome: Option<Result<(), Break>>,
+    /// An operator's.
+    stays: Option<&'a Stays>,
 }
 
 impl<'a> Visit<'a> {
@@ -52,6 +55,7 @@ impl<'a> Visit<'a> {
             started: Instant::now(),
             traffic: Traffic::default(),
             outcome: None,
+            stays: None,
         }
     }
 }
@@ -69,6 +73,15 @@ impl Drop for Visit<'_> {
             Some(Err(cause)) => (cause, &meters.streams),
             None => (&"cut off", &meters.streams),
         };
+        if let Some(stays) = self.stays {
+            stays.amend(self.device, self.target, |stay| {
+                stay.to_device += sent.get();
+                stay.from_device += received.get();
+                if let Some(Err(Break::Refused(refusal))) = &self.outcome {
+                    stay.refusal = Some(refusal.reason.clone());
+                }
+            });
+        }
         counter.inc();
         meters.open.dec();
         meters.traffic.sent.inc_by(sent.get());
@@ -119,6 +132,7 @@ impl Gateway {
     async fn relay(
         &self,
         who: &str,
+        stays: &Stays,
         request: Request<RecvStream>,
         respond: &mut SendResponse<Chunk>,
     ) -> Result<(), Refusal> {
@@ -130,12 +144,17 @@ impl Gateway {
         let named = device.zip(target).filter(|_| request.method() == Method::CONNECT);
         let (device, target) = named
             .ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "name a device and a target"))?;
+        stays.admit(&device, &target).await?;
         if request.headers().contains_key(wire::PROBE) {
-            self.sessions.newest(&device)?.probe(&target).await?;
+            let probed = async { self.sessions.newest(&device)?.probe(&target).await }.await;
+            probed.inspect_err(|refusal| {
+                stays.amend(&device, &target, |stay| stay.refusal = Some(refusal.reason.clone()));
+            })?;
             let _ = respond.send_response(Response::new(()), true);
             return Ok(());
         }
         let (mut visit, body) = (Visit::begin(self, &who, &device, &target), request.into_body());
+        visit.stays = Some(stays);
         let relaying = async {
             let session = self.sessions.newest(&device)?;
             let _seat = take_seat(&session)?;
@@ -168,19 +187,26 @@ impl Gateway {
 }
 
 /// Holds an operator's connection until it ends. Its streams end with it.
-pub(super) async fn host(gateway: &Arc<Gateway>, link: Link, peer: Peer, address: SocketAddr) {
+pub(super) async fn host(
+    gateway: &Arc<Gateway>,
+    link: Link,
+    peer: Peer,
+    is_scoped: bool,
+    address: SocketAddr,
+) {
     let hearing = link.get_ref().0.hearing();
     let handshake = tuned!(h2::server::Builder::new()).handshake::<_, Chunk>(link);
     let Ok(Ok(mut connection)) = timeout(wire::OPEN_DEADLINE, handshake).await else { return };
     let silenced = hearing.silenced(connection.ping_pong(), || gateway.ping_interval);
     let (who, mut streams): (Arc<str>, _) =
         (format!("{}@{address}", peer.name).into(), tokio::task::JoinSet::new());
+    let stays = Arc::new(Stays::new(gateway.annex.clone(), peer.clone(), is_scoped, address));
     let serving = async {
         while let Some(Ok((request, mut respond))) = connection.accept().await {
             while streams.try_join_next().is_some() {}
-            let (gateway, who) = (gateway.clone(), who.clone());
+            let (gateway, who, stays) = (gateway.clone(), who.clone(), stays.clone());
             streams.spawn(async move {
-                if let Err(refusal) = gateway.relay(&who, request, &mut respond).await {
+                if let Err(refusal) = gateway.relay(&who, &stays, request, &mut respond).await {
                     let _ = respond.send_response(refusal.response(), true);
                 }
             });

@@ -18,15 +18,18 @@ impl Login {
     pub fn open(url: &str, files: Option<(&str, &str)>) -> Option<Self> {
         let credentials =
             files.map_or(Credentials::None, |(creds, _)| Credentials::Creds(creds.into()));
-        let inbox = format!(
-            "_INBOX.{}",
-            credentials.claims().unwrap_or_default()["name"].as_str().unwrap_or("test")
-        );
+        let claims = credentials.claims().unwrap_or_default();
         let endpoint = Endpoint {
             urls: vec![url.parse().unwrap()],
             credentials,
             tls: TlsFiles { ca: files.map(|(_, ca)| ca.into()), ..TlsFiles::default() },
         };
+        Self::at(&endpoint, claims["name"].as_str().unwrap_or("test"))
+    }
+
+    /// With any login, whose user has that name.
+    pub fn at(endpoint: &Endpoint, name: &str) -> Option<Self> {
+        let inbox = format!("_INBOX.{name}");
         let dial = Dial {
             name: "test".into(),
             inbox_prefix: inbox.clone(),
@@ -150,10 +153,15 @@ impl Login {
 
     /// Stores a value as given, and waits for that.
     pub fn put(&self, key: &str, signature: Option<&str>, body: impl AsRef<[u8]>) {
+        self.store(&format!("$KV.fleet_default.{key}"), signature, body);
+    }
+
+    /// The same on any stream's subject.
+    pub fn store(&self, subject: &str, signature: Option<&str>, body: impl AsRef<[u8]>) {
         let reply = format!("{}.put", self.inbox);
         let mut answers = self.subscribe(&reply);
         self.send(
-            &format!("$KV.fleet_default.{key}"),
+            subject,
             Some(&reply),
             &Vec::from_iter(signature.map(|text| (SIGNATURE, text))),
             body,

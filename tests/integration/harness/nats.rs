@@ -45,21 +45,14 @@ impl Nats {
 
     /// From its next start, its clock is this many days ahead.
     pub fn shift_clock(&mut self, days: i64) {
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/go_clock.rs");
-        let flags =
-            ["--edition=2024", "--crate-type=cdylib", "-o", &self.dir.join("clock.so"), source];
-        let rustc = Path::new(env!("CARGO")).with_file_name("rustc");
-        if self.shift.replace(days).is_none() {
-            run(&mut command(rustc.to_str().unwrap(), &flags)).ok();
-        }
+        self.shift = Some(days);
     }
 
     pub fn resume(&mut self) {
         let program = std::env::var("NATS_SERVER").unwrap_or("nats-server".into());
         let mut server = command(&program, &["-c", "nats.conf"]);
         if let Some(days) = self.shift {
-            server.env("LD_PRELOAD", self.dir.join("clock.so"));
-            server.env("CLOCK_SHIFT", (days * 86_400).to_string());
+            shift_go_clock(&mut server, &self.dir, days);
         }
         let process = Process::spawn(server.current_dir(self.dir.path()));
         process.wait_log("Server is ready");
@@ -141,6 +134,18 @@ impl Nats {
     pub fn wait_status(&self, id: &str, status: &str) -> Value {
         self.wait_device(id, status, |device| device["status"] == status)
     }
+}
+
+/// Puts a Go program's clock ahead, with a library that is built in `dir`.
+pub fn shift_go_clock(program: &mut Command, dir: &Dir, days: i64) {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/go_clock.rs");
+    let library = dir.join("clock.so");
+    if !Path::new(&library).exists() {
+        let rustc = Path::new(env!("CARGO")).with_file_name("rustc");
+        let flags = ["--edition=2024", "--crate-type=cdylib", "-o", &library, source];
+        run(&mut command(rustc.to_str().unwrap(), &flags)).ok();
+    }
+    program.env("LD_PRELOAD", library).env("CLOCK_SHIFT", (days * 86_400).to_string());
 }
 
 /// The codes of a DeviceInfo's conditions.

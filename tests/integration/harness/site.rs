@@ -8,6 +8,10 @@ pub struct Site {
     hub: Hub,
     pub ports: Vec<u16>,
     servers: Vec<Option<Process>>,
+    /// The server from its next start.
+    pub program: String,
+    /// Of its clock, from then on too.
+    pub days_ahead: i64,
 }
 
 /// Settings for a device that only reports, every second.
@@ -53,7 +57,14 @@ impl Site {
             hub_flags,
             &[&["--nats-port", &port], flags].concat(),
         );
-        let mut site = Self { hub, servers: ports.iter().map(|_| None).collect(), ports };
+        let program = std::env::var("NATS_SERVER").unwrap_or("nats-server".into());
+        let mut site = Self {
+            hub,
+            servers: ports.iter().map(|_| None).collect(),
+            ports,
+            program,
+            days_ahead: 0,
+        };
         (0..site.ports.len()).for_each(|node| site.start_nats(node));
         // Now and then nats-server 2.10 leaves a node out of a new cluster until it is restarted.
         let mut started = Instant::now();
@@ -78,12 +89,12 @@ impl Site {
 
     pub fn start_nats(&mut self, node: usize) {
         let name = if self.ports.len() == 1 { String::new() } else { format!("-{}", node + 1) };
-        let program = std::env::var("NATS_SERVER").unwrap_or("nats-server".into());
-        let server = Process::spawn(
-            command(&program, &["-c", &self.key(&format!("nats-server{name}.conf"))])
-                .current_dir("/")
-                .gid(Self::group(node)),
-        );
+        let mut server =
+            command(&self.program, &["-c", &self.key(&format!("nats-server{name}.conf"))]);
+        if self.days_ahead != 0 {
+            shift_go_clock(&mut server, &self.dir, self.days_ahead);
+        }
+        let server = Process::spawn(server.current_dir("/").gid(Self::group(node)));
         server.wait_log("Server is ready");
         self.servers[node] = Some(server);
     }
@@ -187,6 +198,46 @@ impl Site {
             &format!("tls://127.0.0.1:{}", self.ports[0]),
             Some((creds, &self.key("ca.pem"))),
         )
+    }
+
+    /// Adds an operator, whose context is then in use in a folder of their own.
+    #[track_caller]
+    pub fn operator(&self, name: &str, flags: &str) -> Operator {
+        let dir = Dir::new();
+        let add = ["operator", "add", name, "--out", &dir.join("keys")];
+        self.ctl(&[&add, &Vec::from_iter(flags.split_whitespace())[..]].concat()).ok();
+        let operator = Operator { name: name.into(), dir };
+        operator.ctl(&format!("context import {}", operator.dir.join("keys"))).ok();
+        operator
+    }
+
+    /// A device that runs containers. `agent` has more keys for `[agent]`.
+    pub fn runner(
+        &self,
+        podman: &Podman,
+        name: &str,
+        agent: &str,
+        flags: &[&str],
+    ) -> (String, Agent) {
+        let id = format!("{name}-{}", podman.mark);
+        let settings = QUICK.replace("runtime_enabled = false", agent);
+        let agent =
+            self.add(&id, &format!("{settings}[runtime]\nsocket = {:?}\n", podman.socket()), flags);
+        self.wait_device(&id, "its heartbeat", |_| true);
+        (id, agent)
+    }
+
+    /// The audit trail's rows, once one of them has each field of `wanted`.
+    #[track_caller]
+    pub fn wait_audited(&self, wanted: Value) -> Vec<Value> {
+        wait_for(&format!("the audit entry {wanted}"), || {
+            let rows: Vec<Value> =
+                serde_json::from_str(&self.ctl(&["audit", "-o", "json"]).out).ok()?;
+            let fits = |row: &Value| {
+                wanted.as_object().unwrap().iter().all(|(key, value)| row[key] == *value)
+            };
+            rows.iter().any(fits).then_some(rows)
+        })
     }
 
     pub fn admin(&self) -> Login {

@@ -38,12 +38,7 @@ impl Shops {
     }
 
     fn device(&self, name: &str) -> (String, Agent) {
-        let id = format!("{name}-{}", self.podman.mark);
-        let settings = QUICK.replace("runtime_enabled = false", "");
-        let settings = format!("{settings}[runtime]\nsocket = {:?}\n", self.podman.socket());
-        let agent = self.site.add(&id, &settings, &["--label", "site=paris"]);
-        self.site.wait_device(&id, "its heartbeat", |_| true);
-        (id, agent)
+        self.site.runner(&self.podman, name, "", &["--label", "site=paris"])
     }
 
     #[track_caller]

@@ -6,7 +6,7 @@ use super::shipper::Shipper;
 use super::work::{Shipment, Shipping};
 use crate::control::deployment::preview::Preview;
 use crate::control::deployment::resolve::Pinning;
-use crate::control::error::{ErrorKind, OpResult};
+use crate::control::error::{ErrorKind, OpError, OpResult};
 use crate::control::state::live::LiveFleet;
 use crate::protocol::FORMAT;
 use crate::protocol::condition::HostCode;
@@ -34,8 +34,14 @@ pub(crate) async fn ship(
     let mut all = Vec::from_iter(previews.iter().map(|_| Shipped::default()));
     if !previews.iter().any(|one| one.new.spec.is_delivered()) {
         return Ok(all);
-    } else if !dry_run {
-        fleet.bucket.require_writer()?;
+    } else if fleet.bucket.grant.is_some() && previews.iter().all(keeps_its_builds) {
+        return Ok(all);
+    } else if !dry_run || fleet.bucket.grant.is_some() {
+        // Images share one stream, in which a deployer could overwrite another's.
+        let refusal = |error| OpError::from(error).context("can't send images through the fleet");
+        fleet.bucket.require_writer().map_err(|error| {
+            if fleet.bucket.grant.is_some() { refusal(error) } else { error.into() }
+        })?;
     }
     // Each layer that is worked on is an open file.
     limits::allow_many_files();
@@ -194,4 +200,12 @@ impl<T: FnMut(Shipping<'_>) -> OpResult<()>> Shipper<'_, T> {
         }
         Ok(())
     }
+}
+
+/// Whether the fleet has all its builds from the version before.
+fn keeps_its_builds(preview: &Preview) -> bool {
+    let old = preview.old.iter().flat_map(|old| old.spec.containers.values());
+    let mut delivered =
+        preview.new.spec.containers.values().filter(|one| !one.image.builds().is_empty());
+    delivered.all(|new| old.clone().any(|old| old.image == new.image))
 }

@@ -120,11 +120,20 @@ pub(crate) async fn reclaim(
     spent: &[(DeploymentName, u64)],
 ) -> OpResult<()> {
     let written = fleet.bucket.try_update(Key::Plan, |plan: &mut Plan| {
-        drop_from(plan, spent);
-        Ok(plan.clone())
+        match fleet.bucket.grant {
+            None => drop_from(plan, spent),
+            // A device takes a deployer's plan only as a whole, so that needs no horizon.
+            Some(_) => {
+                plan.deployments.retain(|name, slot| {
+                    slot.live().is_some() || !spent.contains(&(name.clone(), slot.generation()))
+                });
+                plan.generation += 1;
+            }
+        }
+        Ok(())
     });
-    fleet.plan = written.await?;
-    Ok(())
+    written.await?;
+    Ok(fleet.reload_plan().await?)
 }
 
 #[cfg(test)]

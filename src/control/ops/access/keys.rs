@@ -4,9 +4,12 @@ use crate::control::error::{ErrorKind, OpResult, Remedy};
 use crate::control::identity::signer::{self, Audited};
 use crate::control::ops::notice::{Notice, Notices};
 use crate::control::ops::observer::cancelled;
+use crate::control::state::audit::KEY_WITHDRAWN;
+use crate::control::store::audit;
 use crate::control::store::bucket::{Bucket, for_each};
 use crate::control::store::signer::{Signer, public};
 use crate::control::store::target::Target;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::names::DeviceId;
 use crate::protocol::signature::PublicKey;
 use crate::sys::{atomic, text};
@@ -33,9 +36,14 @@ pub(crate) async fn add(
         return Err(ErrorKind::Invalid
             .because(format!("{} exists; keys are never overwritten", file.display())));
     }
-    let new = signer::add(&Bucket::open(target).await?, root, holder).await?;
+    let bucket = Bucket::open(target).await?;
+    let new = signer::add(&bucket, root, holder).await?;
     atomic::write(file, new.file()?.as_bytes(), atomic::PRIVATE)
         .map_err(|error| ErrorKind::Invalid.caused_by(error).context(file.display()))?;
+    // Whoever has lost their key has none to sign the entry with but the new one.
+    let signing_key = target.signing_key.clone().filter(|own| own.exists()).or(Some(file.into()));
+    let signing = Bucket::open(&Target { signing_key, ..target.clone() }).await?;
+    audit::record(&signing, [AuditEntry::new("key add", holder.as_str())]).await;
     refresh_own(target, notices).await?;
     Ok(public(&new.key)?)
 }
@@ -65,6 +73,13 @@ pub(crate) async fn withdraw(
     withdrawal: &Withdrawal<'_>,
 ) -> OpResult<()> {
     let bucket = Bucket::open(target).await?;
+    bucket.require_writer()?;
+    if let Some(grant) = bucket.scopes().await?.grants.iter().find(|one| one.name.as_str() == given)
+    {
+        let cause = format!("{given} is a scoped operator, whose key goes with their scope");
+        return Err(ErrorKind::Invalid
+            .because(format!("{cause}; `fleetctl operator revoke {}` ends both", grant.name)));
+    }
     let meant = signer::own(&bucket).await?.trust.keys.iter().filter(|(key, holder)| {
         holder.as_str() == given || (given.len() >= MIN_PREFIX && key.as_str().starts_with(given))
     });
@@ -89,6 +104,11 @@ pub(super) async fn withdraw_all(
         (withdrawal.approve)(&theirs).map_err(cancelled)?;
     }
     signer::withdraw_keys(bucket, &root, keys, &theirs).await?;
+    let mut withdrawn = Vec::from_iter(signer::own(bucket).await?.trust.keys.clone());
+    withdrawn.retain(|(key, _)| keys.contains(key));
+    let holders = Vec::from_iter(withdrawn.iter().map(|(_, holder)| holder.as_str())).join(", ");
+    audit::record(bucket, [AuditEntry { withdrawn, ..AuditEntry::new(KEY_WITHDRAWN, &holders) }])
+        .await;
     // `Bucket::signer` keeps the list of keys that it first read, so the new list takes a new bucket.
     let late = unsigned(&Bucket::open(target).await?).await?;
     if !late.is_empty() {
@@ -112,6 +132,7 @@ pub(crate) async fn adopt(
     approve: impl FnOnce(&[Audited]) -> anyhow::Result<()>,
 ) -> OpResult<usize> {
     let bucket = Bucket::open(target).await?;
+    bucket.require_writer()?;
     let values = unsigned(&bucket).await?;
     if values.is_empty() {
         return Ok(0);
@@ -122,5 +143,8 @@ pub(crate) async fn adopt(
     } else {
         signer::vouch_for(&bucket, &values).await?;
     }
+    let action = if discard { "key adopt --discard" } else { "key adopt" };
+    let keys = Vec::from_iter(values.iter().map(|one| one.key.as_str())).join(", ");
+    audit::record(&bucket, [AuditEntry::new(action, &keys)]).await;
     Ok(values.len())
 }

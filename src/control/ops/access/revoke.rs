@@ -2,11 +2,13 @@
 
 use crate::control::context::Context;
 use crate::control::error::{ErrorKind, OpResult};
-use crate::control::identity::register::{LocalRegister, Principal};
-use crate::control::identity::revocation;
+use crate::control::identity::register::{LocalRegister, OidcDevice, Principal};
+use crate::control::identity::{revocation, scopes};
 use crate::control::ops::lookup;
 use crate::control::ops::notice::{Notice, Notices};
+use crate::control::store::audit;
 use crate::control::store::bucket::Bucket;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::names::DeviceId;
 use crate::tunnel::gateway::Role;
 
@@ -22,7 +24,7 @@ pub(super) async fn principal(
     notices: Notices,
 ) -> OpResult<Bucket> {
     let Principal { role, name } = principal;
-    let folder = lookup::authority(context)?;
+    let folder = lookup::authority(context).await?;
     let register = LocalRegister::at(folder);
     let bucket = match Bucket::open(&context.target).await {
         Ok(bucket) => bucket,
@@ -34,14 +36,28 @@ pub(super) async fn principal(
             )));
         }
     };
-    let is_registered = !register.publish(&bucket, principal).await?.holders.is_empty();
+    let is_registered = !register.publish(&bucket, principal).await?.holders.is_empty()
+        || match role {
+            Role::Operator => bucket.scopes().await?.of(name).is_some(),
+            Role::Device => bucket.read(OidcDevice::key(name)).await?.is_some(),
+        };
     if !(is_registered || (*role == Role::Device && bucket.has_heard_from(name).await?)) {
         return Err(ErrorKind::NotFound.because(format!(
             "fleet {} has issued nothing to a {role} named {name}; names are case-sensitive",
             bucket.fleet
         )));
     }
-    let logins = revocation::revoke(&context.target, &bucket, folder, principal).await?;
+    let mut logins = revocation::revoke(&context.target, &bucket, folder, principal).await?;
+    let entry = AuditEntry::new(&format!("{role} revoke"), name.as_str());
+    let entry = match role {
+        Role::Device => entry.on([name]),
+        Role::Operator => {
+            scopes::spread(&bucket, folder).await?;
+            logins += usize::from(bucket.scopes().await?.of(name).is_some());
+            entry
+        }
+    };
+    audit::record(&bucket, [entry]).await;
     notices.send(Notice::Revoked(principal, logins))?;
     Ok(bucket)
 }

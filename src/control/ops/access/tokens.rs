@@ -14,9 +14,11 @@ use crate::control::ops::observer::cancelled;
 use crate::control::provision::bundle::{self, Bundle, DeviceOptions, Origin};
 use crate::control::provision::options::{self, SavedOptions};
 use crate::control::state::watch::FleetWatch;
+use crate::control::store::audit;
 use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
 use crate::net::pem::Pem;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::enroll::{PIN_DIGITS, Token, TokenId};
 use crate::protocol::keys::Key;
 use crate::protocol::labels::{self, ARCH, DEVICE_ID, MAX_LABELS, OS};
@@ -137,11 +139,11 @@ pub(crate) async fn create(
         return Err(ErrorKind::Invalid.because(format!("a device has at most {MAX_LABELS} labels")));
     }
     let bucket = Bucket::open(&context.target).await?;
+    bucket.require_writer()?;
     let enroll = mint(context, &bucket).await?;
     if let Some(folder) = &context.authority {
         LocalRegister::at(folder).publish_missing(&bucket).await?;
     }
-    bucket.require_writer()?;
     let mut former = None;
     if let Some(id) = &replace {
         former.insert(Former::find(&bucket, id).await?).options.fill(&mut device);
@@ -162,7 +164,7 @@ pub(crate) async fn create(
     let origin = Origin::Enrolled(&enroll, replace.as_ref());
     let bundle = Bundle::new(context, origin, &device, &Revoked::default())?;
     if let (Some(id), Some(former)) = (&replace, &former) {
-        let folder = lookup::authority(context)?;
+        let folder = lookup::authority(context).await?;
         if former.is_online {
             approve_online(id).map_err(cancelled)?;
         }
@@ -180,6 +182,9 @@ pub(crate) async fn create(
     saved.save(&bucket, &key).await?;
     tokens::create(&bucket, &enroll.token.id, enroll.token.secret.expose(), stored).await?;
     created(&enroll).map_err(cancelled)?;
+    let action = if replace.is_some() { "token create --replace" } else { "token create" };
+    let entry = AuditEntry::new(action, &format!("{}, for {uses} at most", enroll.token.id));
+    audit::record(&bucket, [entry.on(&replace)]).await;
     if let Some(folder) = &out {
         bundle::put(&bundle.files, folder).map_err(|error| ErrorKind::Invalid.caused_by(error))?;
     }
@@ -204,7 +209,10 @@ async fn open_with(target: &Target, id: &TokenId) -> OpResult<Bucket> {
 
 /// Devices that the token has enrolled stay.
 pub(crate) async fn revoke(target: &Target, id: &TokenId) -> OpResult<()> {
-    Ok(tokens::revoke(&open_with(target, id).await?, id).await?)
+    let bucket = open_with(target, id).await?;
+    tokens::revoke(&bucket, id).await?;
+    audit::record(&bucket, [AuditEntry::new("token revoke", id.as_str())]).await;
+    Ok(())
 }
 
 /// Makes a revoked or expired token good again, for the cards that hold it. `uses` and `ttl` count from now.
@@ -230,5 +238,7 @@ pub(crate) async fn reinstate(
             None => Ok(token.clone()),
         }
     });
-    reinstated.await
+    let token = reinstated.await?;
+    audit::record(&bucket, [AuditEntry::new("token reinstate", id.as_str())]).await;
+    Ok(token)
 }

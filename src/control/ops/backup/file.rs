@@ -6,10 +6,12 @@ use crate::control::identity::register;
 use crate::control::identity::revocation::{self, Revoked};
 use crate::control::identity::tokens::{self, JoinToken};
 use crate::control::ops::gc::{self, roster::EXPECTED};
-use crate::control::store::bucket::{Bucket, for_each};
+use crate::control::store::bucket::{Bucket, SignedScopes, for_each};
+use crate::control::store::value::StoredValue;
 use crate::protocol::enroll::TokenId;
 use crate::protocol::keys::Key;
 use crate::protocol::names::FleetName;
+use crate::protocol::scope;
 use crate::protocol::signature::Trust;
 use crate::protocol::stored::{Blob, Stored};
 use crate::sys::text;
@@ -17,6 +19,7 @@ use async_nats::{HeaderMap, HeaderName, HeaderValue};
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::time::UNIX_EPOCH;
 
 pub(super) const VERSION: u32 = 1;
 
@@ -46,6 +49,7 @@ impl Stored for Backup {
 /// Keys that say who belongs to the fleet are merged, so that an old backup can't undo a revocation.
 fn is_merged(key: &str) -> bool {
     key == revocation::KEY
+        || key == scope::KEY
         || Key::parse(key) == Some(Key::Trust)
         || register::member_of(key).is_some()
         || tokens::id_of(key).is_some()
@@ -79,6 +83,13 @@ impl Item {
             // A restored token is revoked, since nobody knows how often it was used after the backup.
             let terms = JoinToken { revoked: true, ..JoinToken::decode(bytes).map_err(damaged)? };
             return bucket.replace(key, &terms.encode().map_err(damaged)?, 0).await.map(drop);
+        } else if key == scope::KEY {
+            return self.restore_scopes(bucket).await;
+        } else if let Some((name, _)) = scope::split(key) {
+            // One who has been revoked since has no stream.
+            if bucket.scopes().await?.deployers().all(|grant| grant.name != name) {
+                return Ok(());
+            }
         } else if Key::parse(key) == Some(Key::Trust) {
             let stored = bucket.get_leniently::<Trust>(key).await?.unwrap_or_default();
             if stored.generation >= Trust::decode(bytes).map_err(damaged)?.generation {
@@ -86,6 +97,26 @@ impl Item {
             }
         }
         bucket.write(key, bytes, self.header_map().unwrap_or_default()).await
+    }
+
+    async fn restore_scopes(&self, bucket: &Bucket) -> Result<(), StoreError> {
+        let value = StoredValue {
+            sequence: 0,
+            time: UNIX_EPOCH,
+            headers: self.headers.clone(),
+            bytes: self.value.0.clone(),
+        };
+        let ours =
+            value.charter().and_then(|sealed| SignedScopes::open(sealed, &bucket.fleet, None));
+        match (ours, bucket.stored_scopes().await?) {
+            (Some(ours), (Some(stored), _))
+                if stored.scopes.generation >= ours.scopes.generation =>
+            {
+                bucket.create_deployer_streams(&stored.scopes).await
+            }
+            (Some(ours), (_, sequence)) => bucket.put_scopes(&ours, sequence).await.map(drop),
+            (None, _) => Ok(()),
+        }
     }
 
     pub(super) fn check(&self, key: &str, check: &mut Check) -> Result<(), String> {
@@ -140,7 +171,7 @@ fn checksum(keys: &BTreeMap<String, Item>) -> String {
 impl Backup {
     /// The whole bucket in memory, which may not be consistent if someone is writing to it.
     pub(super) async fn of(bucket: &Bucket) -> Result<Self, StoreError> {
-        let names = bucket.keys(">").await?.into_iter().filter(|key| !gc::is_transient(key));
+        let names = bucket.all_keys().await?.into_iter().filter(|key| !gc::is_transient(key));
         let items = for_each(names, |key| async move {
             Ok(Item::read(bucket, &key).await?.map(|item| (key, item)))
         });
@@ -200,12 +231,15 @@ impl Backup {
     /// Writes values before whatever points at them. Records come before the plan, since their
     /// labels decide what it selects.
     pub async fn restore(&self, bucket: &Bucket) -> Result<(), StoreError> {
-        let round = |key: &str| match Key::parse(key) {
-            Some(Key::Plan | Key::Upgrades) => 2,
-            Some(Key::Device(_)) => 1,
-            _ => 0,
+        let round = |key: &str| match Key::parse(scope::split(key).map_or(key, |(_, inner)| inner))
+        {
+            Some(Key::Plan | Key::Upgrades) => 3,
+            Some(Key::Device(_)) => 2,
+            // It says which deployers have a stream.
+            _ if key == scope::KEY => 0,
+            _ => 1,
         };
-        for current in 0..3 {
+        for current in 0..4 {
             bucket.announce().await?;
             let items = self.keys.iter().filter(|(key, _)| round(key) == current);
             for_each(items, |(key, item)| item.restore(bucket, key)).await?;

@@ -11,8 +11,10 @@ use crate::control::context::Context;
 use crate::control::error::{ErrorKind, OpError, OpResult};
 use crate::control::identity::tokens;
 use crate::control::identity::{revocation, signer};
+use crate::control::store::audit;
 use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
+use crate::protocol::audit::AuditEntry;
 use crate::sys::clock;
 use file::Backup;
 use spool::Spool;
@@ -43,6 +45,9 @@ pub(crate) async fn read_whole(bucket: &Bucket) -> OpResult<Backup> {
 /// backup with that of a wiped server.
 pub(crate) async fn take(target: &Target, folder: &Path) -> OpResult<Spool> {
     let bucket = Bucket::open(target).await?;
+    if bucket.grant.is_some() {
+        bucket.require_writer()?;
+    }
     let mut flaw = String::new();
     for _ in 0..ATTEMPTS {
         match Spool::fill(&bucket, folder).await? {
@@ -67,6 +72,7 @@ pub(crate) async fn restore(
 ) -> OpResult<()> {
     let target = &context.target;
     let bucket = Bucket::open(target).await?;
+    bucket.require_writer()?;
     let replaced = backup.differences(&bucket).await?;
     if !replaced.is_empty() {
         approve(&replaced).map_err(cancelled)?;
@@ -79,6 +85,8 @@ pub(crate) async fn restore(
         }
     }
     backup.restore(&bucket).await?;
+    audit::record(&bucket, [AuditEntry::new("restore", &format!("{} keys", backup.keys.len()))])
+        .await;
     if !revoked.is_empty() {
         notices.send(Notice::TokensNotRestored(&revoked))?;
     }

@@ -30,7 +30,7 @@ impl Spool {
             ErrorKind::Invalid.caused_by(error).context(folder.display())
         };
         let mut names: BTreeSet<String> =
-            bucket.keys(">").await?.into_iter().filter(|key| !gc::is_transient(key)).collect();
+            bucket.all_keys().await?.into_iter().filter(|key| !gc::is_transient(key)).collect();
         // Heartbeats are not saved, but a restored fleet must know which devices it has yet to hear from.
         names.extend(
             bucket

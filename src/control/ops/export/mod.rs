@@ -7,10 +7,12 @@ use crate::control::deployment::delivery::{ExportFile, Shipping};
 use crate::control::deployment::resolve::Pinning;
 use crate::control::error::{ErrorKind, OpResult, Remedy};
 use crate::control::state::live::LiveFleet;
+use crate::control::store::audit;
 use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
 use crate::control::store::value::StoredValue;
 use crate::protocol::FORMAT;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::export::{COVER, Cover, VALUE};
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, SecretName};
@@ -93,6 +95,16 @@ pub(crate) async fn export(
         add(file, &Key::Device(id.clone()), stored)?;
     }
     let mut exported = Exported::default();
+    let plans = bucket.plans().await?;
+    for (name, deployer) in &plans.deployers {
+        if [&plans.whole, &plan]
+            .iter()
+            .filter_map(|one| one.entry(name))
+            .any(|one| audience.needs(one))
+        {
+            exported.warnings.insert(format!("the file lacks what the deployer {deployer} did to {name}; do the same as an admin, and export again"));
+        }
+    }
     let tell = &mut |step: Shipping<'_>| notify(observer, Event::Shipping(step));
     for (name, entry) in plan.entries().filter(|(_, entry)| audience.needs(entry)) {
         if let Some(state) = entry.course().map(|rollout| rollout.state.as_str()) {
@@ -141,5 +153,7 @@ pub(crate) async fn export(
     }
     file.signed(COVER, signature.get(HEADER).map(|value| value.as_str()), &cover)?;
     file.finish()?;
+    let action = if request.with_secrets { "export --with-secrets" } else { "export" };
+    audit::record(bucket, [AuditEntry::new(action, &request.selector.to_string())]).await;
     Ok(Exported { devices: audience.devices, tokens: audience.tokens.len(), ..exported })
 }

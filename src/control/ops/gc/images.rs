@@ -7,7 +7,6 @@ use crate::control::error::StoreError;
 use crate::control::store::bucket::Bucket;
 use crate::protocol::delivery::{Catalogue, build_key, chunk_key};
 use crate::protocol::keys::Key;
-use crate::protocol::plan::Plan;
 use crate::sys::text;
 use std::collections::BTreeSet;
 
@@ -22,7 +21,7 @@ pub(super) async fn collect(
     // A build is stored before the plan names it, so the plan is read after it.
     let builds = bucket.catalogues().await?;
     let planned = bucket.read(Key::Plan).await?.map(|plan| plan.time);
-    let plan = bucket.get::<Plan>(&Key::Plan).await?.unwrap_or_default();
+    let plan = bucket.plan().await?;
     let uses = delivery::uses(bucket, &plan).await?;
     let recent = || {
         format!(

@@ -15,6 +15,7 @@ use crate::control::state::live::LiveFleet;
 use crate::control::store::bucket::{Bucket, FENCE, for_each};
 use crate::control::store::target::Target;
 use crate::protocol::keys::Key;
+use crate::protocol::scope;
 use crate::protocol::stored::Unreadable;
 use crate::sys::clock;
 use serde::Serialize;
@@ -73,16 +74,21 @@ impl Round {
     }
 
     async fn run(&mut self, fleet: &mut LiveFleet, grace: Grace) -> OpResult<()> {
-        if !self.dry_run {
+        let is_admin = fleet.bucket.grant.is_none();
+        if is_admin && !self.dry_run {
             // An account may insist on a limit, and its gauge then warns instead.
             let _ = fleet.bucket.unbound_heartbeats().await;
         }
         // Values go first, since they free the room that a write of the plan may need.
         values::collect(self, &fleet.bucket, grace, true).await?;
-        tombstones::collect(self, fleet, matches!(grace, Grace::Least)).await?;
+        if is_admin {
+            tombstones::collect(self, fleet, matches!(grace, Grace::Least)).await?;
+            roster::collect(self, fleet).await?;
+            self.collect_tokens(&fleet.bucket).await?;
+        } else {
+            tombstones::collect_own(self, fleet).await?;
+        }
         tombstones::collect_remains(self, fleet).await?;
-        roster::collect(self, fleet).await?;
-        self.collect_tokens(&fleet.bucket).await?;
         if !self.dry_run {
             match fleet.bucket.write(LAST_ROUND, b"", Default::default()).await {
                 Err(error) if !error.is_full() => return Err(error.into()),
@@ -132,7 +138,7 @@ pub(crate) async fn collect(target: &Target, dry_run: bool) -> OpResult<Collecte
                 Some(("set-up record", "`token create --replace` gives a new card the same"))
             }
             "deleted" | "expected" | "owners" | "revoked" | "token" => None,
-            _ if is_transient(&key) || Key::parse(&key).is_some() => None,
+            _ if key == scope::KEY || is_transient(&key) || Key::parse(&key).is_some() => None,
             _ => Some(("other key", "this version of fleetctl doesn't know it")),
         };
         kind.into_iter().for_each(|(kind, why)| round.note(kind, &key, Some(why.into())));
@@ -167,7 +173,9 @@ async fn tidy(fleet: &mut LiveFleet) -> OpResult<Vec<Gauge>> {
     let last = fleet.bucket.read(LAST_ROUND).await?;
     if is_tight || last.is_none_or(|last| round.is_older(last.time, ROUND_EVERY)) {
         round.run(fleet, if is_tight { Grace::Least } else { Grace::Usual(values::GRACE) }).await?;
-        images::collect(&mut round, &fleet.bucket, Grace::Usual(values::GRACE)).await?;
+        if fleet.bucket.grant.is_none() {
+            images::collect(&mut round, &fleet.bucket, Grace::Usual(values::GRACE)).await?;
+        }
         return Ok(capacity::all(&fleet.bucket, &fleet.plan).await?);
     }
     values::collect(&mut round, &fleet.bucket, Grace::Usual(values::GRACE), false).await?;

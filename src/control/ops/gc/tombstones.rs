@@ -1,12 +1,13 @@
 //! Reclaims what a deleted deployment leaves on the server: its tombstone, birth and history.
 
-use super::{Round, roster, values};
+use super::{KEPT_FOR, Round, roster, values};
 use crate::control::deployment::tombstones::{self, BIRTHS, Birth, birth_key};
 use crate::control::error::{OpResult, StoreError};
 use crate::control::state::live::LiveFleet;
 use crate::control::store::bucket::for_each;
+use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
-use crate::protocol::plan::Slot;
+use crate::protocol::plan::{Plan, Slot};
 use crate::sys::clock;
 use std::time::Duration;
 
@@ -23,6 +24,10 @@ async fn judge(round: &mut Round, fleet: &LiveFleet, spared: usize) -> Result<Sp
     all.truncate(all.len().saturating_sub(spared));
     if all.is_empty() {
         return Ok(Spent::new());
+    }
+    let plans = fleet.bucket.plans().await?;
+    for (name, _) in all.extract_if(.., |(name, _)| plans.is_contested(name)) {
+        round.note("tombstone", name, Some("a deployer's plan has the name".into()));
     }
     let expected = &roster::expected(&fleet.bucket).await?;
     let judged = for_each(all, |(name, generation)| async move {
@@ -70,8 +75,24 @@ pub(super) async fn collect(
     reclaim(round, fleet, spent).await
 }
 
+/// A deployer's own. No device tells which of their plans it has seen, so each stays for a month too.
+pub(super) async fn collect_own(round: &mut Round, fleet: &mut LiveFleet) -> OpResult<()> {
+    let plans = fleet.bucket.plans().await?;
+    let own: Plan = fleet.bucket.get_leniently(Key::Plan).await?.unwrap_or_default();
+    let long_ago = clock::unix_millis(round.now - KEPT_FOR);
+    let mut spent = Spent::new();
+    for (name, generation) in tombstones::all(&own) {
+        let mut others = plans.scoped.iter().map(|one| &one.plan).chain([&plans.fleets]);
+        let is_needed = others
+            .any(|plan| plan.entry(name).is_some_and(|one| one.generation < generation))
+            || fleet.snapshot().members().any(|one| one.workload(name).is_some());
+        spent.extend((generation < long_ago && !is_needed).then(|| (name.clone(), generation)));
+    }
+    reclaim(round, fleet, spent).await
+}
+
 pub(super) async fn collect_batch(round: &mut Round, fleet: &mut LiveFleet) -> OpResult<()> {
-    if tombstones::all(&fleet.plan).len() < 2 * BATCH {
+    if fleet.bucket.grant.is_some() || tombstones::all(&fleet.plan).len() < 2 * BATCH {
         return Ok(());
     }
     let spent = judge(round, fleet, BATCH).await?;
@@ -84,7 +105,7 @@ pub(super) async fn collect_remains(
     fleet: &LiveFleet,
 ) -> Result<(), StoreError> {
     // Without a plan, any of them may be wanted again.
-    if fleet.plan.generation == 0 {
+    if fleet.plan.generation == 0 && fleet.bucket.grant.is_none() {
         return Ok(());
     }
     for (kind, prefix) in [("birth record", BIRTHS), ("history record", "history.")] {

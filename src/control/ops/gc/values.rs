@@ -107,6 +107,12 @@ async fn without_used(
     mut unused: BTreeSet<Key>,
 ) -> Result<BTreeSet<Key>, StoreError> {
     spare(&mut unused, plan.references());
+    // Another's plan may point at a value here too.
+    let whole = match bucket.scopes().await?.deployers().next().is_some() {
+        true => &bucket.plan().await?,
+        false => plan,
+    };
+    spare(&mut unused, whole.references());
     let owners = unused.iter().filter_map(|key| match key {
         Key::Secret(owner, ..) => owner.clone(),
         _ => None,
@@ -117,7 +123,7 @@ async fn without_used(
     });
     spare(&mut unused, records.await?.into_iter().flatten());
     if unused.iter().any(|key| matches!(key, Key::Spec(_))) {
-        let histories = for_each(plan.entries(), |(name, _)| history::read(bucket, name)).await?;
+        let histories = for_each(whole.entries(), |(name, _)| history::read(bucket, name)).await?;
         spare(&mut unused, histories.iter().flat_map(History::references));
     }
     if unused.iter().any(|key| matches!(key, Key::Blob(_))) {

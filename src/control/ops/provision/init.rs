@@ -7,7 +7,8 @@ use crate::control::identity::authority::CA;
 use crate::control::identity::init::{self, Layout};
 use crate::control::identity::keyring::Keyring;
 use crate::control::identity::resolver::Resolver;
-use crate::control::identity::revocation;
+use crate::control::identity::{callout, revocation, scopes};
+use crate::control::store::audit::Trail;
 use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
 use crate::net::address::HostPort;
@@ -131,6 +132,8 @@ pub(crate) struct Renewed {
 /// Brings the running NATS of an existing fleet up to today's settings.
 pub(crate) async fn renew(target: &Target, folder: &Path) -> OpResult<Renewed> {
     let bucket = Bucket::open(target).await?;
+    // A NATS of the user's own may not allow it, and each change then says so.
+    drop(Trail::open(target).await);
     Ok(Renewed {
         accounts: renew_accounts(target, &bucket, folder).await?,
         // An account may insist on a limit, and its gauge then warns instead.
@@ -146,10 +149,14 @@ pub(crate) async fn renew_accounts(
     folder: &Path,
 ) -> anyhow::Result<Vec<Account>> {
     let renewed = match Resolver::open(target, folder).await? {
-        Some(resolver) => resolver.renew_rights().await?,
+        Some(resolver) => {
+            callout::put_account(&resolver, folder).await?;
+            resolver.renew_rights().await?
+        }
         None => Vec::new(),
     };
     // This comes last, since it also mends a revocation that the change of rights has crossed.
     revocation::spread(target, bucket, folder).await?;
+    scopes::spread(bucket, folder).await?;
     Ok(renewed)
 }

@@ -2,6 +2,7 @@
 
 use super::{Objects, Placement, SECRET_FOLDER, Vault};
 use crate::control::context::{self, Context};
+use crate::control::identity::callout;
 use crate::control::identity::init::hub_target;
 use crate::sys::secret::Secrets;
 use anyhow::Result;
@@ -15,7 +16,15 @@ const HTTP_PORT: u16 = 4646;
 const STATE_FOLDER: &str = "/var/lib/fleet-hub";
 /// With only these it is just the tunnel's gateway.
 const NEEDED: [&str; 2] = ["gateway.pem", "ca.pem"];
-const OPTIONAL: [&str; 3] = ["ca.key", "nats-accounts.json", "nats-devices.nk"];
+const OPTIONAL: [&str; 7] = [
+    "ca.key",
+    "nats-accounts.json",
+    "nats-devices.nk",
+    callout::SETTINGS,
+    callout::KEY,
+    callout::CREDS,
+    callout::CA,
+];
 
 pub(crate) struct Installation<'a> {
     /// The folder that `fleetctl init` made.

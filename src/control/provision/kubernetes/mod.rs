@@ -5,6 +5,7 @@ pub(crate) mod hub;
 
 use crate::config::Config;
 use crate::config::tunnel::Tunnel;
+use crate::net::nats::oidc::Grant;
 use crate::net::nats::{Credentials, Endpoint, SecretSource};
 use crate::protocol::names::DeviceId;
 use crate::sys::secret::Secrets;
@@ -85,6 +86,18 @@ impl Vault {
             Credentials::Token(token) => Credentials::Token(self.hold("token", token)?),
             Credentials::Nkey(seed) => Credentials::Nkey(self.hold("nkey", seed)?),
             Credentials::Creds(path) => Credentials::Creds(self.copy("nats.creds", path)?),
+            Credentials::Oidc(oidc) => {
+                let mut oidc = oidc.clone();
+                match &mut oidc.grant {
+                    Grant::Zitadel { key, .. } => *key = self.copy("zitadel-key.json", key)?,
+                    Grant::Client { secret, .. } => *secret = self.hold("client-secret", secret)?,
+                }
+                oidc.sentinel =
+                    oidc.sentinel.map(|source| self.hold("sentinel", &source)).transpose()?;
+                oidc.provider.ca =
+                    oidc.provider.ca.map(|path| self.copy("oidc-ca.pem", &path)).transpose()?;
+                Credentials::Oidc(oidc)
+            }
         };
         for (key, path) in [
             ("ca.pem", &mut nats.tls.ca),

@@ -4,19 +4,23 @@
 use super::Bucket;
 use crate::control::error::StoreError;
 use crate::control::store::jetstream;
+use crate::control::store::target::Rights;
 use crate::control::store::value::StoredValue;
-use crate::protocol::keys;
 use crate::protocol::signature::HEADER;
 use async_nats::StatusCode;
 
 impl Bucket {
     pub(super) async fn read_directly(&self, key: &str) -> Result<Option<StoredValue>, StoreError> {
         if ["secret.", "token.", "options."].iter().any(|kind| key.starts_with(kind)) {
-            return Err(StoreError::Refused(
-                "these credentials are read-only, and can't read secrets or tokens".into(),
-            ));
+            return Err(match self.rights {
+                Rights::Support(_) | Rights::Deployer(_) => self.needs_admin(),
+                _ => StoreError::Refused(
+                    "these credentials are read-only, and can't read secrets or tokens".into(),
+                ),
+            });
         }
-        let subject = keys::direct_get(&self.fleet, key);
+        let subject =
+            format!("$JS.API.DIRECT.GET.{}.{}", self.stream_of(key), self.subject_of(key));
         let answer = match self.connection.request(&subject, None, "".into(), Ok).await {
             Err(StoreError::NoJetStream) => Err(StoreError::Timeout),
             answer => answer,

@@ -67,8 +67,8 @@ impl Bucket {
     /// The key's current message.
     pub(super) async fn latest(&self, key: &str) -> Result<Option<Encoded>, StoreError> {
         let fence = if CHECKED.contains(&key) { self.fence().await? } else { None };
-        let subject = keys::subject(&self.fleet, key);
-        let mut latest = self.message(json!({ "last_by_subj": subject })).await?;
+        let subject = self.subject_of(key);
+        let mut latest = self.message(key, json!({ "last_by_subj": subject })).await?;
         // An answer doesn't say how far its node has got. But the keys of one word are few, and going
         // through them as far as the fence passes any later value of this one.
         let mut reached = latest.as_ref().map_or(0, |message| message.seq);
@@ -76,7 +76,7 @@ impl Bucket {
         while fence.is_some_and(|fence| reached < fence) {
             let wanted =
                 json!({ "seq": reached + 1, "next_by_subj": keys::subject(&self.fleet, "*") });
-            match self.message(wanted).await? {
+            match self.message(key, wanted).await? {
                 Some(next) => {
                     reached = next.seq;
                     latest = Some(next).filter(|next| next.subject == subject).or(latest);

@@ -3,7 +3,7 @@
 use super::Bucket;
 use crate::control::error::StoreError;
 use crate::control::error::code::{NO_MESSAGE, STREAM_NOT_FOUND};
-use crate::protocol::keys;
+use crate::control::store::jetstream::Got;
 use crate::protocol::names::DeviceId;
 use crate::protocol::subjects::Report;
 use serde::Deserialize;
@@ -27,7 +27,11 @@ struct State {
 impl Bucket {
     /// The keys that match `wildcard`, in order.
     pub async fn keys(&self, wildcard: &str) -> Result<Vec<String>, StoreError> {
-        self.subjects(&keys::stream(&self.fleet), &keys::subject(&self.fleet, ""), wildcard).await
+        let whole = self.locate(wildcard);
+        let mark = whole.strip_suffix(wildcard).unwrap_or_default();
+        let subject = self.subject_of(&whole);
+        let prefix = subject.strip_suffix(&whole).unwrap_or_default().to_owned() + mark;
+        self.subjects(&self.stream_of(&whole), &prefix, wildcard).await
     }
 
     /// The ids that the server has heartbeats of, in order.
@@ -38,11 +42,18 @@ impl Bucket {
 
     /// Whether the server holds a heartbeat of `device`.
     pub async fn has_heard_from(&self, device: &DeviceId) -> Result<bool, StoreError> {
+        Ok(self.last_heartbeat(device).await?.is_some())
+    }
+
+    pub(crate) async fn last_heartbeat(
+        &self,
+        device: &DeviceId,
+    ) -> Result<Option<Vec<u8>>, StoreError> {
         let wanted = json!({ "last_by_subj": Report::Info.subject(&self.fleet, device) });
         let operation = format!("STREAM.MSG.GET.{}", Report::Info.stream(&self.fleet));
-        match self.connection.call::<IgnoredAny>(&operation, wanted).await {
-            Err(error) if error.is_api(NO_MESSAGE) => Ok(false),
-            found => found.map(|_| true),
+        match self.connection.call::<Got>(&operation, wanted).await {
+            Err(error) if error.is_api(NO_MESSAGE) => Ok(None),
+            found => found.map(|got| Some(got.message.data.0)),
         }
     }
 

@@ -4,9 +4,13 @@ mod direct;
 mod fence;
 mod images;
 mod listing;
+mod plans;
+mod scopes;
 mod server;
 mod signing;
 
+pub(crate) use plans::Plans;
+pub(crate) use scopes::SignedScopes;
 pub(crate) use server::Usage;
 pub(crate) use signing::{OWNERS, is_signed};
 
@@ -14,12 +18,14 @@ use super::connection::Connection;
 use super::jetstream::{self, Encoded, Got};
 use super::signer::Signer;
 use super::streams;
-use super::target::Target;
+use super::target::{Rights, Target};
 use super::value::StoredValue;
 use crate::control::error::code::{self, NO_MESSAGE, STREAM_NOT_FOUND};
 use crate::control::error::{OpResult, StoreError};
-use crate::protocol::keys::{self, Key};
+use crate::protocol::keys::Key;
 use crate::protocol::names::FleetName;
+use crate::protocol::scope::{self, Grant, Scopes};
+use crate::protocol::signature::{HEADER, PublicKey};
 use crate::protocol::spec::{Spec, SpecHash};
 use crate::protocol::stored::{Stored, Unreadable};
 use crate::protocol::subjects::Report;
@@ -31,7 +37,9 @@ use futures_util::stream::{FuturesOrdered, StreamExt};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
@@ -46,6 +54,13 @@ const HEADER_BYTES: usize = 512;
 pub struct Bucket {
     connection: Connection,
     pub fleet: FleetName,
+    pub(crate) rights: Rights,
+    /// This login's own, if it is scoped. It never changes.
+    pub(crate) grant: Option<Grant>,
+    /// The list of scoped operators as it was last read, and when that was.
+    scopes: Mutex<Option<(Arc<Scopes>, Instant)>>,
+    /// Whether a scoped operator, by their key, may run a spec.
+    verdicts: Mutex<BTreeMap<(PublicKey, SpecHash), bool>>,
     signer: OnceCell<Option<Signer>>,
     /// The signer with the list of keys as it was last read, and when that was.
     latest_signer: Mutex<Option<(Signer, Instant)>>,
@@ -63,6 +78,11 @@ struct Receipt {
     seq: u64,
     #[serde(default)]
     duplicate: bool,
+}
+
+fn contended(key: &str) -> StoreError {
+    let description = format!("{key} keeps being changed by others; try again");
+    StoreError::Api { code: code::CHANGED[0], description }
 }
 
 /// Does `work` for many items, a few at a time, and keeps their order.
@@ -103,6 +123,10 @@ impl Bucket {
         connection.stream(Report::Info).await?;
         let mut bucket = Self {
             fleet: target.fleet.clone(),
+            rights: target.rights(),
+            grant: None,
+            scopes: Mutex::default(),
+            verdicts: Mutex::default(),
             fence: Mutex::new(Fence::of(&connection)),
             connection,
             signer: OnceCell::new(),
@@ -112,6 +136,7 @@ impl Bucket {
             room: Mutex::default(),
         };
         bucket.fence().await?;
+        bucket.grant = bucket.find_grant().await?;
         bucket.connection.settle();
         Ok(bucket)
     }
@@ -135,13 +160,14 @@ impl Bucket {
         self.connection.api == jetstream::VIEW_API
     }
 
+    /// Fails for all but an admin.
     pub fn require_writer(&self) -> Result<(), StoreError> {
-        match self.is_read_only() {
-            true => Err(StoreError::Refused(
-                "these credentials are read-only, and can't change anything or send commands"
-                    .into(),
+        match &self.rights {
+            Rights::Admin => Ok(()),
+            Rights::Viewer | Rights::EarlyViewer => Err(StoreError::Refused(
+                "these credentials are read-only, with the role viewer, and can't change anything or send commands".into(),
             )),
-            false => Ok(()),
+            Rights::Support(_) | Rights::Deployer(_) => Err(self.needs_admin()),
         }
     }
 
@@ -154,35 +180,39 @@ impl Bucket {
         self.connection.home.unless_broken(work).await
     }
 
+    /// Calls JetStream about the stream that holds the whole key `at`.
     async fn call<T: DeserializeOwned>(
         &self,
         operation: &str,
+        at: &str,
         body: Value,
     ) -> Result<T, StoreError> {
-        self.connection.call(&format!("{operation}.{}", keys::stream(&self.fleet)), body).await
+        self.connection.call(&format!("{operation}.{}", self.stream_of(at)), body).await
     }
 
     /// The message that `wanted` asks for, if there is one.
-    async fn message(&self, wanted: Value) -> Result<Option<Encoded>, StoreError> {
-        match self.call::<Got>("STREAM.MSG.GET", wanted).await {
+    async fn message(&self, at: &str, wanted: Value) -> Result<Option<Encoded>, StoreError> {
+        match self.call::<Got>("STREAM.MSG.GET", at, wanted).await {
             Err(error) if error.is_api(NO_MESSAGE) || error.is_api(STREAM_NOT_FOUND) => Ok(None),
             answer => Ok(Some(answer?.message)),
         }
     }
 
     pub async fn read(&self, key: impl Display) -> Result<Option<StoredValue>, StoreError> {
-        let key = key.to_string();
-        if self.is_read_only() {
-            return self.read_directly(&key).await;
+        self.read_at(&self.locate(key)).await
+    }
+
+    /// By a whole key, which for a deployer too may be the fleet's.
+    pub(crate) async fn read_at(&self, key: &str) -> Result<Option<StoredValue>, StoreError> {
+        if self.is_read_only() && !self.is_own(key) {
+            return self.read_directly(key).await;
         }
-        let Some(message) = self.latest(&key).await? else { return Ok(None) };
-        let block = String::from_utf8_lossy(&message.hdrs.unwrap_or_default().0).into_owned();
-        let headers = block.lines().skip(1).filter_map(|line| line.split_once(':'));
+        let Some(message) = self.latest(key).await? else { return Ok(None) };
+        let mut headers = message.headers();
         // These were conditions on the write, and are no part of the value.
-        let headers = headers
-            .filter(|(name, _)| !name.starts_with("Nats-Expected-") && *name != "Nats-Msg-Id");
-        let mut headers: Vec<_> =
-            headers.map(|(name, value)| (name.to_owned(), value.trim().to_owned())).collect();
+        headers.retain(|(name, _)| !name.starts_with("Nats-Expected-") && name != "Nats-Msg-Id");
+        // A restore must not send headers that a deployer chose.
+        headers.retain(|(name, _)| name == HEADER || !key.starts_with(scope::PREFIX));
         headers.sort_by(|a, b| a.0.cmp(&b.0));
         let time = jetstream::time(&message.time)?;
         Ok(Some(StoredValue { sequence: message.seq, time, headers, bytes: message.data.0 }))
@@ -197,8 +227,15 @@ impl Bucket {
         &self,
         key: impl Display,
     ) -> Result<Option<(T, StoredValue)>, StoreError> {
-        let key = key.to_string();
-        let Some(found) = self.read(&key).await? else { return Ok(None) };
+        self.get_at(self.locate(key)).await
+    }
+
+    /// The same by a whole key.
+    pub(crate) async fn get_at<T: Stored>(
+        &self,
+        key: String,
+    ) -> Result<Option<(T, StoredValue)>, StoreError> {
+        let Some(found) = self.read_at(&key).await? else { return Ok(None) };
         let value =
             self.open_value(&key, &found).await?.map_err(|cause| StoreError::Stored(key, cause))?;
         Ok(Some((value, found)))
@@ -217,9 +254,17 @@ impl Bucket {
 
     /// None if it is missing, damaged, or not what its hash says.
     pub(crate) async fn spec(&self, hash: &SpecHash) -> Result<Option<Spec>, StoreError> {
-        let stored = self.read(Key::Spec(hash.clone())).await?;
-        let sound = stored.filter(|found| SpecHash::of(&found.bytes) == *hash);
-        Ok(sound.and_then(|found| Spec::decode(&found.bytes).ok()))
+        Ok(self.spec_bytes(hash).await?.and_then(|bytes| Spec::decode(&bytes).ok()))
+    }
+
+    async fn spec_bytes(&self, hash: &SpecHash) -> Result<Option<Vec<u8>>, StoreError> {
+        for key in self.places(Key::Spec(hash.clone())).await? {
+            match self.read_at(&key).await? {
+                Some(found) if SpecHash::of(&found.bytes) == *hash => return Ok(Some(found.bytes)),
+                _ => {}
+            }
+        }
+        Ok(None)
     }
 
     /// Makes the bucket if there is none.
@@ -238,8 +283,10 @@ impl Bucket {
         bytes: &[u8],
         headers: HeaderMap,
     ) -> Result<Receipt, StoreError> {
-        self.require_writer()?;
-        let key = key.to_string();
+        let key = self.locate(key);
+        if !self.is_own(&key) {
+            self.require_writer()?;
+        }
         let limit = self.connection.line().client.server_info().max_payload;
         if bytes.len() + HEADER_BYTES > limit {
             let description = format!(
@@ -250,11 +297,12 @@ impl Bucket {
             return Err(StoreError::Api { code: code::TOO_LARGE, description });
         }
         self.prevent_eviction(&key, bytes.len() + HEADER_BYTES).await?;
-        let subject = keys::subject(&self.fleet, key);
+        let subject = self.subject_of(&key);
         let body = Bytes::copy_from_slice(bytes);
         let send =
             || self.connection.request(&subject, Some(&headers), body.clone(), jetstream::decode);
         match send().await {
+            Err(StoreError::NoJetStream) if self.is_own(&key) => return Err(scopes::stream_lost()),
             Err(StoreError::NoJetStream) => self.create().await?,
             written => return written,
         }
@@ -266,7 +314,7 @@ impl Bucket {
     }
 
     pub async fn put(&self, key: &Key, bytes: &[u8]) -> Result<(), StoreError> {
-        self.write(key, bytes, self.headers_for(&key.to_string(), bytes).await?).await
+        self.write(key, bytes, self.headers_for(&self.locate(key), bytes).await?).await
     }
 
     /// Writes only if the key is still at `sequence`, where 0 is absent. Tells whether it was.
@@ -276,7 +324,7 @@ impl Bucket {
         bytes: &[u8],
         sequence: u64,
     ) -> Result<bool, StoreError> {
-        let key = key.to_string();
+        let key = self.locate(key);
         self.swap(&key, bytes, self.headers_for(&key, bytes).await?, sequence).await
     }
 
@@ -338,36 +386,46 @@ impl Bucket {
         T: Stored + Default + Clone + PartialEq,
     {
         let key = &key.to_string();
-        let stored = |cause| StoreError::Stored(key.clone(), cause);
         for race in 0..MAX_RACES {
-            let revision = self.read(key).await?;
-            let before = match &revision {
-                None => T::default(),
-                Some(found) => match self.open_value::<T>(key, found).await? {
-                    // Signing a change to a forged value would vouch for all of it.
-                    Err(cause @ (Unreadable::Newer(_) | Unreadable::Forged(_))) => {
-                        return Err(stored(cause).into());
-                    }
-                    read => read.unwrap_or_default(),
-                },
-            };
+            let (before, sequence) = self.read_to_change::<T>(key).await?;
             let mut value = before.clone();
             let outcome = change(&mut value)?;
-            if value == before {
+            if value == before || self.write_back(key, &value, sequence, race).await? {
                 return Ok(outcome);
             }
-            let bytes = value.encode().map_err(stored)?;
-            if Key::parse(key).is_some_and(|key| key.is_signed() && !matches!(key, Key::History(_)))
-            {
-                self.announce().await?;
+        }
+        Err(contended(key).into())
+    }
+
+    /// The value and its sequence. A damaged one reads as the default.
+    async fn read_to_change<T: Stored + Default>(&self, key: &str) -> Result<(T, u64), StoreError> {
+        let Some(found) = self.read(key).await? else { return Ok((T::default(), 0)) };
+        match self.open_value::<T>(&self.locate(key), &found).await? {
+            // Signing a change to a forged value would vouch for all of it.
+            Err(cause @ (Unreadable::Newer(_) | Unreadable::Forged(_))) => {
+                Err(StoreError::Stored(key.into(), cause))
             }
-            if self.replace(key, &bytes, revision.map_or(0, |found| found.sequence)).await? {
-                return Ok(outcome);
-            }
+            read => Ok((read.unwrap_or_default(), found.sequence)),
+        }
+    }
+
+    /// Tells whether it won the race.
+    async fn write_back(
+        &self,
+        key: &str,
+        value: &impl Stored,
+        sequence: u64,
+        race: u32,
+    ) -> Result<bool, StoreError> {
+        let bytes = value.encode().map_err(|cause| StoreError::Stored(key.into(), cause))?;
+        if Key::parse(key).is_some_and(|key| key.is_signed() && !matches!(key, Key::History(_))) {
+            self.announce().await?;
+        }
+        let has_won = self.replace(key, &bytes, sequence).await?;
+        if !has_won {
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..=u64::from(race) * 5))).await;
         }
-        let description = format!("{key} keeps being changed by others; try again");
-        Err(StoreError::Api { code: code::CHANGED[0], description }.into())
+        Ok(has_won)
     }
 
     /// Erases a key, if it is there.
@@ -377,6 +435,10 @@ impl Bucket {
 
     /// The same for any key.
     pub(crate) async fn discard(&self, key: impl Display) -> Result<(), StoreError> {
+        let key = self.locate(key);
+        if !self.is_own(&key) {
+            self.require_writer()?;
+        }
         match self.read(key).await? {
             Some(revision) => self.erase(&revision).await,
             None => Ok(()),
@@ -386,10 +448,9 @@ impl Bucket {
     /// Erases one revision. If the key has been written since, nothing happens.
     pub async fn erase(&self, revision: &StoredValue) -> Result<(), StoreError> {
         const GONE: [u64; 2] = [10043, 10057];
-        match self
-            .call::<IgnoredAny>("STREAM.MSG.DELETE", json!({ "seq": revision.sequence }))
-            .await
-        {
+        self.require_deployer()?;
+        let (own, wanted) = (self.locate(Key::Plan), json!({ "seq": revision.sequence }));
+        match self.call::<IgnoredAny>("STREAM.MSG.DELETE", &own, wanted).await {
             Err(error) if !GONE.iter().any(|code| error.is_api(*code)) => Err(error),
             _ => Ok(()),
         }

@@ -5,7 +5,7 @@ use crate::control::error::StoreError;
 use crate::control::error::code::STREAM_NOT_FOUND;
 use crate::control::store::jetstream::{self, StreamInfo};
 use crate::control::store::streams::MAX_STREAM_BYTES;
-use crate::protocol::keys;
+use crate::protocol::keys::Key;
 use crate::protocol::subjects::Report;
 use semver::Version;
 use serde::de::IgnoredAny;
@@ -62,8 +62,10 @@ impl Bucket {
 
     /// Of a stream of reports, or else of the bucket.
     pub(crate) async fn usage(&self, of: Option<Report>) -> Result<Usage, StoreError> {
-        let stream =
-            of.map_or_else(|| keys::stream(&self.fleet), |report| report.stream(&self.fleet));
+        let stream = of.map_or_else(
+            || self.stream_of(&self.locate(Key::Plan)),
+            |report| report.stream(&self.fleet),
+        );
         let StreamInfo { state, config, .. } = self.info(&stream).await?;
         Ok(Usage {
             bytes: state.bytes,
@@ -103,8 +105,8 @@ impl Bucket {
             },
         };
         *room = Some((free.saturating_sub(bytes as u64), at));
-        let current = json!({ "last_by_subj": keys::subject(&self.fleet, key) });
-        match free <= needed && self.message(current).await?.is_none() {
+        let current = json!({ "last_by_subj": self.subject_of(key) });
+        match free <= needed && self.message(key, current).await?.is_none() {
             true => Err(StoreError::full()),
             false => Ok(()),
         }

@@ -4,17 +4,20 @@
 use super::Bucket;
 use crate::control::error::StoreError;
 use crate::control::store::signer::Signer;
+use crate::control::store::target::Rights;
 use crate::control::store::value::SignedTrust;
 use crate::control::store::value::StoredValue;
 use crate::protocol::keys::Key;
-use crate::protocol::signature::HEADER;
+use crate::protocol::names::DeviceId;
+use crate::protocol::scope;
+use crate::protocol::signature::{HEADER, Statement};
 use crate::protocol::stored::{Forged, Stored, Unreadable};
 use crate::sys::text;
 use async_nats::HeaderMap;
 use std::time::Duration;
 use tokio::time::Instant;
 
-const TRUST_LASTS: Duration = Duration::from_secs(1);
+pub(super) const TRUST_LASTS: Duration = Duration::from_secs(1);
 const UNSIGNED: &str = "this fleet's devices take only what is signed; use a context that has a signing key, or pass --signing-key";
 
 /// The key that says who applies each deployment. Devices don't read it.
@@ -28,7 +31,7 @@ fn refusal(error: anyhow::Error) -> StoreError {
     StoreError::Refused(text::chain(error.as_ref()))
 }
 
-fn headers(signature: Option<String>) -> HeaderMap {
+pub(super) fn headers(signature: Option<String>) -> HeaderMap {
     let mut headers = HeaderMap::new();
     if let Some(signature) = signature {
         headers.insert(HEADER, signature);
@@ -59,6 +62,12 @@ impl Bucket {
         Ok(loaded.await?.as_ref())
     }
 
+    /// The operator's name, by their key or else by their login.
+    pub(crate) async fn author(&self) -> Result<Option<DeviceId>, StoreError> {
+        let holder = self.signer().await?.and_then(Signer::holder).cloned();
+        Ok(holder.or_else(|| self.target().operator()))
+    }
+
     /// As [`Self::signer`], with the list of keys read again if it is older than `max_age`. A caller
     /// that runs for long thus follows keys that are added or withdrawn.
     pub(crate) async fn latest_signer(
@@ -83,6 +92,14 @@ impl Bucket {
         found: &StoredValue,
     ) -> Result<Result<T, Unreadable>, StoreError> {
         let value = T::decode(&found.bytes);
+        if let Some((name, inner)) = scope::split(key).filter(|(_, inner)| is_signed(inner)) {
+            let scopes = self.scopes().await?;
+            let grant = scopes.of(&name).ok_or(Forged::Unsigned);
+            let checked = grant
+                .and_then(|one| one.verify(&self.fleet, inner, found.signature(), &found.bytes));
+            // Whatever a deployer writes, it is no reason for another operator to stop.
+            return Ok(checked.map_err(|cause| Unreadable::Damaged(cause.to_string())).and(value));
+        }
         if !is_signed(key) || value.is_err() {
             return Ok(value);
         }
@@ -101,7 +118,11 @@ impl Bucket {
         key: &str,
         bytes: &[u8],
     ) -> Result<HeaderMap, StoreError> {
-        if is_signed(key) { self.duly_signed(key, bytes).await } else { Ok(HeaderMap::new()) }
+        if is_signed(scope::split(key).map_or(key, |(_, inner)| inner)) {
+            self.duly_signed(key, bytes).await
+        } else {
+            Ok(HeaderMap::new())
+        }
     }
 
     /// As [`Self::signed`], but fails without a key if devices would refuse it.
@@ -121,6 +142,10 @@ impl Bucket {
         let Some(signer) = self.latest_signer(TRUST_LASTS).await? else {
             return Ok(HeaderMap::new());
         };
+        if let Rights::Support(_) | Rights::Deployer(_) = self.rights {
+            let signature = Statement { fleet: &self.fleet, place, body }.sign(&signer.key);
+            return Ok(headers(Some(signature.map_err(|error| refusal(error.into()))?)));
+        }
         let signature = signer.sign(place, body).map_err(refusal)?;
         self.trust_offered.get_or_try_init(|| self.offer_trust(&signer)).await?;
         Ok(headers(Some(signature)))

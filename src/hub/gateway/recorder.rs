@@ -1,0 +1,94 @@
+//! Records in the audit trail what the hub has let in: tunnel sessions and enrolments.
+
+use crate::control::error::StoreError;
+use crate::control::store::audit::Trail;
+use crate::control::store::target::Target;
+use crate::net::backoff::Backoff;
+use crate::protocol::audit::AuditEntry;
+use crate::protocol::names::DeviceId;
+use crate::sys::task::Task;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+use tokio::sync::{Mutex, mpsc};
+use tokio::time::{Instant, sleep};
+
+/// While NATS is away. Further entries are lost, and leave a gap in the count.
+const MAX_WAITING: usize = 16_384;
+const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(10) };
+
+type Waiting = (Instant, DeviceId, AuditEntry);
+
+pub(super) struct Recorder {
+    /// None for a hub that is only a gateway, which has just its log.
+    target: Option<Target>,
+    trail: Mutex<Option<Trail>>,
+    run: String,
+    count: AtomicU64,
+    waiting: mpsc::Sender<Waiting>,
+}
+
+impl Recorder {
+    pub(super) fn start(target: Option<Target>) -> (Arc<Self>, Task) {
+        let (waiting, mut next) = mpsc::channel::<Waiting>(MAX_WAITING);
+        let run = format!("{:012x}", fastrand::u64(..) >> 16);
+        let recorder = Arc::new(Self {
+            target,
+            trail: Mutex::default(),
+            run,
+            count: AtomicU64::new(0),
+            waiting,
+        });
+        let own = recorder.clone();
+        let sending = async move {
+            while let Some((since, device, entry)) = next.recv().await {
+                for failures in 0.. {
+                    let entry =
+                        AuditEntry { age_ms: since.elapsed().as_millis() as u64, ..entry.clone() };
+                    match own.write(&device, &entry).await {
+                        Ok(()) => break,
+                        Err(error) if error.is_passing() => sleep(RETRY.delay(failures)).await,
+                        Err(error) => {
+                            tracing::warn!("an audit entry is lost: {error}");
+                            break;
+                        }
+                    }
+                }
+            }
+        };
+        (recorder, Task::spawn(sending))
+    }
+
+    fn number(&self, entry: AuditEntry) -> AuditEntry {
+        let n = self.count.fetch_add(1, Ordering::Relaxed) + 1;
+        AuditEntry { run: self.run.clone(), n, ..entry }
+    }
+
+    async fn write(&self, device: &DeviceId, entry: &AuditEntry) -> Result<(), StoreError> {
+        let Some(target) = &self.target else { return Ok(()) };
+        let mut held = self.trail.lock().await;
+        let trail = match held.take().filter(Trail::is_open) {
+            Some(trail) => trail,
+            None => Trail::open(target).await?,
+        };
+        trail
+            .write(&format!("hub.{device}"), entry, target.nats.credentials.key().as_ref())
+            .await?;
+        *held = Some(trail);
+        Ok(())
+    }
+
+    /// It is stored as soon as it can be.
+    pub(super) fn record(&self, device: &DeviceId, entry: AuditEntry) {
+        let _ = self.waiting.try_send((Instant::now(), device.clone(), self.number(entry)));
+    }
+
+    /// For what may happen only once it is on record.
+    pub(super) async fn record_first(
+        &self,
+        device: &DeviceId,
+        entry: AuditEntry,
+    ) -> Result<(), StoreError> {
+        self.write(device, &self.number(entry)).await
+    }
+}
