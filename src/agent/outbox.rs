@@ -2,6 +2,7 @@
 
 use crate::protocol::audit::AuditEntry;
 use crate::protocol::names::{DeploymentName, DeviceId};
+use crate::protocol::spec::SpecHash;
 use crate::sys::task::lock;
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -13,8 +14,19 @@ const MAX_WAITING: usize = 256;
 /// From here on scoped operators' commands are refused, so that they can't push their own out.
 const CROWDED: usize = 32;
 
-/// The change that a deployment is at, and whose key signed it.
-pub(super) type Author = (DeploymentName, u64, DeviceId);
+/// Authors that are remembered after a later change, since a workload may lag behind the plan.
+const PAST_AUTHORS: usize = 32;
+
+/// A change to a deployment, and whose key signed it.
+#[derive(Clone, PartialEq)]
+pub(super) struct Author {
+    pub deployment: DeploymentName,
+    pub change: u64,
+    /// None if it takes the deployment off this device.
+    pub spec: Option<SpecHash>,
+    /// None if it is the device's labels that do so.
+    pub signer: Option<DeviceId>,
+}
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -26,7 +38,9 @@ pub(super) struct Outbox {
 struct Inner {
     waiting: VecDeque<(Instant, AuditEntry)>,
     count: u64,
+    /// The latest last.
     authors: Vec<Author>,
+    record_signer: Option<DeviceId>,
 }
 
 impl Outbox {
@@ -47,29 +61,50 @@ impl Outbox {
         lock(&self.inner).waiting.len() >= CROWDED
     }
 
-    pub(super) fn set_authors(&self, authors: Vec<Author>) {
-        lock(&self.inner).authors = authors;
+    pub(super) fn note_authors(&self, current: Vec<Author>) {
+        let known = &mut lock(&self.inner).authors;
+        let most = current.len() + PAST_AUTHORS;
+        known.retain(|old| !current.contains(old));
+        known.extend(current);
+        known.drain(..known.len().saturating_sub(most));
     }
 
-    /// Records the events that tell what became of an operator's change.
-    pub(super) fn note(&self, deployment: Option<&DeploymentName>, reason: &str, message: &str) {
-        let (action, result, detail) = match reason.split_once('-') {
-            Some(("upgrade", state)) => ("upgrade", state, message),
-            Some(("workload", "starting")) => ("run", "started", message),
-            Some(("workload", "refused")) => ("run", "refused", message),
+    pub(super) fn note_settings(&self, keys: &str, signer: Option<DeviceId>) {
+        self.record(AuditEntry::new("take settings", keys).by(signer.as_ref()).ending("ok"));
+        lock(&self.inner).record_signer = signer;
+    }
+
+    /// Records those of a workload's events that tell what became of a change. `active` is the spec in place.
+    pub(super) fn note_workload(
+        &self,
+        name: &DeploymentName,
+        active: Option<&SpecHash>,
+        reason: &str,
+        message: &str,
+    ) {
+        let (action, result, detail, spec) = match reason.strip_prefix("workload-") {
+            Some("starting") => ("run", "started", message, active),
+            Some("refused") => ("run", "refused", message, None),
             // A container's last words may hold a secret.
-            Some(("workload", state @ ("failed" | "rolled-back"))) => ("run", state, ""),
-            Some(("workload", "removed")) => ("remove", "removed", ""),
+            Some(state @ ("failed" | "rolled-back")) => ("run", state, "", None),
+            Some("removed") => ("remove", "removed", "", None),
             _ => return,
         };
-        let mut entry = AuditEntry::new(action, detail).ending(result);
-        entry.deployment = deployment.map(ToString::to_string).unwrap_or_default();
-        let known =
-            lock(&self.inner).authors.iter().find(|one| Some(&one.0) == deployment).cloned();
-        if let Some((_, change, author)) = known {
-            entry = AuditEntry { change, ..entry.by(Some(&author)) };
-        }
-        self.record(entry);
+        let mut entry =
+            AuditEntry { deployment: name.to_string(), ..AuditEntry::new(action, detail) };
+        let inner = lock(&self.inner);
+        let is_meant = |one: &&Author| {
+            one.deployment == *name && (spec.is_none() || spec == one.spec.as_ref())
+        };
+        entry = match inner.authors.iter().rfind(is_meant) {
+            Some(Author { signer: None, .. }) => entry.by(inner.record_signer.as_ref()),
+            Some(Author { signer, change, .. }) => {
+                AuditEntry { change: *change, ..entry.by(signer.as_ref()) }
+            }
+            None => entry,
+        };
+        drop(inner);
+        self.record(entry.ending(result));
     }
 
     /// With its age.

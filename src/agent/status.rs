@@ -4,6 +4,7 @@ use super::outbox::Outbox;
 use crate::config::Config;
 use crate::net::expiry::Expiries;
 use crate::protocol::FORMAT;
+use crate::protocol::audit::AuditEntry;
 use crate::protocol::condition::{Code, Condition, HostCode};
 use crate::protocol::delivery::Download;
 use crate::protocol::device_info::Extras;
@@ -371,7 +372,9 @@ impl Status {
         if self.state().without_nats {
             return;
         }
-        self.audit().note(event.deployment.as_ref(), reason, &event.message);
+        if let Some(state) = reason.strip_prefix("upgrade-") {
+            self.audit().record(AuditEntry::new("upgrade", &event.message).ending(state));
+        }
         self.0.state.send_modify(|state| {
             if state.events.len() == MAX_EVENTS {
                 state.events.pop_front();

@@ -88,7 +88,8 @@ fn the_released_fleetctl_sweeps_nothing_of_a_deployers_and_the_released_agent_ru
     site.start_nats(0);
     site.fleetctl = OLD.fleetctl;
     site.wait_device(&id, "its return", |one| one["status"] == "online");
-    ctl(&site, "rollout restart admins --wait").ok();
+    site.dir.write("app.toml", manifest("admins", &web(own, "admins")).replace("\"*\"", "\"os\""));
+    ctl(&site, &format!("apply --no-pin --wait -f {admins}")).ok();
     assert_eq!(keys(&site), kept);
     assert_has(&ctl(&site, "operator list").ok(), "ci");
 

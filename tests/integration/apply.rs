@@ -238,8 +238,9 @@ fn many_can_be_the_first_to_use_a_fleet_but_a_strangers_stream_is_in_the_way() {
         client.request("$JS.API.STREAM.CREATE.bystander", bystander.into()).await.unwrap();
         for _ in 0..100 {
             try_join_all(fleets.iter_mut().map(Fleet::create_streams)).await.unwrap();
-            for stream in ["KV_fleet_default", "FLEET_EVENTS_default", "FLEET_INFO_default"] {
-                let deleted = client.request(format!("$JS.API.STREAM.DELETE.{stream}"), "".into());
+            for stream in ["KV_fleet", "FLEET_AUDIT", "FLEET_EVENTS", "FLEET_INFO"] {
+                let deleted =
+                    client.request(format!("$JS.API.STREAM.DELETE.{stream}_default"), "".into());
                 assert_has(&String::from_utf8_lossy(&deleted.await.unwrap().payload), "success");
             }
         }

@@ -94,16 +94,18 @@ fn an_entry_can_not_be_erased_crowded_out_or_forged_unseen() {
         (0..8).map(|_| sam.ctl("logs till --tail 1")).find(|one| one.code != Some(0))
     });
     refusal.fails(1, "the audit trail takes no entry of this device");
-    assert_eq!(actions(&site, "--operator sam --device till").len(), 6);
-    let warned = (0..6).map(|n| ctl(&site, &format!("secret set a {n}"))).last().unwrap();
+    assert_eq!(
+        actions(&site, "--operator sam --device till"),
+        [&["logs"; 6][..], &["gap"]].concat()
+    );
+    let mut runs = Vec::from_iter((0..6).map(|n| ctl(&site, &format!("secret set a {n}"))));
+    let warned = runs.pop().unwrap();
     warned.fails(0, "warning: that was done, but is not in the audit trail");
 
     // What waited is stored once there is room.
     ctl(&site, "audit retention --entries 1000").ok();
     wait_until("room", || sam.ctl("logs till --tail 1").code == Some(0));
-    wait_until("every entry", || {
-        actions(&site, "--operator sam --device till").len() >= 6 + 32 + 1
-    });
+    wait_until("every entry", || actions(&site, "--operator sam --device till").len() > 6 + 32);
     assert!(!actions(&site, "--device till").contains(&"gap".into()));
 
     let login = site.login(&device.dir.join("nats.creds")).unwrap();

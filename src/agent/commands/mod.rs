@@ -34,6 +34,8 @@ const MAX_OPEN: usize = 64;
 const MAX_SESSIONS: usize = 16;
 /// A flood of refusals must not push out the other events, or wear the card through the log.
 const REPORT_EVERY: Duration = Duration::from_secs(10);
+/// An operator whose scope lacks this device must not be able to use up its share of the audit trail.
+const NOTE_STRANGER_EVERY: Duration = Duration::from_hours(1);
 const LOOK_UP_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -63,6 +65,7 @@ pub(super) struct Commands<R> {
     nonces: Nonces,
     reported: Option<Instant>,
     looked_up: Option<Instant>,
+    stranger_noted: Option<Instant>,
 }
 
 impl<R: Runtime> Commands<R> {
@@ -82,6 +85,7 @@ impl<R: Runtime> Commands<R> {
             nonces: Nonces::default(),
             reported: None,
             looked_up: None,
+            stranger_noted: None,
         }
     }
 
@@ -205,7 +209,7 @@ impl<R: Runtime> Commands<R> {
 
     /// Whether a scoped operator may have `command` run here. A refusal is recorded.
     fn permit(
-        &self,
+        &mut self,
         grant: &Grant,
         command: &Command,
         entry: &Option<AuditEntry>,
@@ -217,9 +221,14 @@ impl<R: Runtime> Commands<R> {
             ));
         }
         let labels = self.status.labels(&config).ok_or("the device has yet to read its labels")?;
-        let verdict =
-            grant.check_device(&config.device_id, &labels).and(grant.check_command(command));
-        if let (Err(reason), Some(entry)) = (&verdict, entry) {
+        let in_scope = grant.check_device(&config.device_id, &labels);
+        let is_due = in_scope.is_ok()
+            || self.stranger_noted.is_none_or(|at| at.elapsed() > NOTE_STRANGER_EVERY);
+        if in_scope.is_err() && is_due && entry.is_some() {
+            self.stranger_noted = Some(Instant::now());
+        }
+        let verdict = in_scope.and(grant.check_command(command));
+        if let (Err(reason), Some(entry), true) = (&verdict, entry, is_due) {
             audit.record(entry.clone().ending(&format!("refused: {reason}")));
         }
         verdict

@@ -196,7 +196,7 @@ async fn ask_hub(config: &Config, url: &NatsUrl) -> Finding {
         _ => finding(
             "auth",
             "the server refuses the token, and no hub says why",
-            "check that a hub is up, that `fleetctl oidc show` names this issuer, and before nats-server 2.11.2 that this config has the sentinel",
+            "check that a hub is up, that `fleetctl oidc show` names this issuer, that NATS was restarted after `oidc enable`, and before nats-server 2.11.2 that this config has the sentinel",
         ),
     }
 }

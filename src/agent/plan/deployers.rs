@@ -104,8 +104,9 @@ impl Follower {
 
     pub(super) async fn read_deployers(&mut self, source: &Source) {
         let followed = self.followed();
-        if self.has_scopes {
-            self.unsaved |= self.known.drop_unfollowed(&followed, &self.holdings());
+        if let Some(held) = self.guard.held().filter(|_| self.has_scopes) {
+            self.unsaved |=
+                self.known.drop_unfollowed(&followed, &held.scopes.grants, &self.holdings());
         }
         self.deployer_problems.clear();
         for grant in &followed {
@@ -121,10 +122,9 @@ impl Follower {
     }
 
     pub(super) fn take_scoped(&mut self, source: &Source, grant: &Grant, message: &Message) {
-        let listed = self.guard.held().map_or(0, |held| held.scopes.generation);
-        let latest = listed.max(self.known.generation);
+        let limit = self.guard.held().map_or(0, |held| held.scopes.limit(self.known.generation));
         let plan = verify(source, grant, &Key::Plan, message).and_then(|()| {
-            ScopedPlan::decode(grant, &message.payload, latest).map_err(|cause| cause.to_string())
+            ScopedPlan::decode(grant, &message.payload, limit).map_err(|cause| cause.to_string())
         });
         // No condition: it would be laid at the door of every other deployment that waits.
         match plan {

@@ -41,6 +41,10 @@ pub(crate) struct Merged {
     pub behind: Vec<DeploymentName>,
 }
 
+/// The generation of a deployer's plan that holds only what the server no longer has. No operator can see
+/// such a slot, so any change to the fleet's overrules it.
+const REMNANT: u64 = 0;
+
 type Slots = BTreeMap<DeploymentName, Slot>;
 
 /// Whether forgetting a deployer's slot would leave a workload without a word, or bring an older back.
@@ -96,6 +100,12 @@ impl Known {
                 }
             } else if self.slots.get(&name).is_none_or(|ours| ours.generation() < slot.generation())
             {
+                for one in self.scoped.iter_mut().filter(|one| one.plan.generation == REMNANT) {
+                    // A first word of the name may be older than what the deployer did since.
+                    if self.slots.contains_key(&name) {
+                        one.plan.deployments.remove(&name);
+                    }
+                }
                 self.slots.insert(name, slot);
                 merged.changed = true;
             } else if let (Some(Slot::Live(ours)), Slot::Live(theirs)) =
@@ -125,46 +135,56 @@ impl Known {
     /// fleet's, what the new one merely lacks stays while it matters.
     pub(crate) fn merge_scoped(
         &mut self,
-        mut new: ScopedPlan,
+        new: ScopedPlan,
         holds: &dyn Fn(&DeploymentName) -> bool,
     ) -> bool {
-        if let Some(at) = self.scoped.iter().position(|old| old.grant.key == new.grant.key) {
-            if self.scoped[at].plan.generation >= new.plan.generation {
-                return false;
-            }
+        let is_theirs = |old: &ScopedPlan| old.grant.key == new.grant.key;
+        if self
+            .scoped
+            .iter()
+            .any(|old| is_theirs(old) && old.plan.generation >= new.plan.generation)
+        {
+            return false;
+        }
+        let mut remnant = ScopedPlan { grant: new.grant.clone(), plan: Plan::default() };
+        while let Some(at) = self.scoped.iter().position(is_theirs) {
             for (name, old) in self.scoped.remove(at).plan.deployments {
-                let is_later = match new.plan.deployments.get(&name) {
-                    Some(theirs) => rank(theirs) < rank(&old),
-                    None => matters(&self.slots, &name, holds),
-                };
-                if is_later {
-                    new.plan.deployments.insert(name, old);
+                let known = new.plan.deployments.get(&name).map(rank);
+                let known = known.max(remnant.plan.deployments.get(&name).map(rank));
+                if known < Some(rank(&old)) && matters(&self.slots, &name, holds) {
+                    remnant.plan.deployments.insert(name, old);
                 }
             }
         }
-        self.scoped.push(new);
+        self.scoped.extend([remnant, new]);
         self.drop_overruled();
         true
     }
 
-    /// Of the deployers who are no longer `followed`, keeps only the slots that still matter. Tells
-    /// whether that changed anything.
+    /// Makes remnants of the plans of the deployers who are no longer `followed`. Of one who is no longer
+    /// `listed` either, the fleet's plan has all that is to count. Tells whether any slot went.
     pub(crate) fn drop_unfollowed(
         &mut self,
         followed: &[Grant],
+        listed: &[Grant],
         holds: &dyn Fn(&DeploymentName) -> bool,
     ) -> bool {
-        let before = self.scoped.len();
-        self.scoped.retain_mut(|one| {
-            if followed.contains(&one.grant) {
-                return true;
-            }
-            one.plan.deployments.retain(|name, _| matters(&self.slots, name, holds));
-            // So that the same plan is taken in again if the device returns to the scope.
-            one.plan.generation = 0;
-            !one.plan.deployments.is_empty()
-        });
-        self.scoped.len() < before
+        let mut has_dropped = false;
+        for ScopedPlan { grant, plan } in
+            self.scoped.iter_mut().filter(|one| !followed.contains(&one.grant))
+        {
+            plan.generation = REMNANT;
+            plan.deployments.retain(|name, _| {
+                let stays = if listed.contains(grant) {
+                    matters(&self.slots, name, holds)
+                } else {
+                    holds(name)
+                };
+                has_dropped |= !stays;
+                stays
+            });
+        }
+        self.drop_overruled() || has_dropped
     }
 
     fn drop_overruled(&mut self) -> bool {
@@ -176,6 +196,8 @@ impl Known {
                 stays
             });
         }
+        self.scoped
+            .retain(|one| one.plan.generation != REMNANT || !one.plan.deployments.is_empty());
         has_dropped
     }
 

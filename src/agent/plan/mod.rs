@@ -17,7 +17,6 @@ use super::workloads::{self, Orders, Release};
 use super::{LiveConfig, Status};
 use crate::config::Config;
 use crate::net::backoff::{Backoff, jitter};
-use crate::protocol::audit::AuditEntry;
 use crate::protocol::condition::Code;
 use crate::protocol::keys::Key;
 use crate::protocol::labels::Labels;
@@ -350,8 +349,7 @@ impl Follower {
             let new = record.changed.iter().filter(|(key, at)| own.changed.get(*key) < Some(at));
             let keys = new.map(|(key, _)| key.as_str()).collect::<Vec<_>>().join(", ");
             if !keys.is_empty() {
-                let entry = AuditEntry::new("take settings", &keys).by(signer.as_ref());
-                self.status.audit().record(entry.ending("ok"));
+                self.status.audit().note_settings(&keys, signer);
             }
         }
         let (changed, behind) = self.known.merge_record(&record);
@@ -478,10 +476,12 @@ impl Follower {
     fn issue(&mut self) -> BTreeSet<Key> {
         let share = self.specs.share(&self.known, &self.config());
         self.incomplete = share.incomplete;
-        self.status.audit().set_authors(share.authors);
+        self.status.audit().note_authors(share.authors);
         self.status.set_unchecked(!self.guard.is_on());
         self.orders.send_if_modified(|orders| std::mem::replace(orders, share.orders) != *orders);
-        self.status.hold(self.guard.held().map_or(0, |held| held.generation()));
+        self.status.hold(
+            self.guard.held().map_or(0, |held| held.generation().max(held.scopes.generation)),
+        );
         self.status.set_plan(self.known.generation, self.known.record.as_ref());
         for code in
             [Code::PlanInvalid, Code::PlanBehind, Code::PlanUnreadable, Code::SignatureInvalid]

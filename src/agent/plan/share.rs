@@ -95,8 +95,21 @@ impl SpecCache {
         for (name, slot) in slots.iter() {
             let grant = deployers.iter().find(|one| one.0 == name).map(|one| one.1);
             let signer = known.signers.iter().find(|one| one.0 == *name).map(|one| &one.2);
-            if let Some(author) = grant.map(|one| &one.name).or(signer) {
-                share.authors.push((name.clone(), slot.change(), author.clone()));
+            if let Some(signer) = grant.map(|one| &one.name).or(signer) {
+                let spec = slot
+                    .live()
+                    .filter(|entry| entry.concerns(&labels))
+                    .map(|entry| entry.spec.clone());
+                let is_relabelled = spec.is_none()
+                    && slot.live().is_some()
+                    && record.generation > slot.generation();
+                let signer = (!is_relabelled).then(|| signer.clone());
+                share.authors.push(Author {
+                    deployment: name.clone(),
+                    change: slot.change(),
+                    spec,
+                    signer,
+                });
             }
             let mut stamp = Stamp { entry: slot.revision(), record: record.generation };
             let mut stage = None;

@@ -361,6 +361,9 @@ impl<R: Runtime> Worker<R> {
     }
 
     fn event(&self, level: Level, reason: &str, message: &str) {
+        let progress = &self.workload.progress;
+        let active = progress.release(progress.active.as_ref()).map(|release| &release.hash);
+        self.shared.status.audit().note_workload(&self.name, active, reason, message);
         self.shared.status.workload_event(&self.name, level, reason, message);
     }
 }

@@ -12,7 +12,7 @@ use crate::control::ops::device::{CordonAction, Devices};
 use crate::control::ops::{self, Event, Observer, Risk};
 use crate::control::state::explain::explain;
 use crate::control::state::wait::{Condition, DeviceCondition};
-use crate::control::store::target::Target;
+use crate::control::store::target::{Rights, Target};
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::sys::text;
 use anyhow::{Context, Error, Result, bail};
@@ -111,9 +111,15 @@ impl Action {
             Type::Patch => self.edit()?,
             Type::RolloutRestart => {
                 let name = words::deployment(deployment()?).map_err(Error::msg)?;
-                let pending =
-                    ops::deploy::restart(target, &name, &Default::default(), observer).await?;
-                outcome::conclude(ops::wait::drive(pending, Some(args.timeout), observer).await?)?;
+                if let Rights::Support(_) = target.rights() {
+                    ops::remote::recreate_in_turn(target, &name, |_| Ok(()), observer).await?;
+                } else {
+                    let pending =
+                        ops::deploy::restart(target, &name, &Default::default(), observer).await?;
+                    outcome::conclude(
+                        ops::wait::drive(pending, Some(args.timeout), observer).await?,
+                    )?;
+                }
                 return Ok(json!({ "deployment": name, "effect": "restarted" }));
             }
             Type::DeletePod => {

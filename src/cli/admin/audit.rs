@@ -54,7 +54,10 @@ fn since(given: &str) -> Result<Since, String> {
     let time = humantime::parse_rfc3339_weak(given)
         .or_else(|_| humantime::parse_rfc3339_weak(&format!("{given}T00:00:00Z")));
     time.map(Since::Time).or_else(|_| text::duration(given).map(Since::Ago)).map_err(|_| {
-        format!("{} is none of 24h, 2026-12-24 and 2026-12-24T18:00:00Z", text::quote(given))
+        format!(
+            "{} is no span, date or time; write it like 24h, 2026-12-24 or 2026-12-24T18:00:00Z",
+            text::quote(given)
+        )
     })
 }
 

@@ -77,7 +77,7 @@ pub(super) fn login(flags: &ConnectionFlags, folder: Option<&Path>) -> Result<Ta
     target.signing_key.as_deref().map(Signer::read).transpose()?;
     ensure!(
         !target.is_read_only(),
-        "these credentials are read-only, and the controller writes the plan"
+        "these credentials are read-only or scoped, and the controller needs the role admin"
     );
     Ok(target)
 }

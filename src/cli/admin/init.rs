@@ -123,7 +123,7 @@ pub(crate) async fn run(flags: &ConnectionFlags, args: Args) -> Result<()> {
         "{}: made {made}
 context {name} saved and in use
 
-Keep the folder safe. Only adding and withdrawing signing keys needs {OFFLINE}/, so move that off this machine. Next:
+Keep the folder safe. Only adding and revoking operators and signing keys needs {OFFLINE}/, so move that off this machine. Next:
 
 {servers}  fleetctl serve --gateway :{gateway_port}
   fleetctl install USER@HOST    # or: fleetctl device add ID --out DIR",

@@ -66,7 +66,7 @@ impl RootArgs {
         let usual = context.authority.as_ref().map(|folder| folder.join(ROOT_KEY));
         let Some(path) = self.root_key.clone().or(usual.filter(|path| path.exists())) else {
             bail!(
-                "changing the signing keys needs the root key; pass --root-key with the fleet's {ROOT_KEY}"
+                "changing the signing keys or the scopes needs the root key; pass --root-key with the fleet's {ROOT_KEY}"
             );
         };
         read_key(&path)
@@ -76,9 +76,10 @@ impl RootArgs {
 /// Asks before the operator's key signs what a withdrawn one had signed.
 pub(crate) fn approve_signing(consent: Consent, values: &[Audited]) -> Result<()> {
     let values = notices::values(values);
-    consent.require(&[format!(
+    let warning = format!(
         "Your key will sign {values} as it stands. If the other key was stolen, look at that first."
-    )])
+    );
+    consent.require_or(&[warning], "the key stays")
 }
 
 fn list(signer: &Signer, format: Format) -> Result<()> {

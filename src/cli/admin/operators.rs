@@ -10,7 +10,7 @@ use crate::control::ops::access::keys::Withdrawal;
 use crate::control::ops::access::operators::{self, Access, OperatorSummary, Whoami};
 use crate::control::provision::issue::ScopeOptions;
 use crate::control::store::target::Target;
-use crate::protocol::names::DeviceId;
+use crate::protocol::names::{DeviceId, SecretName};
 use crate::protocol::permission::Permission;
 use crate::protocol::scope::{Glob, Grant};
 use crate::protocol::selector::Selector;
@@ -41,6 +41,9 @@ pub enum Command {
     /// Shut an operator out of NATS and the hub, and end their signing keys and tokens
     Revoke {
         name: DeviceId,
+        /// Sign nothing that a deployer leaves. What they applied keeps running, outside the plan, and what they deleted or replaced of an admin's comes back into it
+        #[arg(long)]
+        discard: bool,
         #[command(flatten)]
         root: RootArgs,
         #[command(flatten)]
@@ -113,17 +116,37 @@ impl AccessFlags {
     }
 }
 
-fn approve_legacy(consent: Consent, Legacy { slots, secrets }: &Legacy) -> Result<()> {
-    let live =
-        Vec::from_iter(slots.iter().filter(|(_, slot)| slot.live().is_some()).map(|one| &one.0));
-    if live.is_empty() && secrets.is_empty() {
-        return Ok(());
+/// Tells whether to sign it.
+fn approve_legacy(
+    consent: Consent,
+    discard: bool,
+    Legacy { slots, secrets, contested }: &Legacy,
+) -> Result<bool> {
+    if !contested.is_empty() {
+        let names = text::counted(contested, "deployment");
+        output::note(format_args!(
+            "warning: their {names} won't be signed, since that would remove what runs outside their scope under the same name"
+        ));
     }
-    consent.require(&[format!(
-        "Your key will sign their {} and {} as they stand, so that those keep running. If their key was stolen, look at `fleetctl audit` first.",
-        text::counted(&live, "deployment"),
-        text::counted(&Vec::from_iter(secrets.keys()), "secret"),
-    )])
+    let names = |is_live| {
+        Vec::from_iter(
+            slots.iter().filter(|one| one.1.live().is_some() == is_live).map(|one| one.0.as_str()),
+        )
+    };
+    let parts = [
+        (names(true), "deployment"),
+        (names(false), "deletion"),
+        (secrets.keys().map(SecretName::as_str).collect(), "secret"),
+    ];
+    let parts = parts.iter().filter(|(names, _)| !names.is_empty());
+    let all = Vec::from_iter(parts.map(|(names, noun)| text::counted(names, noun))).join(" and ");
+    if !all.is_empty() {
+        consent.require_or(&[match discard {
+            true => format!("This takes their {all} out of the plan. Devices keep what they run."),
+            false => format!("Your key will sign their {all} as they stand. If their key was stolen, look at `fleetctl audit` first."),
+        }], "the key stays")?;
+    }
+    Ok(!discard)
 }
 
 fn scope_json(grant: Option<&Grant>) -> Value {
@@ -184,14 +207,14 @@ pub(crate) async fn run(flags: &ConnectionFlags, command: Command) -> Result<()>
                 out.display()
             ))
         }
-        Command::Revoke { name, root, consent } => {
+        Command::Revoke { name, discard, root, consent } => {
             let withdrawal = Withdrawal {
                 root: &|| root.read(&context),
                 approve: &|values| approve_signing(consent, values),
                 notices: notices::PRINT,
             };
             Ok(operators::revoke(&context, &name, &withdrawal, |left| {
-                approve_legacy(consent, left)
+                approve_legacy(consent, discard, left)
             })
             .await?)
         }

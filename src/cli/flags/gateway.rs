@@ -51,7 +51,7 @@ impl GatewayFlags {
         }
         Ok(Operator::new(
             access.context(
-                "no gateway is known; run `fleetctl init`, or pass --url and --identity. A read-only operator has none",
+                "no gateway is known; run `fleetctl init`, or pass --url and --identity. Only the roles support and admin have one",
             )?,
         ))
     }

@@ -14,17 +14,22 @@ pub struct Consent {
 impl Consent {
     /// Says what would be lost, and fails unless that is agreed to.
     pub fn require(self, losses: &[String]) -> Result<()> {
+        self.require_or(losses, "nothing was changed")
+    }
+
+    /// The same where an earlier step has changed something. `outcome` says what a refusal leaves undone.
+    pub(crate) fn require_or(self, losses: &[String], outcome: &str) -> Result<()> {
         losses.iter().for_each(output::note);
         if losses.is_empty() || self.yes {
             return Ok(());
         } else if !io::stdin().is_terminal() {
-            bail!("nothing was changed; pass --yes to go ahead");
+            bail!("{outcome}; pass --yes to go ahead");
         }
         write!(io::stderr(), "Go ahead? [y/N] ")?;
         let mut answer = String::new();
         io::stdin().read_line(&mut answer)?;
         if !["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
-            bail!("nothing was changed");
+            bail!("{outcome}");
         }
         Ok(())
     }

@@ -106,7 +106,7 @@ fn advice(remedy: &Remedy) -> String {
         GiveOtherDeviceId => "pass another --device-id, or stop that one first".into(),
         Reconfigure(id) => format!("to make it {id}, pass --reconfigure"),
         ReadDiagnosis => "above is what `fleet-agent doctor` says there".into(),
-        RevokeAgain(name) => format!("`fleetctl operator revoke {name}` again ends that"),
+        RevokeAgain(name) => format!("`fleetctl operator revoke {name}` again ends that, and with --discard signs nothing of theirs"),
         WithdrawKey(name) => format!("`fleetctl key withdraw {name}` ends that"),
     }
 }

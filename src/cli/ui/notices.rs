@@ -84,6 +84,8 @@ fn print(notice: Notice<'_>) -> Result<()> {
             return output::print(format_args!("key {keys} withdrawn"));
         }
         Notice::SharedNames(new, other) => format!("note: {new} and {other} may use the same names, and a name has one deployment, so each can keep the other from one; --deployments keeps them apart"),
+        Notice::InheritedSecrets(name, secrets) => format!("note: {name} can mount and replace the {} that the fleet has under that name", text::counted(secrets, "secret")),
+        Notice::DeployerNotRestored(name) => format!("warning: {name} was revoked after the backup, so their changes in it don't count; set their secrets again, and then apply or delete their deployments"),
         Notice::Replaced(id, 0) => login_stays(id),
         Notice::Replaced(id, _) => format!("the earlier identity of {id} is revoked"),
         Notice::Inherited { options, is_whole, has_config } => {

@@ -150,7 +150,11 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<()> {
             Some(name) => history::versions(target, &name, revision, output).await,
             None => history::upgrades(target, output).await,
         },
-        Command::Restart { name, .. } if matches!(target.rights(), Rights::Support(_)) => {
+        // Waves are in the plan, and the refusal of those says so.
+        Command::Restart { name, rollout, .. }
+            if matches!(target.rights(), Rights::Support(_))
+                && rollout.options()?.policy(&Default::default()).waves.is_empty() =>
+        {
             let done =
                 |id: &DeviceId| output::print(format_args!("deployment {name} restarted on {id}"));
             Ok(ops::remote::recreate_in_turn(target, &name, done, terminal).await?)

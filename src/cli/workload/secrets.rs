@@ -73,6 +73,7 @@ pub(crate) async fn run(target: &Target, command: Command) -> Result<()> {
         Command::Set(args) => set(target, *args).await,
         Command::List(args) => list(target, args).await,
         Command::Delete { name, device } => {
+            let name = ops::secrets::whole_name(target, &name)?;
             ops::secrets::delete(target, &name, device.as_ref()).await?;
             output::print(format_args!("secret {name} deleted {}", scope(device.as_ref())))
         }
@@ -88,6 +89,7 @@ async fn set(target: &Target, args: SetArgs) -> Result<()> {
         bail!("give the name alone, and the value on standard input");
     }
     let name: SecretName = args.name.expose().parse().map_err(Error::msg)?;
+    let name = ops::secrets::whole_name(target, &name)?;
     let value = read_value(&args, &name)?;
     let rollout = RolloutOptions { now: args.now, ..args.rollout.options()? };
     let request = SetSecret { name: name.clone(), value, device: args.device.clone(), rollout };

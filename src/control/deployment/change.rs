@@ -127,7 +127,18 @@ fn audit_entries(
         after.deployments.iter().filter(|(name, slot)| before.deployments.get(*name) != Some(slot));
     let entries = changed.map(|(name, slot)| {
         let (action, detail) = match slot.live() {
-            Some(entry) => (cause, format!("spec {} on {}", entry.spec.short(), entry.selector)),
+            Some(entry) => {
+                let state = entry.course().map(|course| format!(", {}", course.state.as_str()));
+                (
+                    cause,
+                    format!(
+                        "spec {} on {}{}",
+                        entry.spec.short(),
+                        entry.selector,
+                        state.unwrap_or_default()
+                    ),
+                )
+            }
             None => ("delete", String::new()),
         };
         let selects =

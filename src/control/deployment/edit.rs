@@ -1,10 +1,10 @@
 //! Changes to a deployment that is in the plan. Each is a JSON merge patch of its manifest, and is
 //! checked as `apply` checks a file.
 
-use super::change;
 use super::delivery::{self, DeliveryOptions, Shipment};
 use super::preview::Preview;
 use super::resolve::{self, Pinning};
+use super::{change, scoped};
 use crate::control::error::{ErrorKind, OpResult, Remedy};
 use crate::control::manifest::{self, Deployment, Manifest};
 use crate::control::rollout::propose::RolloutOptions;
@@ -164,7 +164,8 @@ impl Edit {
                 .because(format!("the spec of {name} is gone from the server; apply it again"))
         })?;
         let mut manifests = [self.apply_to(&current)?];
-        super::scoped::confine(fleet, &mut manifests[0].deployment)?;
+        scoped::name_secrets(fleet, &mut manifests[0].deployment.spec, &entry.secrets)?;
+        scoped::confine(fleet, &mut manifests[0].deployment)?;
         // What was applied unpinned stays so.
         let mut spared =
             Vec::from_iter(current.spec.containers.values().map(|one| one.image.clone()));

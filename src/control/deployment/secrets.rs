@@ -55,6 +55,13 @@ pub fn users<'a>(plan: &'a Plan, name: &'a SecretName) -> impl Iterator<Item = &
         .map(|(deployment, _)| deployment)
 }
 
+/// A device's own secrets are in its record, which only an admin signs.
+fn require_right(bucket: &Bucket, owner: Option<&DeviceId>, name: &SecretName) -> OpResult<()> {
+    if owner.is_some() { bucket.require_writer() } else { bucket.require_deployer() }?;
+    let verdict = bucket.grant.as_ref().map_or(Ok(()), |grant| grant.check_secret(name));
+    verdict.map_err(|cause| ErrorKind::Forbidden.because(cause))
+}
+
 /// Gives the version that has this value, and whether it is new. Nothing points at a new one yet.
 async fn store(
     fleet: &LiveFleet,
@@ -67,7 +74,7 @@ async fn store(
             .because(format!("a secret holds at most {} KiB", MAX_SECRET_BYTES / 1024)));
     }
     let bucket = &fleet.bucket;
-    if owner.is_some() { bucket.require_writer() } else { bucket.require_deployer() }?;
+    require_right(bucket, owner, name)?;
     let key = |version| Key::Secret(owner.cloned(), name.clone(), version);
     let mut version = current_version(bucket, owner, name).await?.unwrap_or(0);
     let is_new =
@@ -182,6 +189,7 @@ pub(crate) async fn delete(
     owner: Option<&DeviceId>,
     name: &SecretName,
 ) -> OpResult<bool> {
+    require_right(bucket, owner, name)?;
     // Listed first, so that a version that someone sets meanwhile is not erased.
     let any_version = Key::Secret(owner.cloned(), name.clone(), 0).to_string();
     let versions = bucket.keys(&format!("{}*", any_version.trim_end_matches('0'))).await?;

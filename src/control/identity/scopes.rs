@@ -109,7 +109,10 @@ async fn amend(
         let (list, sequence, _) = latest(bucket, &saved).await?;
         let mut scopes = list.map(|list| list.scopes).unwrap_or_default();
         change(&mut scopes)?;
-        (scopes.v, scopes.generation) = (FORMAT, fleet.snapshot().next_for_list(scopes.generation));
+        // As far on as the plan, so that deployers have room above that.
+        let generation =
+            fleet.snapshot().next_for_list(scopes.generation.max(fleet.plan.generation));
+        (scopes.v, scopes.generation) = (FORMAT, generation);
         let body =
             scopes.encode().map_err(|cause| anyhow!("the list of scoped operators {cause}"))?;
         let signature =

@@ -8,12 +8,15 @@ use crate::control::state::audit::{Filter, Reading, Row, Writer};
 use crate::control::store::audit::{self, Retention, Trail};
 use crate::control::store::bucket::{Bucket, for_each};
 use crate::control::store::stream_reader::{StreamEntry, StreamReader, Update};
+use crate::control::store::streams;
 use crate::control::store::target::Target;
 use crate::protocol::audit::AuditEntry;
 use crate::protocol::keys::Key;
 use crate::protocol::signature::{PublicKey, Trust};
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+const HUB: &str = "operator.hub";
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Since {
@@ -42,7 +45,7 @@ async fn open(target: &Target) -> OpResult<Trail> {
 async fn logins(bucket: &Bucket, writer: &Writer) -> Result<Vec<(Writer, PublicKey)>, StoreError> {
     let principal = match writer {
         Writer::Device(id) => Principal::parse(&format!("device.{id}")),
-        _ => Principal::parse("operator.hub"),
+        _ => Principal::parse(HUB),
     };
     let Some(principal) = principal else { return Ok(Vec::new()) };
     let all: Identities = bucket.get_leniently(principal.key()).await?.unwrap_or_default();
@@ -59,7 +62,12 @@ pub(crate) async fn list(
     let bucket = Bucket::open(target).await?;
     let trail = open(target).await?;
     if let Some(folder) = context.authority.as_ref().filter(|_| !bucket.is_read_only()) {
-        LocalRegister::at(folder).publish_missing(&bucket).await?;
+        let register = LocalRegister::at(folder);
+        register.publish_missing(&bucket).await?;
+        // `init` may have made it a new login.
+        if let Some(hub) = Principal::parse(HUB) {
+            register.publish(&bucket, &hub).await?;
+        }
     }
     let since = match since {
         None => UNIX_EPOCH,
@@ -77,6 +85,11 @@ pub(crate) async fn list(
             Update::Item(_) => {}
             Update::CaughtUp => break,
             Update::Lost(error) => return Err(error.into()),
+        }
+    }
+    for (subject, count) in bucket.counts(&streams::audit_name(&target.fleet), ">").await? {
+        if count >= trail.retention().entries_per_writer {
+            reading.add_full(&subject, bucket.now().await?);
         }
     }
     let known = for_each(reading.signing_writers(), |writer| logins(&bucket, writer)).await?;
@@ -118,8 +131,14 @@ pub(crate) async fn retain(
     if is_shorter || new.entries_per_writer < old.entries_per_writer {
         approve().map_err(super::observer::cancelled)?;
     }
-    trail.retain(new).await?;
-    audit::record(&bucket, [AuditEntry::new("audit retention", &format!("{new}; before, {old}"))])
-        .await;
+    // While the larger share is in force, so that this entry finds room.
+    let entry = [AuditEntry::new("audit retention", &format!("{new}; before, {old}"))];
+    if new.entries_per_writer < old.entries_per_writer {
+        audit::record(&bucket, entry).await;
+        trail.retain(new).await?;
+    } else {
+        trail.retain(new).await?;
+        audit::record(&bucket, entry).await;
+    }
     Ok(trail.retention())
 }

@@ -163,6 +163,7 @@ pub(super) async fn preview(
     observer: &mut impl Observer,
 ) -> OpResult<(Vec<Preview>, Shipment)> {
     for manifest in &mut manifests {
+        scoped::name_secrets(fleet, &mut manifest.deployment.spec, &Default::default())?;
         scoped::confine(fleet, &mut manifest.deployment)?;
         change::follow(fleet, manifest).await?;
         tell_notes(manifest, observer)?;

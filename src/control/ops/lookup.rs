@@ -92,7 +92,9 @@ pub(super) async fn authority(context: &Context) -> OpResult<&Path> {
         Bucket::open(&context.target).await?.require_writer()?;
     }
     let missing = || {
-        ErrorKind::Forbidden.because("this context has no authority").with(Remedy::RunWhereInitRan)
+        ErrorKind::Forbidden
+            .because("this context has no authority, which is the fleet's folder")
+            .with(Remedy::RunWhereInitRan)
     };
     context.authority.as_deref().ok_or_else(missing)
 }

@@ -7,7 +7,7 @@ use crate::control::identity::register::Principal;
 use crate::control::identity::signer::Audited;
 use crate::control::provision::options::SavedOptions;
 use crate::protocol::enroll::TokenId;
-use crate::protocol::names::DeviceId;
+use crate::protocol::names::{DeviceId, SecretName};
 use crate::protocol::signature::PublicKey;
 use std::path::Path;
 
@@ -28,6 +28,10 @@ pub(crate) enum Notice<'a> {
     TokensNotRestored(&'a [TokenId]),
     /// Two deployers may use the same names for deployments.
     SharedNames(&'a DeviceId, &'a DeviceId),
+    /// The fleet has secrets whose names make them a new deployer's.
+    InheritedSecrets(&'a DeviceId, &'a [SecretName]),
+    /// They were revoked after the backup.
+    DeployerNotRestored(&'a DeviceId),
     TokenRevoked(&'a TokenId),
     KeysWithdrawn(&'a [PublicKey]),
     /// No trusted key has signed these, so devices refuse them.

@@ -377,6 +377,10 @@ pub(crate) async fn delete_volumes(
     observer: &mut impl Observer,
 ) -> OpResult<Answers<Vec<String>>> {
     let (mut remote, mut found) = find_volumes(target, name, scope, observer).await?;
+    if let Some(grant) = &remote.bucket.grant {
+        let verdict = grant.check_command(&Command::RemoveVolumes(name.clone()));
+        verdict.map_err(|cause| ErrorKind::Forbidden.because(cause))?;
+    }
     if !found.answers.is_empty() {
         approve(&found.answers).map_err(cancelled)?;
         remote.ids = found.answers.into_iter().map(|(id, _)| id).collect();

@@ -5,7 +5,8 @@ use super::gc::Room;
 use super::lookup;
 use super::observer::Observer;
 use super::wait::Pending;
-use crate::control::deployment::{scoped, secrets};
+pub(crate) use crate::control::deployment::scoped::secret_name as whole_name;
+use crate::control::deployment::secrets;
 use crate::control::error::{ErrorKind, OpResult, Remedy};
 use crate::control::rollout::propose::RolloutOptions;
 use crate::control::state::live::LiveFleet;
@@ -41,7 +42,7 @@ pub(crate) async fn set(
         return Err(ErrorKind::Invalid.because("one device's own secret has no waves"));
     }
     let mut fleet = LiveFleet::take(target).await?;
-    let name = scoped::secret_name(&fleet.bucket, &name)?;
+    let name = whole_name(target, &name)?;
     let before = fleet.plan.clone();
     if let Some(id) = &device {
         lookup::note_if_unknown(&fleet.watch.view, id, observer)?;
@@ -91,7 +92,7 @@ pub(crate) async fn delete(
     device: Option<&DeviceId>,
 ) -> OpResult<()> {
     let bucket = Bucket::open(target).await?;
-    let name = &scoped::secret_name(&bucket, name)?;
+    let name = &whole_name(target, name)?;
     if secrets::delete(&bucket, device, name).await? {
         return Ok(());
     }

@@ -20,6 +20,17 @@ pub(crate) enum Writer {
     Server,
 }
 
+impl Writer {
+    fn of(fleet: &FleetName, subject: &str) -> Self {
+        let name = subject.strip_prefix(&audit::subject(fleet, "")).unwrap_or(subject);
+        match name.split_once('.') {
+            Some(("operator", name)) => Self::Operator(name.into()),
+            Some(("hub", _)) => Self::Hub,
+            _ => Self::Device(name.into()),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Signature {
@@ -69,9 +80,12 @@ pub(crate) struct Reading {
     counts: BTreeMap<(Writer, String), BTreeMap<u64, SystemTime>>,
 }
 
-fn gap(writer: Writer, time: SystemTime, missing: u64, why: &str) -> Row {
-    let detail = format!("{missing} {} {why}", if missing == 1 { "entry" } else { "entries" });
-    let mut entry = AuditEntry::new("gap", &detail).ending("missing");
+fn entries(count: u64, fate: &str) -> String {
+    format!("{count} {} {fate}", if count == 1 { "entry" } else { "entries" })
+}
+
+fn gap(writer: Writer, time: SystemTime, detail: &str) -> Row {
+    let mut entry = AuditEntry::new("gap", detail).ending("missing");
     if let Writer::Device(id) = &writer {
         (entry.devices, entry.device_count) = (vec![id.clone()], 1);
     }
@@ -101,29 +115,23 @@ impl Reading {
             self.gaps.push(gap(
                 Writer::Server,
                 *stored,
-                sequence - last - 1,
-                "erased on the server",
+                &entries(sequence - last - 1, "erased on the server"),
             ));
         }
         let unreadable = |_| AuditEntry::new("unreadable", "");
         let mut entry = serde_json::from_slice(body).unwrap_or_else(unreadable);
-        let name = subject.strip_prefix(&audit::subject(&self.fleet, "")).unwrap_or(subject);
-        let (writer, device) = match name.split_once('.') {
-            Some(("operator", name)) => (Writer::Operator(name.into()), None),
-            Some(("hub", id)) => (Writer::Hub, Some(id)),
-            _ => (Writer::Device(name.into()), Some(name)),
-        };
-        match (&writer, device) {
-            (Writer::Operator(name), _) => {
+        let writer = Writer::of(&self.fleet, subject);
+        match &writer {
+            Writer::Operator(name) => {
                 entry.operator = name.trim_start_matches('-').into();
                 // An operator could otherwise put an entry out of sight, in the past.
                 entry.age_ms = 0;
             }
-            (_, id) => {
-                (entry.devices, entry.device_count) = (Vec::from_iter(id.map(Into::into)), 1)
-            }
+            Writer::Device(id) => (entry.devices, entry.device_count) = (vec![id.clone()], 1),
+            Writer::Hub | Writer::Server => {}
         }
-        if device.is_some() && entry.n > 0 {
+        let is_operators = matches!(writer, Writer::Operator(_));
+        if !is_operators && entry.n > 0 {
             let numbers = self.counts.entry((writer.clone(), entry.run.clone())).or_default();
             // It was sent again, because its receipt was lost.
             if numbers.insert(entry.n, *stored).is_some() {
@@ -131,7 +139,7 @@ impl Reading {
             }
         }
         // An operator's entry may name the author of a change, or a key that has gone since.
-        if device.is_some() && !self.filter.may_keep(&entry) {
+        if !is_operators && !self.filter.may_keep(&entry) {
             return;
         }
         let statement = Statement { fleet: &self.fleet, place: subject, body };
@@ -142,6 +150,15 @@ impl Reading {
         };
         let time = stored.checked_sub(Duration::from_millis(entry.age_ms)).unwrap_or(*stored);
         self.rows.push(Row { time, stored: *stored, writer, entry, signature, key });
+    }
+
+    /// No later entry of that writer's is stored, so no count would show that any is missing.
+    pub(crate) fn add_full(&mut self, subject: &str, now: SystemTime) {
+        let share = subject.strip_prefix(&audit::subject(&self.fleet, "")).unwrap_or(subject);
+        let detail = format!(
+            "the share of {share} is used up; `fleetctl audit retention --entries N` raises it"
+        );
+        self.gaps.push(gap(Writer::of(&self.fleet, subject), now, &detail));
     }
 
     /// Those whose logins are needed to check them.
@@ -221,10 +238,13 @@ impl Reading {
             }
             let mut last = self.is_whole.then_some(0);
             for (number, time) in numbers {
-                if let Some(missing) =
-                    last.replace(number).map(|last| number - last - 1).filter(|count| *count > 0)
-                {
-                    self.gaps.push(gap(writer.clone(), time, missing, "never stored"));
+                if let Some(last) = last.replace(number).filter(|last| last + 1 < number) {
+                    let fate = if last == 0 {
+                        "never stored, or from before the trail began"
+                    } else {
+                        "never stored"
+                    };
+                    self.gaps.push(gap(writer.clone(), time, &entries(number - last - 1, fate)));
                 }
             }
         }
@@ -236,3 +256,53 @@ impl Reading {
 
 /// The action of an entry that withdraws an admin's key.
 pub(crate) const KEY_WITHDRAWN: &str = "key withdraw";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::{Value, json};
+
+    fn read(entries: &[(u64, &str, Value)]) -> Vec<String> {
+        let mut reading = Reading::new(&FleetName::default(), Filter::default());
+        for (sequence, writer, entry) in entries {
+            reading.add(&StoredMessage {
+                subject: audit::subject(&FleetName::default(), writer),
+                body: entry.to_string().into(),
+                time: SystemTime::UNIX_EPOCH + Duration::from_secs(*sequence),
+                sequence: *sequence,
+                signature: None,
+            });
+        }
+        let line = |row: Row| {
+            format!("{} {} {}", row.entry.action, row.entry.devices.join(","), row.entry.detail)
+        };
+        reading.finish(BTreeSet::new(), BTreeSet::new()).into_iter().map(line).collect()
+    }
+
+    #[test]
+    fn what_was_erased_or_never_stored_is_a_gap_and_what_has_aged_out_is_none() {
+        let nth = |n: u64| json!({ "action": "logs", "run": "r", "n": n });
+        assert_eq!(
+            read(&[(7, "a", nth(5)), (8, "a", nth(6)), (9, "a", nth(6))]),
+            ["logs a ", "logs a "]
+        );
+        assert_eq!(
+            read(&[(1, "a", nth(2))]),
+            ["logs a ", "gap a 1 entry never stored, or from before the trail began"]
+        );
+        assert_eq!(
+            read(&[(7, "a", nth(5)), (10, "b", nth(5))])[2],
+            "gap  2 entries erased on the server"
+        );
+    }
+
+    #[test]
+    fn devices_are_joined_by_change_and_speak_only_for_themselves() {
+        let ran = |change: u64| json!({ "action": "run", "deployment": "web", "change": change, "devices": ["x"] });
+        assert_eq!(
+            read(&[(1, "b", ran(5)), (2, "a", ran(5)), (3, "a", ran(6))]),
+            ["run a,b ", "run a "]
+        );
+        assert_eq!(read(&[(1, "a", json!("nonsense"))]), ["unreadable a "]);
+    }
+}

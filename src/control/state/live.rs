@@ -10,7 +10,6 @@ use crate::control::store::bucket::Bucket;
 use crate::control::store::target::Target;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Plan;
-use crate::protocol::scope;
 use crate::protocol::stored::Unreadable;
 use crate::protocol::upgrade::Upgrades;
 use std::collections::BTreeSet;
@@ -56,8 +55,8 @@ impl LiveFleet {
         };
         let mut ceiling = generation::ceiling(bucket.signer().await?.map(|signer| &signer.trust));
         if bucket.grant.is_some() {
-            let latest = bucket.scopes().await?.generation.max(plan.generation);
-            ceiling = ceiling.min(latest + scope::LEAD - generation::YEAR);
+            let limit = bucket.scopes().await?.limit(plan.generation);
+            ceiling = ceiling.min(limit - generation::YEAR);
         }
         let mut fleet = Self {
             bucket,

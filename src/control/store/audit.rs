@@ -79,9 +79,13 @@ impl Trail {
             jetstream::decode::<IgnoredAny>,
         );
         match stored.await {
-            Err(StoreError::Api { code: STORE_FAILED, description }) => Err(StoreError::Refused(
-                format!("{description}; `fleetctl audit retention` shows and sets the limits"),
-            )),
+            Err(StoreError::Api { code: STORE_FAILED, description })
+                if description.contains("per subject") =>
+            {
+                Err(StoreError::Refused(format!(
+                    "the share of {writer} is used up; `fleetctl audit retention --entries N` raises it"
+                )))
+            }
             stored => stored.map(drop),
         }
     }

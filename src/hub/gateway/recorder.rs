@@ -17,7 +17,8 @@ use tokio::time::{Instant, sleep};
 const MAX_WAITING: usize = 16_384;
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), cap: Duration::from_secs(10) };
 
-type Waiting = (Instant, DeviceId, AuditEntry);
+/// With the share of the trail that it counts against.
+type Waiting = (Instant, String, AuditEntry);
 
 pub(super) struct Recorder {
     /// None for a hub that is only a gateway, which has just its log.
@@ -41,11 +42,11 @@ impl Recorder {
         });
         let own = recorder.clone();
         let sending = async move {
-            while let Some((since, device, entry)) = next.recv().await {
+            while let Some((since, share, entry)) = next.recv().await {
                 for failures in 0.. {
                     let entry =
                         AuditEntry { age_ms: since.elapsed().as_millis() as u64, ..entry.clone() };
-                    match own.write(&device, &entry).await {
+                    match own.write(&share, &entry).await {
                         Ok(()) => break,
                         Err(error) if error.is_passing() => sleep(RETRY.delay(failures)).await,
                         Err(error) => {
@@ -64,23 +65,30 @@ impl Recorder {
         AuditEntry { run: self.run.clone(), n, ..entry }
     }
 
-    async fn write(&self, device: &DeviceId, entry: &AuditEntry) -> Result<(), StoreError> {
+    async fn write(&self, share: &str, entry: &AuditEntry) -> Result<(), StoreError> {
         let Some(target) = &self.target else { return Ok(()) };
         let mut held = self.trail.lock().await;
         let trail = match held.take().filter(Trail::is_open) {
             Some(trail) => trail,
             None => Trail::open(target).await?,
         };
-        trail
-            .write(&format!("hub.{device}"), entry, target.nats.credentials.key().as_ref())
-            .await?;
+        trail.write(&format!("hub.{share}"), entry, target.nats.credentials.key().as_ref()).await?;
         *held = Some(trail);
         Ok(())
     }
 
     /// It is stored as soon as it can be.
     pub(super) fn record(&self, device: &DeviceId, entry: AuditEntry) {
-        let _ = self.waiting.try_send((Instant::now(), device.clone(), self.number(entry)));
+        self.queue(device.to_string(), entry.on([device]));
+    }
+
+    /// It counts against the operator, who could otherwise use up the share of any device.
+    pub(super) fn record_refusal(&self, device: &DeviceId, entry: AuditEntry) {
+        self.queue(format!("refused.{}", entry.operator), entry.on([device]));
+    }
+
+    fn queue(&self, share: String, entry: AuditEntry) {
+        let _ = self.waiting.try_send((Instant::now(), share, self.number(entry)));
     }
 
     /// For what may happen only once it is on record.
@@ -89,6 +97,6 @@ impl Recorder {
         device: &DeviceId,
         entry: AuditEntry,
     ) -> Result<(), StoreError> {
-        self.write(device, &self.number(entry)).await
+        self.write(device.as_str(), &self.number(entry.on([device]))).await
     }
 }

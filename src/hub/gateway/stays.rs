@@ -2,6 +2,7 @@
 
 use super::recorder::Recorder;
 use crate::control::error::StoreError;
+use crate::control::identity::register::Principal;
 use crate::control::store::bucket::Bucket;
 use crate::protocol::audit::AuditEntry;
 use crate::protocol::device_info::DeviceInfo;
@@ -31,8 +32,11 @@ async fn judge(bucket: &Bucket, stay: &Stay) -> Result<Result<(), String>, Store
         // Without labels, a selector such as `site!=paris` would let it in.
         let only_id = Labels::from([(DEVICE_ID.into(), device.to_string())]);
         return Ok(match grant.selector.asks_only_of(DEVICE_ID) {
-            true => grant.check_device(device, &only_id).and(grant.check_target(target.as_str())),
-            false => Err(grant.refusal(format_args!(
+            // A made-up id would have a share of the audit trail, and so there would be no end to them.
+            true if bucket.read(Principal::device(device).key()).await?.is_some() => {
+                grant.check_device(device, &only_id).and(grant.check_target(target.as_str()))
+            }
+            _ => Err(grant.refusal(format_args!(
                 "{device} has reported no labels, so it is outside the scope"
             ))),
         });
@@ -60,15 +64,13 @@ pub(super) async fn admit(
     };
     let bucket = bucket.ok_or_else(|| unable(StoreError::Disconnected))?;
     let verdict = judge(bucket, stay).await.map_err(unable)?;
-    let entry = match &verdict {
-        Ok(()) => opened,
-        Err(reason) => Some(entry(stay, "").ending(&format!("refused: {reason}"))),
-    };
-    // A refusal about a made-up id would be a subject of its own, and so without a limit.
-    if let Some(entry) = entry
-        && (verdict.is_ok() || bucket.has_heard_from(&stay.device).await.map_err(unable)?)
-    {
-        recorder.record_first(&stay.device, entry).await.map_err(unable)?;
+    match (&verdict, opened) {
+        (Err(reason), _) => recorder
+            .record_refusal(&stay.device, entry(stay, "").ending(&format!("refused: {reason}"))),
+        (Ok(()), Some(entry)) => {
+            recorder.record_first(&stay.device, entry).await.map_err(unable)?
+        }
+        (Ok(()), None) => {}
     }
     verdict
 }

@@ -4,7 +4,8 @@
 //! stream of their own, and [`overlay`] lays that plan over the fleet's as far as the grant allows.
 
 mod glob;
-#[cfg(all(test, feature = "operator"))]
+#[cfg(test)]
+#[cfg(feature = "operator")]
 mod tests;
 
 pub(crate) use glob::Glob;
@@ -31,11 +32,9 @@ pub(crate) const PREFIX: &str = "scoped.";
 /// The wildcards whose subjects make up a deployer's stream.
 #[cfg(feature = "operator")]
 pub(crate) const PARTS: [&str; 2] = [">", "secret.>"];
-/// Between a deployer's name and that of their secret.
+/// Between a deployer's name and that of a secret, or of anything else that is theirs.
 pub(crate) const SECRET_MARK: &str = "--";
-/// How far a deployer's generations may be ahead of the fleet's. Operators believe a single device up
-/// to ten years ahead, so an admin can always overrule them.
-pub(crate) const LEAD: u64 = 9 * 365 * 86_400_000;
+const YEAR: u64 = 365 * 86_400_000;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -50,6 +49,14 @@ impl Stored for Scopes {
 }
 
 impl Scopes {
+    /// The highest generation that a deployer may write while the fleet's plan is at `planned`.
+    /// Operators believe a single device up to ten years ahead, so an admin can always overrule it. Each
+    /// time they do, the plan moves up, and that must stop well short of what devices take for forged.
+    pub(crate) fn limit(&self, planned: u64) -> u64 {
+        let lead = planned.max(self.generation).saturating_add(9 * YEAR);
+        lead.min(self.generation.saturating_add(50 * YEAR))
+    }
+
     pub(crate) fn deployers(&self) -> impl Iterator<Item = &Grant> {
         self.grants.iter().filter(|grant| grant.deploys)
     }
@@ -155,7 +162,7 @@ impl Grant {
         }
     }
 
-    fn check_secret(&self, name: &SecretName) -> Result<(), String> {
+    pub(crate) fn check_secret(&self, name: &SecretName) -> Result<(), String> {
         match self.owns_secret(name) {
             true => Ok(()),
             false => Err(self.refusal(format_args!("the secret {name} is outside the scope"))),
@@ -166,7 +173,7 @@ impl Grant {
     /// has every device too. A name with a dot could be another deployment's own network.
     fn check_shared(&self, kind: &str, name: &str) -> Result<(), String> {
         let is_telling = !self.deployments.is_all() || self.selector == Selector::default();
-        let own = format!("{}-", self.name);
+        let own = format!("{}{SECRET_MARK}", self.name);
         let is_inside = name.starts_with(&own) || (is_telling && self.deployments.matches(name));
         match is_inside && !name.contains('.') {
             true => Ok(()),
@@ -178,8 +185,11 @@ impl Grant {
 
     pub(crate) fn check_spec(&self, spec: &Spec) -> Result<(), String> {
         spec.permissions().into_iter().try_for_each(|needed| self.check_word(needed))?;
-        spec.secrets().into_iter().try_for_each(|name| self.check_secret(name))?;
         for container in spec.containers.values() {
+            // A device has no use for the login of a delivered image, but an admin's `fleetctl` has.
+            for name in container.secrets.values().chain(&container.registry_secret) {
+                self.check_secret(name)?;
+            }
             if !container.tunnel.is_empty() {
                 self.check_word(Permission::TunnelServices)?;
             }
@@ -195,8 +205,10 @@ impl Grant {
         spec.services.keys().try_for_each(|name| self.check_shared("service", name.as_str()))
     }
 
-    fn encloses(&self, entry: &Entry) -> bool {
-        entry.versions().all(|version| version.selector.is_within(&self.selector))
+    pub(crate) fn encloses(&self, entry: &Entry) -> bool {
+        // A halt would bring up whatever lies under the stable version, where no check looks.
+        let is_flat = entry.stable().is_none_or(|stable| stable.rollout.is_none());
+        is_flat && entry.versions().all(|version| version.selector.is_within(&self.selector))
     }
 
     /// Whether a deployer may put `new` in the place of `old`. Its specs are for [`Self::check_spec`].
@@ -211,7 +223,12 @@ impl Grant {
             match slot {
                 Slot::Deleted(_) => {}
                 Slot::Live(entry) if self.encloses(entry) => {}
-                _ => return Err(self.refusal(format_args!("{name} reaches beyond the scope"))),
+                _ => {
+                    let cause = format_args!(
+                        "{name} reaches beyond the scope, by its selector in the plan"
+                    );
+                    return Err(self.refusal(cause));
+                }
             }
         }
         let versions = new.live().into_iter().flat_map(Entry::versions);
@@ -232,7 +249,8 @@ impl Grant {
             (Command::Logs(Some(pods), _) | Command::Recreate(pods), _) => &pods.deployment,
             (Command::Exec(pods, _), false) => &pods.deployment,
             (Command::Volumes(name), _) | (Command::RemoveVolumes(name), true) => name,
-            _ => return Err(self.refusal("the role may not send this command")),
+            (_, true) => return Err(self.refusal("this needs the role support")),
+            (_, false) => return Err(self.refusal("this needs the role deployer")),
         };
         self.check_name(name.as_str())
     }
@@ -241,7 +259,7 @@ impl Grant {
     #[cfg(feature = "operator")]
     pub(crate) fn check_target(&self, target: &str) -> Result<(), String> {
         match target.split_once('.') {
-            _ if self.deploys => Err(self.refusal("the role may not open tunnels")),
+            _ if self.deploys => Err(self.refusal("this needs the role support")),
             Some((deployment, _)) => self.check_name(deployment),
             None if self.deployments.is_all() => Ok(()),
             None => Err(self.refusal(format_args!("the target {target} is outside the scope"))),
@@ -257,13 +275,11 @@ pub(crate) struct ScopedPlan {
 }
 
 impl ScopedPlan {
-    /// `latest` is the highest generation of the fleet's plan and of the list of grants.
-    pub(crate) fn decode(grant: &Grant, body: &[u8], latest: u64) -> Result<Self, Unreadable> {
+    /// `limit` is from [`Scopes::limit`].
+    pub(crate) fn decode(grant: &Grant, body: &[u8], limit: u64) -> Result<Self, Unreadable> {
         let plan = Plan::decode(body)?;
         match serde_json::from_slice(body) {
-            Ok(Highest(highest)) if highest <= latest.saturating_add(LEAD) => {
-                Ok(Self { grant: grant.clone(), plan })
-            }
+            Ok(Highest(highest)) if highest <= limit => Ok(Self { grant: grant.clone(), plan }),
             _ => Err(Unreadable::Damaged("it has a generation that is years ahead".into())),
         }
     }

@@ -95,7 +95,8 @@ fn a_shared_name_is_within_a_scope_only_if_the_scope_says_so() {
         ("site=paris", "shop*", "api", false),
         ("site=paris", "*", "api", false),
         ("site=paris", "shop,**", "api", false),
-        ("site=paris", "*", "ci-api", true),
+        ("site=paris", "*", "ci--api", true),
+        ("site=paris", "*", "ci-eu-api", false),
         ("*", "*", "api", true),
     ] {
         assert_eq!(

@@ -65,14 +65,17 @@ fn a_device_takes_from_a_deployers_plan_only_what_is_within_the_scope() {
     ];
     let secretive = entry(&ci, login, container(json!({ "secrets": { "S": "db" } })));
     let deleted = json!({ "generation": now(), "deleted": true });
+    let wide = with(plain.clone(), "selector", json!("*"));
+    let rollout = |stable: Value| json!({ "course": { "id": 1, "state": "staged", "policy": {}, "gates": [] }, "stable": stable });
     let mut deployments = json!({
         "bank": deleted,
         "shop-all": deleted,
         "other": plain,
         "fleet-agent-reclaimed": deleted,
-        "shop-wide": with(plain.clone(), "selector", json!("*")),
+        "shop-wide": wide,
         "shop-db": with(secretive, "secrets", plan["secrets"].clone()),
         "shop-fine": plain,
+        "shop-deep": with(plain.clone(), "rollout", rollout(with(plain.clone(), "rollout", rollout(wide.clone())))),
     });
     for (name, more, _) in &refused {
         deployments[name] = entry(&ci, login, more.clone());
@@ -88,7 +91,7 @@ fn a_device_takes_from_a_deployers_plan_only_what_is_within_the_scope() {
         assert_has(&reason, cause);
         assert_has(&reason, CI_SCOPE);
     }
-    for name in ["other", "shop-wide", "shop-db"] {
+    for name in ["other", "shop-wide", "shop-db", "shop-deep"] {
         assert_eq!([paris, lyon].map(|id| company.workload(id, name)), [Value::Null, Value::Null]);
     }
     let mut after = company.podman.running(&company.podman.mark);
@@ -96,6 +99,10 @@ fn a_device_takes_from_a_deployers_plan_only_what_is_within_the_scope() {
     assert_eq!(after, before);
     // An admin's change to one of them would sign it.
     company.ctl("scale shop-root --replicas 2").fails(1, "no deployment shop-root");
+    company.ctl("rollout undo shop-deep").fails(1, "no deployment shop-deep");
+    let planted = json!({ "number": 0, "entry": with(plain.clone(), "generation", json!(1)), "cause": "", "by": "admin", "outcome": "applied" });
+    ci.put(login, "history.shop-all", &json!({ "v": 1, "revisions": [planted] }).to_string());
+    assert_eq!(company.ctl("rollout history shop-all -o json").json().as_array().unwrap().len(), 1);
     let seen = json!({ "operator": "ci", "deployment": "shop-fine", "result": "started", "recorded_by": "device" });
     company.site.wait_audited(seen);
 
@@ -111,7 +118,24 @@ fn a_device_takes_from_a_deployers_plan_only_what_is_within_the_scope() {
     ci.put(login, "plan", "nonsense");
     company.ctl("delete deployment shop-fine --yes --wait").ok();
     assert_eq!(company.podman.running(".shop-fine."), []);
-    ci.apply(&in_paris("shop", &script("a", "exec sleep 999")), "--wait").ok();
+    let shop = in_paris("shop", &script("a", "exec sleep 999"));
+    ci.apply(&shop, "--wait").ok();
+    // Nor does a tombstone that is taken back once the device has it.
+    company.deploy(&in_paris("shop-new", &script("a", "exec sleep 999")));
+    let later = |years: u64, slots: Value| {
+        ci.put(
+            login,
+            "plan",
+            &json!({ "v": 1, "generation": now() + years * YEAR, "deployments": slots })
+                .to_string(),
+        )
+    };
+    later(13, json!({ "shop-new": { "generation": now() + 12 * YEAR, "deleted": true } }));
+    wait_until("its removal", || company.workload(paris, "shop-new").is_null());
+    later(14, json!({}));
+    company.ctl(&format!("ping {paris}")).ok();
+    company.deploy(&in_paris("shop-new", &script("a", "exec sleep 999")));
+    assert_eq!(company.podman.running(".shop-new.").len(), 1);
 }
 
 #[test]
@@ -194,8 +218,21 @@ fn nats_keeps_a_scoped_operator_from_all_that_is_anothers() {
     }
     assert_eq!(stored(), before);
 
-    // Their own stream is all that they can fill.
+    // Nothing odd in their own stream stops anyone else.
     let login = site.login(&ci.file("operator.creds")).unwrap();
+    login.send("fleet.default.secret.scoped.ci.secret.fleet.x.+1", None, &[], "");
+    for key in ["plan", "head"] {
+        login.send(
+            &format!("fleet.default.scoped.ci.{key}"),
+            None,
+            &[("Nats-Time-Stamp", "junk")],
+            "{}",
+        );
+    }
+    assert_has(&sam.ctl("get deployments").ok(), "other-app");
+    ci.ctl("secret set db own").ok();
+
+    // Their own stream is all that they can fill.
     for number in 0..70 {
         login.send(
             &format!("fleet.default.scoped.ci.junk.{number}"),
@@ -235,7 +272,7 @@ fn a_device_refuses_a_signed_command_that_is_outside_the_scope() {
         (&sam, lyon, exec("shop"), "is outside the scope; sam has the role support"),
         (&sam, paris, exec("bank"), "the deployment bank is outside the scope"),
         (&sam, paris, json!({ "logs": ["bank", {}] }), "the deployment bank is outside the scope"),
-        (&sam, paris, json!({ "remove-volumes": "shop" }), "may not send this command"),
+        (&sam, paris, json!({ "remove-volumes": "shop" }), "this needs the role deployer"),
         (&sam, paris, json!("reboot"), "--allow reboot"),
         (&ci, paris, exec("shop"), CI_SCOPE),
     ] {

@@ -104,6 +104,10 @@ fn a_deployer_applies_rolls_out_and_deletes_with_secrets_of_their_own() {
     assert_has(&viewer.ctl("get deployments").ok(), "1/1");
     ci.ctl(&format!("logs {} shop", company.paris)).ok();
     company.ctl("gc").ok();
+    // An edit never swaps the fleet's secret for theirs.
+    company.deploy(&shop(port, "admin"));
+    ci.ctl("scale shop --replicas 0").fails(1, "the secret db is outside the scope");
+    ci.ctl("secret set other--db x").fails(1, CI_SCOPE);
 
     ci.ctl("delete deployment shop --yes --wait").ok();
     assert_eq!(company.podman.running(".shop."), []);
@@ -212,6 +216,7 @@ fn a_device_follows_a_deployer_into_and_out_of_the_scope_and_through_an_offline_
     wait_until("its removal", || company.podman.running(".shop.").is_empty());
     company.ctl(&format!("label device {} site=paris --yes", company.lyon)).ok();
     wait_page(port, "ci");
+    company.site.wait_audited(json!({ "action": "remove", "operator": "admin" }));
     // It never started the admin's older version.
     assert_eq!(company.agents[1].log().matches("workload-starting").count(), 1);
 

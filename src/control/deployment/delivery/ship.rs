@@ -34,14 +34,16 @@ pub(crate) async fn ship(
     let mut all = Vec::from_iter(previews.iter().map(|_| Shipped::default()));
     if !previews.iter().any(|one| one.new.spec.is_delivered()) {
         return Ok(all);
-    } else if fleet.bucket.grant.is_some() && previews.iter().all(keeps_its_builds) {
-        return Ok(all);
-    } else if !dry_run || fleet.bucket.grant.is_some() {
+    }
+    if fleet.bucket.grant.is_some() {
+        if previews.iter().all(keeps_its_builds) {
+            return Ok(all);
+        }
         // Images share one stream, in which a deployer could overwrite another's.
-        let refusal = |error| OpError::from(error).context("can't send images through the fleet");
-        fleet.bucket.require_writer().map_err(|error| {
-            if fleet.bucket.grant.is_some() { refusal(error) } else { error.into() }
-        })?;
+        let may = fleet.bucket.require_writer();
+        may.map_err(|error| OpError::from(error).context("can't send images through the fleet"))?;
+    } else if !dry_run {
+        fleet.bucket.require_writer()?;
     }
     // Each layer that is worked on is an open file.
     limits::allow_many_files();

@@ -103,7 +103,13 @@ pub(crate) async fn enable(
     let resolver = resolver.context("this needs the NATS that `fleetctl init` configures")?;
     let certificates = ca.as_deref().map(bundle::certificates_of).transpose()?;
     let fetched = callout::fetch_keys(&Provider { issuer, ca }).await;
-    rules.issuer = fetched.map_err(|cause| ErrorKind::Unavailable.because(cause))?.0;
+    rules.issuer = fetched
+        .map_err(|cause| {
+            ErrorKind::Unavailable.because(format!(
+                "{cause}; check --issuer, and --issuer-ca if no public authority has certified it"
+            ))
+        })?
+        .0;
 
     let bucket = Bucket::open(target).await?;
     // The hub refuses an id that was issued another way, and knows only those in the bucket.

@@ -66,6 +66,13 @@ pub(crate) async fn add(
                     notices.send(Notice::SharedNames(name, &other.name))?;
                 }
             }
+            let plan = bucket.plan_leniently().await?;
+            let inherited = Vec::from_iter(
+                plan.secrets.into_keys().filter(|one| grant.deploys && grant.owns_secret(one)),
+            );
+            if !inherited.is_empty() {
+                notices.send(Notice::InheritedSecrets(name, &inherited))?;
+            }
             (files, describe(&grant))
         }
         _ => {
@@ -98,13 +105,14 @@ async fn end_grant(
     context: &Context,
     grant: &Grant,
     withdrawal: &Withdrawal<'_>,
-    approve: impl FnOnce(&Legacy) -> anyhow::Result<()>,
+    approve: impl FnOnce(&Legacy) -> anyhow::Result<bool>,
 ) -> OpResult<()> {
     let root = (withdrawal.root)()?;
     let fleet = LiveFleet::take(&context.target).await?;
-    let legacy = Legacy::of(&fleet.bucket.plans().await?, &grant.name);
-    approve(&legacy).map_err(cancelled)?;
-    legacy.adopt(&fleet).await?;
+    let legacy = Legacy::of(fleet.snapshot(), &fleet.bucket.plans().await?, grant);
+    if approve(&legacy).map_err(cancelled)? {
+        legacy.adopt(&fleet).await?;
+    }
     scopes::remove(&fleet.bucket, lookup::authority(context).await?, &root, grant).await?;
     let withdrawn = vec![(grant.key.clone(), grant.name.clone())];
     let entry = AuditEntry { withdrawn, ..AuditEntry::new("scope end", grant.name.as_str()) };
@@ -114,12 +122,12 @@ async fn end_grant(
 }
 
 /// Shuts an operator out, and ends their join tokens and signing keys. `approve` is shown what a
-/// deployer leaves behind, which the caller's key then signs.
+/// deployer leaves behind, and tells whether the caller's key is to sign that.
 pub(crate) async fn revoke(
     context: &Context,
     name: &DeviceId,
     withdrawal: &Withdrawal<'_>,
-    approve: impl FnOnce(&Legacy) -> anyhow::Result<()>,
+    approve: impl FnOnce(&Legacy) -> anyhow::Result<bool>,
 ) -> OpResult<()> {
     lookup::authority(context).await?;
     if context.target.operator().as_ref() == Some(name) {

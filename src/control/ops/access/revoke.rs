@@ -43,7 +43,7 @@ pub(super) async fn principal(
         };
     if !(is_registered || (*role == Role::Device && bucket.has_heard_from(name).await?)) {
         return Err(ErrorKind::NotFound.because(format!(
-            "fleet {} has issued nothing to a {role} named {name}; names are case-sensitive",
+            "fleet {} has issued nothing to any {role} named {name}; names are case-sensitive",
             bucket.fleet
         )));
     }
@@ -53,7 +53,8 @@ pub(super) async fn principal(
         Role::Device => entry.on([name]),
         Role::Operator => {
             scopes::spread(&bucket, folder).await?;
-            logins += usize::from(bucket.scopes().await?.of(name).is_some());
+            // A scoped operator's login is their account, which the register doesn't have.
+            logins += usize::from(bucket.scopes().await?.generation > 0);
             entry
         }
     };

@@ -6,12 +6,12 @@ use crate::control::identity::register;
 use crate::control::identity::revocation::{self, Revoked};
 use crate::control::identity::tokens::{self, JoinToken};
 use crate::control::ops::gc::{self, roster::EXPECTED};
-use crate::control::store::bucket::{Bucket, SignedScopes, for_each};
+use crate::control::store::bucket::{Bucket, SignedScopes, for_each, is_signed};
 use crate::control::store::value::StoredValue;
 use crate::protocol::enroll::TokenId;
 use crate::protocol::keys::Key;
 use crate::protocol::names::FleetName;
-use crate::protocol::scope;
+use crate::protocol::scope::{self, Grant, Scopes};
 use crate::protocol::signature::Trust;
 use crate::protocol::stored::{Blob, Stored};
 use crate::sys::text;
@@ -85,9 +85,18 @@ impl Item {
             return bucket.replace(key, &terms.encode().map_err(damaged)?, 0).await.map(drop);
         } else if key == scope::KEY {
             return self.restore_scopes(bucket).await;
-        } else if let Some((name, _)) = scope::split(key) {
-            // One who has been revoked since has no stream.
-            if bucket.scopes().await?.deployers().all(|grant| grant.name != name) {
+        } else if let Some((name, inner)) = scope::split(key) {
+            // Its deployer may have been revoked since, and the name given to another.
+            let signature = self.headers.first().map(|(_, value)| value.as_str());
+            let is_theirs = |grant: &Grant| {
+                !is_signed(inner) || grant.verify(&bucket.fleet, inner, signature, bytes).is_ok()
+            };
+            if !bucket
+                .scopes()
+                .await?
+                .of(&name)
+                .is_some_and(|grant| grant.deploys && is_theirs(grant))
+            {
                 return Ok(());
             }
         } else if Key::parse(key) == Some(Key::Trust) {
@@ -199,6 +208,14 @@ impl Backup {
         let mut check = Check::default();
         self.keys.iter().try_for_each(|(key, item)| item.check(key, &mut check))?;
         check.finish()
+    }
+
+    /// Those who have a plan in it.
+    pub(super) fn deployers(&self) -> Vec<Grant> {
+        let list = self.keys.get(scope::KEY).and_then(|item| Scopes::decode(&item.value.0).ok());
+        let mut grants = list.unwrap_or_default().grants;
+        grants.retain(|grant| self.keys.contains_key(&scope::key(&grant.name, Key::Plan)));
+        grants
     }
 
     /// The tokens that could still admit a device at `now`.

@@ -45,9 +45,7 @@ pub(crate) async fn read_whole(bucket: &Bucket) -> OpResult<Backup> {
 /// backup with that of a wiped server.
 pub(crate) async fn take(target: &Target, folder: &Path) -> OpResult<Spool> {
     let bucket = Bucket::open(target).await?;
-    if bucket.grant.is_some() {
-        bucket.require_writer()?;
-    }
+    bucket.require_writer()?;
     let mut flaw = String::new();
     for _ in 0..ATTEMPTS {
         match Spool::fill(&bucket, folder).await? {
@@ -100,12 +98,17 @@ pub(crate) async fn restore(
         }
     }
     match &context.authority {
-        Some(folder) => renew_accounts(target, &bucket, folder).await.map(drop).map_err(|error| {
+        Some(folder) => drop(renew_accounts(target, &bucket, folder).await.map_err(|error| {
             OpError::from(error).context("restored, but NATS may lack some revocations")
-        }),
+        })?),
         None if backup.keys.contains_key(revocation::KEY) => {
-            notices.send(Notice::RevocationsNotRestored)
+            notices.send(Notice::RevocationsNotRestored)?
         }
-        None => Ok(()),
+        None => {}
     }
+    let listed = bucket.scopes().await?;
+    for gone in backup.deployers().iter().filter(|grant| !listed.grants.contains(grant)) {
+        notices.send(Notice::DeployerNotRestored(&gone.name))?;
+    }
+    Ok(())
 }

@@ -6,6 +6,7 @@ use crate::control::error::StoreError;
 use crate::control::store::jetstream;
 use crate::control::store::target::Rights;
 use crate::control::store::value::StoredValue;
+use crate::protocol::scope;
 use crate::protocol::signature::HEADER;
 use async_nats::StatusCode;
 
@@ -28,12 +29,17 @@ impl Bucket {
         if answer.status == Some(StatusCode::NOT_FOUND) {
             return Ok(None);
         }
-        let header = |name: &str| Some(answer.headers.as_ref()?.get(name)?.as_str());
+        // The server's own come after any that the writer gave the same names.
+        let header = |name: &str| Some(answer.headers.as_ref()?.get_last(name)?.as_str());
+        let time = match jetstream::time(header("Nats-Time-Stamp").unwrap_or_default()) {
+            Err(_) if key.starts_with(scope::PREFIX) => return Ok(None),
+            time => time?,
+        };
         Ok(Some(StoredValue {
             sequence: header("Nats-Sequence")
                 .and_then(|number| number.parse().ok())
                 .unwrap_or_default(),
-            time: jetstream::time(header("Nats-Time-Stamp").unwrap_or_default())?,
+            time,
             headers: Vec::from_iter(
                 header(HEADER).map(|signature| (HEADER.into(), signature.into())),
             ),

@@ -7,7 +7,6 @@ use crate::control::store::jetstream::Got;
 use crate::protocol::names::DeviceId;
 use crate::protocol::subjects::Report;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::json;
 use std::collections::BTreeMap;
 
@@ -21,7 +20,7 @@ struct Page {
 #[derive(Deserialize)]
 struct State {
     #[serde(default)]
-    subjects: BTreeMap<String, IgnoredAny>,
+    subjects: BTreeMap<String, u64>,
 }
 
 impl Bucket {
@@ -64,17 +63,27 @@ impl Bucket {
         prefix: &str,
         wildcard: &str,
     ) -> Result<Vec<String>, StoreError> {
+        let counted = self.counts(stream, &format!("{prefix}{wildcard}")).await?;
+        Ok(counted.into_iter().map(|(subject, _)| subject.replacen(prefix, "", 1)).collect())
+    }
+
+    /// The subjects of a stream that match `filter`, each with its number of messages.
+    pub(crate) async fn counts(
+        &self,
+        stream: &str,
+        filter: &str,
+    ) -> Result<Vec<(String, u64)>, StoreError> {
         let operation = format!("STREAM.INFO.{stream}");
         let mut found = Vec::new();
         loop {
-            let wanted =
-                json!({ "subjects_filter": format!("{prefix}{wildcard}"), "offset": found.len() });
+            let wanted = json!({ "subjects_filter": filter, "offset": found.len() });
             let Page { total, state } = match self.connection.call(&operation, wanted).await {
                 Err(error) if error.is_api(STREAM_NOT_FOUND) => return Ok(found),
                 page => page?,
             };
-            found.extend(state.subjects.keys().map(|subject| subject.replacen(prefix, "", 1)));
-            if state.subjects.is_empty() || found.len() >= total {
+            let is_last = state.subjects.is_empty();
+            found.extend(state.subjects);
+            if is_last || found.len() >= total {
                 return Ok(found);
             }
         }

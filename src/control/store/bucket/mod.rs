@@ -212,7 +212,9 @@ impl Bucket {
         // These were conditions on the write, and are no part of the value.
         headers.retain(|(name, _)| !name.starts_with("Nats-Expected-") && name != "Nats-Msg-Id");
         // A restore must not send headers that a deployer chose.
-        headers.retain(|(name, _)| name == HEADER || !key.starts_with(scope::PREFIX));
+        let is_signature =
+            |(name, value): &(String, String)| name == HEADER && !value.contains(char::is_control);
+        headers.retain(|header| is_signature(header) || !key.starts_with(scope::PREFIX));
         headers.sort_by(|a, b| a.0.cmp(&b.0));
         let time = jetstream::time(&message.time)?;
         Ok(Some(StoredValue { sequence: message.seq, time, headers, bytes: message.data.0 }))

@@ -88,7 +88,7 @@ impl Plans {
                 && let Some(holder) = holder
             {
                 return Err(ErrorKind::Forbidden
-                    .because(format!("{holder} has set {name}, and only they can delete it")));
+                    .because(format!("{holder} has set {name}, so only they can delete it")));
             }
         }
         Ok(changed)
@@ -131,14 +131,14 @@ impl Bucket {
     async fn scoped_plan(
         &self,
         grant: &Grant,
-        latest: u64,
+        limit: u64,
     ) -> Result<Option<ScopedPlan>, StoreError> {
         let found = match self.get_at::<Plan>(scope::key(&grant.name, Key::Plan)).await {
             Err(StoreError::Stored(..)) => None,
             found => found?,
         };
         let decoded =
-            found.and_then(|(_, stored)| ScopedPlan::decode(grant, &stored.bytes, latest).ok());
+            found.and_then(|(_, stored)| ScopedPlan::decode(grant, &stored.bytes, limit).ok());
         let Some(mut scoped) = decoded else { return Ok(None) };
         let verdicts =
             for_each(&scoped.plan.deployments, |(name, slot)| self.admits(grant, name, slot));
@@ -150,8 +150,8 @@ impl Bucket {
 
     async fn plans_over(&self, fleets: Plan) -> Result<Plans, StoreError> {
         let scopes = self.scopes().await?;
-        let latest = scopes.generation.max(fleets.generation);
-        let scoped = for_each(scopes.deployers(), |grant| self.scoped_plan(grant, latest)).await?;
+        let limit = scopes.limit(fleets.generation);
+        let scoped = for_each(scopes.deployers(), |grant| self.scoped_plan(grant, limit)).await?;
         Ok(Plans::new(fleets, scoped.into_iter().flatten().collect()))
     }
 
@@ -208,11 +208,14 @@ impl Bucket {
             if let Some(grant) = &self.grant {
                 for version in Vec::from_iter(slot.live().into_iter().flat_map(Entry::versions)) {
                     let spec = self.spec(&version.spec).await?.unwrap_or_default();
-                    grant.check_spec(&spec).map_err(|cause| ErrorKind::Forbidden.because(cause))?;
+                    grant
+                        .check_spec(&spec)
+                        .map_err(|cause| ErrorKind::Forbidden.because(cause).context(&name))?;
                 }
             }
-            let deployments = [(name.clone(), slot.clone())].into();
-            self.take_over(Plan { deployments, ..Plan::default() }.references().collect()).await?;
+            let slot = self.take_over_slot(&name, slot.clone()).await?;
+            after.deployments.insert(name.clone(), slot.clone());
+            own.deployments.insert(name, slot);
         }
         own.generation = match self.grant {
             Some(_) => {
@@ -225,22 +228,43 @@ impl Bucket {
         Ok(own)
     }
 
-    /// Copies those of these specs and secrets that only another's stream has. A deployer can't read
-    /// the fleet's secrets, and needs no copy of one: the fleet's plan keeps it.
-    pub(crate) async fn take_over(&self, keys: Vec<Key>) -> Result<(), StoreError> {
-        for key in keys {
-            if self.read(&key).await?.is_some() {
-                continue;
-            }
-            let bytes = match &key {
-                Key::Spec(hash) => self.spec_bytes(hash).await?,
-                _ => self.deployers_secret(&key).await?.map(|(_, stored)| stored.bytes),
-            };
-            if let Some(bytes) = bytes {
-                self.put(&key, &bytes).await?;
+    /// Copies a spec or a secret that only another's stream has, and tells whether this operator's has it now.
+    pub(crate) async fn take_over(&self, key: &Key) -> Result<bool, StoreError> {
+        if self.read(key).await?.is_some() {
+            return Ok(true);
+        }
+        let bytes = match key {
+            Key::Spec(hash) => self.spec_bytes(hash).await?,
+            _ => self.deployers_secret(key).await?.map(|(_, stored)| stored.bytes),
+        };
+        let Some(bytes) = bytes else { return Ok(false) };
+        self.put(key, &bytes).await.map(|()| true)
+    }
+
+    /// The same for all that a slot points at. In an admin's, a secret that has no value becomes unset,
+    /// or no backup would be whole. A deployer needs no copy of one that an admin has set.
+    pub(crate) async fn take_over_slot(
+        &self,
+        name: &DeploymentName,
+        mut slot: Slot,
+    ) -> Result<Slot, StoreError> {
+        let alone = Plan { deployments: [(name.clone(), slot.clone())].into(), ..Plan::default() };
+        for key in Vec::from_iter(alone.references()) {
+            if !self.take_over(&key).await?
+                && let (Key::Secret(_, secret, lost), Slot::Live(entry), None) =
+                    (key, &mut slot, &self.grant)
+            {
+                let stable = entry.rollout.as_mut().and_then(|rollout| rollout.stable.as_mut());
+                for versions in
+                    stable.map(|one| &mut one.secrets).into_iter().chain([&mut entry.secrets])
+                {
+                    versions
+                        .entry(secret.clone())
+                        .and_modify(|used| *used = if *used == lost { 0 } else { *used });
+                }
             }
         }
-        Ok(())
+        Ok(slot)
     }
 
     /// For an admin, a version of a secret from the stream of the deployer whose name it has.

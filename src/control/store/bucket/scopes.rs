@@ -155,7 +155,9 @@ impl Bucket {
         all.retain(|key| !key.starts_with(scope::PREFIX));
         for grant in self.scopes().await?.deployers() {
             let means = |inner: &str| match Key::parse(inner) {
-                Some(Key::Plan | Key::Spec(_) | Key::Secret(None, ..) | Key::History(_)) => true,
+                Some(
+                    key @ (Key::Plan | Key::Spec(_) | Key::Secret(None, ..) | Key::History(_)),
+                ) => key.to_string() == inner,
                 _ => ["owners", "owners.salt"].contains(&inner),
             };
             for part in scope::PARTS {

@@ -1,16 +1,20 @@
 //! A deployment's past versions, for `rollout history` and `rollout undo`. It is written after the
 //! plan, and each write mends what an interrupted one left out.
 
+mod parts;
+
+pub use parts::read;
+pub(crate) use parts::update;
+
 use crate::control::error::StoreError;
 use crate::control::store::bucket::Bucket;
-use crate::control::store::value::StoredValue;
 use crate::protocol::FORMAT;
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
-use crate::protocol::plan::{Entry, Slot};
-use crate::protocol::scope;
+use crate::protocol::plan::Entry;
 use crate::protocol::spec::SpecHash;
 use crate::protocol::stored::Stored;
+use parts::{Combined, fleets_part, leniently};
 use serde::{Deserialize, Serialize};
 use std::time::SystemTime;
 
@@ -144,12 +148,18 @@ impl History {
 
     /// Adds a revision from another operator's part, or what that knows of how one ended.
     fn take_in(&mut self, other: Revision) {
+        // Applying a version again gives its revision the new entry.
         let is_same = |own: &&mut Revision| {
-            (own.number, own.entry.since()) == (other.number, other.entry.since())
+            own.number == other.number
+                && (own.entry.since() == other.entry.since()
+                    || own.entry.is_same_version(&other.entry))
         };
         match self.revisions.iter_mut().find(is_same) {
             Some(own) => {
                 own.by = own.by.take().or(other.by);
+                if own.entry.since() < other.entry.since() {
+                    own.entry = other.entry;
+                }
                 if own.outcome == Outcome::Begun {
                     own.outcome = other.outcome;
                 }
@@ -177,95 +187,6 @@ impl History {
     }
 }
 
-/// A deployment's history as admins and deployers have written it between them.
-struct Combined {
-    whole: History,
-    /// The admins' part.
-    fleets: History,
-    /// When any part was last written.
-    written: Option<SystemTime>,
-}
-
-impl Combined {
-    /// Of a deployer's part, only the revisions within their scope count, and only in their own name.
-    async fn read(
-        bucket: &Bucket,
-        name: &DeploymentName,
-        fleets: Option<(History, StoredValue)>,
-    ) -> Result<Self, StoreError> {
-        let mut written = fleets.as_ref().map(|(_, stored)| stored.time);
-        let fleets = fleets.map(|(history, _)| history).unwrap_or_default();
-        let mut whole = fleets.clone();
-        let scopes = bucket.scopes().await?;
-        for grant in
-            Vec::from_iter(scopes.deployers().filter(|one| one.deployments.matches(name.as_str())))
-        {
-            let key = scope::key(&grant.name, Key::History(name.clone()));
-            let Some((theirs, stored)) = leniently(bucket.get_at::<History>(key).await)? else {
-                continue;
-            };
-            written = written.max(Some(stored.time));
-            for mut revision in theirs.revisions.into_iter().take(KEPT) {
-                if bucket.admits(grant, name, &Slot::Live(revision.entry.clone())).await? {
-                    revision.by.take_if(|by| *by != grant.name);
-                    whole.take_in(revision);
-                }
-            }
-        }
-        whole.trim();
-        Ok(Self { whole, fleets, written })
-    }
-}
-
-type Found = Result<Option<(History, StoredValue)>, StoreError>;
-
-fn leniently(found: Found) -> Found {
-    match found {
-        Err(StoreError::Stored(..)) => Ok(None),
-        found => found,
-    }
-}
-
-async fn fleets_part(bucket: &Bucket, name: &DeploymentName) -> Found {
-    bucket.get_at(Key::History(name.clone()).to_string()).await
-}
-
-pub async fn read(bucket: &Bucket, name: &DeploymentName) -> Result<History, StoreError> {
-    Ok(Combined::read(bucket, name, fleets_part(bucket, name).await?).await?.whole)
-}
-
-/// Changes the whole, and stores it as this operator's part.
-pub(crate) async fn update(
-    bucket: &Bucket,
-    name: &DeploymentName,
-    change: impl Fn(&mut History),
-) -> Result<(), StoreError> {
-    let has_deployers = bucket.scopes().await?.deployers().next().is_some();
-    let known = match has_deployers {
-        true => {
-            Some(Combined::read(bucket, name, leniently(fleets_part(bucket, name).await)?).await?)
-        }
-        false => None,
-    };
-    let updated = bucket.update(Key::History(name.clone()), |own: &mut History| {
-        if let Some(known) = &known {
-            // A deployer's part counts only as far as it was let into the whole.
-            if bucket.grant.is_some() {
-                *own = History::default();
-            }
-            known.whole.revisions.iter().for_each(|revision| own.take_in(revision.clone()));
-            own.trim();
-        }
-        change(own);
-        if let (Some(known), Some(_)) = (&known, &bucket.grant) {
-            own.revisions.retain(|revision| !known.fleets.revisions.contains(revision));
-        }
-        Ok(own.references().collect())
-    });
-    let specs = updated.await?;
-    if has_deployers { bucket.take_over(specs).await } else { Ok(()) }
-}
-
 pub async fn record(
     bucket: &Bucket,
     name: &DeploymentName,
@@ -274,7 +195,8 @@ pub async fn record(
     cause: &str,
 ) -> Result<(), StoreError> {
     let by = bucket.author().await?;
-    update(bucket, name, |history| history.add(before, after, cause, by.as_ref())).await
+    update(bucket, name, before.is_none(), |history| history.add(before, after, cause, by.as_ref()))
+        .await
 }
 
 /// A rollout that failed, with nothing applied since.
@@ -319,7 +241,7 @@ pub(crate) async fn reaffirm(
             history.trim();
         }
     };
-    update(bucket, name, add).await
+    update(bucket, name, false, add).await
 }
 
 pub(super) async fn conclude(
@@ -333,5 +255,5 @@ pub(super) async fn conclude(
             revision.outcome = outcome.clone();
         }
     };
-    update(bucket, name, mark).await
+    update(bucket, name, false, mark).await
 }
