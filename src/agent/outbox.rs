@@ -55,7 +55,7 @@ impl Outbox {
         self.news.notify_one();
     }
 
-    /// If so, it also has another try made at once.
+    /// It also has another try made at once, since the last may have been long ago.
     pub(super) fn is_crowded(&self) -> bool {
         self.news.notify_one();
         lock(&self.inner).waiting.len() >= CROWDED

@@ -102,7 +102,7 @@ pub(crate) fn is_host_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(|label| is_word(label, "-_"))
 }
 
-fn check(what: &str, given: &str) -> Result<(), String> {
+pub(crate) fn check(what: &str, given: &str) -> Result<(), String> {
     check_within(what, given, MAX_NAME)
 }
 

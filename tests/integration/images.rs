@@ -42,7 +42,7 @@ fn a_private_registry_takes_a_secret() {
     let (rig, registry, port) = (Rig::start(), Registry::start(true), free_port());
     let device = rig.device("a", "");
     let app = serving("shop", &registry.push("shop:1", "private").0, port);
-    rig.apply(&app, &[]).fails(1, "for a private image set registry_secret");
+    rig.apply(&app, &[]).fails(1, "for a private image that registry_secret names a login");
     rig.apply(&app, &["--no-pin"]).ok();
     rig.wait_reason(&device, "shop", "authentication required");
 

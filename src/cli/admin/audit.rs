@@ -1,6 +1,7 @@
 //! `fleetctl audit`.
 
 use crate::cli::flags::connection::ConnectionFlags;
+use crate::cli::flags::words;
 use crate::cli::ui::confirm::Consent;
 use crate::cli::ui::output::{self, Format, Table};
 use crate::control::ops::audit::{self, Listing, Since};
@@ -20,7 +21,7 @@ pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
     /// Only what this operator did
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = words::operator)]
     operator: Option<DeviceId>,
     /// Only what was done to this device
     #[arg(short, long, value_name = "ID")]

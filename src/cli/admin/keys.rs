@@ -1,6 +1,7 @@
 //! `fleetctl key`.
 
 use crate::cli::flags::connection::ConnectionFlags;
+use crate::cli::flags::words;
 use crate::cli::ui::confirm::Consent;
 use crate::cli::ui::notices;
 use crate::cli::ui::output::{self, Format, Table};
@@ -27,6 +28,7 @@ pub enum Command {
     /// Make a signing key, and have devices trust it
     Add {
         /// Whose it is
+        #[arg(value_parser = words::operator)]
         name: DeviceId,
         /// Where to write it
         #[arg(long, value_name = "FILE")]

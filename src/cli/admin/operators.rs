@@ -2,6 +2,7 @@
 
 use super::keys::{RootArgs, approve_signing};
 use crate::cli::flags::connection::ConnectionFlags;
+use crate::cli::flags::words;
 use crate::cli::ui::confirm::Consent;
 use crate::cli::ui::notices;
 use crate::cli::ui::output::{self, Format, Table};
@@ -23,6 +24,7 @@ use std::path::PathBuf;
 pub enum Command {
     /// Write a colleague's or a dashboard's own credentials into a folder
     Add {
+        #[arg(value_parser = words::operator)]
         name: DeviceId,
         #[command(flatten)]
         access: AccessFlags,
@@ -40,6 +42,7 @@ pub enum Command {
     },
     /// Shut an operator out of NATS and the hub, and end their signing keys and tokens
     Revoke {
+        #[arg(value_parser = words::operator)]
         name: DeviceId,
         /// Sign nothing that a deployer leaves. What they applied keeps running, outside the plan, and what they deleted or replaced of an admin's comes back into it
         #[arg(long)]

@@ -3,7 +3,7 @@
 use crate::control::provision::kubernetes::is_label;
 use crate::net::http::ListenAddr;
 use crate::protocol::command::Pods;
-use crate::protocol::names::{ContainerName, DeploymentName, DeviceId};
+use crate::protocol::names::{self, ContainerName, DeploymentName, DeviceId};
 use anyhow::{Context, Error, Result};
 use std::str::FromStr;
 
@@ -44,6 +44,12 @@ pub(crate) fn device_and_any_pods(words: &[String]) -> Result<(DeviceId, Option<
 pub(crate) fn device_and_pods(words: &[String]) -> Result<(DeviceId, Pods)> {
     let (id, pods) = device_and_any_pods(words)?;
     Ok((id, pods.context("name the deployment after the device")?))
+}
+
+/// An operator's name has the form of a device's id.
+pub(crate) fn operator(given: &str) -> Result<DeviceId, String> {
+    names::check("operator name", given)?;
+    given.parse()
 }
 
 /// A port alone stays on loopback: whoever can reach the listener can reach the device.

@@ -161,6 +161,7 @@ fn each_refusal_names_the_role_and_the_scope() {
         .ctl("operator add x --role viewer -l a=b")
         .fails(1, "only --role support and --role deployer");
     company.ctl("operator add x --role support --allow privileged").fails(1, "applies none");
+    company.ctl("operator add a.b").fails(2, "not a valid operator name");
 }
 
 #[test]

@@ -43,7 +43,7 @@ pub enum PinError {
     #[error("the registry has no such image or tag")]
     NotFound,
     #[error(
-        "the registry refused access; check the name, and for a private image set registry_secret"
+        "the registry refused access; check the name, and for a private image that registry_secret names a login that it takes"
     )]
     Denied,
     #[error("{0}")]
