@@ -5,6 +5,7 @@ use super::outbox::Outbox;
 use super::{LiveConfig, Status};
 use crate::net::backoff::Backoff;
 use crate::protocol::audit::{self, AuditEntry};
+use crate::sys::random;
 use async_nats::Client;
 use std::convert::Infallible;
 use std::time::Duration;
@@ -35,7 +36,7 @@ pub(super) async fn run(
     status: Status,
     mut connection: Connection,
 ) -> Infallible {
-    let (outbox, run) = (status.audit(), format!("{:012x}", fastrand::u64(..) >> 16));
+    let (outbox, run) = (status.audit(), random::instance());
     let mut failures = 0;
     loop {
         let client = connection.borrow_and_update().clone();

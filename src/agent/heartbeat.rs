@@ -11,6 +11,7 @@ use crate::protocol::condition::HostCode;
 use crate::protocol::device_info::{DeviceInfo, Extras, RunState};
 use crate::protocol::event::Level;
 use crate::protocol::subjects::{self, Report};
+use crate::sys::random;
 use crate::sys::task;
 use async_nats::{Client, Subscriber};
 use futures_util::StreamExt;
@@ -52,7 +53,7 @@ struct Body {
 
 impl<H: Host> Heartbeat<H> {
     pub(super) fn new(config: LiveConfig, host: H, status: Status, connection: Connection) -> Self {
-        let instance = format!("{:012x}", fastrand::u64(..1 << 48));
+        let instance = random::instance();
         Self {
             config,
             host,

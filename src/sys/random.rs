@@ -11,6 +11,11 @@ pub fn token<const N: usize>() -> io::Result<String> {
     Ok(HEXLOWER.encode(&bytes))
 }
 
+/// Tells one run of a program from another. It is no secret.
+pub(crate) fn instance() -> String {
+    format!("{:012x}", fastrand::u64(..1 << 48))
+}
+
 /// Seeds this thread's jitter and instance ids. `fastrand` alone seeds from the time since boot,
 /// which identical devices that lost power together can share.
 pub fn seed() {

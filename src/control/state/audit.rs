@@ -1,6 +1,7 @@
 //! Makes rows of the audit trail's entries: it checks who signed each, joins what many devices say of
 //! one change, and finds the gaps. Pure.
 
+use crate::control::store::audit::used_up;
 use crate::control::store::stream_reader::StoredMessage;
 use crate::protocol::audit::{self, AuditEntry};
 use crate::protocol::names::{DeviceId, FleetName};
@@ -155,10 +156,7 @@ impl Reading {
     /// No later entry of that writer's is stored, so no count would show that any is missing.
     pub(crate) fn add_full(&mut self, subject: &str, now: SystemTime) {
         let share = subject.strip_prefix(&audit::subject(&self.fleet, "")).unwrap_or(subject);
-        let detail = format!(
-            "the share of {share} is used up; `fleetctl audit retention --entries N` raises it"
-        );
-        self.gaps.push(gap(Writer::of(&self.fleet, subject), now, &detail));
+        self.gaps.push(gap(Writer::of(&self.fleet, subject), now, &used_up(share)));
     }
 
     /// Those whose logins are needed to check them.

@@ -6,10 +6,10 @@ use super::view::Device;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Entry;
 use crate::protocol::signature::Trust;
+pub(crate) use crate::protocol::stored::YEAR;
 use crate::protocol::stored::next_generation;
 use crate::sys::clock;
 
-pub(crate) const YEAR: u64 = 365 * 86_400_000;
 /// The start of 2026. A server that says an earlier time has none.
 const EARLIEST: u64 = 1_767_225_600_000;
 /// How far ahead a single device can take the fleet.

@@ -44,6 +44,10 @@ impl std::fmt::Display for Retention {
     }
 }
 
+pub(crate) fn used_up(share: &str) -> String {
+    format!("the share of {share} is used up; `fleetctl audit retention --entries N` raises it")
+}
+
 impl Trail {
     /// Makes the stream if there is none and the login may.
     pub(crate) async fn open(target: &Target) -> Result<Self, StoreError> {
@@ -82,9 +86,7 @@ impl Trail {
             Err(StoreError::Api { code: STORE_FAILED, description })
                 if description.contains("per subject") =>
             {
-                Err(StoreError::Refused(format!(
-                    "the share of {writer} is used up; `fleetctl audit retention --entries N` raises it"
-                )))
+                Err(StoreError::Refused(used_up(writer)))
             }
             stored => stored.map(drop),
         }

@@ -6,6 +6,7 @@ use crate::control::store::target::Target;
 use crate::net::backoff::Backoff;
 use crate::protocol::audit::AuditEntry;
 use crate::protocol::names::DeviceId;
+use crate::sys::random;
 use crate::sys::task::Task;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -32,7 +33,7 @@ pub(super) struct Recorder {
 impl Recorder {
     pub(super) fn start(target: Option<Target>) -> (Arc<Self>, Task) {
         let (waiting, mut next) = mpsc::channel::<Waiting>(MAX_WAITING);
-        let run = format!("{:012x}", fastrand::u64(..) >> 16);
+        let run = random::instance();
         let recorder = Arc::new(Self {
             target,
             trail: Mutex::default(),

@@ -19,6 +19,7 @@ use super::plan::{Entry, Plan, RECLAIMED, Slot};
 use super::selector::Selector;
 use super::signature::{PublicKey, Statement};
 use super::spec::{Source, Spec};
+use super::stored::YEAR;
 use super::stored::{Forged, Stored, Unreadable};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -34,7 +35,6 @@ pub(crate) const PREFIX: &str = "scoped.";
 pub(crate) const PARTS: [&str; 2] = [">", "secret.>"];
 /// Between a deployer's name and that of a secret, or of anything else that is theirs.
 pub(crate) const SECRET_MARK: &str = "--";
-const YEAR: u64 = 365 * 86_400_000;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
