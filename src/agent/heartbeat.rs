@@ -6,11 +6,11 @@ use super::{LiveConfig, Status};
 use crate::config::Config;
 use crate::net::backoff::jitter;
 use crate::net::budget::Budget;
-use crate::protocol::FORMAT;
 use crate::protocol::condition::HostCode;
 use crate::protocol::device_info::{DeviceInfo, Extras, RunState};
 use crate::protocol::event::Level;
 use crate::protocol::subjects::{self, Report};
+use crate::protocol::{FORMAT, MAX_REPORT_BYTES};
 use crate::sys::random;
 use crate::sys::task;
 use async_nats::{Client, Subscriber};
@@ -188,7 +188,7 @@ impl<H: Host> Heartbeat<H> {
             usage: self.sample.usage.clone(),
             advertise_address: config.advertise_address.clone(),
             allow: config.allow.iter().map(ToString::to_string).collect(),
-            no_runtime: !config.runtime_enabled,
+            no_runtime: !config.takes_deployments(),
             cordon: status.record.cordon,
             plan_generation: status.plan_generation,
             workloads: status.workloads.values().cloned().collect(),
@@ -200,7 +200,13 @@ impl<H: Host> Heartbeat<H> {
         drop(status);
         self.status.set_host(HostCode::ReportCut, "this device", cut);
         info.conditions = self.status.state().wire_conditions();
-        Body { info, extras }
+        let mut body = Body { info, extras };
+        if !body.extras.schedules.is_empty()
+            && serde_json::to_vec(&body).is_ok_and(|it| it.len() > MAX_REPORT_BYTES)
+        {
+            body.extras.schedules.clear();
+        }
+        body
     }
 }
 

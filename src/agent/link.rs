@@ -47,6 +47,7 @@ pub(super) async fn keep_up(
         tokio::select! {
             never = link.reconnect_for_ever() => match never {},
             () = other_settings(&mut live, &config) => link.go_offline(),
+            () = status.must_redial() => link.go_offline(),
         }
     }
 }

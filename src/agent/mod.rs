@@ -10,12 +10,15 @@ mod health;
 mod heartbeat;
 mod helper;
 pub mod host;
+mod host_change;
 mod import;
 mod link;
+mod log_keeper;
 mod outbox;
 mod pace;
 mod parcel;
 pub(crate) mod plan;
+mod privileged;
 mod reboot;
 mod released;
 pub mod runtime;
@@ -84,6 +87,12 @@ impl<H: Host, R: Runtime> Agent<H, R> {
                     connection.clone(),
                     imported.clone(),
                     pace.clone(),
+                ),
+                host_change::Client::new(
+                    config.clone(),
+                    status.clone(),
+                    connection.clone(),
+                    imported.clone(),
                 ),
             );
             (supervisor, held) = (Some(started.0), started.1);

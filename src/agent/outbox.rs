@@ -83,6 +83,10 @@ impl Outbox {
         message: &str,
     ) {
         let (action, result, detail, spec) = match reason.strip_prefix("workload-") {
+            // What a script has printed may hold a secret too.
+            None if let Some(result) = reason.strip_prefix("host-") => {
+                ("change host", result, "", None)
+            }
             Some("starting") => ("run", "started", message, active),
             Some("refused") => ("run", "refused", message, None),
             // A container's last words may hold a secret.

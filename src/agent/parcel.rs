@@ -92,7 +92,7 @@ impl Parcel {
     }
 
     /// The signature and the body.
-    fn signed(&self, name: &str) -> Option<(Option<String>, Vec<u8>)> {
+    pub(super) fn signed(&self, name: &str) -> Option<(Option<String>, Vec<u8>)> {
         let mut line = self.read(name)?;
         let body = line.split_off(line.iter().position(|byte| *byte == b'\n')? + 1);
         line.pop();

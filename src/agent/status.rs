@@ -7,7 +7,7 @@ use crate::protocol::FORMAT;
 use crate::protocol::audit::AuditEntry;
 use crate::protocol::condition::{Code, Condition, HostCode};
 use crate::protocol::delivery::Download;
-use crate::protocol::device_info::Extras;
+use crate::protocol::device_info::{Extras, Timetable};
 use crate::protocol::event::{Event, Level};
 use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, PortName};
@@ -44,6 +44,7 @@ struct Shared {
     counters: Counters,
     services: watch::Sender<BTreeMap<DeploymentName, Services>>,
     state_folder: Notify,
+    redial: Notify,
     audit: Outbox,
 }
 
@@ -79,6 +80,7 @@ pub struct State {
     /// Whether `record` has been read, or found not to exist.
     knows_record: bool,
     late_crashes: VecMap<DeploymentName, String>,
+    timetables: VecMap<DeploymentName, Vec<Timetable>>,
     /// By deployment and build.
     downloads: VecMap<(DeploymentName, BlobHash), Download>,
     events: VecDeque<(Instant, Event)>,
@@ -139,7 +141,8 @@ impl State {
             *sum = sum.plus(*download);
         }
         let omitted = self.workloads.len() - listed.len();
-        Extras { held, crashed, downloads, omitted, unchecked: self.is_unchecked }
+        let schedules = self.timetables.values().flatten().cloned().collect();
+        Extras { held, crashed, downloads, omitted, schedules, unchecked: self.is_unchecked }
     }
 
     pub fn wire_conditions(&self) -> Vec<Condition> {
@@ -159,6 +162,7 @@ impl Default for Status {
             counters: Counters::default(),
             services: watch::Sender::default(),
             state_folder: Notify::new(),
+            redial: Notify::new(),
             audit: Outbox::default(),
         }))
     }
@@ -249,6 +253,22 @@ impl Status {
 
     pub(super) async fn state_folder_changed(&self) {
         self.0.state_folder.notified().await
+    }
+
+    /// Has the link drop its connection, or its wait, and dial now.
+    pub(super) fn redial(&self) {
+        self.0.redial.notify_waiters();
+    }
+
+    pub(super) async fn must_redial(&self) {
+        self.0.redial.notified().await
+    }
+
+    pub(super) fn set_timetables(&self, name: &DeploymentName, all: Vec<Timetable>) {
+        self.0.state.send_if_modified(|state| match all.is_empty() {
+            true => state.timetables.remove(name).is_some(),
+            false => state.timetables.insert(name.clone(), all.clone()) != Some(all),
+        });
     }
 
     pub fn do_without_nats(&self) {
@@ -345,6 +365,7 @@ impl Status {
             state.workloads.clear();
             state.host_conditions.clear();
             state.late_crashes.clear();
+            state.timetables.clear();
         });
         self.0.services.send_replace(BTreeMap::new());
         for code in [Code::RuntimeUnavailable, Code::StateUnreadable, Code::StateUnwritable] {

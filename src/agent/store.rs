@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex};
 /// Rises only when an older agent would misread the files.
 const VERSION: u32 = 1;
 /// In the order that they are written and read, so the first is never the older.
-const COPIES: [&str; 2] = [".json", ".copy"];
+pub(super) const COPIES: [&str; 2] = [".json", ".copy"];
 const MAX_FILE_BYTES: u64 = 32 << 20;
 
 /// Named files. The calls may block.

@@ -5,12 +5,12 @@ use super::admin::{
     audit, backup, context, controller, export, gc, init, install, keys, oidc, operators,
     provision, render, serve, tokens,
 };
-use super::device::{cordon, events, list, ping, records, tunnels, upgrade};
+use super::device::{cordon, events, list, ping, reboot, records, ssh, tunnels, upgrade};
 use super::flags::connection::ConnectionFlags;
-use super::ui::output::Format;
+use super::ui::output::{self, Format};
 use super::workload::{
-    apply, deployments, edit, exec, images, logs, pods, resources, rollout, secrets, top, volumes,
-    wait,
+    apply, cp, deployments, edit, exec, images, logs, pods, resources, rollout, secrets, top,
+    volumes, wait,
 };
 use super::{dev, help};
 use crate::protocol::names::{DeploymentName, DeviceId};
@@ -45,6 +45,8 @@ pub enum Command {
     Logs(logs::Args),
     /// Run a command in a container, where the device allows `exec`
     Exec(exec::Args),
+    /// Copy files to or from a container, where the device allows `exec`
+    Cp(cp::Args),
     /// Show what uses the most CPU or memory
     #[command(subcommand)]
     Top(top::Top),
@@ -71,8 +73,8 @@ pub enum Command {
     Pause(cordon::Args),
     /// End a drain and a pause
     Uncordon(cordon::Args),
-    /// Reboot a device that allows `reboot`
-    Reboot { id: DeviceId },
+    /// Reboot devices that allow `reboot`
+    Reboot(reboot::Args),
     /// Print the whole fleet as one line of JSON
     Observe(observe::Args),
     /// Do JSON actions from standard input, and answer each with its result and a snapshot
@@ -98,6 +100,8 @@ pub enum Command {
     PortForward(tunnels::ForwardArgs),
     /// Join standard input and output to a device's target, as for ssh's ProxyCommand
     Connect(tunnels::ConnectArgs),
+    /// Run your own ssh to a device, through its tunnel
+    Ssh(ssh::Args),
     /// Send a device a signed command that does nothing, and time its answer
     Ping(ping::Args),
     /// Make a fleet's keys, its NATS config, and identities for its hub and for you
@@ -116,7 +120,7 @@ pub enum Command {
     Operator(operators::Command),
     /// Show your own role and scope
     Whoami {
-        #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+        #[arg(short, long, value_name = "FORMAT", default_value = "table", value_parser = output::no_listing())]
         output: Format,
     },
     /// List who did what, to which devices, when, and with what result

@@ -22,7 +22,7 @@ const GROUPS: [(&str, &[&str]); 8] = [
     ),
     (
         "Look and debug",
-        &["get", "describe", "logs", "exec", "top", "ping", "port-forward", "connect"],
+        &["get", "describe", "logs", "exec", "cp", "top", "ping", "ssh", "port-forward", "connect"],
     ),
     ("Manage devices", &["label", "var", "drain", "pause", "uncordon", "reboot", "upgrade"]),
     ("Manage access", &["device", "token", "oidc", "operator", "key", "whoami", "audit"]),

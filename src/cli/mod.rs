@@ -23,15 +23,15 @@ use admin::{
 use anyhow::Result;
 use args::{Command, Delete, Describe, Get};
 use clap::{CommandFactory, Parser};
-use device::{cordon, events, list, ping, records, tunnels, upgrade};
+use device::{cordon, events, list, ping, reboot, records, ssh, tunnels, upgrade};
 use flags::connection::ConnectionFlags;
 use flags::words;
 use std::process::ExitCode;
 use ui::{failure, output};
 use workload::resources::Kind;
 use workload::{
-    apply, deployments, describe, edit, exec, images, logs, pods, resources, rollout, secrets, top,
-    volumes, wait,
+    apply, cp, deployments, describe, edit, exec, images, logs, pods, resources, rollout, secrets,
+    top, volumes, wait,
 };
 
 pub fn main() -> ExitCode {
@@ -106,7 +106,9 @@ async fn dispatch(connection: ConnectionFlags, command: Command) -> Result<()> {
         Command::Drain(args) => cordon::run(&target()?, CordonAction::Drain, args).await,
         Command::Pause(args) => cordon::run(&target()?, CordonAction::Pause, args).await,
         Command::Uncordon(args) => cordon::run(&target()?, CordonAction::Uncordon, args).await,
-        Command::Reboot { id } => cordon::reboot(&target()?, &id).await,
+        Command::Reboot(args) => reboot::run(&target()?, args).await,
+        Command::Cp(args) => cp::run(&target()?, args).await,
+        Command::Ssh(args) => ssh::run(&connection, args).await,
         Command::Observe(args) => observe::run(&target()?, args).await,
         Command::Act(args) => act::run(&target()?, args).await,
         Command::Rollout(command) => rollout::run(&target()?, command).await,

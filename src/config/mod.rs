@@ -90,6 +90,11 @@ impl Config {
         }
     }
 
+    /// Without a runtime, those are the ones that have only a `[host]`.
+    pub(crate) fn takes_deployments(&self) -> bool {
+        self.runtime_enabled || self.allow.contains(&Permission::Host)
+    }
+
     /// This device's part of the state folder. A copied card that takes another id starts afresh.
     pub fn own_state_dir(&self) -> PathBuf {
         self.state_dir.join(format!("{}.{}", self.fleet, self.device_id))

@@ -174,6 +174,8 @@ pub(crate) enum Remedy {
     DeleteDeploymentFirst(DeploymentName),
     ListDeployments,
     ListDevices,
+    /// The ids may be of devices that are still to come.
+    TakeNewDevices,
     ListSecrets,
     ListTokens,
     ListKeys,

@@ -12,6 +12,7 @@ pub mod ops;
 pub(crate) mod provision;
 mod released;
 pub mod rollout;
+pub(crate) mod spreadsheet;
 pub(crate) mod state;
 pub(crate) mod store;
 pub mod upgrade;

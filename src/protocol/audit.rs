@@ -1,6 +1,6 @@
 //! An entry of the audit trail. The subject names its writer, and the server adds the time.
 
-use super::command::Command;
+use super::command::{Command, Mode};
 use super::names::{DeviceId, FleetName};
 use super::signature::{HEADER, Statement};
 use super::{FORMAT, is_default};
@@ -71,14 +71,19 @@ impl AuditEntry {
 
     /// None for a command that neither changes nor reveals anything. Of `exec` it has only the
     /// program, since arguments may hold a password.
-    pub(crate) fn of_command(command: &Command) -> Option<Self> {
+    pub(crate) fn of_command(command: &Command, mode: Option<Mode>) -> Option<Self> {
         let (action, deployment, detail) = match command {
             Command::Ping | Command::Stats | Command::Volumes(_) => return None,
-            Command::Reboot => ("reboot", None, String::new()),
+            Command::Reboot => ("reboot", None, mode.map(|_| "--now".into()).unwrap_or_default()),
             Command::Logs(None, _) => ("logs", None, "the agent's".into()),
             Command::Logs(Some(pods), _) => ("logs", Some(&pods.deployment), pods.to_string()),
             Command::Recreate(pods) => ("delete pod", Some(&pods.deployment), pods.to_string()),
             Command::RemoveVolumes(name) => ("delete volumes", Some(name), String::new()),
+            Command::Exec(pods, exec) if mode.is_some() => {
+                let way = if mode == Some(Mode::CopyIn) { "to" } else { "from" };
+                let path = exec.argv.first().map_or("", String::as_str);
+                ("cp", Some(&pods.deployment), format!("{way} {pods}:{path}"))
+            }
             Command::Exec(pods, exec) => {
                 let program = exec.argv.first().and_then(|first| first.split([' ', '=']).next());
                 ("exec", Some(&pods.deployment), format!("{} in {pods}", program.unwrap_or("")))

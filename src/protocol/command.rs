@@ -135,6 +135,25 @@ pub enum Command {
     Reboot,
 }
 
+/// Makes another command of one that takes the same rights. It travels as `mode` in a `run` of format
+/// [`Mode::FORMAT`], which an agent that would ignore the word refuses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Mode {
+    /// Of `logs`: the last lines of the container that died last.
+    Previous,
+    /// Of `exec`: its input is a tar for the path `argv[0]`, whose one top entry is `argv[1]`.
+    CopyIn,
+    /// Of `exec`: its output is a tar of the path `argv[0]`.
+    CopyOut,
+    /// Of `reboot`: no update lock holds it.
+    Now,
+}
+
+impl Mode {
+    pub(crate) const FORMAT: u32 = 2;
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LogQuery {

@@ -109,6 +109,21 @@ pub(crate) struct Extras {
     /// Of the images that are on their way through the fleet.
     #[serde(skip_serializing_if = "super::is_default")]
     pub downloads: BTreeMap<DeploymentName, Download>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub schedules: Vec<Timetable>,
+}
+
+/// The last and the next run of a pod that has a schedule. Times are Unix seconds by the device's clock.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Timetable {
+    /// `DEPLOYMENT/CONTAINER/REPLICA`.
+    pub pod: String,
+    pub last: Option<u32>,
+    /// None while that run lasts, or if it was cut short.
+    pub exit: Option<i32>,
+    /// None while the clock can't be trusted.
+    pub next: Option<u32>,
 }
 
 /// What a heartbeat may take before its [`Extras`] and the condition that tells of a cut.

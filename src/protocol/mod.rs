@@ -10,6 +10,7 @@ pub mod event;
 pub(crate) mod export;
 mod hash;
 mod highest;
+pub(crate) mod kept_logs;
 pub mod keys;
 pub mod labels;
 pub mod login;

@@ -73,6 +73,7 @@ impl Spec {
         let on_host = self.networks.values().any(Network::reaches_the_host);
         let own = self.containers.values().flat_map(Container::permissions);
         let own = own.chain(self.has_movable_part().then_some(Permission::HostPaths));
+        let own = own.chain(self.host.as_ref().map(|_| Permission::Host));
         own.chain(on_host.then_some(Permission::HostNetwork)).gather()
     }
 
@@ -106,7 +107,9 @@ impl Spec {
 
     pub fn secrets(&self) -> BTreeSet<&SecretName> {
         let containers = self.containers.values();
-        containers.flat_map(|one| one.secrets.values().chain(one.pull_secret())).gather()
+        let own = containers.flat_map(|one| one.secrets.values().chain(one.pull_secret()));
+        let files = self.host.iter().flat_map(|host| host.files.values());
+        own.chain(files.filter_map(|file| file.secret.as_ref())).gather()
     }
 
     /// Where each secret is for `device`: its own, or else the one in `fleet_wide`.
@@ -132,6 +135,17 @@ impl Spec {
         keys.collect::<Result<Vec<_>, _>>().map(|all| all.into_iter().gather())
     }
 
+    /// Names its `[host]` as one device has it, and is empty if there is none. `self` must be filled in,
+    /// and `key` gives where each secret is.
+    pub(crate) fn host_digest(&self, key: &dyn Fn(&SecretName) -> Option<String>) -> String {
+        let Some(host) = &self.host else { return String::new() };
+        let mut bytes = serde_json::to_vec(host).unwrap_or_default();
+        for secret in host.files.values().filter_map(|file| key(file.secret.as_ref()?)) {
+            bytes.extend(secret.bytes().chain([0]));
+        }
+        crate::sys::digest::short(&bytes, 32)
+    }
+
     /// What `device` has for the placeholders. Those that fall back on a default are absent.
     pub fn values(&self, device: &Surroundings<'_>) -> Result<BTreeMap<String, String>, String> {
         let mut values = BTreeMap::new();
@@ -151,7 +165,9 @@ impl Spec {
     pub fn fill(&self, mut value: impl FnMut(&str) -> Option<String>) -> Result<Self, String> {
         let mut filled = self.clone();
         let mut room = 2 * <Self as crate::protocol::stored::Stored>::MAX_BYTES;
-        for (_, text) in filled.containers.values_mut().flat_map(Container::templates) {
+        let own = filled.containers.values_mut().flat_map(Container::templates);
+        let hosts = filled.host.as_mut().map(|host| host.templates()).unwrap_or_default();
+        for text in own.map(|(_, text)| text).chain(hosts) {
             *text = template::expand(text, |name, default| {
                 let found = value(name).or(default.map(Into::into)).ok_or_else(|| unset(name))?;
                 room = room.checked_sub(found.len()).ok_or("the values filled in exceed 1 MiB")?;

@@ -14,10 +14,11 @@ pub enum Permission {
     TunnelServices,
     Upgrade,
     Reboot,
+    Host,
 }
 
 impl Permission {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Exec,
         Self::Privileged,
         Self::HostPaths,
@@ -26,6 +27,7 @@ impl Permission {
         Self::TunnelServices,
         Self::Upgrade,
         Self::Reboot,
+        Self::Host,
     ];
 
     pub fn refusal(self) -> String {
@@ -43,6 +45,7 @@ impl Permission {
             Self::TunnelServices => "tunnel-services",
             Self::Upgrade => "upgrade",
             Self::Reboot => "reboot",
+            Self::Host => "host",
         }
     }
 }

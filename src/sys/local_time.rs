@@ -8,17 +8,28 @@ use tz::TimeZone;
 
 pub const MINUTES_A_DAY: u32 = 24 * 60;
 
-/// Minutes since Monday began, and the zone's short name. As in libc, the zone is `TZ`, or else
-/// `/etc/localtime`, or else UTC.
-pub fn minute_of_week(now: SystemTime) -> Result<(u32, String), String> {
-    let zone = match std::env::var("TZ").ok().filter(|name| !name.is_empty()) {
+/// As in libc, it is `TZ`, or else `/etc/localtime`, or else UTC.
+pub(crate) fn zone() -> Result<TimeZone, String> {
+    Ok(match std::env::var("TZ").ok().filter(|name| !name.is_empty()) {
         Some(name) => {
             TimeZone::from_posix_tz(&name).map_err(|_| "TZ names no time zone that is installed")?
         }
         None if !Path::new("/etc/localtime").exists() => TimeZone::utc(),
         None => TimeZone::local().map_err(|_| "/etc/localtime can't be read as a time zone")?,
-    };
-    minute_in(&zone, now).ok_or("the time zone doesn't cover this date".into())
+    })
+}
+
+/// What a clock in `zone` shows at a minute since 1970, as such a minute too.
+pub(crate) fn local_minute(zone: &TimeZone, minute: i64) -> i64 {
+    minute
+        + zone
+            .find_local_time_type(minute * 60)
+            .map_or(0, |local| i64::from(local.ut_offset()) / 60)
+}
+
+/// Minutes since Monday began, and the zone's short name.
+pub fn minute_of_week(now: SystemTime) -> Result<(u32, String), String> {
+    minute_in(&zone()?, now).ok_or("the time zone doesn't cover this date".into())
 }
 
 fn minute_in(zone: &TimeZone, now: SystemTime) -> Option<(u32, String)> {

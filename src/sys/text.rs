@@ -183,6 +183,12 @@ pub fn chain(error: &(dyn Error + 'static)) -> String {
     line
 }
 
+/// The end of a program's output, as one line.
+pub(crate) fn last_words(output: &str, max_bytes: usize) -> String {
+    let lines = Vec::from_iter(output.lines().map(str::trim).filter(|line| !line.is_empty()));
+    ending(&lines[lines.len().saturating_sub(10)..].join(" | "), max_bytes)
+}
+
 /// `3 devices (a, b, c)`, naming only the first few.
 #[cfg(feature = "operator")]
 pub(crate) fn counted(items: &[impl std::fmt::Display], noun: &str) -> String {

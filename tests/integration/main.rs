@@ -51,6 +51,7 @@ mod traefik;
 mod tunnel;
 mod units;
 mod upgrades;
+mod whole_device;
 mod windows;
 mod workloads;
 

@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 /// A device in Tokyo that takes updates from two to four, with its clock set by the file `clock`.
-fn till(rig: &Rig, trusted: bool, clock: &str) -> Device {
+pub fn till(rig: &Rig, trusted: bool, clock: &str) -> Device {
     let (id, config) = rig.config("a", "");
     let config = config.replace(
         "[runtime]",

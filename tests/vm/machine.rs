@@ -72,6 +72,11 @@ impl Machine {
         self.qemu = None;
     }
 
+    pub fn wait_off(&mut self) {
+        let mut qemu = self.qemu.take().unwrap();
+        self.wait("the machine to shut down", || !qemu.is_running());
+    }
+
     /// As slow as the worst of cards, until the next boot.
     pub fn limit_writes(&self, each_second: u32) {
         let mut monitor = UnixStream::connect(self.dir.join("monitor")).unwrap();

@@ -8,6 +8,7 @@ mod harness;
 
 mod boots;
 mod cuts;
+mod host;
 mod machine;
 mod shop;
 

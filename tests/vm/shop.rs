@@ -69,7 +69,7 @@ impl Shop {
             "--label",
             "site=paris",
             "--allow",
-            "upgrade,devices,host-network,host-paths,exec",
+            "upgrade,devices,host-network,host-paths,exec,host,reboot",
             "--timeout",
             "5m",
         ]);

@@ -10,7 +10,7 @@ use super::trust::Guard;
 use super::workloads::Handle;
 use super::{LiveConfig, Status};
 use crate::protocol::audit::AuditEntry;
-use crate::protocol::command::{Command, MAX_BYTES, MAX_WAIT, Reply, Request};
+use crate::protocol::command::{Command, MAX_BYTES, MAX_WAIT, Mode, Reply, Request};
 use crate::protocol::event::Level;
 use crate::protocol::keys::{self, Key};
 use crate::protocol::names::DeviceId;
@@ -37,6 +37,16 @@ const REPORT_EVERY: Duration = Duration::from_secs(10);
 /// An operator whose scope lacks this device must not be able to use up its share of the audit trail.
 const NOTE_STRANGER_EVERY: Duration = Duration::from_hours(1);
 const LOOK_UP_EVERY: Duration = Duration::from_secs(1);
+
+const UNKNOWN: &str = "is damaged, or needs a newer agent";
+
+fn mode_of(request: &[u8]) -> Result<Mode, &'static str> {
+    #[derive(serde::Deserialize)]
+    struct Moded {
+        mode: Mode,
+    }
+    serde_json::from_slice(request).map(|Moded { mode }| mode).map_err(|_| UNKNOWN)
+}
 
 #[derive(Default)]
 struct Nonces(VecDeque<(DeviceId, String, Instant)>);
@@ -164,11 +174,13 @@ impl<R: Runtime> Commands<R> {
                 );
                 Ok(Some(Reply::Nonce(nonce)))
             }
-            Ok(Request::Run { v: FORMAT, nonce, command }) => {
+            Ok(Request::Run { v: v @ (FORMAT | Mode::FORMAT), nonce, command }) => {
+                let mode = (v == Mode::FORMAT).then(|| mode_of(&message.payload)).transpose()?;
                 if !self.nonces.spend(session, &nonce, Instant::now()) {
                     return Err("was replayed, or came too late".into());
                 }
-                let entry = AuditEntry::of_command(&command).map(|one| one.by(signer.as_ref()));
+                let entry =
+                    AuditEntry::of_command(&command, mode).map(|one| one.by(signer.as_ref()));
                 if let Some(Err(reason)) = grant.map(|one| self.permit(&one, &command, &entry)) {
                     return Ok(Some(self.refuse(reason)));
                 } else if command == Command::Ping {
@@ -184,7 +196,7 @@ impl<R: Runtime> Commands<R> {
                 let mut ending = self.begin(&command, entry);
                 let verbs = self.verbs.clone();
                 let work = move |input, sink| async move {
-                    let outcome = verbs.run(command, signer, input, sink).await;
+                    let outcome = verbs.run(command, mode, signer, input, sink).await;
                     ending.set(&outcome);
                     outcome
                 };
@@ -203,7 +215,7 @@ impl<R: Runtime> Commands<R> {
                 tokio::task::yield_now().await;
                 Ok(None)
             }
-            _ => Err("is damaged, or needs a newer agent".into()),
+            _ => Err(UNKNOWN.into()),
         }
     }
 

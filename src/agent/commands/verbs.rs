@@ -3,7 +3,7 @@
 use crate::agent::runtime::{ContainerState, ObservedContainer, Runtime, Sink};
 use crate::agent::workloads::{Handle, milli_cores};
 use crate::agent::{LiveConfig, Status, reboot};
-use crate::protocol::command::{Command, Exec, Input, LogQuery, Pods, Usage};
+use crate::protocol::command::{Command, Exec, Input, LogQuery, Mode, Pods, Usage};
 use crate::protocol::event::Level;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::permission::Permission;
@@ -38,6 +38,7 @@ impl<R: Runtime> Verbs<R> {
     pub(super) async fn run(
         &self,
         command: Command,
+        mode: Option<Mode>,
         signer: Option<DeviceId>,
         input: mpsc::Receiver<Input>,
         sink: Sink,
@@ -46,7 +47,26 @@ impl<R: Runtime> Verbs<R> {
         match command {
             Command::Ping => {}
             Command::Logs(None, query) => own_log(&query, &sink).await,
+            Command::Logs(Some(pods), query) if mode.is_some() => {
+                self.previous(&pods, query.tail, &sink).await?
+            }
             Command::Logs(Some(pods), query) => self.logs(&pods, &query, &sink).await?,
+            Command::Exec(pods, exec) if mode.is_some() => {
+                let found = self.one_container(&pods, who).await?;
+                let one = found
+                    .iter()
+                    .find(|one| one.life == ContainerState::Running)
+                    .unwrap_or(&found[0]);
+                let runtime = self.workloads()?.runtime();
+                match (mode, &exec.argv[..]) {
+                    (Some(Mode::CopyIn), [path, name]) => {
+                        runtime.copy_in(&one.id, path, name, input).await
+                    }
+                    (Some(Mode::CopyOut), [path]) => runtime.copy_out(&one.id, path, &sink).await,
+                    _ => return Err("there is no path".into()),
+                }
+                .map_err(|fault| fault.to_string())?
+            }
             Command::Exec(pods, exec) => return self.exec(&pods, &exec, who, input, &sink).await,
             Command::Recreate(pods) => {
                 for one in self.find(&pods).await? {
@@ -72,7 +92,16 @@ impl<R: Runtime> Verbs<R> {
             Command::RemoveVolumes(name) => self.volumes(&name, Some(who), &sink).await?,
             Command::Reboot => {
                 self.require(Permission::Reboot, who)?;
-                reboot::request().await?;
+                let tell = async |wait: String| {
+                    sink.write(false, format!("{wait}\n").as_bytes()).await;
+                    self.status.event(Level::Info, "reboot-deferred", wait);
+                };
+                match self.workloads.as_ref().filter(|_| mode.is_none()) {
+                    Some(workloads) => {
+                        workloads.with_all_locks(|wait| tell(wait), reboot::request()).await?
+                    }
+                    None => reboot::request().await?,
+                }
                 self.status.event(Level::Info, "reboot", format!("{who} asked for a reboot"));
             }
         }
@@ -94,6 +123,7 @@ impl<R: Runtime> Verbs<R> {
     fn workloads(&self) -> Result<&Handle<R>, String> {
         self.workloads
             .as_ref()
+            .filter(|_| self.config.borrow().runtime_enabled)
             .ok_or_else(|| "it runs no containers, since runtime_enabled is false".into())
     }
 
@@ -132,14 +162,35 @@ impl<R: Runtime> Verbs<R> {
         Ok(())
     }
 
-    async fn exec(
+    async fn previous(&self, pods: &Pods, tail: Option<u32>, sink: &Sink) -> Result<(), String> {
+        let files = std::fs::read_dir(self.workloads()?.last_words(&pods.deployment));
+        let mut found = false;
+        for file in files.into_iter().flatten().flatten() {
+            let pod = file.file_name().to_string_lossy().replace('.', "/");
+            let Ok(Pods { container: Some(name), replica: Some(replica), .. }) =
+                format!("{}/{pod}", pods.deployment).parse()
+            else {
+                continue;
+            };
+            if pods.covers(&name, replica)
+                && let Ok(words) = std::fs::read_to_string(file.path())
+            {
+                let lines = Vec::from_iter(words.split_inclusive('\n'));
+                // The last is the agent's own.
+                let from = tail.map_or(0, |tail| lines.len().saturating_sub(tail as usize + 1));
+                Sink { pod, ..sink.clone() }.write(false, lines[from..].concat().as_bytes()).await;
+                found = true;
+            }
+        }
+        found.then_some(()).ok_or_else(|| format!("no container of {pods} has died there"))
+    }
+
+    /// The copies of the one container that `exec` and `cp` work in.
+    async fn one_container(
         &self,
         pods: &Pods,
-        exec: &Exec,
         who: &str,
-        input: mpsc::Receiver<Input>,
-        sink: &Sink,
-    ) -> Result<i32, String> {
+    ) -> Result<Vec<ObservedContainer>, String> {
         self.require(Permission::Exec, who)?;
         let found = self.find(pods).await?;
         if found.iter().any(|one| one.id.container != found[0].id.container) {
@@ -148,6 +199,18 @@ impl<R: Runtime> Verbs<R> {
                 found[0].id.container
             ));
         }
+        Ok(found)
+    }
+
+    async fn exec(
+        &self,
+        pods: &Pods,
+        exec: &Exec,
+        who: &str,
+        input: mpsc::Receiver<Input>,
+        sink: &Sink,
+    ) -> Result<i32, String> {
+        let found = self.one_container(pods, who).await?;
         let one = found.iter().find(|one| one.life == ContainerState::Running).ok_or_else(
             || match found.iter().any(|one| one.life == ContainerState::Changing) {
                 true => format!("{pods} is stopping, and podman runs no command in it meanwhile"),

@@ -327,7 +327,7 @@ async fn check_permissions(
     }
     let followed = [Key::Device(config.device_id.clone())]
         .into_iter()
-        .chain(config.runtime_enabled.then_some(Key::Plan))
+        .chain(config.takes_deployments().then_some(Key::Plan))
         .chain(config.root_keys.first().map(|_| Key::Trust));
     let (client, inbox) = (session.client.clone(), session.client.new_inbox());
     let mut subjects = vec![

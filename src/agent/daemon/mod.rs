@@ -69,6 +69,12 @@ enum Command {
     /// What fleet-agent-reboot.service runs, as root
     #[command(hide = true)]
     ObeyReboot,
+    /// What fleet-agent-host.service runs, as root
+    #[command(hide = true)]
+    ChangeHost {
+        #[arg(long)]
+        at_boot: bool,
+    },
     /// What fleet-agent-helper.service runs, as root
     #[command(hide = true)]
     Helper,
@@ -109,6 +115,15 @@ pub fn main() -> ExitCode {
         }
         Some(Command::Seed { staging }) => {
             super::seed::run(*staging).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
+        }
+        Some(Command::ChangeHost { at_boot }) => {
+            logging::init(args.log_format);
+            let done = if *at_boot {
+                super::host_change::settle_at_boot()
+            } else {
+                super::host_change::apply(&source)
+            };
+            done.map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
         }
         Some(Command::ObeyReboot) => {
             super::reboot::obey(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)

@@ -63,7 +63,7 @@ type Stop<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
 /// The agent, and the tasks that must run beside it.
 fn equip(live: LiveConfig, status: &Status) -> (Agent<LinuxHost, Podman>, Vec<Task>) {
     let (config, mut beside) = (live.borrow().clone(), Vec::new());
-    let platform = config.runtime_enabled.then(|| {
+    let platform = config.takes_deployments().then(|| {
         let keeper = Keeper::new(&config);
         beside.push(Task::spawn(findings::publish(&config, status.clone())));
         beside.push(Task::spawn(keeper.clone().run(status.clone())));
@@ -134,6 +134,7 @@ fn needs_new_agent(old: &Config, new: &Config) -> bool {
         || old.fleet != new.fleet
         || old.state_dir != new.state_dir
         || old.runtime_enabled != new.runtime_enabled
+        || old.takes_deployments() != new.takes_deployments()
         || old.runtime_socket != new.runtime_socket
 }
 

@@ -26,7 +26,7 @@ fn saved<T: DeserializeOwned>(config: &Config, name: &str) -> Option<T> {
 
 /// Gives the lines to print.
 pub(in crate::agent) fn run(config: Config, file: &Path) -> Result<Vec<String>, String> {
-    if !config.runtime_enabled {
+    if !config.takes_deployments() {
         return Err("this device has runtime_enabled = false, and so runs no workload".into());
     }
     let parcel = Parcel::open(file, &config.device_id)?;

@@ -93,7 +93,9 @@ impl Intake {
             && !state.record.cordon.paused
             && due.all(|(name, order)| {
                 state.workloads.get(name).is_some_and(|one| {
-                    one.generation >= order.stamp.entry
+                    // The applier reads the signed values from the file when the change begins.
+let has_host = matches!(&order.command, Command::Run { release, .. } if release.spec.host.is_some());
+!(has_host && one.state == Deferred) && one.generation >= order.stamp.entry
                         && has_all(one.state)
                         && one.staged.as_ref().is_none_or(|ahead| has_all(ahead.state))
                 })

@@ -189,6 +189,11 @@ impl SpecCache {
         };
         grant.map_or(Ok(()), |grant| grant.check_spec(spec)).map_err(refused)?;
         spec.check_allowed(|needed| config.allow.contains(&needed)).map_err(refused)?;
+        if !config.runtime_enabled && !spec.containers.is_empty() {
+            return Err(refused(
+                "the device has runtime_enabled = false, and takes only a [host]".into(),
+            ));
+        }
         let values = spec.values(device).map_err(refused)?;
         let keys = spec.secret_keys(device, &entry.secrets).map_err(refused)?;
         let secrets = keys.into_iter().map(|(name, key)| match self.get(&key, share)? {
@@ -211,7 +216,7 @@ impl SpecCache {
     }
 }
 
-fn read_spec(hash: &SpecHash, bytes: &[u8]) -> Result<Spec, String> {
+pub(in crate::agent) fn read_spec(hash: &SpecHash, bytes: &[u8]) -> Result<Spec, String> {
     if SpecHash::of(bytes) != *hash {
         return Err("does not match its hash; apply the deployment again".into());
     }

@@ -18,6 +18,7 @@ use facts::{HostFacts, Mend, Needs, Observed, Setup, StoredImage};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc;
@@ -30,6 +31,18 @@ pub struct InstanceId {
     pub replica: u32,
     /// Of all that shapes the container. Any other difference needs no new one.
     pub hash: String,
+}
+
+impl InstanceId {
+    /// For the files that the agent has for it, in the device's part of the state folder.
+    pub(crate) fn folder(&self, state: &Path) -> PathBuf {
+        state.join("files").join(self.deployment.as_str()).join(self.to_string())
+    }
+
+    /// What it has mounted for its update lock.
+    pub(crate) fn lock_folder(&self, state: &Path) -> PathBuf {
+        self.folder(state).join(".fleet-update-lock")
+    }
 }
 
 /// Unique within the deployment, and safe as a file name.
@@ -216,6 +229,22 @@ pub trait Runtime: Send + Sync + 'static {
     fn volumes(&self, deployment: &DeploymentName) -> impl Answer<Vec<String>>;
     /// Fails while a container has it.
     fn remove_volume(&self, name: &str) -> impl Answer<()>;
+
+    /// Writes a tar of a file or folder in a container.
+    fn copy_out(&self, _id: &InstanceId, _path: &str, _tar: &Sink) -> impl Answer<()> {
+        async { Err(Fault::Passing("this runtime copies no files".into())) }
+    }
+
+    /// Unpacks a tar whose one top entry is `name`: into `path` if that is a folder, and else as `path`.
+    fn copy_in(
+        &self,
+        _id: &InstanceId,
+        _path: &str,
+        _name: &str,
+        _tar: mpsc::Receiver<Input>,
+    ) -> impl Answer<()> {
+        async { Err(Fault::Passing("this runtime copies no files".into())) }
+    }
 
     // The rest is for healing. By default a runtime knows nothing of its host, and finds no fault.
 

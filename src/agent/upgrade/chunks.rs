@@ -1,27 +1,17 @@
 //! The folder where a release gathers. Each file is named by its hash, so what has arrived is kept
 //! across a lost link or a power cut, and what is damaged is fetched again. The calls block.
 
+use crate::agent::privileged::read_plain;
 use crate::config::Config;
 use crate::protocol::upgrade::{BlobHash, CHUNK_BYTES};
-use crate::sys::{atomic, text};
-use rustix::fs::{Mode, OFlags};
-use std::fs::{self, File};
+use crate::sys::atomic;
+
+use std::fs;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 #[derive(Clone)]
 pub(super) struct Chunks(PathBuf);
-
-/// Safe for root to call on a path that the agent controls, which could be a pipe or a device.
-pub(super) fn read_plain(path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-    let flags =
-        OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
-    if !file.metadata()?.is_file() {
-        return Err(io::Error::other("not a plain file"));
-    }
-    text::read_limited(file, limit as u64)
-}
 
 impl Chunks {
     pub(super) fn of(config: &Config) -> Self {

@@ -2,12 +2,13 @@
 
 use super::chunks::Chunks;
 use super::decision::{self, Decision};
-use super::handover::{self, CONFIRMED, Ledger, Outcome, REQUEST, Request, Signed};
+use super::handover::{self, CONFIRMED, Ledger, Outcome, REQUEST, Request};
 use crate::agent::link::Connection;
 use crate::agent::pace::Pace;
 use crate::agent::plan::Readings;
+use crate::agent::privileged::Signed;
 use crate::agent::source::{Answer, Source};
-use crate::agent::trust::{self, Guard};
+use crate::agent::trust::Guard;
 use crate::agent::{LiveConfig, Status, systemd};
 use crate::net::backoff::Backoff;
 use crate::protocol::condition::Code;
@@ -18,7 +19,6 @@ use crate::protocol::permission::Permission;
 use crate::protocol::stored::Stored;
 use crate::protocol::upgrade::{BlobHash, Release, Upgrade, UpgradeState, UpgradeStatus, Upgrades};
 use crate::sys::{self, atomic, task, text};
-use async_nats::Message;
 use futures_util::StreamExt;
 use std::convert::Infallible;
 use std::path::Path;
@@ -56,13 +56,6 @@ fn passing(cause: impl ToString) -> Setback {
 
 fn refusal(cause: impl ToString) -> Setback {
     (UpgradeState::Refused, cause.to_string())
-}
-
-fn as_signed(message: &Message) -> Signed {
-    Signed {
-        body: String::from_utf8_lossy(&message.payload).into(),
-        signature: trust::header(message).map(Into::into),
-    }
 }
 
 impl Downloader {
@@ -115,7 +108,7 @@ impl Downloader {
                 Some(message) => Ok(message),
                 None => source.ask(&Key::Upgrades).await,
             };
-            let signed = asked.as_ref().ok().map(as_signed);
+            let signed = asked.as_ref().ok().map(Signed::of);
             let read = match asked
                 .map_or_else(|answer| answer, |message| source.open(&Key::Upgrades, message))
             {
@@ -285,7 +278,7 @@ impl Downloader {
             .await
             .map_err(|_| passing("the server does not give the list of signing keys"))?;
         let upgrades = word.signed.clone().ok_or(passing("the order is gone"))?;
-        let body = serde_json::to_vec(&Request { order: id, trust: as_signed(&trust), upgrades })
+        let body = serde_json::to_vec(&Request { order: id, trust: Signed::of(&trust), upgrades })
             .map_err(passing)?;
         let pending = systemd::Pending(REQUEST);
         atomic::write(request, &body, atomic::PRIVATE).map_err(passing)?;

@@ -1,6 +1,7 @@
 //! The files through which the agent and the installer talk. An old installer watches a new agent,
 //! and the other way round, so these may gain fields but never change.
 
+use crate::agent::privileged::Signed;
 use crate::agent::store::{seal, unseal};
 use crate::protocol::names::FleetName;
 use crate::protocol::signature::PublicKey;
@@ -22,13 +23,6 @@ pub(super) const RESCUE: &str = "/var/lib/fleet-agent-upgrade/rescue";
 
 /// A release that takes the device down with it looks like a power cut, so tries are counted.
 pub(super) const MAX_TRIES: u32 = 3;
-
-/// A value of the bucket, exactly as the server gave it.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Signed {
-    pub body: String,
-    pub signature: Option<String>,
-}
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {

@@ -4,6 +4,8 @@
 mod autoscale;
 mod drift;
 mod images;
+mod locks;
+mod logs;
 mod order;
 mod planner;
 mod ports;
@@ -14,7 +16,7 @@ mod runtime_watcher;
 mod surroundings;
 mod tasks;
 mod track;
-mod window;
+mod wall_clock;
 mod worker;
 mod workload;
 
@@ -25,17 +27,20 @@ pub(super) use release::{HeldSecret, Release};
 use super::delivery::Courier;
 use super::runtime::{InstanceId, Runtime};
 use super::store::Documents;
-use super::{LiveConfig, Status};
+use super::{LiveConfig, Status, host_change};
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::RECLAIMED;
 use crate::sys::gather::Gather;
-use crate::sys::kernel;
+use crate::sys::task::Task;
+use crate::sys::{kernel, random};
 use images::Images;
+use locks::{Locks, Reach};
 use progress::Progress;
 use runtime_watcher::RuntimeWatcher;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio::task::JoinSet;
 use worker::Worker;
@@ -45,6 +50,8 @@ const DOCUMENT_PREFIX: &str = "workload.";
 const SWAPS_AT_ONCE: usize = 2;
 const CREATIONS_AT_ONCE: usize = 2;
 const ACTIONS_AT_ONCE: usize = 4;
+/// After this, a reboot that was asked for is taken not to come.
+const SHUTDOWN: Duration = Duration::from_mins(5);
 
 pub(super) fn document(name: &DeploymentName) -> String {
     format!("{DOCUMENT_PREFIX}{name}")
@@ -57,6 +64,10 @@ struct Shared<R> {
     images: Images,
     courier: Courier,
     status: Status,
+    host: host_change::Client,
+    locks: Locks,
+    /// See `logs`.
+    draining: std::sync::Mutex<Vec<Task>>,
     config: LiveConfig,
     orders: watch::Receiver<Orders>,
     boot: String,
@@ -77,7 +88,7 @@ type Deletion = (InstanceId, oneshot::Sender<Result<(), &'static str>>);
 /// What operators' commands may use.
 pub(super) struct Handle<R>(Arc<Shared<R>>);
 
-impl<R> Handle<R> {
+impl<R: Runtime> Handle<R> {
     pub(super) fn runtime(&self) -> &R {
         &self.0.runtime
     }
@@ -89,6 +100,36 @@ impl<R> Handle<R> {
             all.push((id.clone(), tell));
         });
         told.await.unwrap_or(Ok(()))
+    }
+
+    pub(super) fn last_words(&self, name: &DeploymentName) -> std::path::PathBuf {
+        self.0.last_words(name)
+    }
+
+    /// Does `work` once it has every update lock of the device, and tells what it waits for until then.
+    /// If that succeeds, the locks stay taken for a while, and over a stop of the agent.
+    pub(super) async fn with_all_locks<F: Future>(
+        &self,
+        tell: impl Fn(String) -> F,
+        work: impl Future<Output = Result<(), String>>,
+    ) -> Result<(), String> {
+        let (who, began, mut told) =
+            (format!("reboot {}", random::instance()), tokio::time::Instant::now(), None);
+        while let Err(wait) = self.0.locks.claim(&who, Some(&Reach::Device), began.elapsed()) {
+            if told.replace(wait.clone()).as_ref() != Some(&wait) {
+                tell(wait).await;
+            }
+            tokio::time::sleep(locks::POLL).await;
+        }
+        let (shared, (succeeded, outcome)) = (self.0.clone(), oneshot::channel());
+        // It has no owner, since the command is over before the reboot is.
+        tokio::spawn(async move {
+            if outcome.await.is_ok() {
+                tokio::time::sleep(SHUTDOWN).await;
+            }
+            let _ = shared.locks.claim(&who, None, Duration::ZERO);
+        });
+        work.await.inspect(|()| _ = succeeded.send(()))
     }
 
     /// Whether the device has been told to remove the deployment, and has done so.
@@ -122,6 +163,7 @@ impl<R: Runtime> Supervisor<R> {
         status: Status,
         orders: watch::Receiver<Orders>,
         courier: Courier,
+        host: host_change::Client,
     ) -> (Self, Vec<Arc<Release>>) {
         let names = documents.names();
         let names =
@@ -132,7 +174,11 @@ impl<R: Runtime> Supervisor<R> {
         let releases = saved.iter().flat_map(|(_, progress)| progress.releases.clone()).collect();
         let (images, doubt) = (Images::load(&documents), Notify::new());
         let boot = kernel::read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let locks = Locks::new(config.borrow().own_state_dir());
         let shared = Arc::new(Shared {
+            locks,
+            host,
+            draining: Default::default(),
             runtime,
             documents,
             images,
@@ -172,10 +218,12 @@ impl<R: Runtime> Supervisor<R> {
     pub(super) async fn run(mut self) -> Infallible {
         let (shared, stirred, working) =
             (self.shared.clone(), watch::Sender::default(), watch::Sender::default());
+        let has_runtime = shared.config.borrow().runtime_enabled;
         let runtime_watcher =
             RuntimeWatcher { shared: &shared, working: working.subscribe(), stirred: &stirred };
         tokio::select! {
-            never = runtime_watcher.run() => never,
+            never = runtime_watcher.run(), if has_runtime => never,
+            never = shared.host.run() => never,
             never = shared.follow_host() => never,
             never = self.dispatch(&stirred, &working) => never,
         }
@@ -195,7 +243,10 @@ impl<R: Runtime> Supervisor<R> {
             });
             names.iter().filter_map(|name| self.stirs.get(name)).for_each(|stir| stir.notify_one());
             for (name, order) in &orders.borrow_and_update().each {
-                names.extend(order.brings_work().then(|| name.clone()));
+                // The applier may remember one that the agent has lost.
+                let is_left = order.command == Command::Remove
+                    && self.shared.host.report.borrow().of(name.as_str()).is_some();
+                names.extend((order.brings_work() || is_left).then(|| name.clone()));
             }
             for name in names {
                 if !self.stirs.contains_key(&name) {

@@ -73,6 +73,15 @@ pub(super) struct Progress {
     /// Each container's place in a subnet, by `CONTAINER.REPLICA.NETWORK`.
     #[serde(skip_serializing_if = "is_default")]
     pub slots: VecMap<String, u32>,
+    /// It has never had a container here, so it can do without podman.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_host_only: bool,
+    /// The number of the applier's first note that is still to be heard.
+    #[serde(skip_serializing_if = "is_default")]
+    pub host_heard: u64,
+    /// The digest of a `[host]` that was undone, and why. Only a new order has it tried again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub host_failure: Option<(String, String)>,
     pub releases: Vec<Arc<Release>>,
 }
 

@@ -132,6 +132,17 @@ impl Release {
         }
     }
 
+    /// Empty if it has no `[host]`.
+    pub(crate) fn host_digest(&self) -> String {
+        let filled = self
+            .spec
+            .host
+            .as_ref()
+            .and_then(|_| self.spec.fill(|name| self.values.get(name).cloned()).ok());
+        let key = |name: &SecretName| Some(self.secrets.get(name)?.key.clone());
+        filled.map(|spec| spec.host_digest(&key)).unwrap_or_default()
+    }
+
     /// Its images, each with what it is pulled with.
     pub(crate) fn logins(&self) -> impl Iterator<Item = (ImageRef, Option<Login>)> {
         let containers = self.spec.containers.values();
@@ -178,6 +189,8 @@ impl Release {
             restart: Restart::default(),
             replicas: None,
             autoscale: None,
+            schedule: None,
+            update_lock: container.update_lock.as_ref().map(|_| Default::default()),
             depends_on: BTreeMap::new(),
             health,
             ..container.clone()

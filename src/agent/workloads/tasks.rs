@@ -3,8 +3,10 @@
 use super::images::{Healing, Pull};
 use super::probe::Probe;
 use super::track::Checkup;
+use super::wall_clock::{self, NextRun};
 use super::workload::Job;
-use super::{Shared, autoscale, window};
+use super::{Shared, autoscale, locks};
+use crate::agent::host_change::Setback;
 use crate::agent::runtime::{Fault, Instance, InstanceId, Runtime};
 use crate::net::backoff::Backoff;
 use crate::protocol::spec::{ImageRef, Port};
@@ -29,6 +31,9 @@ pub(super) enum News {
     Checked(InstanceId, u32, Checkup),
     Located(InstanceId, u32, u16, SocketAddr),
     Window(Option<String>),
+    Locks,
+    Schedule(InstanceId, NextRun, bool),
+    HostAsked(Result<(), Setback>),
     Scale(Vec<Instance>, u32, u32),
 }
 
@@ -78,8 +83,20 @@ pub(super) async fn work<R: Runtime>(job: Job, shared: Arc<Shared<R>>, news: mps
                 tell(News::Scale(copies.clone(), to, percent)).await;
             }
         }
+        Job::WatchLocks => loop {
+            tell(News::Locks).await;
+            tokio::time::sleep(locks::POLL).await;
+        },
+        Job::Schedule { id, schedule, last } => {
+            let tell = |next, is_due| tell(News::Schedule(id.clone(), next, is_due));
+            wall_clock::watch_schedule(shared.config.clone(), &schedule, last, tell).await
+        }
+        Job::ChangeHost(name, ask) => {
+            tell(News::HostAsked(shared.host.ask(name.as_str(), ask).await)).await
+        }
         Job::WatchWindow => {
-            window::watch(shared.config.clone(), |closed| tell(News::Window(closed))).await
+            wall_clock::watch_window(shared.config.clone(), |closed| tell(News::Window(closed)))
+                .await
         }
         Job::Probe { instance, run, allowance } => {
             let probe = Probe { runtime: &shared.runtime, instance: &instance, allowance };

@@ -1,6 +1,7 @@
 //! The recent past of one instance, kept in memory: its run, its health and its backoff.
 
 use super::drift::{Kind, Known};
+use super::wall_clock::NextRun;
 use crate::agent::runtime::ContainerState;
 use crate::net::backoff::Backoff;
 use crate::protocol::condition::HostCode;
@@ -121,6 +122,10 @@ pub(super) struct Track {
     pub connected_at: Option<Instant>,
     pub known: Known,
     pub repairs: VecMap<Kind, Repair>,
+    /// Of one with a schedule: whether it is to start, and how many runs it has skipped since it last did.
+    pub is_due: bool,
+    pub skips: u32,
+    pub next_run: Option<NextRun>,
     stuck_at: Option<Instant>,
     last_run: Duration,
 }
@@ -167,6 +172,7 @@ impl Track {
     pub(super) fn started(&mut self, now: Instant) {
         self.restarts += u32::from(self.run > 0);
         self.run += 1;
+        (self.is_due, self.skips) = (false, 0);
         (self.addresses, self.started_at) = Default::default();
         (self.up_since, self.checkup, self.ending) = (Some(now), Checkup::Starting, None);
         (self.connected_at, self.never_worked) = (Some(now), false);
@@ -223,6 +229,10 @@ impl Track {
             Some(Trouble::Crash(reason)) if is_looping => Some(reason),
             _ => None,
         }
+    }
+
+    pub(super) fn has_crashed(&self) -> bool {
+        matches!(self.trouble, Some(Trouble::Crash(_)))
     }
 
     pub(super) fn obstacle(&self) -> Option<&Problem> {

@@ -1,6 +1,7 @@
 //! The shell around one [`Workload`]: it does the I/O that the workload asks for. Each deployment
 //! has its own, so none waits for another.
 
+use super::logs::KeptLogs;
 use super::planner::Action;
 use super::ports::{Claim, Claims};
 use super::progress::Progress;
@@ -9,6 +10,8 @@ use super::tasks::{News, RETRY, work};
 use super::workload::{Job, Saved, Step, Workload};
 use super::{Deletion, Order, Orders, Shared, document};
 use crate::agent::LiveConfig;
+use crate::agent::host_change::Report;
+use crate::agent::link::Connection;
 use crate::agent::parcel::Imports;
 use crate::agent::runtime::{Fault, Runtime};
 use crate::protocol::condition::HostCode;
@@ -62,6 +65,11 @@ pub(super) struct Worker<R> {
     reported: Option<WorkloadStatus>,
     sight: watch::Receiver<Option<Arc<Sight>>>,
     imports: Imports,
+    host_report: watch::Receiver<Arc<Report>>,
+    connection: Connection,
+    /// Since when a change has wanted update locks.
+    locking_since: Option<Instant>,
+    kept_logs: KeptLogs,
     claims: watch::Receiver<Arc<Claims>>,
     /// Held from a swap until there is nothing more to do at once.
     turn: Option<OwnedSemaphorePermit>,
@@ -84,6 +92,10 @@ impl<R: Runtime> Worker<R> {
             deleting: Vec::new(),
             sight: shared.surroundings.sight.subscribe(),
             imports: shared.courier.imports.clone(),
+            host_report: shared.host.report.subscribe(),
+            connection: shared.host.connection.clone(),
+            locking_since: None,
+            kept_logs: KeptLogs::default(),
             claims: shared.claims.subscribe(),
             turn: None,
             shared,
@@ -129,13 +141,17 @@ impl<R: Runtime> Worker<R> {
                 Step::List => self.list().await,
                 Step::Examine(id) => {
                     let remains = self.shared.runtime.remains(&id).await.unwrap_or_default();
-                    self.workload.examined(&id, remains, Instant::now());
+                    if let Some(how) = self.workload.examined(&id, &remains, Instant::now()) {
+                        self.shared.keep_last_words(&id, how, remains.last_output).await;
+                    }
                 }
                 // Pruning must follow the save, or a restart could want an image that is gone.
                 Step::Tidy(keep) => {
                     self.turn = None;
                     self.perform(Vec::new(), must_save).await;
-                    if let Err(fault) = self.shared.runtime.tidy(&self.name, &keep).await {
+                    if self.workload.progress.is_host_only {
+                        continue;
+                    } else if let Err(fault) = self.shared.runtime.tidy(&self.name, &keep).await {
                         tracing::debug!("{}: can't tidy up: {fault}", self.name);
                     }
                     if self.workload.saved == Saved::Yes {
@@ -145,6 +161,8 @@ impl<R: Runtime> Worker<R> {
             }
         }
         self.shared.documents.remove(&document(&self.name)).await;
+        self.shared.forget_last_words(&self.name);
+        let _ = self.shared.locks.claim(self.name.as_str(), None, Duration::ZERO);
         self.shared.status.set_workload(&self.name, None);
         self.shared.status.set_late_crash(&self.name, None);
         // What held up a container is otherwise forgotten only at the next listing.
@@ -170,10 +188,24 @@ impl<R: Runtime> Worker<R> {
             self.workload.order(order);
             self.order = Some(order.clone());
         }
+        let is_online = self.connection.borrow_and_update().is_some();
+        self.workload.see_report(&self.host_report.borrow_and_update(), is_online);
         self.workload.set_has_window(!config.update_window.is_empty());
         self.sight.borrow_and_update().iter().for_each(|sight| self.workload.see_host(sight));
         self.workload.set_claims(self.claims.borrow_and_update().clone());
         self.workload.has_turn = self.turn.is_some();
+        drop((config, orders));
+        self.take_locks();
+    }
+
+    fn take_locks(&mut self) {
+        let reach = self.workload.wanted_locks();
+        self.locking_since =
+            reach.as_ref().map(|_| self.locking_since.unwrap_or_else(Instant::now));
+        let waited = self.locking_since.map(|since| since.elapsed()).unwrap_or_default();
+        self.shared.locks.register(&self.name, self.workload.holders());
+        let outcome = self.shared.locks.claim(self.name.as_str(), reach.as_ref(), waited);
+        self.workload.set_locks(reach.map(|reach| (reach, outcome)));
     }
 
     fn take_deletions(&mut self) {
@@ -194,8 +226,13 @@ impl<R: Runtime> Worker<R> {
 
     async fn list(&mut self) {
         let asked_at = Instant::now();
-        let listing = self.shared.runtime.observe(&self.name).await;
-        self.listing.note(listing.is_ok());
+        let has_runtime = self.config.borrow().runtime_enabled;
+        let listing = if has_runtime {
+            self.shared.runtime.observe(&self.name).await
+        } else {
+            Ok(Vec::new())
+        };
+        self.listing.note(listing.is_ok() || self.workload.progress.is_host_only);
         if listing.is_err() {
             self.shared.doubt.notify_one();
         }
@@ -206,6 +243,14 @@ impl<R: Runtime> Worker<R> {
     async fn act(shared: &Shared<R>, workload: &Workload, action: &Action) -> Result<bool, Fault> {
         let runtime = &shared.runtime;
         let work = async {
+            if let Action::Create(one) | Action::Start(one) = action
+                && one.shape.container.update_lock.is_some()
+            {
+                let prepared = shared.locks.prepare(&one.id);
+                prepared.map_err(|error| {
+                    Fault::Passing(format!("can't make the folder for its lock: {error}"))
+                })?;
+            }
             match action {
                 Action::Create(instance) | Action::Start(instance)
                     if shared.images.is_withheld(&instance.image()) =>
@@ -266,6 +311,8 @@ impl<R: Runtime> Worker<R> {
             Ok(()) = self.orders.changed() => false,
             Ok(()) = self.config.changed() => false,
             Ok(()) = self.sight.changed() => false,
+            Ok(()) = self.host_report.changed(), if self.workload.has_host() => false,
+            Ok(()) = self.connection.changed(), if self.workload.has_host() => false,
             Ok(()) = self.imports.changed() => {
                 self.workload.hurry_fetches();
                 false
@@ -290,6 +337,12 @@ impl<R: Runtime> Worker<R> {
                         self.jobs.retain(|(job, _)| !matches!(job, Job::Heal { .. }));
                         self.workload.healed(&image, outcome, Instant::now());
                         self.listing.note(!self.workload.is_cut_off());
+                    }
+                    News::Locks => {}
+                    News::Schedule(id, next, is_due) => self.workload.saw_schedule(&id, next, is_due),
+                    News::HostAsked(outcome) => {
+                        self.jobs.retain(|(job, _)| !matches!(job, Job::ChangeHost(..)));
+                        outcome.unwrap_or_else(|setback| self.workload.host_setback(setback, Instant::now()));
                     }
                     News::Window(closed) => self.workload.saw_window(closed),
                     News::Fetched(image, outcome) => {
@@ -318,7 +371,10 @@ impl<R: Runtime> Worker<R> {
 
     fn report(&mut self) {
         self.shared.images.keep(&self.name, Some(self.workload.progress.images()));
-        self.shared.surroundings.need(&self.name, Some(self.workload.needs()));
+        let needs = (!self.workload.progress.is_host_only).then(|| self.workload.needs());
+        self.shared.surroundings.need(&self.name, needs);
+        self.shared.status.set_timetables(&self.name, self.workload.timetables());
+        self.kept_logs.keep_to(&self.shared, &self.workload);
         let claim = Some(self.workload.claim())
             .filter(|claim: &Claim| !claim.held.is_empty() || !claim.wanted.is_empty());
         if self.shared.claims.borrow().get(&self.name) != claim.as_ref() {
@@ -330,7 +386,8 @@ impl<R: Runtime> Worker<R> {
             });
         }
         let conditions = self.workload.conditions();
-        for code in HostCode::ALL {
+        // Those that send the logs raise that one.
+        for code in HostCode::ALL.iter().filter(|code| **code != HostCode::LogsNotKept) {
             let first = conditions.iter().find(|(other, _)| other == code);
             let problem = first.map(|(_, words)| format!("{}: {words}", self.name));
             self.shared.status.set_host(*code, self.name.as_str(), problem);

@@ -101,7 +101,7 @@ fn as_json(row: &Row) -> Value {
 }
 
 fn cells(Row { time, writer, entry, signature, .. }: Row, format: Format) -> [String; 8] {
-    let most = if format == Format::Wide { usize::MAX } else { NAMED_DEVICES };
+    let most = if format.is_wide() { usize::MAX } else { NAMED_DEVICES };
     let named = entry.devices.len().min(most);
     let mut devices = output::join(&entry.devices[..named]);
     if entry.device_count > named {
@@ -141,16 +141,10 @@ pub(crate) async fn run(flags: &ConnectionFlags, args: Args) -> Result<()> {
     if args.output == Format::Json {
         return output::json(&Vec::from_iter(rows.iter().map(as_json)));
     }
-    let mut table = Table::new(&[
-        "TIME",
-        "OPERATOR",
-        "ACTION",
-        "DEPLOYMENT",
-        "DEVICES",
-        "RESULT",
-        "RECORDED BY",
-        "DETAIL",
-    ]);
+    let mut table = Table::listing(
+        args.output,
+        &["TIME", "OPERATOR", "ACTION", "DEPLOYMENT", "DEVICES", "RESULT", "RECORDED BY", "DETAIL"],
+    );
     rows.into_iter().for_each(|row| table.row(cells(row, args.output)));
     table.print_or("No entries.")?;
     output::note(format_args!(

@@ -16,7 +16,7 @@ pub struct Args {
     #[arg(long)]
     dry_run: bool,
     /// With wide or json, every item is listed
-    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    #[arg(short, long, value_name = "FORMAT", default_value = "table", value_parser = output::no_listing())]
     output: Format,
 }
 
@@ -42,7 +42,7 @@ pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
             (Some(_), false) => "kept",
             (Some(_), true) => "would keep",
         };
-        let shown = if args.output == Format::Wide { names.len() } else { NAMED.min(names.len()) };
+        let shown = if args.output.is_wide() { names.len() } else { NAMED.min(names.len()) };
         let more = if shown < names.len() { ", …" } else { "" };
         let what = format!(
             "{verb} {} ({}{more})",

@@ -90,7 +90,7 @@ fn list(signer: &Signer, format: Format) -> Result<()> {
             &json!({ "root": signer.root, "keys": signer.trust.keys, "yours": signer.key.public_key() }),
         );
     }
-    let mut table = Table::new(&["KEY", "HOLDER", "NOTE"]);
+    let mut table = Table::listing(format, &["KEY", "HOLDER", "NOTE"]);
     table.row([signer.root.to_string(), String::new(), "the root, for [trust] root_keys".into()]);
     for (key, holder) in &signer.trust.keys {
         table.row([

@@ -15,7 +15,7 @@ pub enum Command {
     Enable(EnableArgs),
     /// Show what the hub expects of a token
     Show {
-        #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+        #[arg(short, long, value_name = "FORMAT", default_value = "table", value_parser = output::no_listing())]
         output: Format,
     },
     /// Let a device that was revoked log in by OIDC again

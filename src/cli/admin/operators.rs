@@ -80,7 +80,7 @@ pub struct AccessFlags {
     /// The scope has only the deployments with these names, such as 'shop-*,web' [default: all]
     #[arg(long, value_name = "GLOB", value_parser = |given: &str| Glob::try_from(given.to_owned()))]
     deployments: Option<Glob>,
-    /// The words of devices' `allow` that their specs may use, and `reboot` [default: none]
+    /// The words of devices' `allow` that their specs may use [default: none]
     #[arg(long, value_name = "WORDS", value_delimiter = ',')]
     allow: Vec<Permission>,
 }
@@ -98,7 +98,9 @@ impl AccessFlags {
         let deploys = role == Role::Deployer;
         for word in &self.allow {
             match word {
-                Permission::Reboot => {}
+                Permission::Reboot | Permission::Host => {
+                    bail!("--allow {word}: that is for admins alone")
+                }
                 Permission::Upgrade => bail!("--allow upgrade: only an admin upgrades agents"),
                 Permission::Exec if deploys => {
                     bail!("--allow exec: that goes with the role support")
@@ -225,7 +227,8 @@ pub(crate) async fn run(flags: &ConnectionFlags, command: Command) -> Result<()>
 }
 
 fn list(all: &[OperatorSummary], format: Format) -> Result<()> {
-    let mut table = Table::new(&["OPERATOR", "STATUS", "ACCESS", "ISSUED", "ROLE", "SCOPE"]);
+    let mut table =
+        Table::listing(format, &["OPERATOR", "STATUS", "ACCESS", "ISSUED", "ROLE", "SCOPE"]);
     let mut objects = Vec::new();
     for one in all {
         let status = if one.is_revoked { "revoked" } else { "valid" };

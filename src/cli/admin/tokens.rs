@@ -118,7 +118,8 @@ async fn create(context: &Context, args: CreateArgs) -> Result<()> {
 }
 
 fn list(all: &[(TokenId, JoinToken)], now: u64, format: Format) -> Result<()> {
-    let mut table = Table::new(&["TOKEN", "STATUS", "USED", "EXPIRES", "BY", "REPLACES", "LABELS"]);
+    let mut table =
+        Table::listing(format, &["TOKEN", "STATUS", "USED", "EXPIRES", "BY", "REPLACES", "LABELS"]);
     let mut objects = Vec::new();
     for (id, token) in all {
         let status = token.spent(now).unwrap_or("valid");

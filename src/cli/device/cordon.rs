@@ -1,4 +1,4 @@
-//! `fleetctl drain`, `pause`, `uncordon` and `reboot`.
+//! `fleetctl drain`, `pause` and `uncordon`.
 
 use crate::cli::ui::confirm::Consent;
 use crate::cli::ui::output;
@@ -44,9 +44,4 @@ pub(crate) async fn run(target: &Target, action: CordonAction, args: Args) -> Re
         CordonAction::Uncordon => "uncordoned",
     };
     output::print(format_args!("{done} {}", output::devices(&devices)))
-}
-
-pub(crate) async fn reboot(target: &Target, id: &DeviceId) -> Result<()> {
-    ops::remote::reboot(target, id).await?;
-    output::print(format_args!("{id} is rebooting"))
 }

@@ -47,12 +47,12 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
     }
     match args.output {
         Format::Json => output::json(&events.iter().map(DatedEvent::json).collect::<Vec<_>>()),
-        _ => tables::events(&events).print_or("No events."),
+        _ => tables::events(&events, args.output).print_or("No events."),
     }
 }
 
 async fn follow(target: &Target, query: &EventQuery<'_>, format: Format) -> Result<()> {
-    let mut table = tables::events(&[]);
+    let mut table = tables::events(&[], format);
     let show = |events: &[DatedEvent]| {
         for event in events {
             match format {

@@ -1,5 +1,6 @@
 //! `fleetctl label` and `fleetctl var`.
 
+use super::var_import;
 use crate::cli::ui::confirm::Consent;
 use crate::cli::ui::output::{self, Format, Table};
 use crate::cli::ui::terminal::Terminal;
@@ -36,6 +37,8 @@ pub enum Var {
     /// Remove variables
     #[command(aliases = ["delete"], override_usage = "fleetctl var unset (ID | -l SELECTOR) NAME...")]
     Unset(VarChange),
+    /// Set variables from a CSV file, all or none
+    Import(var_import::Args),
     /// List variables
     List {
         /// Only this device's
@@ -148,6 +151,7 @@ pub(crate) async fn var(target: &Target, command: Var) -> Result<()> {
             |index, _| index == 0 && change.selector.is_none(),
             |word| Ok((word.parse()?, None)),
         )?,
+        Var::Import(args) => return var_import::run(target, args).await,
         Var::List { id, selector, output } => {
             return list(target, id.as_ref(), selector.as_ref(), *output).await;
         }
@@ -186,7 +190,7 @@ async fn list(
             .map(|(id, name, value)| json!({ "device_id": id, "name": name, "value": value }));
         return output::json(&objects.collect::<Vec<_>>());
     }
-    let mut table = Table::new(&["DEVICE", "NAME", "VALUE"]);
+    let mut table = Table::listing(format, &["DEVICE", "NAME", "VALUE"]);
     for (id, name, value) in all {
         table.row([id.to_string(), name.to_string(), value]);
     }

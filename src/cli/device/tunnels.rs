@@ -120,7 +120,8 @@ pub(crate) async fn get(connection: &ConnectionFlags, args: GetArgs) -> Result<(
         "VERSION",
         "EXPIRES",
     ];
-    let mut table = Table::new(if args.output == Format::Wide { &COLUMNS } else { &COLUMNS[..5] });
+    let mut table =
+        Table::listing(args.output, if args.output.is_wide() { &COLUMNS } else { &COLUMNS[..5] });
     for one in tunnels {
         table.row([
             one.device_id.to_string(),

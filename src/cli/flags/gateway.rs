@@ -40,6 +40,10 @@ impl GatewayFlags {
     }
 
     pub fn operator(&self, connection: &ConnectionFlags) -> Result<Operator> {
+        Ok(Operator::new(self.access(connection)?))
+    }
+
+    pub(crate) fn access(&self, connection: &ConnectionFlags) -> Result<Access> {
         let access = self.over(connection.saved()?.and_then(|context| context.gateway))?;
         let own = access
             .as_ref()
@@ -49,10 +53,8 @@ impl GatewayFlags {
         if let Some(warning) = ends.warning(SystemTime::now()) {
             output::note(format_args!("warning: {warning}; ask for a new one"));
         }
-        Ok(Operator::new(
-            access.context(
+        access.context(
                 "no gateway is known; run `fleetctl init`, or pass --url and --identity. Only the roles support and admin have one",
-            )?,
-        ))
+            )
     }
 }

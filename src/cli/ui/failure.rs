@@ -87,6 +87,7 @@ fn advice(remedy: &Remedy) -> String {
         DeleteDeploymentFirst(name) => format!("`fleetctl delete deployment {name}` first, or name devices that it has left"),
         ListDeployments => "`fleetctl get deployments` lists them".into(),
         ListDevices => "`fleetctl get devices` lists them".into(),
+        TakeNewDevices => "mend the ids, or pass --new-devices".into(),
         ListSecrets => "`fleetctl secret list` lists them".into(),
         ListTokens => "`fleetctl token list` shows them".into(),
         ListKeys => "`fleetctl key list` shows them".into(),

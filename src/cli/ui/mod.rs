@@ -3,6 +3,7 @@
 pub(super) mod changes;
 pub(super) mod confirm;
 pub(super) mod failure;
+pub(crate) mod jobs;
 pub(super) mod notices;
 pub(super) mod outcome;
 pub(super) mod output;

@@ -3,8 +3,11 @@
 
 pub(crate) use crate::sys::text::{bytes, mebibytes as size};
 
+use crate::control::spreadsheet;
 use crate::sys::{clock, text};
 use anyhow::Result;
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use comfy_table::{ColumnConstraint, Width, presets};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -22,6 +25,20 @@ pub enum Format {
     Table,
     Wide,
     Json,
+    Csv,
+}
+
+impl Format {
+    /// Whether it has every column, in full.
+    pub(crate) fn is_wide(self) -> bool {
+        matches!(self, Self::Wide | Self::Csv)
+    }
+}
+
+/// The formats of a command whose output is no table.
+pub(crate) fn no_listing() -> impl TypedValueParser<Value = Format> {
+    PossibleValuesParser::new(["table", "wide", "json"])
+        .try_map(|word| Format::from_str(&word, false))
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -48,7 +65,11 @@ pub(crate) fn print(lines: impl Display) -> Result<()> {
 fn write(lines: &str) -> Result<()> {
     let escaped: String =
         lines.split('\n').flat_map(|line| [text::escape(line), "\n".into()]).collect();
-    match io::stdout().write_all(escaped.as_bytes()) {
+    write_bytes(escaped.as_bytes())
+}
+
+fn write_bytes(bytes: &[u8]) -> Result<()> {
+    match io::stdout().write_all(bytes) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(PipeClosed.into()),
         written => Ok(written?),
     }
@@ -73,17 +94,28 @@ pub(crate) struct Table {
     rows: Vec<Vec<String>>,
     /// Set by the first printing, so that rows printed later line up.
     widths: Option<Vec<u16>>,
+    is_csv: bool,
 }
 
 impl Table {
     pub(crate) fn new(header: &[&'static str]) -> Self {
-        Self { header: header.to_vec(), rows: Vec::new(), widths: None }
+        Self::listing(Format::Table, header)
+    }
+
+    pub(crate) fn listing(format: Format, header: &[&'static str]) -> Self {
+        Self {
+            header: header.to_vec(),
+            rows: Vec::new(),
+            widths: None,
+            is_csv: format == Format::Csv,
+        }
     }
 
     /// Cells past the header's are left out, and an empty one shows as `-`.
     pub(crate) fn row(&mut self, cells: impl IntoIterator<Item = String>) {
         let columns = self.header.len();
         let cells = cells.into_iter().take(columns).enumerate().map(|(index, cell)| match cell {
+            _ if self.is_csv => cell,
             _ if cell.is_empty() => "-".into(),
             _ if index + 1 == columns => text::escape(&cell).into_owned(),
             _ => text::escape(&text::shorten(&cell, MAX_CELL_BYTES)).into_owned(),
@@ -113,6 +145,16 @@ impl Table {
     }
 
     pub(crate) fn print(&mut self) -> Result<()> {
+        if self.is_csv {
+            let header = self
+                .widths
+                .replace(Vec::new())
+                .is_none()
+                .then(|| self.header.iter().map(ToString::to_string).collect());
+            return write_bytes(&spreadsheet::write(
+                header.into_iter().chain(self.rows.drain(..)),
+            )?);
+        }
         if self.rows.is_empty() { Ok(()) } else { print(self.render()) }
     }
 

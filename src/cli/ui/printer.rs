@@ -113,6 +113,15 @@ impl Printer {
     }
 }
 
+/// Prints a device's standard output and standard error, each line after its name.
+pub(super) fn print_lines(device: &DeviceId, output: &[Vec<u8>; 2]) -> io::Result<()> {
+    let style = Style { pod: true, device: true, ..Style::default() };
+    let printer = Printer { style, held: BTreeMap::new() };
+    [false, true].into_iter().zip(output).try_for_each(|(stderr, bytes)| {
+        printer.write(&(device.clone(), String::new(), stderr), bytes)
+    })
+}
+
 /// Prints all that `work` sends. At a signal or a closed pipe, `work` finds its sender closed, and the
 /// flag tells of the signal.
 pub(crate) async fn run<T>(

@@ -11,7 +11,7 @@ use crate::control::state::snapshot::Member;
 use crate::control::state::view::{Device, Liveness};
 use crate::protocol::command::Pods;
 use crate::protocol::delivery::Download;
-use crate::protocol::device_info::DeviceInfo;
+use crate::protocol::device_info::{DeviceInfo, Timetable};
 use crate::protocol::labels::{ARCH, DEVICE_ID, OS};
 use crate::protocol::names::DeviceId;
 use crate::protocol::record::Cordon;
@@ -67,7 +67,7 @@ pub(crate) fn devices(format: Format) -> Table {
         "UPTIME",
         "SYSTEM",
     ];
-    Table::new(if format == Format::Wide { &COLUMNS } else { &COLUMNS[..8] })
+    Table::listing(format, if format.is_wide() { &COLUMNS } else { &COLUMNS[..8] })
 }
 
 pub(crate) fn print_devices(list: &DeviceList) -> anyhow::Result<()> {
@@ -113,6 +113,7 @@ pub(crate) struct ListedPod<'a> {
     pub workload: &'a WorkloadStatus,
     pod: &'a Pod,
     download: Option<Download>,
+    timetable: Option<&'a Timetable>,
 }
 
 pub(crate) fn pods_of(device: &Device, liveness: Liveness) -> impl Iterator<Item = ListedPod<'_>> {
@@ -126,6 +127,11 @@ pub(crate) fn pods_of(device: &Device, liveness: Liveness) -> impl Iterator<Item
             workload,
             pod,
             download,
+            timetable: device
+                .extras
+                .schedules
+                .iter()
+                .find(|one| one.pod == format!("{}/{}/{}", workload.name, pod.name, pod.replica)),
         })
     })
 }
@@ -142,7 +148,22 @@ pub(crate) fn pods(format: Format) -> Table {
         "VERDICT",
         "REASON",
     ];
-    Table::new(if format == Format::Wide { &COLUMNS } else { &COLUMNS[..6] })
+    Table::listing(format, if format.is_wide() { &COLUMNS } else { &COLUMNS[..6] })
+}
+
+fn time(seconds: u32) -> String {
+    output::timestamp(u64::from(seconds) * 1000)
+}
+
+/// The state of a pod with a schedule, with its last result and its next run.
+fn runs(state: PodState, Timetable { last, exit, next, .. }: &Timetable) -> String {
+    let last = match (last.map(time), exit) {
+        (Some(at), Some(code)) => format!("{at}: exit {code}; "),
+        (Some(at), None) if state == PodState::Running => format!("since {at}; "),
+        (Some(at), None) => format!("{at}: cut short; "),
+        (None, _) => String::new(),
+    };
+    format!("{state} ({last}next {})", next.map_or("waits for the clock".into(), time))
 }
 
 impl ListedPod<'_> {
@@ -155,7 +176,7 @@ impl ListedPod<'_> {
     }
 
     pub(crate) fn row(&self) -> [String; 9] {
-        let Self { device, liveness, workload, pod, download } = self;
+        let Self { device, liveness, workload, pod, download, timetable } = self;
         [
             device.to_string(),
             workload.name.to_string(),
@@ -171,6 +192,7 @@ impl ListedPod<'_> {
                 Liveness::Online if let Some(download) = download => {
                     format!("{} ({download})", pod.state)
                 }
+                Liveness::Online if let Some(timetable) = timetable => runs(pod.state, timetable),
                 Liveness::Online => pod.state.to_string(),
                 away => format!("was {} (device {})", pod.state, away.as_str()),
             },
@@ -183,7 +205,7 @@ impl ListedPod<'_> {
     }
 
     pub(crate) fn json(&self) -> Value {
-        let Self { device, liveness, workload, pod, download } = self;
+        let Self { device, liveness, workload, pod, download, timetable } = self;
         json!({
             "name": format!("{device}/{}/{}/{}", workload.name, pod.name, pod.replica),
             "device_id": device,
@@ -198,12 +220,15 @@ impl ListedPod<'_> {
             "verdict": workload.verdict,
             "reason": workload.reason,
             "download": download,
+            "schedule": timetable.map(|one| json!({
+                "last_run": one.last.map(time), "last_exit_code": one.exit, "next_run": one.next.map(time),
+            })),
         })
     }
 }
 
-pub(crate) fn events(all: &[DatedEvent]) -> Table {
-    let mut table = Table::new(&["TIME", "DEVICE", "LEVEL", "REASON", "MESSAGE"]);
+pub(crate) fn events(all: &[DatedEvent], format: Format) -> Table {
+    let mut table = Table::listing(format, &["TIME", "DEVICE", "LEVEL", "REASON", "MESSAGE"]);
     all.iter().for_each(|event| table.row(event_row(event)));
     table
 }
@@ -215,7 +240,7 @@ pub(crate) fn event_row(DatedEvent { device, time, event }: &DatedEvent) -> [Str
 
 /// The part of a description.
 pub(crate) fn latest_events(sheet: &mut Sheet, latest: &[DatedEvent]) {
-    sheet.table("Events", events(latest));
+    sheet.table("Events", events(latest, Format::Table));
     if latest.len() == LATEST_EVENTS {
         sheet.field("Earlier", "`fleetctl get events` lists any");
     }

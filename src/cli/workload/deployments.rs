@@ -3,7 +3,7 @@
 use crate::cli::flags::wait::WaitFlags;
 use crate::cli::ui::confirm::Consent;
 use crate::cli::ui::outcome;
-use crate::cli::ui::output::{self, Table};
+use crate::cli::ui::output::{self, Format, Table};
 use crate::cli::ui::terminal::Terminal;
 use crate::control::ops::query::DeploymentSummary;
 use crate::control::state::{health, status};
@@ -29,6 +29,7 @@ enum Listing {
     Table,
     Wide,
     Json,
+    Csv,
     /// The manifest, which applies again unchanged
     Toml,
 }
@@ -78,14 +79,16 @@ pub(crate) async fn get(target: &Target, GetArgs { name, output }: GetArgs) -> R
             output::print(manifest::render(version).trim_end())
         }
         Listing::Json => output::json(&all.iter().map(as_json).collect::<Vec<_>>()),
-        Listing::Table | Listing::Wide => show(target, &all, output == Listing::Wide),
+        Listing::Table => show(target, &all, Format::Table),
+        Listing::Wide => show(target, &all, Format::Wide),
+        Listing::Csv => show(target, &all, Format::Csv),
     }
 }
 
-fn show(target: &Target, all: &[DeploymentSummary], is_wide: bool) -> Result<()> {
+fn show(target: &Target, all: &[DeploymentSummary], format: Format) -> Result<()> {
     const COLUMNS: [&str; 7] =
         ["NAME", "READY", "UP-TO-DATE", "STATUS", "SPEC", "SELECTOR", "IMAGES"];
-    let mut table = Table::new(if is_wide { &COLUMNS } else { &COLUMNS[..6] });
+    let mut table = Table::listing(format, if format.is_wide() { &COLUMNS } else { &COLUMNS[..6] });
     for one in all {
         let tally = outcome::tally(&one.statuses);
         let containers = one.version.iter().flat_map(|version| version.spec.containers.values());

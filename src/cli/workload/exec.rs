@@ -1,32 +1,40 @@
 //! `fleetctl exec`.
 
+use crate::cli::flags::job::JobFlags;
 use crate::cli::flags::words;
 use crate::cli::ui::failure::Exit;
+use crate::cli::ui::jobs;
 use crate::cli::ui::printer::{self, Style};
-use crate::control::ops::remote::Remote;
+use crate::control::ops::remote::{Job, Remote, Scope, Task as JobTask};
+use crate::control::store::command::MAX_INPUT_BYTES;
 use crate::control::store::target::Target;
 use crate::protocol::command::{Exec, Input, Pods, Screen};
 use crate::protocol::names::ContainerName;
+use crate::protocol::selector::Selector;
 use crate::protocol::stored::Blob;
 use crate::sys::task::Task;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use rustix::termios::{self, OptionalActions, Termios};
 use std::io::{self, IsTerminal};
+use std::time::Duration;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-/// With Base64, well within what a device takes in one message.
-const MAX_INPUT_BYTES: usize = 32 * 1024;
 /// The exit code when fleetctl itself fails. podman and Docker use it too, and few commands do.
 const OWN_FAILURE: u8 = 125;
 
 #[derive(Debug, clap::Args)]
-#[command(override_usage = "fleetctl exec ID DEPLOYMENT[/CONTAINER[/REPLICA]] [-it] -- COMMAND...")]
+#[command(
+    override_usage = "fleetctl exec ID DEPLOYMENT[/CONTAINER[/REPLICA]] [-it] -- COMMAND...\n       fleetctl exec -l SELECTOR DEPLOYMENT[/CONTAINER[/REPLICA]] -- COMMAND..."
+)]
 pub struct Args {
-    /// The device, and the pod. Without a replica, the first that runs
+    /// The device, unless -l is given, and the pod. Without a replica, the first that runs
     #[arg(required = true, num_args = 1..=2, value_name = "WORD")]
     words: Vec<String>,
+    /// On every device with these labels that has the deployment
+    #[arg(short = 'l', long, conflicts_with_all = ["stdin", "tty"])]
+    selector: Option<Selector>,
     /// In place of /CONTAINER
     #[arg(short, long)]
     container: Option<ContainerName>,
@@ -38,6 +46,8 @@ pub struct Args {
     tty: bool,
     #[arg(last = true, required = true, value_name = "COMMAND")]
     argv: Vec<String>,
+    #[command(flatten)]
+    job: JobFlags,
 }
 
 /// The terminal passes every key on until this is dropped.
@@ -92,6 +102,19 @@ pub(crate) async fn run(target: Result<Target>, args: Args) -> Result<()> {
 }
 
 async fn attend(target: &Target, args: Args) -> Result<u8> {
+    if let Some(selector) = args.selector {
+        let [pods] = &args.words[..] else {
+            bail!("name the devices either by id or with -l SELECTOR")
+        };
+        let pods: Pods = pods.parse().map_err(anyhow::Error::msg)?;
+        let task =
+            JobTask::Exec(Pods { container: args.container.or(pods.container), ..pods }, args.argv);
+        let job = Job::prepare(target, &Scope::Matching(selector), task).await?;
+        let has_succeeded =
+            jobs::run(&job, args.job.pace(32, Duration::from_mins(1)), args.job.output, "ok")
+                .await?;
+        return Ok((!has_succeeded).into());
+    }
     let (id, pods) = words::device_and_pods(&args.words)?;
     ensure!(
         !(args.stdin && args.tty) || io::stdin().is_terminal(),

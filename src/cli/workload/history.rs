@@ -36,7 +36,8 @@ pub(crate) async fn versions(
         let deployment = version.deployment.as_ref().context("its spec is gone from the server")?;
         return output::print(manifest::render(deployment).trim_end());
     }
-    let mut table = Table::new(&["REVISION", "APPLIED", "BY", "CAUSE", "SPEC", "IMAGES", "STATUS"]);
+    let mut table =
+        Table::listing(format, &["REVISION", "APPLIED", "BY", "CAUSE", "SPEC", "IMAGES", "STATUS"]);
     let mut objects = Vec::new();
     for PastVersion { revision, standing, deployment } in &versions {
         let Revision { number, entry, cause, by, .. } = revision;
@@ -72,7 +73,8 @@ pub(crate) async fn versions(
 }
 
 pub(crate) async fn upgrades(target: &Target, format: Format) -> Result<()> {
-    let mut table = Table::new(&["VERSION", "SENT", "ARCHITECTURES", "SELECTOR", "STATUS"]);
+    let mut table =
+        Table::listing(format, &["VERSION", "SENT", "ARCHITECTURES", "SELECTOR", "STATUS"]);
     let mut objects = Vec::new();
     for order in ops::rollout::upgrades(target).await? {
         let sent = output::timestamp(order.course.id);

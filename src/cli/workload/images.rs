@@ -14,7 +14,8 @@ pub struct GetArgs {
 
 pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
     let Images { builds, bytes: stored } = images::list(target).await?;
-    let mut table = Table::new(&["IMAGE", "PLATFORM", "ID", "SIZE", "PATCHES", "USED BY"]);
+    let mut table =
+        Table::listing(args.output, &["IMAGE", "PLATFORM", "ID", "SIZE", "PATCHES", "USED BY"]);
     let mut objects = Vec::new();
     for StoredBuild { id, catalogue, users } in &builds {
         let layers = || catalogue.iter().flat_map(|one| &one.layers);
@@ -40,7 +41,7 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
         table.row([
             name.cloned().unwrap_or_default(),
             output::join(&users.platforms),
-            if args.output == Format::Wide { id.to_string() } else { format!("{id:.12}") },
+            if args.output.is_wide() { id.to_string() } else { format!("{id:.12}") },
             if catalogue.is_some() { output::bytes(bytes) } else { "missing; apply again".into() },
             match patches.len() {
                 0 => String::new(),

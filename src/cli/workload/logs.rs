@@ -6,7 +6,7 @@ use crate::cli::ui::output;
 use crate::cli::ui::printer::{self, Style};
 use crate::cli::ui::terminal::Terminal;
 use crate::control::ops;
-use crate::control::ops::remote::Scope;
+use crate::control::ops::remote::{LogSource, Scope};
 use crate::control::store::target::Target;
 use crate::protocol::command::{LogQuery, Pods};
 use crate::protocol::names::ContainerName;
@@ -35,6 +35,12 @@ pub struct Args {
     /// Keep printing new lines, until the containers stop
     #[arg(short, long)]
     follow: bool,
+    /// The last lines of the container that died last, also if its version has been rolled back
+    #[arg(short, long, conflicts_with_all = ["follow", "since", "timestamps", "kept"])]
+    previous: bool,
+    /// What the server keeps of a deployment with keep_logs. For a device that is offline, that is the default
+    #[arg(long, conflicts_with = "follow")]
+    kept: bool,
     /// Only the last lines of each; -1 is all [default: all, and with -l, 10]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..))]
     tail: Option<i32>,
@@ -80,7 +86,22 @@ impl Args {
 
 pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
     let (scope, pods) = args.subject()?;
-    let logs = ops::remote::logs(target, &scope, pods, &mut Terminal::default()).await?;
+    ensure!(
+        pods.is_some() || !(args.previous || args.kept),
+        "name a deployment; the agent's own log is not kept"
+    );
+    let source = match (args.previous, args.kept) {
+        (true, _) => LogSource::Previous,
+        (_, true) => LogSource::Kept,
+        _ => LogSource::Best,
+    };
+    let logs = ops::remote::logs(target, &scope, pods, source, &mut Terminal::default()).await?;
+    if !args.kept && !logs.kept.is_empty() {
+        output::note(format_args!(
+            "note: these are the lines that the server keeps of {}, offline now",
+            output::devices(&logs.kept)
+        ));
+    }
     let count = logs.device_count();
     ensure!(
         !args.follow || count <= args.max_devices,

@@ -1,6 +1,7 @@
 //! The commands about deployments and their pods.
 
 pub(super) mod apply;
+pub(super) mod cp;
 pub(super) mod deployments;
 pub(super) mod describe;
 pub(super) mod edit;

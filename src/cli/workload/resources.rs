@@ -122,7 +122,7 @@ pub(crate) async fn get(target: &Target, kind: Kind, args: GetArgs) -> Result<()
             "No autoscalers. `fleetctl autoscale` makes one.",
         ),
     };
-    let mut table = Table::new(header);
+    let mut table = Table::listing(args.output, header);
     rows.into_iter().for_each(|row| table.row(row));
     table.print_or(none)
 }

@@ -36,7 +36,7 @@ pub enum Command {
         #[arg(long, value_name = "DURATION", value_parser = text::duration)]
         timeout: Option<Duration>,
         /// With json, show how it stands and stop
-        #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+        #[arg(short, long, value_name = "FORMAT", default_value = "table", value_parser = output::no_listing())]
         output: Format,
     },
     /// Begin no further wave. A driver that is still running halts on failures as before

@@ -145,7 +145,7 @@ pub(crate) async fn list(target: &Target, args: ListArgs) -> Result<()> {
         });
         return output::json(&objects.collect::<Vec<_>>());
     }
-    let mut table = Table::new(&["NAME", "DEVICE", "SET", "USED BY"]);
+    let mut table = Table::listing(args.output, &["NAME", "DEVICE", "SET", "USED BY"]);
     for SecretSummary { name, device, version, used_by } in all {
         let owner = device.map_or("(all)".into(), |id| id.to_string());
         table.row([name.to_string(), owner, output::timestamp(version), output::join(used_by)]);

@@ -76,8 +76,10 @@ json!({ "device_id": device_id, "usage": usage, "inventory": inventory })
 });
         return output::json(&Value::from_iter(objects));
     }
-    let mut table =
-        Table::new(&["DEVICE", "CPUS", "CPU%", "MEMORY", "MEMORY%", "DISK%", "TEMP", "PODS"]);
+    let mut table = Table::listing(
+        flags.output,
+        &["DEVICE", "CPUS", "CPU%", "MEMORY", "MEMORY%", "DISK%", "TEMP", "PODS"],
+    );
     for DeviceInfo { device_id, inventory, usage, workloads, .. } in all {
         table.row([
             device_id.to_string(),
@@ -114,7 +116,7 @@ async fn pods(
         });
         output::json(&Value::from_iter(objects))?;
     } else {
-        let mut table = Table::new(&["DEVICE", "POD", "CPU", "MEMORY", "PIDS"]);
+        let mut table = Table::listing(flags.output, &["DEVICE", "POD", "CPU", "MEMORY", "PIDS"]);
         for (id, Usage { pod, cpu_milli, memory_bytes, pids }) in &usage.answers {
             table.row([
                 id.to_string(),

@@ -10,8 +10,8 @@ use crate::control::rollout::history;
 use crate::control::rollout::propose::{RolloutOptions, propose, resumes, rewrite};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::snapshot::{FleetSnapshot, Member};
-use crate::control::store::audit;
 use crate::control::store::bucket::for_each;
+use crate::control::store::{audit, kept_logs};
 use crate::protocol::audit::AuditEntry;
 use crate::protocol::keys::Key;
 use crate::protocol::names::DeploymentName;
@@ -83,6 +83,7 @@ pub(crate) async fn commit(
     cause: &str,
     change: impl Fn(&mut Plan, &LiveFleet) -> OpResult<()>,
 ) -> OpResult<Committed> {
+    scoped::spare_hosts(fleet, &change).await?;
     let mut tried = (Plan::default(), Plan::default());
     let written = fleet.bucket.update_plan(|plan| {
         if !has_landed(&tried.0, &tried.1, plan) {
@@ -234,6 +235,9 @@ pub(super) async fn apply_after(
         .map(|one| &one.new.name)
         .filter(|name| !fleet.plan.deployments.contains_key(*name));
     for_each(new, |name| tombstones::note_birth(fleet, name)).await?;
+    if fleet.bucket.grant.is_none() && previews.iter().any(|one| one.new.spec.keep_logs.is_some()) {
+        kept_logs::make_stream(fleet.bucket.target()).await?;
+    }
     store_specs(fleet, previews).await?;
     let read = fleet.plan.clone();
     let was_overtaken = AtomicBool::new(false);

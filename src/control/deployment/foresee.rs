@@ -1,4 +1,4 @@
-//! Foresees on which devices a new version can't run: where another deployment has its port, and
+//! Foresees on which devices a new version can't run: where another deployment has its port or its file, and
 //! where its image has no build for the processor.
 
 use super::preview::{Effect, Preview};
@@ -30,7 +30,7 @@ pub(crate) async fn warnings(
             return Ok(Vec::new());
         }
         let members: Vec<_> = fleet.snapshot().selected(&preview.new.selector).collect();
-        let mut warnings = port_clashes(fleet, previews, leaving, preview, &members).await?;
+        let mut warnings = clashes(fleet, previews, leaving, preview, &members).await?;
         if !pinning.off && !members.is_empty() && !preview.new.spec.is_delivered() {
             warnings.extend(missing_builds(fleet, preview, &members, pinning).await);
         }
@@ -44,20 +44,30 @@ fn fixed_ports(spec: &Spec) -> Vec<Port> {
     running.flat_map(|one| &one.ports).filter(|port| port.host.is_some()).copied().collect()
 }
 
-async fn port_clashes(
+/// Where another deployment has one of its ports, or one of its files of the host.
+async fn clashes(
     fleet: &LiveFleet,
     previews: &[Preview],
     leaving: &[DeploymentName],
     preview: &Preview,
     members: &[Member<'_>],
 ) -> OpResult<Vec<String>> {
-    let name = &preview.new.name;
-    let ours = fixed_ports(&preview.new.spec);
-    if ours.is_empty() {
+    let (name, spec) = (&preview.new.name, &preview.new.spec);
+    let ours = fixed_ports(spec);
+    if ours.is_empty() && spec.host.is_none() {
         return Ok(Vec::new());
     }
     let shared = |selector: &Selector| -> Vec<_> {
         members.iter().filter(|one| one.is_selected(selector)).map(Member::id).collect()
+    };
+    let words = |other: &DeploymentName, theirs: &Spec, ids: &[&DeviceId]| {
+        let port = contested(&ours, &fixed_ports(theirs)).map(|port| clash(name, other, port, ids));
+        let hosts = spec.host.as_ref().zip(theirs.host.as_ref());
+        let file = hosts.and_then(|(ours, theirs)| ours.shared_file(theirs)).map(|path| {
+            let devices = text::counted(ids, "device");
+            format!("{name} and {other} both want {path} on {devices}, where the later one will be refused")
+        });
+        Vec::from_iter(port.into_iter().chain(file).filter(|_| !ids.is_empty()))
     };
     let staying = fleet.plan.entries().filter(|(other, _)| {
         !leaving.contains(other) && previews.iter().all(|one| one.new.name != **other)
@@ -66,25 +76,20 @@ async fn port_clashes(
     let planned = for_each(
         neighbours.filter(|(.., ids)| !ids.is_empty()),
         |(other, entry, ids)| async move {
-            Ok((
-                other,
-                fleet.bucket.spec(&entry.spec).await?.iter().flat_map(fixed_ports).collect(),
-                ids,
-            ))
+            Ok(fleet
+                .bucket
+                .spec(&entry.spec)
+                .await?
+                .map(|theirs| words(other, &theirs, &ids))
+                .unwrap_or_default())
         },
     );
-    let mut all: Vec<(_, Vec<Port>, _)> = planned.await?;
+    let mut all = planned.await?;
     // Of two that change together, the later one tells.
     let others =
         previews.iter().filter(|one| one.new.name < *name || one.effect == Effect::Unchanged);
-    all.extend(
-        others.map(|one| (&one.new.name, fixed_ports(&one.new.spec), shared(&one.new.selector))),
-    );
-    let clashes =
-        all.into_iter().filter(|(.., ids)| !ids.is_empty()).filter_map(|(other, theirs, ids)| {
-            Some(clash(name, other, contested(&ours, &theirs)?, &ids))
-        });
-    Ok(clashes.collect())
+    all.extend(others.map(|one| words(&one.new.name, &one.new.spec, &shared(&one.new.selector))));
+    Ok(all.concat())
 }
 
 fn contested<'a>(ours: &'a [Port], theirs: &[Port]) -> Option<&'a Port> {

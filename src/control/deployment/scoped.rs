@@ -42,17 +42,14 @@ pub(crate) fn name_secrets(
     let Some(grant) = fleet.bucket.grant.as_ref().filter(|grant| grant.deploys) else {
         return Ok(());
     };
-    for container in spec.containers.values_mut() {
-        let all = container.secrets.values_mut().chain(&mut container.registry_secret);
-        for secret in all.filter(|secret| !kept.contains_key(*secret)) {
-            let own = secret_name(fleet.bucket.target(), secret)?;
-            if fleet.plan.secrets.contains_key(secret) && !fleet.plan.secrets.contains_key(&own) {
-                return Err(forbidden(grant.refusal(format_args!(
+    for secret in spec.secret_names().filter(|secret| !kept.contains_key(*secret)) {
+        let own = secret_name(fleet.bucket.target(), secret)?;
+        if fleet.plan.secrets.contains_key(secret) && !fleet.plan.secrets.contains_key(&own) {
+            return Err(forbidden(grant.refusal(format_args!(
                     "the fleet's secret {secret} is outside the scope, and `fleetctl secret set {secret}` sets your own, {own}"
                 ))));
-            }
-            *secret = own;
         }
+        *secret = own;
     }
     Ok(())
 }
@@ -79,6 +76,30 @@ pub(crate) fn confine(fleet: &LiveFleet, deployment: &mut Deployment) -> OpResul
     }
     *selector = selector.within(&grant.selector);
     grant.check_spec(spec).map_err(|cause| forbidden(format!("{name}: {cause}")))
+}
+
+/// Fails if a deployer's change would replace or delete a deployment that has a `[host]`. Devices would
+/// keep that, and wait for an admin.
+pub(super) async fn spare_hosts(
+    fleet: &LiveFleet,
+    change: impl Fn(&mut Plan, &LiveFleet) -> OpResult<()>,
+) -> OpResult<()> {
+    let Some(grant) = &fleet.bucket.grant else { return Ok(()) };
+    let mut changed = fleet.plan.clone();
+    // The write finds any other fault, in the plan as it is by then.
+    let _ = change(&mut changed, fleet);
+    for (name, entry) in
+        fleet.plan.entries().filter(|(name, entry)| changed.entry(name) != Some(entry))
+    {
+        for version in entry.versions() {
+            if fleet.bucket.spec(&version.spec).await?.is_some_and(|spec| spec.host.is_some()) {
+                return Err(forbidden(
+                    grant.refusal(format_args!("{name} has a [host], which needs the role admin")),
+                ));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Counts the devices that would ignore a deployer among those that refuse.

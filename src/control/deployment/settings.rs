@@ -1,6 +1,6 @@
 //! Writes devices' labels, variables, secrets and cordons, at generations that the devices take.
 
-use crate::control::error::OpResult;
+use crate::control::error::{OpError, OpResult};
 use crate::control::state::generation::YEAR;
 use crate::control::state::live::LiveFleet;
 use crate::control::state::view::Device;
@@ -11,6 +11,7 @@ use crate::protocol::audit::AuditEntry;
 use crate::protocol::condition::Code;
 use crate::protocol::names::DeviceId;
 use crate::protocol::record::Setting;
+use futures_util::future::join_all;
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -20,6 +21,7 @@ const LEAPS: [u64; 3] = [YEAR / 100, 2 * YEAR, 99 * YEAR];
 /// A device tells of a change within a second.
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
+const AT_ONCE: usize = 32;
 
 #[derive(Default)]
 pub(crate) struct Written {
@@ -69,19 +71,47 @@ fn audit_entry(settings: &[Setting]) -> AuditEntry {
     AuditEntry::new(actions.first().unwrap_or(&""), details.join(" ").trim())
 }
 
+fn recipient(fleet: &LiveFleet, id: &DeviceId, leap: u64) -> Recipient {
+    let snapshot = fleet.snapshot();
+    let floor = snapshot.next_for_record(id).max((snapshot.clock() + leap).min(snapshot.ceiling));
+    let has_read_record = fleet.watch.online(id).is_some_and(|one| one.info.conditions.is_empty());
+    Recipient { floor, has_read_record }
+}
+
+/// Writes settings of its own to each device, and gives those whose records have little room left. At a
+/// failure it gives how many of them it has tried, and has no write under way.
+pub(crate) async fn write_each(
+    fleet: &LiveFleet,
+    all: &[(DeviceId, Vec<Setting>)],
+) -> Result<Vec<DeviceId>, (usize, OpError)> {
+    let (mut nearly_full, mut tried) = (Vec::new(), 0);
+    for some in all.chunks(AT_ONCE) {
+        tried += some.len();
+        let edits = some
+            .iter()
+            .map(|(id, own)| records::edit(&fleet.bucket, id, own, recipient(fleet, id, 0)));
+        for ((id, _), edit) in some.iter().zip(join_all(edits).await) {
+            nearly_full
+                .extend(edit.map_err(|error| (tried, error))?.is_nearly_full.then(|| id.clone()));
+        }
+    }
+    Ok(nearly_full)
+}
+
+pub(crate) fn nearly_full(id: &DeviceId) -> String {
+    format!(
+        "the record of {id} is near its limit of 32 KiB; unset variables, or keep long values in secrets"
+    )
+}
+
 async fn write_ahead(
     fleet: &LiveFleet,
     devices: &[DeviceId],
     settings: &[Setting],
     leap: u64,
 ) -> OpResult<Written> {
-    let snapshot = fleet.snapshot();
     let edits = try_each(devices, |id| {
-        let floor =
-            snapshot.next_for_record(id).max((snapshot.clock() + leap).min(snapshot.ceiling));
-        let has_read_record =
-            fleet.watch.online(id).is_some_and(|one| one.info.conditions.is_empty());
-        records::edit(&fleet.bucket, id, settings, Recipient { floor, has_read_record })
+        records::edit(&fleet.bucket, id, settings, recipient(fleet, id, leap))
     });
     let mut written = Written::default();
     for (id, edit) in devices.iter().zip(edits.await?) {

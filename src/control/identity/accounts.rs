@@ -11,7 +11,7 @@ use crate::control::store::target::{DEPLOYER_TAG, SUPPORT_TAG};
 use crate::protocol::names::FleetName;
 use crate::protocol::scope::Grant;
 use crate::protocol::subjects::{self, Report};
-use crate::protocol::{audit, delivery, keys, scope};
+use crate::protocol::{audit, delivery, kept_logs, keys, scope};
 use anyhow::Result;
 use nkeys::KeyPair;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use super::jwt;
 
 /// Rises with each change to the rights below, so that an older `fleetctl` leaves newer ones alone.
-const RIGHTS: u32 = 5;
+const RIGHTS: u32 = 6;
 const RIGHTS_TAG: &str = "rights:";
 /// The server puts the user's name in its place.
 const NAME: &str = "{{name()}}";
@@ -203,6 +203,7 @@ fn device_template(fleet: &FleetName) -> Value {
         Report::Info.subject(fleet, NAME),
         Report::Event.subject(fleet, NAME),
         audit::subject(fleet, NAME),
+        kept_logs::subject(fleet, NAME),
         subjects::reply(fleet, NAME, "*"),
         subjects::scoped_reply(&subjects::reply(fleet, NAME, "*"), "*"),
         delivery::direct_get(fleet, ">"),

@@ -2,7 +2,7 @@
 
 use crate::config::document::{Field, Table, Value};
 use crate::protocol::rollout::{self, Policy};
-use crate::protocol::spec::{Container, ContainerPath, Limit, Restart};
+use crate::protocol::spec::{Container, ContainerPath, KeepLogs, Limit, Restart, UpdateLock};
 use crate::sys::text::quote;
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -202,4 +202,31 @@ pub(super) fn signal(field: &Field<'_>) -> Option<u8> {
 pub(super) fn delivery(table: &Table<'_>) -> bool {
     let choices = [("registry", false), ("fleet", true)];
     table.get("delivery").and_then(|field| field.choice(&choices)).unwrap_or_default()
+}
+
+/// `true`, `false`, or a table with these keys.
+fn switched<'a>(field: &Field<'a>, keys: &[&str]) -> Option<Option<Table<'a>>> {
+    if field.is_table() { Some(Some(field.table(keys))) } else { field.boolean()?.then_some(None) }
+}
+
+pub(super) fn keep_logs(table: &Table<'_>) -> Option<KeepLogs> {
+    let settings = switched(&table.get("keep_logs")?, KeepLogs::KEYS)?;
+    let rate = settings.and_then(|table| table.get("rate"));
+    Some(KeepLogs {
+        rate: rate.and_then(|field| field.check(field.text()?.trim_end_matches("/s").parse())),
+    })
+}
+
+/// Reads `schedule` and `update_lock`.
+pub(super) fn timing(table: &Table<'_>, says_restart: bool, container: &mut Container) {
+    container.schedule = table.get("schedule").and_then(|field| field.parse());
+    if container.schedule.is_some() && !says_restart {
+        container.restart = Restart::Never;
+    }
+    container.update_lock = table
+        .get("update_lock")
+        .and_then(|field| switched(&field, UpdateLock::KEYS))
+        .map(|settings| UpdateLock {
+            max_wait: settings.and_then(|table| table.get("max_wait")?.parse()),
+        });
 }

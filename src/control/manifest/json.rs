@@ -45,7 +45,8 @@ pub fn from_json(manifest: &Value, origin: &str) -> Result<Manifest, Problems> {
     let place = Place::whole(Path::new(origin));
     let containers = manifest["containers"].as_object().into_iter().flat_map(|all| all.values());
     let tables = containers.flat_map(|one| [&one["files"], &one["advanced"]["seeds"]]);
-    let mut files = tables.filter_map(Value::as_object).flatten();
+    let mut files =
+        tables.chain([&manifest["host"]["files"]]).filter_map(Value::as_object).flatten();
     if let Some((path, _)) =
         files.find(|(_, file)| !file.is_object() || file.get("source").is_some())
     {

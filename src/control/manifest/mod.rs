@@ -6,6 +6,7 @@ mod compose;
 mod fields;
 mod folders;
 mod follow;
+mod host;
 mod json;
 mod native;
 pub(crate) mod recipe;
@@ -108,6 +109,8 @@ struct Draft<'a> {
     folders: Option<Folders>,
     /// The value that each key of each container came from. The key `""` is the container itself.
     origins: BTreeMap<(ContainerName, &'static str), Field<'a>>,
+    /// Where a mistake in `[host]` is.
+    host_origin: Option<Field<'a>>,
 }
 
 /// podman can give a tmpfs only to the container's own user. Devices don't check this, so that a
@@ -143,7 +146,14 @@ impl Draft<'_> {
             let origin = flaw.at.and_then(|(name, key)| {
                 self.origins.get(&(name.clone(), key)).or(self.origins.get(&(name, "")))
             });
-            origin.unwrap_or(root).fail::<()>(flaw.message);
+            match self
+                .host_origin
+                .as_ref()
+                .zip(self.spec.host.as_ref().and_then(|host| host.flaw()))
+            {
+                Some((field, (_, words))) => field.fail::<()>(words),
+                None => origin.unwrap_or(root).fail(flaw.message),
+            };
         }
         if let Some(cause) = self.spec.encode().err().filter(|_| sound) {
             let size =

@@ -1,7 +1,7 @@
 //! Manifests in TOML.
 
 use super::fields::{self, RESTARTS, each, flag, named, named_or_listed, string};
-use super::{Draft, Manifest, Options, advanced, services};
+use super::{Draft, Manifest, Options, advanced, host, services};
 use crate::config::document::{Field, Node, Problems, Reader, Table};
 use crate::protocol::names::ContainerName;
 use crate::protocol::spec::advanced::{Advanced, CONTAINER, NETWORK, Setting};
@@ -20,6 +20,8 @@ const KEYS: &[&str] = &[
     "containers",
     "networks",
     "services",
+    "host",
+    "keep_logs",
     "rollout",
 ];
 /// What Compose and Kubernetes call some keys.
@@ -50,7 +52,13 @@ pub(super) fn read(
     if let Some(field) = table.get("networks") {
         draft.spec.networks = named(&field, |_, value| Some(network(&value.table(Network::KEYS))));
     }
-    if let Some(field) = table.require("containers", "add [containers.NAME] with an image") {
+    draft.spec.keep_logs = fields::keep_logs(&table);
+    table.get("host").iter().for_each(|field| host::read(&mut draft, field));
+    let containers = match draft.spec.host {
+        Some(_) => table.get("containers"),
+        None => table.require("containers", "add [containers.NAME] with an image"),
+    };
+    if let Some(field) = containers {
         let checked = |name: &ContainerName| {
             field
                 .map()
@@ -186,6 +194,7 @@ fn container<'a>(
                     named_or_listed(field, |other, until| dependency(until, has_check(other)))
             }
             "health" => one.health = Some(health(field)),
+            "schedule" | "update_lock" => {}
             "advanced" => {
                 one.advanced = settings(Some(field.clone()), CONTAINER);
                 field.map().get("seeds").iter().for_each(|all| seeds(draft, &mut one, all));
@@ -194,6 +203,7 @@ fn container<'a>(
         }
         draft.origins.insert((name.clone(), key), field.clone());
     }
+    fields::timing(&table, table.get("restart").is_some(), &mut one);
     one
 }
 

@@ -1,7 +1,7 @@
 //! A deployment as a manifest that reads back the same.
 
 use super::Deployment;
-use crate::protocol::spec::{Container, Service};
+use crate::protocol::spec::{Container, Host, Service};
 use serde_json::Value;
 use std::fmt::Write;
 use toml_writer::{ToTomlKey, ToTomlValue};
@@ -16,6 +16,7 @@ pub fn render(deployment: &Deployment) -> String {
         format!("name = \"{name}\"\nselector = {}\n", selector.to_string().to_toml_value());
     spec.get("probation").into_iter().for_each(|span| line(&mut out, "probation", span));
     spec.get("delivery").into_iter().for_each(|way| line(&mut out, "delivery", way));
+    spec.get("keep_logs").into_iter().for_each(|kept| line(&mut out, "keep_logs", kept));
     // A name need not change with its image, so these are what a diff shows.
     for (name, container) in &deployment.spec.containers {
         for (platform, id) in container.image.builds() {
@@ -24,6 +25,10 @@ pub fn render(deployment: &Deployment) -> String {
     }
     if !policy.waves.is_empty() {
         section(&mut out, "rollout", entries(&serde_json::to_value(policy).unwrap_or_default()));
+    }
+    if let Some(host) = spec.get("host") {
+        let known = Host::KEYS.iter().filter_map(|key| Some((*key, host.get(key)?)));
+        section(&mut out, "host", known.collect());
     }
     for (name, container) in entries(&spec["containers"]) {
         let path = format!("containers.{}", name.to_toml_key());

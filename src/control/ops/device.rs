@@ -196,10 +196,7 @@ async fn write(
         }
     };
     if let Some(id) = written.nearly_full.first() {
-        let words = format!(
-            "the record of {id} is near its limit of 32 KiB; unset variables, or keep long values in secrets"
-        );
-        notify(observer, Event::NearlyFull(&words))?;
+        notify(observer, Event::NearlyFull(&settings::nearly_full(id)))?;
     }
     Ok(written.changed)
 }

@@ -25,6 +25,7 @@ pub(crate) mod remote;
 pub(crate) mod rollout;
 pub(crate) mod secrets;
 pub(crate) mod upgrade;
+pub(crate) mod variables;
 pub mod wait;
 
 pub use super::deployment::delivery::{Cost, DeliveryOptions, ImageSource, Shipping};

@@ -332,9 +332,14 @@ async fn follow_deployments(
     asked: Option<Duration>,
     observer: &mut impl Observer,
 ) -> OpResult<Vec<DeploymentProgress>> {
-    let timeout = asked.unwrap_or(pending.probation + DEFAULT_TIMEOUT).min(LONGEST_TIMEOUT);
-    let Pending { mut fleet, others, .. } = pending;
+    let Pending { mut fleet, others, probation, .. } = pending;
     let mut all: Vec<_> = others.into_iter().map(DeploymentProgress::new).collect();
+    let mut usual = probation + DEFAULT_TIMEOUT;
+    for progress in &mut all {
+        progress.blackout = fleet.host_time(&progress.name).await?;
+        usual += progress.blackout;
+    }
+    let timeout = asked.unwrap_or(usual).min(LONGEST_TIMEOUT);
     let (mut deadline, mut downloaded) = (Instant::now() + timeout, None);
     let mut lost = None;
     let mut outage = Outage::default();

@@ -33,6 +33,8 @@ pub(crate) struct RolloutDriver {
     reached: BTreeSet<DeviceId>,
     deadline: Duration,
     lease_due: Instant,
+    /// How long a `[host]` may keep a device off the air.
+    blackout: Duration,
     pub report: RolloutReport,
 }
 
@@ -56,11 +58,16 @@ impl RolloutDriver {
             (RolloutSubject::Agent, Some(order)) => order.probation.0 + order.connect_within.0,
             (RolloutSubject::Agent, None) => Duration::ZERO,
         };
-        let deadline = course.policy.deadline.map_or(probation + DEFAULT_DEADLINE, |span| span.0);
+        let blackout = match subject {
+            RolloutSubject::Deployment(name) => fleet.host_time(name).await?,
+            RolloutSubject::Agent => Duration::ZERO,
+        };
+        let deadline =
+            course.policy.deadline.map_or(probation + blackout + DEFAULT_DEADLINE, |span| span.0);
         let is_driven =
             drives || (course.is_under_way() && lease::is_held(fleet, course.id).await?);
         let watcher = Self::watcher(fleet.snapshot(), subject, course, is_driven, deadline);
-        Ok(Some(Self { drives, ..watcher }))
+        Ok(Some(Self { drives, blackout, ..watcher }))
     }
 
     pub(super) fn watcher(
@@ -85,6 +92,7 @@ impl RolloutDriver {
             judge: Judge::default(),
             reached: BTreeSet::new(),
             deadline,
+            blackout: Duration::ZERO,
             lease_due: Instant::now(),
             report,
         };
@@ -135,7 +143,7 @@ impl RolloutDriver {
         let deadlines = Deadlines {
             now: fleet.now,
             heard_since,
-            blackout: subject.blackout(fleet),
+            blackout: subject.blackout(fleet) + self.blackout,
             deadline: self.deadline,
         };
         let members = subject.members(fleet, reached);

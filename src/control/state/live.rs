@@ -137,4 +137,15 @@ impl LiveFleet {
         let Some(entry) = self.plan.entry(name) else { return Ok(Duration::ZERO) };
         Ok(self.bucket.spec(&entry.spec).await?.map(|spec| spec.probation()).unwrap_or_default())
     }
+
+    /// How long its `[host]` may keep a device at work or off the air: to run and to confirm, and to come back
+    /// from each boot or from the undoing. Zero if it has none.
+    pub(crate) async fn host_time(&self, name: &DeploymentName) -> Result<Duration, StoreError> {
+        const BOOT: Duration = Duration::from_mins(3);
+        let Some(entry) = self.plan.entry(name) else { return Ok(Duration::ZERO) };
+        let host = self.bucket.spec(&entry.spec).await?.and_then(|spec| spec.host);
+        Ok(host.map_or(Duration::ZERO, |host| {
+            host.confirm_within() * 2 + BOOT * if host.reboot { 2 } else { 1 }
+        }))
+    }
 }

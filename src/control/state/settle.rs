@@ -17,6 +17,10 @@ pub struct DeploymentProgress {
     pub name: DeploymentName,
     pub devices: BTreeMap<DeviceId, DeploymentStatus>,
     is_planned: bool,
+    /// How long its `[host]` may keep a device off the air.
+    pub(crate) blackout: Duration,
+    /// When each device was last seen at work on the change.
+    working_at: BTreeMap<DeviceId, Instant>,
     seen_online: BTreeSet<DeviceId>,
     struggling_since: BTreeMap<DeviceId, Instant>,
 }
@@ -27,6 +31,8 @@ impl DeploymentProgress {
             name,
             devices: BTreeMap::new(),
             is_planned: false,
+            blackout: Duration::ZERO,
+            working_at: BTreeMap::new(),
             seen_online: BTreeSet::new(),
             struggling_since: BTreeMap::new(),
         }
@@ -39,6 +45,17 @@ impl DeploymentProgress {
         for (id, status) in &mut self.devices {
             if status.phase != Phase::Offline {
                 self.seen_online.insert(id.clone());
+                match status.phase {
+                    Phase::Working if !self.blackout.is_zero() => {
+                        self.working_at.insert(id.clone(), now)
+                    }
+                    _ => self.working_at.remove(id),
+                };
+            } else if let Some(at) = self.working_at.get(id) {
+                *status = match now - *at < self.blackout {
+                    true => DeploymentStatus::new(Phase::Working, DeploymentState::Silent),
+                    false => DeploymentStatus::new(Phase::Failed, DeploymentState::WentSilent),
+                };
             } else if self.seen_online.contains(id)
                 && status.state == DeploymentState::Away(Liveness::Offline)
             {

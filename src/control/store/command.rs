@@ -5,8 +5,8 @@ use super::bucket::Bucket;
 use crate::control::error::ErrorKind::{Failed, Forbidden, Unavailable};
 use crate::control::error::{OpError, StoreError};
 use crate::protocol::command::{
-    Command, End, Feed, Frame, IDLE, Input, MAX_UNREAD_BYTES, MAX_UNTAKEN_INPUTS, MAX_WAIT, Piece,
-    Reply, Request,
+    Command, End, Feed, Frame, IDLE, Input, MAX_UNREAD_BYTES, MAX_UNTAKEN_INPUTS, MAX_WAIT, Mode,
+    Piece, Reply, Request,
 };
 use crate::protocol::names::DeviceId;
 use crate::protocol::{FORMAT, subjects};
@@ -22,6 +22,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 /// How long to wait for each of a device's first two answers.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 const FEED_EVERY: Duration = Duration::from_secs(5);
+/// With Base64, well within what a device takes in one message.
+pub(crate) const MAX_INPUT_BYTES: usize = 32 * 1024;
 /// The limit for a command whose output is collected, rather than streamed.
 const MAX_COLLECTED_BYTES: usize = 4 << 20;
 
@@ -38,6 +40,7 @@ struct Session<'a> {
     subject: String,
     replies: Subscriber,
     nonce: String,
+    mode: Option<Mode>,
 }
 
 impl<'a> Session<'a> {
@@ -59,6 +62,7 @@ impl<'a> Session<'a> {
             subject: subjects::command(&bucket.fleet, device, &name),
             replies,
             nonce: String::new(),
+            mode: None,
         };
         // The nonce lasts as long as our second wait but starts earlier, so it has expired when we
         // give up.
@@ -81,7 +85,11 @@ impl<'a> Session<'a> {
     }
 
     async fn tell(&self, request: Request) -> Result<()> {
-        let body = serde_json::to_vec(&request)?;
+        let mut body = serde_json::to_value(&request)?;
+        if let (Request::Run { .. }, Some(mode)) = (request, self.mode) {
+            (body["v"], body["mode"]) = (Mode::FORMAT.into(), serde_json::to_value(mode)?);
+        }
+        let body = serde_json::to_vec(&body)?;
         let headers = self.bucket.signed(&self.subject, &body).await?;
         Ok(self
             .bucket
@@ -169,6 +177,17 @@ pub async fn stream(
     bucket: &Bucket,
     device: &DeviceId,
     command: Command,
+    input: Option<mpsc::Receiver<Input>>,
+    output: &Pieces,
+) -> Result<Option<i32>> {
+    stream_as(bucket, device, (command, None), input, output).await
+}
+
+/// The same, in a mode.
+pub(crate) async fn stream_as(
+    bucket: &Bucket,
+    device: &DeviceId,
+    (command, mode): (Command, Option<Mode>),
     mut input: Option<mpsc::Receiver<Input>>,
     output: &Pieces,
 ) -> Result<Option<i32>> {
@@ -177,6 +196,7 @@ pub async fn stream(
         () = output.closed() => return Ok(None),
         opened = Session::open(bucket, device, PATIENCE) => opened?,
     };
+    session.mode = mode;
     let mut inbox = Inbox::default();
     let mut given = 0;
     let mut acknowledged = 0;

@@ -6,6 +6,7 @@ pub(crate) mod bucket;
 pub(crate) mod command;
 pub(crate) mod connection;
 pub(crate) mod jetstream;
+pub(crate) mod kept_logs;
 mod line;
 pub(crate) mod records;
 pub(crate) mod signer;

@@ -11,10 +11,10 @@ use super::target::Target;
 use crate::control::error::StoreError;
 use crate::control::error::code::NO_MESSAGE;
 use crate::net::backoff::Backoff;
-use crate::protocol::audit;
 use crate::protocol::names::DeviceId;
 use crate::protocol::signature::HEADER;
 use crate::protocol::subjects::Report;
+use crate::protocol::{audit, kept_logs};
 use crate::sys::task::Task;
 use async_nats::{Message, StatusCode};
 use bytes::Bytes;
@@ -102,6 +102,12 @@ impl StreamReader {
     pub(crate) fn of_audit(target: &Target, from: u64) -> Self {
         let fleet = &target.fleet;
         Self::start(target, None, streams::audit_name(fleet), audit::subject(fleet, ">"), from)
+    }
+
+    /// A device's kept logs, whose stream must exist.
+    pub(super) fn of_logs(target: &Target, device: &DeviceId) -> Self {
+        let fleet = &target.fleet;
+        Self::start(target, None, kept_logs::stream(fleet), kept_logs::subject(fleet, device), 1)
     }
 
     fn start(

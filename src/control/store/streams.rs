@@ -2,7 +2,7 @@
 
 use crate::protocol::names::{DeviceId, FleetName};
 use crate::protocol::subjects::Report;
-use crate::protocol::{MAX_REPORT_BYTES, audit, delivery, keys, scope};
+use crate::protocol::{MAX_REPORT_BYTES, audit, delivery, kept_logs, keys, scope};
 use serde_json::{Value, json};
 use std::time::Duration;
 
@@ -13,6 +13,8 @@ pub(crate) const EVENTS_PER_DEVICE: u32 = 200;
 pub(crate) const EVENTS_KEPT_FOR: Duration = Duration::from_hours(7 * 24);
 
 const DEPLOYER_BYTES: u64 = 32 << 20;
+const LOG_BYTES: u64 = 1 << 30;
+const LOG_MESSAGES_PER_DEVICE: u32 = 4096;
 const AUDIT_KEPT_FOR: Duration = Duration::from_hours(90 * 24);
 const AUDIT_ENTRIES_PER_WRITER: u32 = 20_000;
 const MAX_AUDIT_ENTRY_BYTES: u32 = 4096;
@@ -110,5 +112,15 @@ pub(super) fn images(fleet: &FleetName, replicas: u8, max_bytes: u64) -> Value {
         "discard": "new",
         "allow_direct": true,
         "allow_rollup_hdrs": false,
+    })
+}
+
+/// Made with the first deployment that has `keep_logs`. A device's new lines push out only its own old
+/// ones, and a full stream refuses them.
+pub(super) fn logs(fleet: &FleetName, replicas: u8) -> Value {
+    json!({
+        "name": kept_logs::stream(fleet), "subjects": [kept_logs::subject(fleet, "*")], "storage": "file", "num_replicas": replicas,
+        "max_age": EVENTS_KEPT_FOR.as_nanos() as u64, "max_msgs_per_subject": LOG_MESSAGES_PER_DEVICE,
+        "max_msg_size": kept_logs::MAX_BYTES, "max_bytes": LOG_BYTES, "discard": "new", "allow_rollup_hdrs": false,
     })
 }

@@ -151,23 +151,23 @@ pub(super) fn read(name: DeploymentName, spec: &str, owner: &Owner) -> Result<Wi
     }
     let mut secrets = BTreeMap::new();
     let is_delivered = manifest.through_fleet;
-    for one in manifest.deployment.spec.containers.values_mut() {
+    for one in manifest.deployment.spec.containers.values() {
         if is_delivered && one.image.is_local() {
             return Err(format!(
                 "{} would come from the controller's machine; push it to a registry",
                 one.image
             ));
         }
-        for name in one.secrets.values_mut().chain(&mut one.registry_secret) {
-            if let Some((stored, source)) = own.get(name) {
-                name.clone_from(stored);
-                secrets.insert(stored.clone(), source.clone());
-            } else if name.as_str().starts_with(SUPPLIED) {
-                return Err(format!(
-                    "the secret {} may be another resource's; list your own under spec.secrets",
-                    quote(name.as_str())
-                ));
-            }
+    }
+    for name in manifest.deployment.spec.secret_names() {
+        if let Some((stored, source)) = own.get(name) {
+            name.clone_from(stored);
+            secrets.insert(stored.clone(), source.clone());
+        } else if name.as_str().starts_with(SUPPLIED) {
+            return Err(format!(
+                "the secret {} may be another resource's; list your own under spec.secrets",
+                quote(name.as_str())
+            ));
         }
     }
     Ok(Wish { manifest, secrets })

@@ -184,6 +184,9 @@ impl Grant {
     }
 
     pub(crate) fn check_spec(&self, spec: &Spec) -> Result<(), String> {
+        if spec.host.is_some() {
+            return Err(self.refusal("[host] needs the role admin"));
+        }
         spec.permissions().into_iter().try_for_each(|needed| self.check_word(needed))?;
         for container in spec.containers.values() {
             // A device has no use for the login of a delivered image, but an admin's `fleetctl` has.
@@ -245,7 +248,7 @@ impl Grant {
     pub(crate) fn check_command(&self, command: &Command) -> Result<(), String> {
         let name = match (command, self.deploys) {
             (Command::Ping | Command::Stats, _) | (Command::Logs(None, _), false) => return Ok(()),
-            (Command::Reboot, _) => return self.check_word(Permission::Reboot),
+            (Command::Reboot, _) => return Err(self.refusal("this needs the role admin")),
             (Command::Logs(Some(pods), _) | Command::Recreate(pods), _) => &pods.deployment,
             (Command::Exec(pods, _), false) => &pods.deployment,
             (Command::Volumes(name), _) | (Command::RemoveVolumes(name), true) => name,

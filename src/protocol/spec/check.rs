@@ -3,7 +3,7 @@
 
 use super::{
     Container, ContainerPath, DEFAULT_NETWORK, Dependency, Health, NetworkMode, Port, Restart,
-    Source, Spec, advanced, template,
+    Source, Spec, UpdateLock, advanced, template,
 };
 use crate::protocol::names::{ContainerName, is_host_name};
 use crate::sys::text::{self, quote};
@@ -54,7 +54,9 @@ impl Spec {
         let whole = |message: String| vec![Flaw { at: None, message }];
         let instances: u64 =
             self.containers.values().map(|one| u64::from(one.most_replicas())).sum();
-        if !(1..=MAX_CONTAINERS).contains(&self.containers.len()) {
+        if let Some((key, words)) = self.host.as_ref().and_then(|host| host.flaw()) {
+            return whole(format!("host{}{key}: {words}", if key.is_empty() { "" } else { "." }));
+        } else if !(self.host.is_none().into()..=MAX_CONTAINERS).contains(&self.containers.len()) {
             return whole(format!("a deployment has 1 to {MAX_CONTAINERS} containers"));
         }
         let (mut flaws, mut published) = (Vec::new(), Vec::new());
@@ -67,6 +69,7 @@ impl Spec {
             check.network();
             check.dependencies();
             check.advanced();
+            check.schedule();
             container.health.iter().for_each(|health| check.health(health));
             flaws.append(&mut check.flaws);
         }
@@ -203,7 +206,8 @@ impl<'a> Check<'a> {
         targets.extend(one.files.keys().map(|path| ("files", path.clone(), true)));
         let tmpfs = one.tmpfs.iter().filter_map(|given| Some(("tmpfs", given.split(':').next()?)));
         let secrets = one.secrets.keys().filter(|target| target.starts_with('/'));
-        for (key, path) in tmpfs.chain(secrets.map(|path| ("secrets", path.as_str()))) {
+        let lock = one.update_lock.as_ref().map(|_| ("update_lock", UpdateLock::FOLDER));
+        for (key, path) in tmpfs.chain(secrets.map(|path| ("secrets", path.as_str()))).chain(lock) {
             match path.parse() {
                 Ok(path) => targets.push((key, path, key == "secrets")),
                 Err(cause) => self.fail(key, cause),
@@ -328,6 +332,12 @@ impl<'a> Check<'a> {
         for (name, until) in self.container.depends_on.iter().take(2 * MAX_CONTAINERS) {
             match self.spec.containers.get(name) {
                 None => self.fail("depends_on", text::not_one_of(name.as_str(), &names)),
+                Some(other) if other.schedule.is_some() => {
+                    self.fail(
+                        "depends_on",
+                        format_args!("nothing can wait for {name}, which has a schedule"),
+                    );
+                }
                 Some(other)
                     if *until == Dependency::Completed && other.restart == Restart::Always =>
                 {
@@ -347,6 +357,22 @@ impl<'a> Check<'a> {
         }
         let circular = self.spec.waits_for(self.name, self.name);
         self.need(!circular, "depends_on", format!("{} would wait for itself", self.name));
+    }
+
+    fn schedule(&mut self) {
+        let one = self.container;
+        if one.schedule.is_some() {
+            self.need(
+                one.restart == Restart::Never,
+                "restart",
+                "only its schedule starts it; remove this",
+            );
+            self.need(
+                one.health.is_none(),
+                "health",
+                "a scheduled run is judged by its exit code; remove this",
+            );
+        }
     }
 
     fn advanced(&mut self) {

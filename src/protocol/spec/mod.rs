@@ -2,23 +2,46 @@
 //!
 //! Fields at their defaults are left out, so a new field changes no existing hash.
 
+/// As `sparse`, for a table whose keys are the crate's own business.
+macro_rules! opaque {
+    ($(#[$doc:meta])* $vis:vis $name:ident { $($(#[$about:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        $vis struct $name {
+            $($(#[$about])*
+            #[serde(skip_serializing_if = "crate::protocol::is_default")]
+            pub(crate) $field: $type,)*
+        }
+
+        #[cfg(feature = "operator")]
+        impl $name {
+            pub(crate) const KEYS: &[&str] = &[$(stringify!($field)),*];
+        }
+    };
+}
+
 pub(crate) mod advanced;
 mod check;
+pub(crate) mod host;
 mod image;
 mod mount;
 mod port;
+mod schedule;
 pub mod template;
 mod values;
 
 pub use super::released::spec::*;
 pub use advanced::Advanced;
 pub use check::{Flaw, MAX_REPLICAS};
+pub use host::Host;
 #[cfg(feature = "operator")]
 pub(crate) use image::Builds;
 pub use image::ImageRef;
 pub use mount::{DeviceNode, Mount, Source};
 pub(crate) use port::MAX_RANGE;
 pub use port::{Port, Transport};
+pub use schedule::Schedule;
 pub use values::{Capability, ContainerPath, Cpus, Limit, Size, Span, Subnet};
 
 use super::hash::is_hex;
@@ -77,7 +100,35 @@ sparse!(Spec {
     containers: BTreeMap<ContainerName, Container>,
     networks: BTreeMap<NetworkName, Network>,
     services: BTreeMap<PortName, Service>,
+    host: Option<Box<Host>>,
+    keep_logs: Option<KeepLogs>,
 });
+
+opaque!(
+    /// The containers' logs go to the server too.
+    pub KeepLogs { rate: Option<Size>, }
+);
+
+opaque!(
+    /// The container's program can hold up swaps and reboots.
+    pub UpdateLock { max_wait: Option<Span>, }
+);
+
+impl KeepLogs {
+    /// For each copy of a container, in the long run.
+    pub(crate) fn bytes_a_second(&self) -> u64 {
+        self.rate.map_or(1024, |rate| rate.0)
+    }
+}
+
+impl UpdateLock {
+    /// Where the container has the lock.
+    pub(crate) const FOLDER: &str = "/run/fleet";
+
+    pub(crate) fn max_wait(&self) -> Duration {
+        Span::or(self.max_wait, 3600)
+    }
+}
 
 sparse!(
     /// A port that the hub lists for proxies. Devices do nothing with it.
@@ -164,6 +215,8 @@ sparse!(Container {
     autoscale: Option<Autoscale>,
     depends_on: BTreeMap<ContainerName, Dependency>,
     health: Option<Health>,
+    schedule: Option<Schedule>,
+    update_lock: Option<UpdateLock>,
     advanced: Advanced,
 });
 
@@ -264,8 +317,16 @@ impl Spec {
         let all = containers().map(|one| &one.advanced);
         let mut all = all.chain(self.networks.values().map(|one| &one.advanced));
         let mut addresses = containers().flat_map(|one| one.hosts.values());
+        let words = [
+            ("[host]", self.host.is_some()),
+            ("keep_logs", self.keep_logs.is_some()),
+            ("schedule", containers().any(|one| one.schedule.is_some())),
+            ("update_lock", containers().any(|one| one.update_lock.is_some())),
+        ];
         if self.networks.values().any(|network| network.isolated) {
             Some("isolated".into())
+        } else if let Some((word, _)) = words.into_iter().find(|(_, is_used)| *is_used) {
+            Some(word.into())
         } else if self.is_delivered() {
             Some("delivery = \"fleet\"".into())
         } else if let Some(one) = containers().find(|one| one.image.is_novel()) {
@@ -274,6 +335,16 @@ impl Spec {
             let gateway = addresses.find(|address| *address == advanced::HOST_GATEWAY);
             gateway.or(all.find_map(|advanced| advanced.0.keys().next())).cloned()
         }
+    }
+
+    /// Wherever it names a secret.
+    #[cfg(feature = "operator")]
+    pub(crate) fn secret_names(&mut self) -> impl Iterator<Item = &mut SecretName> {
+        let files = self.host.iter_mut().flat_map(|host| host.files.values_mut());
+        let containers = self.containers.values_mut();
+        let own =
+            containers.flat_map(|one| one.secrets.values_mut().chain(&mut one.registry_secret));
+        own.chain(files.filter_map(|file| file.secret.as_mut()))
     }
 
     /// Isolates each bridge of its own that a container joins.

@@ -273,7 +273,7 @@ fn a_device_refuses_a_signed_command_that_is_outside_the_scope() {
         (&sam, paris, exec("bank"), "the deployment bank is outside the scope"),
         (&sam, paris, json!({ "logs": ["bank", {}] }), "the deployment bank is outside the scope"),
         (&sam, paris, json!({ "remove-volumes": "shop" }), "this needs the role deployer"),
-        (&sam, paris, json!("reboot"), "--allow reboot"),
+        (&sam, paris, json!("reboot"), "the role admin"),
         (&ci, paris, exec("shop"), CI_SCOPE),
     ] {
         assert_has(send(operator, id, command)["refused"].as_str().unwrap(), cause);

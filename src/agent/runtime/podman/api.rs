@@ -208,8 +208,13 @@ impl Api {
     }
 
     /// Sends a body as it is made. The deadline is the caller's.
-    pub(super) async fn upload(&self, path: &str, tar: mpsc::Receiver<Bytes>) -> Result<(), Error> {
-        let request = request(Method::POST, path).body(Body::Pieces(tar));
+    pub(super) async fn upload(
+        &self,
+        method: Method,
+        path: &str,
+        tar: mpsc::Receiver<Bytes>,
+    ) -> Result<(), Error> {
+        let request = request(method, path).body(Body::Pieces(tar));
         let reply =
             http_client::send_body(self.connect().await?, request.map_err(io::Error::other)?);
         Self::successful(reply.await?).await.map(drop)

@@ -9,7 +9,7 @@ use super::volumes::Places;
 use crate::agent::runtime::Instance;
 use crate::agent::runtime::facts::Setup;
 use crate::protocol::spec::advanced::HOST_GATEWAY;
-use crate::protocol::spec::{Container, NetworkMode, Port, Source, Transport};
+use crate::protocol::spec::{Container, NetworkMode, Port, Source, Transport, UpdateLock};
 use crate::sys::gather::Gather;
 use serde_json::{Map, Value, json};
 use std::net::{IpAddr, Ipv4Addr};
@@ -152,6 +152,11 @@ impl Creation<'_> {
         }
         for (source, target) in self.files.mounts(self.instance) {
             mounts.push(mount("bind", &source.to_string_lossy(), target, &["rbind", "ro", "z"]));
+        }
+        if one.update_lock.is_some() {
+            let source = id.lock_folder(&self.files.state);
+            let options = ["rbind", "rw", "z", "nosuid", "nodev", "noexec"];
+            mounts.push(mount("bind", &source.to_string_lossy(), UpdateLock::FOLDER, &options));
         }
         for given in &one.tmpfs {
             let mut parts = given.splitn(2, ':');

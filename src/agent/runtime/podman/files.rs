@@ -43,7 +43,7 @@ impl Files {
     }
 
     fn of_instance(&self, id: &InstanceId) -> PathBuf {
-        self.of_deployment(&id.deployment).join(id.to_string())
+        id.folder(&self.state)
     }
 
     /// Where the container is described for `fleet-agent seed`.

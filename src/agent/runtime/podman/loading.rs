@@ -102,7 +102,7 @@ impl Podman {
     }
 
     pub(super) async fn load_archive(&self, tar: mpsc::Receiver<Bytes>) -> Result<(), Fault> {
-        let loaded = within(LOAD, self.api.upload("images/load", tar)).await;
+        let loaded = within(LOAD, self.api.upload(Method::POST, "images/load", tar)).await;
         self.remove_idle_reader().await;
         Ok(loaded?)
     }

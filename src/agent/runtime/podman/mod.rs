@@ -4,6 +4,7 @@
 mod api;
 mod classify;
 mod console;
+mod copy;
 mod create;
 mod files;
 mod host;
@@ -43,7 +44,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc;
 
-const LAST_LINES: u32 = 10;
+const LAST_LINES: u32 = 200;
 
 pub struct Podman {
     api: Arc<Api>,
@@ -447,6 +448,20 @@ impl Runtime for Podman {
         let session = console::prepare(&self.api, &self.path(id, "/exec"), exec).await?;
         let monitor = console::Monitor { api: self.api.clone(), session };
         Ok(console::exec(&self.api, &monitor.session, exec, input, sink).await?)
+    }
+
+    async fn copy_out(&self, id: &InstanceId, path: &str, tar: &Sink) -> Result<(), Fault> {
+        Ok(copy::out_of(&self.api, &self.path(id, "/archive"), path, tar).await?)
+    }
+
+    async fn copy_in(
+        &self,
+        id: &InstanceId,
+        path: &str,
+        name: &str,
+        tar: mpsc::Receiver<Input>,
+    ) -> Result<(), Fault> {
+        Ok(copy::into(&self.api, &self.path(id, "/archive"), path, name, tar).await?)
     }
 
     async fn volumes(&self, deployment: &DeploymentName) -> Result<Vec<String>, Fault> {

@@ -5,8 +5,8 @@ mod files;
 mod trial;
 mod verify;
 
-use super::chunks::read_plain;
 use super::handover::{self, Attempt, Ledger, Outcome, REQUEST, RESCUE};
+use crate::agent::privileged::read_plain;
 use crate::agent::systemd;
 use crate::config::Source;
 use crate::sys::{self, text};

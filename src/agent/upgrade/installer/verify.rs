@@ -2,15 +2,14 @@
 //! and may be in other hands.
 
 use super::files::Installation;
+use crate::agent::privileged::{advance, allowing};
 use crate::agent::upgrade::chunks::Chunks;
-use crate::agent::upgrade::handover::{Ledger, Request, Signed};
+use crate::agent::upgrade::handover::{Ledger, Request};
 use crate::agent::upgrade::own_release;
 use crate::config::{Config, Source};
 use crate::protocol::keys::Key;
-use crate::protocol::names::FleetName;
 use crate::protocol::permission::Permission;
 use crate::protocol::rollout::State;
-use crate::protocol::signature::{PublicKey, Statement, Trust};
 use crate::protocol::stored::Stored;
 use crate::protocol::upgrade::{Files, Release, Upgrade, Upgrades};
 use crate::sys;
@@ -26,49 +25,16 @@ pub(super) struct Warrant {
     pub probation: Duration,
 }
 
-fn open<T: Stored>(
-    signed: &Signed,
-    fleet: &FleetName,
-    key: &Key,
-    trusts: &dyn Fn(&PublicKey) -> bool,
-) -> Result<(T, PublicKey), String> {
-    let statement = Statement { fleet, place: &key.to_string(), body: signed.body.as_bytes() };
-    let signer = statement
-        .verify(signed.signature.as_deref(), trusts)
-        .map_err(|cause| format!("{key} {cause}"))?;
-    Ok((T::decode(statement.body).map_err(|cause| format!("{key} {cause}"))?, signer))
-}
-
-fn advance(highest: &mut u64, generation: u64, key: &Key) -> Result<(), String> {
-    if generation < *highest {
-        return Err(format!("{key} is older than one that this device has seen"));
-    }
-    *highest = generation;
-    Ok(())
-}
-
 /// The order that a request is for, if it is sound.
 pub(super) fn order(
     source: &Source,
     request: &[u8],
     ledger: &mut Ledger,
 ) -> Result<(Config, Upgrade), String> {
-    // Its mistakes could quote a file that the agent has linked to, and can't read itself.
-    const BAD_CONFIG: &str = "the config has a mistake; see `fleet-agent check`";
-    let (config, roots) =
-        (source.load().map_err(|_| BAD_CONFIG)?, source.pinned_roots().map_err(|_| BAD_CONFIG)?);
-    if !config.allow.contains(&Permission::Upgrade) {
-        return Err(Permission::Upgrade.refusal());
-    } else if roots.is_empty() {
-        return Err(format!(
-            "an upgrade must be signed, and {} has neither [trust] root_keys nor an [enroll] token",
-            source.path().display()
-        ));
-    }
+    let (config, roots) = allowing(source, Permission::Upgrade, "an upgrade")?;
     let request: Request =
         serde_json::from_slice(request).map_err(|_| "the agent's request is damaged")?;
-    let (trust, root): (Trust, _) =
-        open(&request.trust, &config.fleet, &Key::Trust, &|key| roots.contains(key))?;
+    let (trust, root) = request.trust.open_trust(&config.fleet, &roots)?;
     match ledger.owner.take().filter(|(known, _)| roots.contains(known)) {
         Some(owner) => ledger.owner = Some(owner),
         // The device has joined another fleet, whose generations are its own.
@@ -80,13 +46,7 @@ pub(super) fn order(
         ));
     }
     advance(&mut ledger.trust, trust.generation, &Key::Trust)?;
-    let (upgrades, _): (Upgrades, _) =
-        open(&request.upgrades, &config.fleet, &Key::Upgrades, &|key| {
-            trust.keys.contains_key(key)
-        })?;
-    trust
-        .check_generations(request.upgrades.body.as_bytes())
-        .map_err(|cause| format!("{} {cause}", Key::Upgrades))?;
+    let upgrades: Upgrades = request.upgrades.open(&config.fleet, &Key::Upgrades, &trust)?;
     advance(&mut ledger.upgrades, upgrades.generation, &Key::Upgrades)?;
 
     Ok((config, upgrades.order(request.order).ok_or("there is no such order")?.clone()))

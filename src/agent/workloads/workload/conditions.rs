@@ -4,6 +4,7 @@ use super::Workload;
 use crate::agent::runtime::{Instance, facts};
 use crate::agent::workloads::drift::{Kind, Remedy};
 use crate::protocol::condition::HostCode;
+use crate::protocol::workload::PodState;
 
 impl Workload {
     /// What the agent can't mend in these, with words for it.
@@ -58,8 +59,10 @@ impl Workload {
             ));
         }
         let looping = self.crash_loops().map(|(one, _)| (one, "keeps crashing"));
-        let failed =
-            self.running.iter().filter(|one| self.finished(&one.id).is_some_and(|code| code != 0));
+        let failed = self.running.iter().filter(|one| {
+            self.finished(&one.id).is_some_and(|code| code != 0)
+                || self.last_result(&one.id) == Some(PodState::Failed)
+        });
         for (one, words) in
             looping.chain(failed.map(|one| (one, "has failed"))).filter(|_| !self.is_drained())
         {
@@ -68,6 +71,8 @@ impl Workload {
                 format!("{} {words}", super::outcomes::pod(&one.id)),
             ));
         }
+        all.extend(self.host_drift().map(|words| (HostCode::HostDrift, words)));
+        all.extend(self.schedule_wait().map(|words| (HostCode::ScheduleWaiting, words)));
         all.extend(self.port_problem().map(|words| (HostCode::PortTaken, words)));
         let fetches = self.fetches.values().filter_map(|fetch| fetch.problem.as_ref());
         for (code, words) in

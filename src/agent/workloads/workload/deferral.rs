@@ -35,10 +35,11 @@ impl Workload {
     }
 
     pub(super) fn awaits_window(&self) -> bool {
+        let is_disturbing = || self.interrupts_service() || self.awaits_host();
         self.window != Window::None
-            && self.is_prepared()
-            && !self.is_urgent()
-            && self.interrupts_service()
+            && self.pending_change().is_none()
+            && (self.removal_reboots()
+                || (self.is_prepared() && !self.is_urgent() && is_disturbing()))
     }
 
     pub(super) fn is_deferred(&self) -> bool {
@@ -48,16 +49,19 @@ impl Workload {
     pub(super) fn deferral(&self) -> Option<String> {
         match &self.window {
             Window::Closed(reason) if self.awaits_window() => Some(reason.clone()),
-            _ => None,
+            _ => self.lock_wait(),
         }
     }
 
     /// `--now` is for the version that it came with, not for a secret or variable set after that.
+    pub(super) fn is_for_now(&self) -> bool {
+        self.timing.now && self.timing.since > self.progress.placed
+    }
+
     fn is_urgent(&self) -> bool {
-        let (since, placed) = (self.timing.since, self.progress.placed);
         let is_rollback =
-            self.incoming() == self.progress.good.as_ref() || (1..placed).contains(&since);
-        is_rollback || (self.timing.now && since > placed)
+            self.is_going_back() || (1..self.progress.placed).contains(&self.timing.since);
+        is_rollback || self.is_for_now()
     }
 
     /// Replacing only what keeps crashing, or has finished, disturbs nobody. Fewer replicas are what

@@ -19,7 +19,9 @@ impl Workload {
             // A job that the drain stops has not finished, whatever its exit code.
             (self.progress.boot, self.same_boot, self.ready_since) = (String::new(), false, None);
         }
-        self.tracks.values_mut().for_each(|track| track.rests_until = None);
+        self.tracks
+            .values_mut()
+            .for_each(|track| (track.rests_until, track.is_due) = (None, false));
         self.doubts.values_mut().for_each(|doubt| doubt.retry.rests_until = None);
         self.touch();
     }
@@ -63,7 +65,7 @@ impl Workload {
         }
         let track = self.track_mut(id);
         track.forgive();
-        (track.must_recreate, track.ending) = (true, None);
+        (track.must_recreate, track.is_due, track.ending) = (true, true, None);
         Ok(())
     }
 

@@ -1,10 +1,12 @@
 //! What a workload has going on in the background, and how a download backs off.
 
 use super::Workload;
-use crate::agent::runtime::Instance;
+use crate::agent::host_change::Ask;
+use crate::agent::runtime::{Instance, InstanceId};
 use crate::agent::workloads::track::{Problem, RETRY};
 use crate::net::backoff::Backoff;
-use crate::protocol::spec::{ImageRef, Port};
+use crate::protocol::names::DeploymentName;
+use crate::protocol::spec::{ImageRef, Port, Schedule};
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -52,6 +54,15 @@ pub(crate) enum Job {
     },
     /// Tells when the update window opens and closes.
     WatchWindow,
+    /// Has the locks tried again.
+    WatchLocks,
+    /// Tells when a run is due. `last` is the minute in which the latest began.
+    Schedule {
+        id: InstanceId,
+        schedule: Schedule,
+        last: i64,
+    },
+    ChangeHost(DeploymentName, Ask),
     /// Tells when a container should have another number of these copies.
     Scale(Vec<Instance>),
 }
@@ -81,6 +92,10 @@ impl Job {
                 Self::Locate { instance: ours, run },
                 Self::Locate { instance: theirs, run: same },
             ) => (&ours.id, run) == (&theirs.id, same),
+            (
+                Self::Schedule { id, schedule, .. },
+                Self::Schedule { id: theirs, schedule: same, .. },
+            ) => (id, schedule) == (theirs, same),
             _ => self == other,
         }
     }
@@ -158,6 +173,9 @@ impl Workload {
             .chain(self.awaits_window().then_some(Job::WatchWindow))
             .chain(self.check())
             .chain(self.wait_job())
+            .chain(self.lacks_locks().then_some(Job::WatchLocks))
+            .chain(self.host_job())
+            .chain(self.schedule_jobs())
             .chain(self.ready_since.map(|_| Job::Flush))
             .chain(self.scalings())
             .chain(probes)

@@ -8,12 +8,15 @@ mod conditions;
 mod deferral;
 mod doubts;
 mod handling;
+mod host;
 mod jobs;
+mod locking;
 mod outcomes;
 #[cfg(test)]
 mod repair_tests;
 mod repairs;
 mod report;
+mod schedule;
 #[cfg(test)]
 mod tests;
 mod versions;
@@ -22,6 +25,7 @@ mod waits;
 pub(super) use jobs::Job;
 
 use super::drift::{Drift, Remedy};
+use super::locks::Reach;
 use super::order::{Command, Hold, Order, Timing};
 use super::planner::{self, Action, Goal, Standing};
 use super::ports::Claims;
@@ -85,6 +89,9 @@ pub(super) struct Workload {
     ahead_hold: Option<Hold>,
     timing: Timing,
     window: Window,
+    host: host::HostSide,
+    /// Those that it last asked for, and what is in the way.
+    locks: Option<(Reach, Result<(), String>)>,
     /// A drain has ended, and nothing has started since.
     is_resuming: bool,
 
@@ -154,6 +161,8 @@ impl Workload {
             ahead_hold: None,
             timing: Timing::default(),
             window: Window::None,
+            host: Default::default(),
+            locks: None,
             is_resuming: false,
             claims: Arc::default(),
             listeners: None,
@@ -211,12 +220,17 @@ impl Workload {
                 if self.progress.active.as_ref() == Some(&release.id) {
                     self.progress.placed = timing.since;
                 }
+                let is_first = self.progress.releases.is_empty() && self.found.is_empty();
+                self.progress.is_host_only =
+                    release.spec.containers.is_empty() && (self.progress.is_host_only || is_first);
                 if self.progress.want(release, *attempt) {
                     self.tracks.values_mut().for_each(Track::forgive);
                     self.fetches.values_mut().for_each(|fetch| *fetch = Fetch::default());
                     self.doubts.values_mut().for_each(|doubt| doubt.retry = Fetch::default());
                     self.reordered = true;
                     self.progress.late_crash = None;
+                    (self.progress.host_failure, self.host.rests_until) = (None, None);
+                    self.must_list |= self.has_host();
                     self.changed();
                 }
             }
@@ -227,6 +241,8 @@ impl Workload {
                     wanted: Wanted::Nothing,
                     cordon: self.progress.cordon,
                     cordoned_at: self.progress.cordoned_at,
+                    host_heard: self.progress.host_heard,
+                    is_host_only: self.progress.is_host_only,
                     ..Progress::default()
                 };
                 self.changed();
@@ -257,8 +273,10 @@ impl Workload {
     }
 
     pub(super) fn observe(&mut self, listing: Result<Vec<Observed>, Fault>, now: Instant) {
+        self.host.rests_until.take_if(|until| *until <= now);
         let all = match listing {
             Ok(all) => all,
+            Err(_) if self.progress.is_host_only => Vec::new(),
             Err(fault) => return self.lose_runtime(&fault),
         };
         (self.found, self.details) = Default::default();
@@ -275,7 +293,9 @@ impl Workload {
             let started_at =
                 self.found.iter().find(|one| one.id == instance.id).map_or(0, |one| one.started_at);
             let reordered = self.reordered;
-            let unseen = self.same_boot && self.finished(&instance.id).is_none();
+            let unseen = self.same_boot
+                && self.finished(&instance.id).is_none()
+                && container.schedule.is_none();
             let resolver = self.progress.resolver.clone();
             let track = self.track_mut(&instance.id);
             if track.run == 0 {
@@ -322,7 +342,7 @@ impl Workload {
             return Step::Wait(None);
         }
         let Some(seen_at) = self.seen_at.filter(|_| !self.must_list) else { return Step::List };
-        if self.must_look() {
+        if !self.progress.is_host_only && self.must_look() {
             return Step::Look;
         }
         self.assign_slots();
@@ -335,7 +355,7 @@ impl Workload {
         }
         self.judge(seen_at, now);
         let is_drained = self.is_drained();
-        if self.may_swap() && self.wait().is_none() {
+        if self.is_cleared() && !self.awaits_host() && self.wait().is_none() {
             if self.has_waited {
                 return Step::List;
             }
@@ -372,6 +392,7 @@ impl Workload {
             .flat_map(Track::timers)
             .chain(fetches)
             .chain(self.repair_timers())
+            .chain(self.host.rests_until)
             .chain(self.probation_ends());
         Step::Wait(timers.filter(|at| *at > seen_at).min())
     }
@@ -382,6 +403,7 @@ impl Workload {
             && self.progress.wanted_id().is_none()
             && self.hold.is_none()
             && !self.has_ahead()
+            && !self.is_on_host()
     }
 
     fn has_ahead(&self) -> bool {
@@ -415,6 +437,9 @@ impl Workload {
     }
 
     fn finished(&self, id: &InstanceId) -> Option<i32> {
+        if self.is_scheduled(id) {
+            return self.is_between_runs(id).then_some(0);
+        }
         let code = *self.progress.finished.get(&id.to_string())?;
         // A later release may want the same container to keep running.
         self.instance(id)
@@ -466,6 +491,7 @@ impl Workload {
             && shape.container.restart != Restart::Always;
         let healthy = shape.container.health.is_none() || self.standing(id).healthy;
         self.finished(id) == Some(0)
+            || (shape.container.schedule.is_some() && self.life(id).is_some())
             || succeeding
             || (self.life(id) == Some(ContainerState::Running) && healthy)
     }

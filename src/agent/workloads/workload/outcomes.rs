@@ -81,6 +81,7 @@ impl Workload {
             }
             (Fault::Release(_), Action::Create(instance) | Action::Start(instance)) => {
                 self.track_mut(id).failed(Trouble::Crash(reason.clone()), now);
+                self.track_mut(id).is_due = false;
                 if !self.condemn(id, &reason) && self.track_mut(id).failures.is_power_of_two() {
                     self.doubt(instance);
                 }
@@ -187,12 +188,21 @@ impl Workload {
         }
     }
 
-    pub(crate) fn examined(&mut self, id: &InstanceId, remains: ExitInfo, now: Instant) {
-        let Some((ending, _)) = self.track_mut(id).ending.take() else { return };
+    /// Says how it died, unless it ended as it should.
+    pub(crate) fn examined(
+        &mut self,
+        id: &InstanceId,
+        remains: &ExitInfo,
+        now: Instant,
+    ) -> Option<String> {
+        let (ending, _) = self.track_mut(id).ending.take()?;
         let restart = self.instance(id).map(|one| one.shape.container.restart).unwrap_or_default();
         let memory = self.instance(id).and_then(|one| one.shape.container.memory);
         let what = match &ending {
-            Ending::Exited(0) if restart != Restart::Always => return self.finish(id, 0),
+            Ending::Exited(0) if restart != Restart::Always => {
+                self.finish(id, 0);
+                return None;
+            }
             Ending::Exited(0) => "exited with code 0 (a job needs restart = \"on-failure\")".into(),
             Ending::Exited(_) if remains.out_of_memory => "ran out of memory".into(),
             // podman 4.3 doesn't always learn of the kernel's kill.
@@ -203,10 +213,14 @@ impl Workload {
             Ending::Exited(code) => format!("exited with code {code}"),
             Ending::Unhealthy(cause) => format!("is unhealthy: {cause}"),
         };
-        let output = self.progress.redact(remains.last_output);
-        let lines: Vec<&str> =
-            output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-        let reason = match text::ending(&lines.join(" | "), MAX_OUTPUT_BYTES) {
+        self.died(id, ending, &what, &remains.last_output, now);
+        Some(format!("{} {what}", pod(id)))
+    }
+
+    fn died(&mut self, id: &InstanceId, ending: Ending, what: &str, output: &str, now: Instant) {
+        let restart = self.instance(id).map(|one| one.shape.container.restart).unwrap_or_default();
+        let reason = match text::last_words(&self.progress.redact(output.into()), MAX_OUTPUT_BYTES)
+        {
             none if none.is_empty() => format!("{} {what}", pod(id)),
             output => format!("{} {what}; last output: {output}", pod(id)),
         };
@@ -266,7 +280,12 @@ impl Workload {
     }
 
     pub(super) fn finish(&mut self, id: &InstanceId, code: i32) {
-        if self.progress.finished.insert(id.to_string(), code) != Some(code) {
+        // A run that goes well is no news, and may come every minute.
+        if self.is_scheduled(id) {
+            if code == 0 {
+                self.track_mut(id).forgive();
+            }
+        } else if self.progress.finished.insert(id.to_string(), code) != Some(code) {
             self.touch();
             self.events.extend(
                 (code == 0)

@@ -2,10 +2,11 @@
 
 use super::waits::Wait;
 use super::{Saved, Workload};
-use crate::agent::runtime::{ContainerState, Instance};
+use crate::agent::log_keeper::Runs;
+use crate::agent::runtime::{ContainerState, Instance, InstanceId};
 use crate::agent::status::Services;
 use crate::agent::workloads::progress::Wanted;
-use crate::agent::workloads::track::{Checkup, Trouble};
+use crate::agent::workloads::track::{Checkup, Track, Trouble};
 use crate::protocol::names::ContainerName;
 use crate::protocol::spec::Dependency;
 use crate::protocol::workload::{Pod, PodState, Staging, Verdict, WorkloadState, WorkloadStatus};
@@ -106,6 +107,27 @@ impl Workload {
         (state, Some(format!("{doing}; the new version failed: {failure}")))
     }
 
+    pub(crate) fn runs(&self, id: &InstanceId) -> bool {
+        self.running.iter().any(|one| one.id == *id)
+    }
+
+    /// The containers that have a log, if the deployment has `keep_logs`.
+    pub(crate) fn kept_logs(&self) -> Vec<(InstanceId, Runs)> {
+        let active = self.progress.release(self.progress.active.as_ref());
+        let Some(kept) = active.and_then(|it| it.spec.keep_logs.as_ref()) else {
+            return Vec::new();
+        };
+        let runs = |Instance { id, .. }: &Instance| {
+            let count = self.tracks.get(id).map_or(0, |track| track.run);
+            let has_run =
+                count > 0 || self.found.iter().any(|one| one.id == *id && one.started_at > 0);
+            let is_up = self.life(id) == Some(ContainerState::Running);
+            has_run
+                .then(|| (id.clone(), Runs { count, is_up, bytes_a_second: kept.bytes_a_second() }))
+        };
+        self.running.iter().filter_map(runs).collect()
+    }
+
     pub(crate) fn services(&self) -> Services {
         let mut services = Services::new();
         for instance in &self.running {
@@ -126,6 +148,7 @@ impl Workload {
         let progress = &self.progress;
         match progress.wanted_id() {
             _ if self.hold.is_some() => Verdict::Pending,
+            _ if self.has_failed_removal() => Verdict::Failed,
             _ if progress.wanted_failure().is_some() => match progress.unconfirmed {
                 Some(_) => Verdict::Pending,
                 None => Verdict::Failed,
@@ -154,6 +177,15 @@ impl Workload {
             (Some(hold), _) => hold.report(),
             _ if has_only_images && let Some(Staging { state, reason }) = self.staging() => {
                 (state, reason)
+            }
+            (_, wanted)
+                if refusal.is_none()
+                    && let Some((state, reason)) = self.host_state() =>
+            {
+                match state {
+                    Starting if *wanted == Wanted::Nothing && reason.is_none() => (Removing, None),
+                    _ => (state, reason),
+                }
             }
             (_, Wanted::Nothing) => (Removing, self.obstacle()),
             (_, Wanted::Unknown) => (
@@ -197,6 +229,7 @@ impl Workload {
             ),
             _ if self.incoming().is_some() => (Starting, None),
             _ if !self.running.is_empty()
+                && !self.has_schedule()
                 && self.running.iter().all(|one| self.finished(&one.id) == Some(0)) =>
             {
                 (Done, None)
@@ -204,7 +237,9 @@ impl Workload {
             _ if let Some((_, crash)) = self.crash_loops().next() => {
                 (Degraded, Some(crash.clone()))
             }
-            _ if self.running.iter().all(|one| self.is_ready(one)) => (Running, None),
+            _ if self.running.iter().all(|one| self.is_ready(one)) => {
+                (Running, self.schedule_wait())
+            }
             _ => self.crash().map_or((Starting, self.awaited()), |crash| (Degraded, Some(crash))),
         }
     }
@@ -253,7 +288,10 @@ impl Workload {
 
     /// The containers that keep crashing, even if they are up just now, each with its last crash.
     pub(super) fn crash_loops(&self) -> impl Iterator<Item = (&Instance, &String)> {
-        let services = self.running.iter().filter(|one| self.finished(&one.id).is_none());
+        let services = self
+            .running
+            .iter()
+            .filter(|one| self.finished(&one.id).is_none() && !self.is_scheduled(&one.id));
         services.filter_map(|one| Some((one, self.tracks.get(&one.id)?.crash_loop(self.seen_at)?)))
     }
 
@@ -275,8 +313,9 @@ impl Workload {
         let id = &instance.id;
         let (track, found) = (self.tracks.get(id), self.found.iter().find(|one| one.id == *id));
         let unhealthy = track.is_some_and(|track| matches!(track.checkup, Checkup::Unhealthy(_)));
-        let crashed = track.is_some_and(|track| matches!(track.trouble, Some(Trouble::Crash(_))));
+        let crashed = track.is_some_and(Track::has_crashed);
         let state = match (self.finished(id), self.life(id)) {
+            _ if let Some(result) = self.last_result(id) => result,
             (Some(0), _) => PodState::Done,
             (Some(_), _) => PodState::Failed,
             (_, Some(ContainerState::Running)) if self.is_ready(instance) => PodState::Running,
@@ -291,7 +330,7 @@ impl Workload {
             name: id.container.clone(),
             replica: id.replica,
             state,
-            restarts: track.map_or(0, |track| track.restarts),
+            restarts: track.filter(|_| !self.is_scheduled(id)).map_or(0, |track| track.restarts),
             ports: found
                 .filter(|one| one.life == ContainerState::Running)
                 .map(|one| one.ports.clone())

@@ -104,7 +104,9 @@ impl World {
                 Step::Wait(_) if self.show_window() || self.do_jobs() => {}
                 Step::Look => self.look(),
                 Step::Act(actions) => actions.iter().for_each(|action| self.perform(action)),
-                Step::Examine(id) => self.workload.examined(&id, ExitInfo::default(), self.now),
+                Step::Examine(id) => {
+                    drop(self.workload.examined(&id, &ExitInfo::default(), self.now))
+                }
                 Step::List => self.list(),
                 Step::Tidy(_) => {}
                 Step::Wait(_) if self.workload.saved != Saved::Yes => {

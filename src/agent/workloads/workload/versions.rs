@@ -17,6 +17,7 @@ impl Workload {
     }
 
     pub(super) fn retarget(&mut self) {
+        self.note_host_digests();
         let progress = &self.progress;
         let target = progress.target().filter(|id| Some(*id) != progress.active.as_ref());
         let ahead = self.instances(progress.ahead.as_ref());
@@ -88,13 +89,17 @@ impl Workload {
         self.incoming().is_some() && self.incoming() == self.progress.good.as_ref()
     }
 
+    /// Whether it goes back because a version has failed, rather than by an operator's wish.
+    pub(super) fn is_mending(&self) -> bool {
+        self.is_going_back() && self.progress.failure.is_some()
+    }
+
     /// Whether the incoming release is ready to be put in place, but for its ports and its turn.
     pub(super) fn may_swap(&self) -> bool {
         let going_back = self.is_going_back();
         // After a power cut, the saved state must explain the containers that are found.
         let safe = self.saved == Saved::Yes || self.progress.active.is_none() || going_back;
-        let is_frozen =
-            self.progress.cordon.paused && !(going_back && self.progress.failure.is_some());
+        let is_frozen = self.progress.cordon.paused && !self.is_mending();
         let is_held =
             is_frozen || self.is_drained() || (self.is_incoming_hindered() && !going_back);
         safe && !is_held && self.is_prepared() && !self.is_deferred()
@@ -256,8 +261,9 @@ impl Workload {
                 track.ending.is_some()
                     || (track.up_since.is_some() && track.checkup == Checkup::Failing)
             });
-        let nothing_can_fail =
-            ready && self.running.iter().all(|one| self.finished(&one.id).is_some());
+        let nothing_can_fail = ready
+            && !self.has_schedule()
+            && self.running.iter().all(|one| self.finished(&one.id).is_some());
         let served = self.probation_ends().is_some_and(|end| end <= seen_at);
         if (served || nothing_can_fail) && !in_doubt && !self.acted {
             self.progress.pass();

@@ -1,4 +1,4 @@
-//! What a swap waits for last: its ports, and its turn among the device's deployments.
+//! What a swap waits for last: its ports, its locks, and its turn among the device's deployments.
 
 use super::{Job, Workload};
 use crate::agent::runtime::{ContainerState, Instance};
@@ -13,6 +13,7 @@ pub(super) enum Wait {
     Listeners(Vec<Port>),
     /// For the deployment that has a port.
     Claim(String),
+    Locks,
     Turn,
 }
 
@@ -93,32 +94,46 @@ impl Workload {
         (!is_clear).then_some(Wait::Listeners(ports))
     }
 
-    /// For a swap that could be made otherwise. A way back waits for none of it.
+    fn wait_for_ports(&self) -> Option<Wait> {
+        self.wait_for_listeners().or_else(|| {
+            let mut claims = (*self.claims).clone();
+            claims.insert(self.name.clone(), self.claim());
+            let (port, holder) = ports::holder(&self.name, &claims)?;
+            Some(Wait::Claim(taken(port, format_args!("the deployment {holder}"))))
+        })
+    }
+
+    /// Whether only its locks, its `[host]` and its turn stand before the swap.
+    pub(super) fn is_cleared(&self) -> bool {
+        self.may_swap() && (self.is_going_back() || self.wait_for_ports().is_none())
+    }
+
+    pub(super) fn stops_one(&self) -> bool {
+        let is_replaced = |old: &&Instance| !self.staged.iter().any(|new| new.id == old.id);
+        self.running
+            .iter()
+            .filter(is_replaced)
+            .any(|old| self.life(&old.id) == Some(ContainerState::Running))
+    }
+
+    /// For a swap that could be made otherwise. A way back waits for no port and no turn.
     pub(super) fn wait(&self) -> Option<Wait> {
-        if !self.may_swap() || self.is_going_back() {
+        if !self.may_swap() {
             return None;
         }
-        self.wait_for_listeners()
-            .or_else(|| {
-                let mut claims = (*self.claims).clone();
-                claims.insert(self.name.clone(), self.claim());
-                let (port, holder) = ports::holder(&self.name, &claims)?;
-                Some(Wait::Claim(taken(port, format_args!("the deployment {holder}"))))
-            })
-            .or_else(|| {
-                let is_replaced = |old: &Instance| !self.staged.iter().any(|new| new.id == old.id);
-                let stops_one = self.running.iter().any(|old| {
-                    is_replaced(old) && self.life(&old.id) == Some(ContainerState::Running)
-                });
-                (stops_one && !self.has_turn).then_some(Wait::Turn)
-            })
+        let locks = (!self.is_mending() && self.lacks_locks()).then_some(Wait::Locks);
+        if self.is_going_back() {
+            return locks;
+        }
+        let lacks_turn = self.stops_one() && !self.has_turn && !self.awaits_host();
+        self.wait_for_ports().or(locks).or(lacks_turn.then_some(Wait::Turn))
     }
 
     pub(super) fn wait_job(&self) -> Option<Job> {
         match self.wait()? {
             Wait::Listeners(ports) => Some(Job::WatchPorts(ports)),
             Wait::Turn => Some(Job::AwaitTurn),
-            Wait::Claim(_) => None,
+            Wait::Claim(_) | Wait::Locks => None,
         }
     }
 

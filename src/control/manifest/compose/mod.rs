@@ -231,7 +231,16 @@ fn read_as(
     draft.carrier.paths.extend(loader.opened);
     let ours = root.section(EXTENSION);
     ours.refuse_unknown(
-        &["selector", "probation", "isolated", "delivery", "rollout", "folders"],
+        &[
+            "selector",
+            "probation",
+            "isolated",
+            "delivery",
+            "rollout",
+            "folders",
+            "host",
+            "keep_logs",
+        ],
         |_| None,
     );
     if let Some(field) = ours.get("selector").filter(|_| compose.is_sealed) {
@@ -250,6 +259,8 @@ fn read_as(
     folders.base = draft.spec.containers.clone();
     draft.folders = Some(folders);
     draft.spec.probation = ours.get("probation").and_then(|field| field.parse());
+    draft.spec.keep_logs = super::fields::keep_logs(&ours);
+    ours.get("host").iter().for_each(|field| super::host::read(&mut draft, field));
     draft.through_fleet = super::fields::delivery(&ours) || !draft.recipes.is_empty();
     draft.policy = ours.get("rollout").map(|field| policy(&field)).unwrap_or_default();
     draft.name = options

@@ -170,9 +170,11 @@ fn extension(
 ) -> bool {
     let ours = whole.map().section(EXTENSION);
     ours.refuse_unknown(
-        &[&["registry_secret", "tunnel"][..], &services::EXTENSION_KEYS].concat(),
+        &[&["registry_secret", "tunnel", "schedule", "update_lock"][..], &services::EXTENSION_KEYS]
+            .concat(),
         |_| None,
     );
+    fields::timing(&ours, whole.map().get("restart").is_some(), one);
     one.registry_secret = ours.get("registry_secret").and_then(|field| field.parse());
     one.tunnel = ours
         .get("tunnel")

@@ -1,23 +1,29 @@
 //! Commands that a device answers itself: logs, exec, restarts of pods, usage, volumes and reboots.
 //! A device that is offline is never sent one.
 
+mod copy;
+mod jobs;
+mod logs;
+
+pub(crate) use jobs::{Ending, Job, Outcome, Pace, Task};
+pub(crate) use logs::{LogSource, logs};
+
 use super::lookup;
 use super::observer::{Event, Observer, cancelled, notify};
 use crate::control::error::{ErrorKind, OpError, OpResult, Remedy};
 use crate::control::state::snapshot::ignores_scopes;
-use crate::control::state::view::{Device, Liveness};
+use crate::control::state::view::Device;
 use crate::control::state::watch::FleetWatch;
 use crate::control::store::audit;
 use crate::control::store::bucket::Bucket;
 use crate::control::store::command::{self, Pieces};
 use crate::control::store::target::Target;
 use crate::protocol::audit::AuditEntry;
-use crate::protocol::command::{Command, Exec, Input, LogQuery, Pods, Reply, Usage};
+use crate::protocol::command::{Command, Exec, Input, Mode, Pods, Reply, Usage};
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::horizon;
 use crate::protocol::selector::Selector;
 use crate::sys::text;
-use futures_util::future::join_all;
 use futures_util::{FutureExt, StreamExt, stream};
 use std::time::Duration;
 use tokio::sync::mpsc;
@@ -33,6 +39,8 @@ pub(crate) struct Remote {
     bucket: Bucket,
     watch: FleetWatch,
     ids: Vec<DeviceId>,
+    /// Those that it would be for too, if they were online.
+    offline: Vec<DeviceId>,
 }
 
 /// One device, which must be online, or every online device that matches.
@@ -69,7 +77,7 @@ impl Remote {
         if bucket.grant.is_none() {
             bucket.require_writer()?;
         }
-        Ok(Self { bucket, watch, ids: Vec::from_iter(only.cloned()) })
+        Ok(Self { bucket, watch, ids: Vec::from_iter(only.cloned()), offline: Vec::new() })
     }
 
     fn is_in_scope(&self, device: &Device) -> bool {
@@ -78,14 +86,21 @@ impl Remote {
 
     /// A device that ignores scoped operators would leave them waiting. One from version 0.1 records
     /// nothing, so the command is recorded for it. The device judges the rest.
-    async fn before(&self, id: &DeviceId, command: &Command) -> OpResult<()> {
+    async fn before(&self, id: &DeviceId, command: &Command, mode: Option<Mode>) -> OpResult<()> {
         let Some(device) = self.watch.view.device(id) else { return Ok(()) };
         match (ignores_scopes(device), &self.bucket.grant) {
             (Some(cause), Some(_)) => {
                 return Err(ErrorKind::Forbidden.because(format!("{id}: {cause}")));
             }
+            _ if device.extras.held.is_none() && mode.is_some() => {
+                let version = &device.info.agent_version;
+                return Err(ErrorKind::Invalid.because(format!(
+                    "{id}: its agent, {version}, is too old for this; upgrade it to 0.2.0"
+                )));
+            }
             (Some(_), None) if device.extras.held.is_none() => {
-                let entry = AuditEntry::of_command(command).map(|one| one.on([id]).ending("sent"));
+                let entry =
+                    AuditEntry::of_command(command, None).map(|one| one.on([id]).ending("sent"));
                 audit::record(&self.bucket, entry).await;
             }
             _ => {}
@@ -94,38 +109,75 @@ impl Remote {
     }
 
     async fn lines_of(&self, id: &DeviceId, command: Command) -> anyhow::Result<Vec<String>> {
-        self.before(id, &command).await?;
+        self.before(id, &command, None).await?;
         command::lines(&self.bucket, id, command).await
+    }
+
+    async fn stream(
+        &self,
+        id: &DeviceId,
+        (command, mode): (Command, Option<Mode>),
+        input: Option<mpsc::Receiver<Input>>,
+        output: &Pieces,
+    ) -> anyhow::Result<Option<i32>> {
+        Box::pin(self.before(id, &command, mode)).await?;
+        Box::pin(command::stream_as(&self.bucket, id, (command, mode), input, output)).await
     }
 
     /// Fails unless the device is online.
     pub(crate) async fn one(target: &Target, id: &DeviceId) -> OpResult<Self> {
-        let remote = Self::open(target, Some(id)).await?;
-        let Some(device) = remote.watch.view.device(id) else {
-            return Err(lookup::unknown_device(target, id).await);
-        };
-        let now = remote.watch.now();
-        match device.liveness(now) {
-            Liveness::Online => Ok(remote),
-            away => {
-                let age = text::span(now.duration_since(device.last_seen).unwrap_or_default());
-                let cause =
-                    format!("{id} is {}, last heard {age} ago; nothing was sent", away.as_str());
-                Err(ErrorKind::Unavailable.because(cause))
-            }
-        }
+        let remote = Self::find(target, &Scope::Device(id.clone()), |_| true).await?;
+        if remote.offline.is_empty() { Ok(remote) } else { Err(remote.unreachable(id)) }
     }
 
-    /// Of the devices that a selector picks, only those that are `wanted` count.
+    fn unreachable(&self, id: &DeviceId) -> OpError {
+        ErrorKind::Unavailable.because(format!("{id} is {}; nothing was sent", self.absence(id)))
+    }
+
+    /// `offline, last heard 5m ago`.
+    fn absence(&self, id: &DeviceId) -> String {
+        let words = self.watch.view.device(id).map(|device| {
+            let now = self.watch.now();
+            let age = text::span(now.duration_since(device.last_seen).unwrap_or_default());
+            format!("{}, last heard {age} ago", device.liveness(now).as_str())
+        });
+        words.unwrap_or_default()
+    }
+
+    /// As [`Self::find`], for a command that passes over offline devices.
     async fn of(
         target: &Target,
         scope: &Scope,
         wanted: impl Fn(&Device) -> bool,
         observer: &mut impl Observer,
     ) -> OpResult<Self> {
+        if let Scope::Device(id) = scope {
+            return Self::one(target, id).await;
+        }
+        let remote = Self::find(target, scope, wanted).await?;
+        if !remote.offline.is_empty() {
+            notify(observer, Event::SkippedOffline(&remote.offline))?;
+        }
+        Ok(remote)
+    }
+
+    /// Of the devices that a selector picks, only those that are `wanted` count.
+    async fn find(
+        target: &Target,
+        scope: &Scope,
+        wanted: impl Fn(&Device) -> bool,
+    ) -> OpResult<Self> {
         let selector = match scope {
-            Scope::Device(id) => return Self::one(target, id).await,
             Scope::Matching(selector) => selector,
+            Scope::Device(id) => {
+                let mut remote = Self::open(target, Some(id)).await?;
+                if remote.watch.view.device(id).is_none() {
+                    return Err(lookup::unknown_device(target, id).await);
+                } else if remote.watch.online(id).is_none() {
+                    remote.offline = std::mem::take(&mut remote.ids);
+                }
+                return Ok(remote);
+            }
         };
         let remote = Self::open(target, None).await?;
         let matching =
@@ -142,10 +194,7 @@ impl Remote {
             .filter(|device| wanted(device) && remote.is_in_scope(device))
             .map(|device| device.info.device_id.clone())
             .partition(|id| remote.watch.online(id).is_some());
-        if !offline.is_empty() {
-            notify(observer, Event::SkippedOffline(&offline))?;
-        }
-        Ok(Self { ids, ..remote })
+        Ok(Self { ids, offline, ..remote })
     }
 
     /// Asks each device, a few at a time.
@@ -180,9 +229,9 @@ impl Remote {
         input: mpsc::Receiver<Input>,
         output: &Pieces,
     ) -> OpResult<Option<i32>> {
-        let command = Command::Exec(pods, exec);
-        self.before(&self.ids[0], &command).await?;
-        Ok(command::stream(&self.bucket, &self.ids[0], command, Some(input), output).await?)
+        Ok(self
+            .stream(&self.ids[0], (Command::Exec(pods, exec), None), Some(input), output)
+            .await?)
     }
 }
 
@@ -196,7 +245,7 @@ pub(crate) struct Pong {
 /// `timeout` is for each of the device's two answers.
 pub(crate) async fn ping(target: &Target, id: &DeviceId, timeout: Duration) -> OpResult<Pong> {
     let remote = Remote::one(target, id).await?;
-    remote.before(id, &Command::Ping).await?;
+    remote.before(id, &Command::Ping, None).await?;
     let started = Instant::now();
     match command::send(&remote.bucket, id, Command::Ping, timeout).await? {
         Reply::Pong { agent_version, signer } => {
@@ -204,10 +253,6 @@ pub(crate) async fn ping(target: &Target, id: &DeviceId, timeout: Duration) -> O
         }
         _ => Err(command::out_of_turn(id)),
     }
-}
-
-pub(crate) async fn reboot(target: &Target, id: &DeviceId) -> OpResult<()> {
-    Remote::one(target, id).await?.lines(Command::Reboot).await.check()
 }
 
 /// Has the device remove pods and make them anew. Gives their names, each starting with its id.
@@ -265,73 +310,9 @@ pub(crate) async fn usage(
     })
 }
 
-/// The logs of some pods, or else of the agent itself, ready to be read.
-pub(crate) struct Logs {
-    remote: Remote,
-    pods: Option<Pods>,
-}
-
 fn pod_count(device: &Device, pods: &Pods) -> usize {
     let workloads = device.info.workloads.iter().filter(|one| one.name == pods.deployment);
     workloads.flat_map(|one| &one.pods).filter(|pod| pods.covers(&pod.name, pod.replica)).count()
-}
-
-/// Finds the devices that have the pods.
-pub(crate) async fn logs(
-    target: &Target,
-    scope: &Scope,
-    pods: Option<Pods>,
-    observer: &mut impl Observer,
-) -> OpResult<Logs> {
-    let has_pods = |device: &Device| pods.as_ref().is_none_or(|pods| pod_count(device, pods) > 0);
-    let remote = Remote::of(target, scope, has_pods, observer).await?;
-    if let (Scope::Matching(selector), []) = (scope, &remote.ids[..]) {
-        let what = pods.map_or("an agent".into(), |pods| format!("a pod of {pods}"));
-        return Err(ErrorKind::NotFound
-            .because(format!("no online device that matches {selector} has {what}")));
-    }
-    Ok(Logs { remote, pods })
-}
-
-impl Logs {
-    pub(crate) fn device_count(&self) -> usize {
-        self.remote.ids.len()
-    }
-
-    /// Whether some device has more than one of the pods.
-    pub(crate) fn has_several_pods(&self) -> bool {
-        let devices = || self.remote.watch.view.devices();
-        self.pods.as_ref().is_some_and(|pods| devices().any(|one| pod_count(one, pods) > 1))
-    }
-
-    async fn read_one(
-        &self,
-        id: &DeviceId,
-        query: &LogQuery,
-        output: &Pieces,
-    ) -> anyhow::Result<()> {
-        let command = Command::Logs(self.pods.clone(), query.clone());
-        self.remote.before(id, &command).await?;
-        command::stream(&self.remote.bucket, id, command, None, output).await.map(drop)
-    }
-
-    /// Reads from a few devices at a time, and tells of failures at the end.
-    pub(crate) async fn read(&self, query: &LogQuery, output: &Pieces) -> OpResult<()> {
-        self.remote.each(|id| self.read_one(id, query, output)).await.check()
-    }
-
-    /// Reads from every device at once, tells of each failure as it happens, and gives their number.
-    pub(crate) async fn follow(
-        &self,
-        query: &LogQuery,
-        output: &Pieces,
-        failed: impl Fn(OpError),
-    ) -> usize {
-        let follow =
-            async |id| self.read_one(id, query, output).await.map_err(|error| failed(error.into()));
-        let outcomes = join_all(self.remote.ids.iter().map(follow)).await;
-        outcomes.iter().filter(|outcome| outcome.is_err()).count()
-    }
 }
 
 /// Lists the volumes that a deployment has left behind. Without a scope, it must have been deleted.
