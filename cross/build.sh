@@ -45,7 +45,7 @@ get_zig
 get_std
 
 # Std is built here for every target. Without its backtraces, the agent is 240 KB smaller.
-flags=(--locked --target-dir "$out/own" "-Zbuild-std=std,panic_abort" -Zbuild-std-features=)
+flags=(--locked --target-dir "$out/own" "-Zbuild-std=std,panic_abort" -Zbuild-std-features=optimize_for_size)
 for arch; do flags+=(--target "${triples[$arch]}"); done
 export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$std
 # Panics abort, so nothing reads unwind tables. Paths in panic messages don't name the builder.

@@ -152,10 +152,10 @@ impl LogKeeper {
         connection: Connection,
         runs: watch::Receiver<Runs>,
     ) -> Self {
-        let folder = id.folder(&config.borrow().own_state_dir());
+        let folder = id.side_folder(&config.borrow().own_state_dir());
         // Without it, a later start sends the whole log again.
         let _ = std::fs::create_dir_all(&folder);
-        let cursor_file = folder.join(".fleet-kept-logs");
+        let cursor_file = folder.join("kept-logs");
         let saved = std::fs::read(&cursor_file).unwrap_or_default();
         let [millis, nth, series, number] = serde_json::from_slice(&saved).unwrap_or([0; 4]);
         let pod = format!("{}/{}/{}", id.deployment, id.container, id.replica);

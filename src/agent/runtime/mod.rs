@@ -34,14 +34,20 @@ pub struct InstanceId {
 }
 
 impl InstanceId {
-    /// For the files that the agent has for it, in the device's part of the state folder.
+    /// For its `files` and secrets, in the device's part of the state folder.
     pub(crate) fn folder(&self, state: &Path) -> PathBuf {
         state.join("files").join(self.deployment.as_str()).join(self.to_string())
     }
 
+    /// For what else the agent keeps of it. No path in a spec leads there, since the container can put
+    /// links in its part.
+    pub(crate) fn side_folder(&self, state: &Path) -> PathBuf {
+        self.folder(state).with_added_extension("side")
+    }
+
     /// What it has mounted for its update lock.
     pub(crate) fn lock_folder(&self, state: &Path) -> PathBuf {
-        self.folder(state).join(".fleet-update-lock")
+        self.side_folder(state).join("lock")
     }
 }
 

@@ -138,3 +138,42 @@ fn a_damaged_file_is_refused_or_gives_a_deployment_that_renders_back() {
         );
     }
 }
+
+#[test]
+fn the_manuals_examples_for_the_host_are_valid_and_read_back_the_same() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("authorized_keys"), "ssh-ed25519 AAAA\n").unwrap();
+    let read = |source: &str| parse(&folder.path().join("a.toml"), source, &Options::default());
+    let examples = Vec::from_iter(include_str!("../../../docs/host.md").split("```toml\n").skip(1));
+    assert_eq!(examples.len(), 5);
+    for example in examples {
+        let deployment = read(example.split("```").next().unwrap()).unwrap().deployment;
+        assert_eq!(read(&render(&deployment)).unwrap().deployment, deployment);
+        assert_eq!(from_json(&to_json(&deployment), "patch").unwrap().deployment, deployment);
+    }
+}
+
+#[test]
+fn a_compose_file_has_the_same_words_for_the_host_schedules_locks_and_logs() {
+    let read = |name: &str, source: &str| {
+        parse(Path::new(name), source, &Options::default()).unwrap().deployment
+    };
+    let compose = read(
+        "a.yaml",
+        "name: a\nx-fleet: { selector: '*', keep_logs: { rate: 4KiB/s }, host: { units: [ssh], files: { /a: { content: b, mode: '600' } } } }\n\
+         services: { job: { image: a, x-fleet: { schedule: '@daily', update_lock: true } } }",
+    );
+    let native = read("a.toml", &render(&compose));
+    assert_eq!(native, compose);
+    let json = to_json(&native);
+    assert_eq!(json["keep_logs"].to_string(), r#"{"rate":"4KiB"}"#);
+    assert_eq!(
+        json["host"].to_string(),
+        r#"{"files":{"/a":{"mode":"0600","text":"b"}},"units":{"ssh.service":{}}}"#
+    );
+    let job = &json["containers"]["job"];
+    assert_eq!(
+        format!("{} {} {}", job["schedule"], job["restart"], job["update_lock"]),
+        r#""@daily" "never" {}"#
+    );
+}

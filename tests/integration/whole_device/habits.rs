@@ -126,7 +126,6 @@ fn variables_go_from_a_spreadsheet_all_or_none_and_listings_go_to_one() {
         "token list",
         "operator list",
         "key list",
-        
     ] {
         let words = Vec::from_iter(listing.split(' ').chain(["-o", "csv"]));
         let csv = site.ctl(&words).ok();

@@ -212,6 +212,8 @@ impl Work<'_> {
         }
         ledger.close();
         ledger.save()?;
-        if before.reboot { reboot().map_err(io::Error::other) } else { Ok(()) }
+        // With nothing put back, another boot would change nothing.
+        let has_put_back = before.run.is_some() || files::changed(&before, &after).next().is_some();
+        if before.reboot && has_put_back { reboot().map_err(io::Error::other) } else { Ok(()) }
     }
 }

@@ -78,8 +78,9 @@ impl Files {
         deployment: &DeploymentName,
         keep: &[Instance],
     ) -> io::Result<()> {
-        let keep: BTreeSet<PathBuf> =
-            keep.iter().map(|instance| self.of_instance(&instance.id)).gather();
+        let folders =
+            |Instance { id, .. }: &Instance| [id.folder(&self.state), id.side_folder(&self.state)];
+        let keep: BTreeSet<PathBuf> = keep.iter().flat_map(folders).gather();
         let folder = self.of_deployment(deployment);
         task::blocking(move || {
             let entries = match fs::read_dir(&folder) {
