@@ -44,7 +44,8 @@ done
 get_zig
 get_std
 
-# Std is built here for every target. Without its backtraces, the agent is 240 KB smaller.
+# Std is built here for every target. Without its backtraces, the agent is 240 KB smaller, and with its
+# smaller algorithms another 40 KB.
 flags=(--locked --target-dir "$out/own" "-Zbuild-std=std,panic_abort" -Zbuild-std-features=optimize_for_size)
 for arch; do flags+=(--target "${triples[$arch]}"); done
 export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$std

@@ -76,7 +76,7 @@ fn saved_or_new(
         |keys: Keys| keys.application(config, settings).map(|application| (keys, application));
     match text::read_leniently(&folder.join(KEYS)) {
         Ok(content) => {
-            if let Some(found) = serde_json::from_str(&content).ok().and_then(usable) {
+            if let Some(found) = serde_json::from_slice(content.as_bytes()).ok().and_then(usable) {
                 return Ok(found);
             }
         }

@@ -212,7 +212,10 @@ impl LogKeeper {
             {
                 let text = part.strip_suffix(b"\n");
                 line.extend(text.unwrap_or(part));
-                line.truncate(MAX_LINE_BYTES);
+                if line.len() > MAX_LINE_BYTES {
+                    line.truncate(MAX_LINE_BYTES);
+                    line.extend("…".bytes());
+                }
                 text.inspect(|_| self.batcher.take(&std::mem::take(&mut line), rate));
             }
             let has_ended = piece == Some(None);

@@ -5,6 +5,7 @@ use crate::config::Config;
 use crate::net::expiry::Expiries;
 use crate::protocol::FORMAT;
 use crate::protocol::audit::AuditEntry;
+use crate::protocol::command::Pods;
 use crate::protocol::condition::{Code, Condition, HostCode};
 use crate::protocol::delivery::Download;
 use crate::protocol::device_info::{Extras, Timetable};
@@ -262,6 +263,10 @@ impl Status {
 
     pub(super) async fn must_redial(&self) {
         self.0.redial.notified().await
+    }
+
+    pub(super) fn has_schedule(&self, pod: &Pods) -> bool {
+        self.state().timetables.values().flatten().any(|one| one.pod == pod.to_string())
     }
 
     pub(super) fn set_timetables(&self, name: &DeploymentName, all: Vec<Timetable>) {

@@ -90,7 +90,7 @@ pub fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, &'static str> {
     if sha256 != digest::sha256(state.get().as_bytes()) {
         return Err("is damaged");
     }
-    let read = serde_json::from_str(state.get()).ok().filter(|_| v <= VERSION);
+    let read = serde_json::from_slice(state.get().as_bytes()).ok().filter(|_| v <= VERSION);
     read.ok_or("was written by a newer agent")
 }
 

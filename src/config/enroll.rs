@@ -61,7 +61,7 @@ impl Receipt {
         let path = folder.join(RECEIPT);
         match text::read_leniently(&path) {
             // A damaged one is fetched again, for the keys beside it.
-            Ok(content) => Ok(serde_json::from_str(&content).ok()),
+            Ok(content) => Ok(serde_json::from_slice(content.as_bytes()).ok()),
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
             {

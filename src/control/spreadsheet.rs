@@ -27,7 +27,8 @@ pub(crate) fn write(rows: impl Iterator<Item = Vec<String>>) -> anyhow::Result<V
         csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
     for row in rows {
         out.write_record(row.iter().map(|cell| {
-            let lines = Vec::from_iter(cell.split('\n').map(text::escape)).join("\n");
+            let line = |line: &str| Vec::from_iter(line.split('\t').map(text::escape)).join("\t");
+            let lines = Vec::from_iter(cell.split('\n').map(line)).join("\n");
             if needs_guard(&lines) { format!("'{lines}") } else { lines }
         }))?;
     }
@@ -74,6 +75,16 @@ pub(crate) fn variables(file: &Path, source: &str) -> Result<Variables, Problems
     if let Some(open) = unclosed(source, separator) {
         return Err(at(open + skipped, "a quote is not closed".into()).into());
     }
+    for (index, name) in header
+        .iter()
+        .enumerate()
+        .filter(|(at, name)| *at != device && !name.is_empty() && long.is_none())
+    {
+        name.parse::<VariableName>().map_err(|cause| at(first, cause))?;
+        if header[..index].contains(name) {
+            return Err(at(first, format!("two columns are named {name}")).into());
+        }
+    }
     for (line, row) in rows {
         let cell = |at: usize| row.get(at).unwrap_or_default();
         let pairs = match long {
@@ -85,8 +96,11 @@ pub(crate) fn variables(file: &Path, source: &str) -> Result<Variables, Problems
             }
             Some(_) => vec![("", "")],
             None => {
-                let filled = (0..row.len()).filter(|at| *at != device && !cell(*at).is_empty());
-                filled.map(|at| (header.get(at).copied().unwrap_or_default(), cell(at))).collect()
+                let filled =
+                    (0..row.len()).filter(|at| *at != device && !cell(*at).trim().is_empty());
+                filled
+                    .map(|at| (header.get(at).copied().unwrap_or_default(), cell(at).trim()))
+                    .collect()
             }
         };
         let read = cell(device).trim().parse::<DeviceId>().and_then(|id| {
@@ -115,6 +129,15 @@ fn unclosed(source: &str, separator: u8) -> Option<u64> {
     (last.as_slice() != "\0").then(|| last.position().map(csv::Position::line))?
 }
 
+/// A formula's error, or a long number that has lost its last digits, such as `4.00638E+12`.
+fn is_mangled(value: &str) -> bool {
+    let is_rounded = value.split_once("E+").is_some_and(|(digits, power)| {
+        digits.replace(',', ".").parse::<f64>().is_ok()
+            && power.parse::<u8>().is_ok_and(|power| power > 10)
+    });
+    is_rounded || ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"].contains(&value)
+}
+
 fn set(own: &mut BTreeMap<VariableName, String>, name: &str, value: &str) -> Result<(), String> {
     if name.is_empty() {
         return Err(
@@ -122,6 +145,11 @@ fn set(own: &mut BTreeMap<VariableName, String>, name: &str, value: &str) -> Res
         );
     } else if value.contains(char::REPLACEMENT_CHARACTER) {
         return Err(format!("{} is not UTF-8; save the file as \"CSV UTF-8\"", quote(value)));
+    } else if is_mangled(value) {
+        return Err(format!(
+            "{} is what a spreadsheet has made of a value; format the column as text, and enter it again",
+            quote(value)
+        ));
     }
     let value = value.strip_prefix('\'').filter(|rest| needs_guard(rest)).unwrap_or(value);
     let name: VariableName = name.parse()?;
@@ -172,7 +200,9 @@ mod tests {
             ("device,x\na,\"1\nb,2\n", "v.csv:2: a quote is not closed"),
             ("device,x\n,1\n", "v.csv:2:"),
             ("device,x\na,caf\u{fffd}\n", "CSV UTF-8"),
-            ("device,x\n", "no value"),
+            ("device,x\na, \n", "no value"),
+            ("device,x\na,4.00638E+12\n", "format the column as text"),
+            ("device,shop name\na,1\n", "v.csv:1:"),
         ] {
             assert!(read(source).contains(words), "{source:?}: {}", read(source));
         }
@@ -188,7 +218,7 @@ mod tests {
             "'=x",
             "-5",
             "a;=b",
-            "two\nlines \"q\"",
+            "two\n\tlines \"q\"",
             "'plain",
             "5\" disk",
         ] {

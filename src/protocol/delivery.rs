@@ -161,7 +161,7 @@ pub(crate) fn from_digest(digest: &str) -> Option<BlobHash> {
 
 /// The layers that an image's config names.
 pub(crate) fn layers_of(config: &str) -> Option<Vec<BlobHash>> {
-    let config: Value = serde_json::from_str(config).ok()?;
+    let config: Value = serde_json::from_slice(config.as_bytes()).ok()?;
     let digests = config["rootfs"]["diff_ids"].as_array().filter(|all| all.len() <= MAX_LAYERS)?;
     digests.iter().map(|digest| from_digest(digest.as_str()?)).collect()
 }
@@ -182,7 +182,7 @@ impl Catalogue {
     fn follows_from(&self, id: &BlobHash) -> bool {
         let mut named = vec![id.clone()];
         let is_named = self.manifests.iter().all(|text| {
-            let manifest: Value = serde_json::from_str(text).unwrap_or_default();
+            let manifest: Value = serde_json::from_slice(text.as_bytes()).unwrap_or_default();
             let next =
                 manifest["manifests"].as_array().into_iter().flatten().chain([&manifest["config"]]);
             let next = next.filter_map(|one| from_digest(one["digest"].as_str()?)).collect();

@@ -21,7 +21,8 @@ impl Login {
             return Self::split(text.trim())
                 .ok_or("is neither USER:PASSWORD nor a Docker config.json".into());
         }
-        let config: Value = serde_json::from_str(&text).map_err(|_| "is not valid JSON")?;
+        let config: Value =
+            serde_json::from_slice(text.as_bytes()).map_err(|_| "is not valid JSON")?;
         let registry = host(place);
         // A secret is named for its image, so its login for another part of that registry is meant too.
         let mut entries = config["auths"].as_object().into_iter().flatten();

@@ -124,17 +124,17 @@ impl TryFrom<Box<RawValue>> for Slot {
     type Error = serde_json::Error;
 
     fn try_from(raw: Box<RawValue>) -> serde_json::Result<Self> {
-        let text = raw.get();
-        let known = || match serde_json::from_str(text) {
+        let text = raw.get().as_bytes();
+        let known = || match serde_json::from_slice(text) {
             Ok(entry) => Some(Self::Live(entry)),
-            Err(_) => serde_json::from_str(text)
+            Err(_) => serde_json::from_slice(text)
                 .ok()
                 .filter(|one: &Tombstone| one.deleted)
                 .map(Self::Deleted),
         };
         // A list of the right values would pass for a struct.
-        let known = text.starts_with('{').then(known).flatten();
-        known.map_or_else(|| serde_json::from_str(text).map(Self::Foreign), Ok)
+        let known = text.starts_with(b"{").then(known).flatten();
+        known.map_or_else(|| serde_json::from_slice(text).map(Self::Foreign), Ok)
     }
 }
 

@@ -1,6 +1,13 @@
 //! Tasks that end with their owner.
 
+use std::any::Any;
+use std::pin::Pin;
 use tokio::task::JoinHandle;
+
+/// Boxed, since each type of task adds 2 KB of tokio's code to the binary.
+pub(crate) fn spawn(work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+    tokio::spawn(Box::pin(work) as Pin<Box<dyn Future<Output = ()> + Send>>)
+}
 
 /// A spawned task, aborted when this is dropped.
 #[derive(Debug)]
@@ -8,7 +15,7 @@ pub struct Task(JoinHandle<()>);
 
 impl Task {
     pub fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(tokio::spawn(work))
+        Self(spawn(work))
     }
 
     pub fn has_ended(&self) -> bool {
@@ -26,7 +33,10 @@ impl Drop for Task {
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
 ) -> std::io::Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
+    // Boxed, as in `spawn`.
+    let work: Box<dyn FnOnce() -> Box<dyn Any + Send> + Send> = Box::new(|| Box::new(work()));
+    let outcome = tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?;
+    *outcome.downcast().map_err(|_| std::io::ErrorKind::Other)?
 }
 
 /// Does `work`, and lets go of `held` if that takes longer than `limit`.

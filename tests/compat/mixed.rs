@@ -60,6 +60,20 @@ fn the_released_agent_refuses_a_delivered_image_and_after_an_undone_upgrade_star
     let agent = released();
     rig.wait_reason(&device, "sent", "needs a newer version of this program (format 2)");
     assert_has(&sent("two").err, "is too old for `delivery = \"fleet\"`");
+    let job = script("job", "true");
+    for (word, section) in [
+        ("[host]", "[host]\nrun = 'true'".into()),
+        ("keep_logs", format!("keep_logs = true\n{job}")),
+        ("schedule", format!("{job}schedule = '@daily'")),
+        ("update_lock", format!("{job}update_lock = true")),
+    ] {
+        rig.apply(&manifest("new", &section), &["--wait"])
+            .fails(1, &format!("is too old for `{word}`"));
+    }
+    // It would take the one for `logs`, and run the other's path.
+    rig.ctl(&["logs", &id, "plain", "--previous"]).fails(1, "is too old for this");
+    rig.ctl(&["cp", &format!("{id}/plain:/www"), &rig.dir.join("www")])
+        .fails(1, "is too old for this");
     wait_page(delivered, "one");
     drop(agent);
     rig.nats.stop();

@@ -50,7 +50,7 @@ fn a_swap_waits_for_the_window_but_crash_recovery_and_rollbacks_do_not() {
     rig.deploy(&version("first"));
     assert_has(
         &rig.apply(&version("second"), &["--wait"]).err,
-        "waits for the update window on 1 device",
+        "waits for an update window or lock on 1 device",
     );
     assert_eq!(
         rig.wait_state(&device, "shop", "deferred")["reason"],

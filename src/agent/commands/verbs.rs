@@ -33,6 +33,19 @@ fn pod(ObservedContainer { id, .. }: &ObservedContainer) -> Pods {
     }
 }
 
+/// One that is being restarted counts as created for a moment.
+fn has_run(one: &ObservedContainer) -> bool {
+    one.life != ContainerState::Created || one.started_at > 0
+}
+
+fn some_of(found: Vec<ObservedContainer>, pods: &Pods) -> Result<Vec<ObservedContainer>, String> {
+    if found.is_empty() {
+        Err(format!("no container of {pods} has started there"))
+    } else {
+        Ok(found)
+    }
+}
+
 impl<R: Runtime> Verbs<R> {
     /// Gives the exit code.
     pub(super) async fn run(
@@ -69,7 +82,10 @@ impl<R: Runtime> Verbs<R> {
             }
             Command::Exec(pods, exec) => return self.exec(&pods, &exec, who, input, &sink).await,
             Command::Recreate(pods) => {
-                for one in self.find(&pods).await? {
+                // That starts the first run of one with a schedule too.
+                let mut found = self.all(&pods).await?;
+                found.retain(|one| has_run(one) || self.status.has_schedule(&pod(one)));
+                for one in some_of(found, &pods)? {
                     let deleting = tokio::time::timeout(
                         one.stop_timeout + DELETION,
                         self.workloads()?.recreate(&one.id),
@@ -127,24 +143,16 @@ impl<R: Runtime> Verbs<R> {
             .ok_or_else(|| "it runs no containers, since runtime_enabled is false".into())
     }
 
+    async fn all(&self, pods: &Pods) -> Result<Vec<ObservedContainer>, String> {
+        let listed = self.workloads()?.runtime().list(Some(&pods.deployment)).await;
+        let mut found = listed.map_err(|fault| fault.to_string())?;
+        found.retain(|one| pods.covers(&one.id.container, one.id.replica));
+        Ok(found)
+    }
+
     /// Those that have been started. The others may be of a version that is not in place yet.
     async fn find(&self, pods: &Pods) -> Result<Vec<ObservedContainer>, String> {
-        let mut found = self
-            .workloads()?
-            .runtime()
-            .list(Some(&pods.deployment))
-            .await
-            .map_err(|fault| fault.to_string())?;
-        found.retain(|one| {
-            // One that is being restarted counts as created for a moment.
-            let has_run = one.life != ContainerState::Created || one.started_at > 0;
-            has_run && pods.covers(&one.id.container, one.id.replica)
-        });
-        if found.is_empty() {
-            Err(format!("no container of {pods} has started there"))
-        } else {
-            Ok(found)
-        }
+        some_of(self.all(pods).await?.into_iter().filter(has_run).collect(), pods)
     }
 
     async fn logs(&self, pods: &Pods, query: &LogQuery, sink: &Sink) -> Result<(), String> {
@@ -182,7 +190,14 @@ impl<R: Runtime> Verbs<R> {
                 found = true;
             }
         }
-        found.then_some(()).ok_or_else(|| format!("no container of {pods} has died there"))
+        if !found {
+            sink.write(
+                true,
+                format!("fleet-agent: no container of {pods} has died here\n").as_bytes(),
+            )
+            .await;
+        }
+        Ok(())
     }
 
     /// The copies of the one container that `exec` and `cp` work in.

@@ -152,8 +152,8 @@ impl Archive {
                 text,
             )?;
             // Docker's kinds always say which they are.
-            if let Ok(Value::String(kind)) =
-                serde_json::from_str(text).map(|mut one: Value| one["mediaType"].take())
+            if let Ok(Value::String(kind)) = serde_json::from_slice(text.as_bytes())
+                .map(|mut one: Value| one["mediaType"].take())
             {
                 manifest["mediaType"] = kind.into();
             }

@@ -1,6 +1,6 @@
 //! The agent's half: it follows the applier's report, hands it requests, and connects anew when asked.
 
-use super::handover::{CONFIRMED, REPORT, REQUEST, Report, Request};
+use super::handover::{CONFIRMED, HELD, REPORT, REQUEST, Report, Request};
 use crate::agent::link::Connection;
 use crate::agent::parcel::Imports;
 use crate::agent::privileged::Signed;
@@ -27,12 +27,13 @@ const MEND_BEATS: u32 = 20;
 /// For where inotify can't be had.
 const POLL: Duration = Duration::from_secs(2);
 
-/// A `[host]` that a deployment is to have.
+/// A `[host]` that a deployment is to have. [`Request`] explains the fields.
 #[derive(Debug, Clone, PartialEq)]
 pub(in crate::agent) struct Ask {
     pub digest: String,
     pub good: Option<String>,
     pub is_back: bool,
+    pub is_rollback: bool,
     /// Its spec and secrets.
     pub keys: Vec<Key>,
 }
@@ -48,6 +49,11 @@ pub(in crate::agent) struct Client {
     pub report: watch::Sender<Arc<Report>>,
     /// Held while there is a request.
     turn: Mutex<()>,
+}
+
+/// An applier that hears nothing undoes its change, or reboots all the same.
+fn answer(word: &str) {
+    let _ = atomic::write(Path::new(CONFIRMED), word.as_bytes(), atomic::PRIVATE);
 }
 
 impl Client {
@@ -105,19 +111,23 @@ impl Client {
             {
                 self.status.redial();
             }
-            let answer = async {
-                if let Some(nonce) = pending.and_then(|pending| pending.nonce) {
+            let answering = async {
+                if let Some(nonce) = pending.filter(|it| !it.will_reboot).and_then(|it| it.nonce) {
                     self.connect_anew().await;
-                    // If this fails, so should the change.
-                    let _ = std::fs::write(CONFIRMED, nonce);
+                    answer(&nonce);
                 }
                 std::future::pending().await
             };
             tokio::select! {
-                never = answer => return never,
+                never = answering => return never,
                 _ = reports.changed() => {}
             }
         }
+    }
+
+    /// Answers an applier that is about to reboot, with its nonce if it may.
+    pub(in crate::agent) fn answer_reboot(&self, leave: Option<&str>) {
+        answer(leave.unwrap_or(HELD));
     }
 
     /// A connection that was open before proves nothing: it needed no address, name or password.
@@ -140,7 +150,11 @@ impl Client {
 
     async fn look_for_drift(&self) -> Infallible {
         loop {
-            let _ = self.report.subscribe().wait_for(|report| !report.each.is_empty()).await;
+            let _ = self
+                .report
+                .subscribe()
+                .wait_for(|report| !report.each.is_empty() || report.has_strays)
+                .await;
             let beats = self.config.borrow().heartbeat_interval * MEND_BEATS;
             task::until(Some(Instant::now() + jitter(beats.min(Duration::from_hours(1))))).await;
             let is_paused = self.status.state().record.cordon.paused;
@@ -191,11 +205,18 @@ impl Client {
     pub(in crate::agent) async fn ask(
         &self,
         name: &str,
-        Ask { digest, good, is_back, keys }: Ask,
+        Ask { digest, good, is_back, is_rollback, keys }: Ask,
     ) -> Result<(), Setback> {
         let is_online = self.is_online();
-        let mut request =
-            Request { name: name.into(), digest, good, is_back, is_online, values: Vec::new() };
+        let mut request = Request {
+            name: name.into(),
+            digest,
+            good,
+            is_back,
+            is_rollback,
+            is_online,
+            values: Vec::new(),
+        };
         let record = Key::Device(self.config.borrow().device_id.clone());
         for key in [Key::Trust, Key::Plan, record].iter().chain(&keys) {
             request.values.extend(self.value(key).await?.map(|signed| (key.to_string(), signed)));

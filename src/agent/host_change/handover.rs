@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 
 /// The agent's, in memory.
 pub(super) const REQUEST: &str = "/run/fleet-agent/host-request";
-/// Has [`Pending::nonce`], once the agent has connected anew since it saw that.
+/// Has [`Pending::nonce`] once the agent has done what the applier waits for. While an update lock holds
+/// up a reboot, the agent keeps writing it with [`HELD`].
 pub(super) const CONFIRMED: &str = "/run/fleet-agent/host-confirmed";
+pub(super) const HELD: &str = "held";
 /// Root's.
 pub(super) const FOLDER: &str = "/var/lib/fleet-agent-host";
 /// Only the agent may read it, since it quotes what scripts have printed.
@@ -25,6 +27,8 @@ pub(super) struct Request {
     pub good: Option<String>,
     /// It is for that one.
     pub is_back: bool,
+    /// It is for an earlier version than the one in place.
+    pub is_rollback: bool,
     pub is_online: bool,
     /// By key, all that leads from the root key to that `[host]`.
     pub values: Vec<(String, Signed)>,
@@ -36,6 +40,8 @@ pub(in crate::agent) struct Report {
     /// The deployments that have anything on the host.
     pub each: Vec<Standing>,
     pub pending: Option<Pending>,
+    /// Some files are still to be put back, which each request tries.
+    pub has_strays: bool,
     /// Why the last request came to nothing, and whether that takes an operator to mend.
     pub refusal: Option<(String, bool)>,
     /// The latest few.
@@ -48,6 +54,8 @@ pub(in crate::agent) struct Standing {
     pub name: String,
     pub digest: String,
     pub reboots_at_removal: bool,
+    /// The digest before, unless it was reached by going back.
+    pub previous: Option<String>,
     /// What differs and could not be put back, and why not.
     pub drift: Option<(String, String)>,
 }
@@ -59,8 +67,9 @@ pub(in crate::agent) struct Pending {
     pub name: String,
     /// Empty for the mending of drift.
     pub doing: String,
+    /// It waits for the device's update locks, and else for a new connection.
     pub will_reboot: bool,
-    /// Once it waits for a new connection.
+    /// While it waits.
     pub nonce: Option<String>,
 }
 

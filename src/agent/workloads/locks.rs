@@ -67,6 +67,10 @@ impl Locks {
         fs::read_link(self.path(id)).is_ok_and(|target| target.as_os_str() == NOWHERE)
     }
 
+    fn is_theirs(&self, id: &InstanceId) -> bool {
+        fs::symlink_metadata(self.path(id)).is_ok() && !self.is_ours(id)
+    }
+
     /// Tells whether the program has the lock instead.
     fn bar(&self, id: &InstanceId) -> bool {
         symlink(NOWHERE, self.path(id)).is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
@@ -110,6 +114,13 @@ impl Locks {
         Ok(())
     }
 
+    /// The programs in `reach` that have their locks.
+    pub(super) fn busy(&self, reach: &Reach) -> Vec<InstanceId> {
+        let inner = lock(&self.inner);
+        let all = inner.holders.iter().filter(|one| one.is_up && reach.covers(&one.id));
+        all.map(|one| one.id.clone()).filter(|id| self.is_theirs(id)).collect()
+    }
+
     /// Takes every lock in `reach` for `who`, or none, and then says whose is in the way. With no reach,
     /// it lets go. A lock counts until the change has `waited` for its `max_wait`.
     pub(super) fn claim(
@@ -128,8 +139,7 @@ impl Locks {
         };
         let due = || inner.holders.iter().filter(counts);
         // A look comes first, so that no program is turned away for a change that must wait anyway.
-        let seen = due()
-            .find(|one| fs::symlink_metadata(self.path(&one.id)).is_ok() && !self.is_ours(&one.id));
+        let seen = due().find(|one| self.is_theirs(&one.id));
         let outcome = match seen.or_else(|| due().find(|one| self.bar(&one.id))) {
             Some(Holder { id, max_wait, .. }) => Err(format!(
                 "waits for the update lock of {}/{}, for {} at most",

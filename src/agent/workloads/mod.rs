@@ -31,7 +31,7 @@ use super::{LiveConfig, Status, host_change};
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::RECLAIMED;
 use crate::sys::gather::Gather;
-use crate::sys::task::Task;
+use crate::sys::task::{self, Task};
 use crate::sys::{kernel, random};
 use images::Images;
 use locks::{Locks, Reach};
@@ -123,7 +123,7 @@ impl<R: Runtime> Handle<R> {
         }
         let (shared, (succeeded, outcome)) = (self.0.clone(), oneshot::channel());
         // It has no owner, since the command is over before the reboot is.
-        tokio::spawn(async move {
+        task::spawn(async move {
             if outcome.await.is_ok() {
                 tokio::time::sleep(SHUTDOWN).await;
             }

@@ -122,8 +122,9 @@ pub(super) struct Track {
     pub connected_at: Option<Instant>,
     pub known: Known,
     pub repairs: VecMap<Kind, Repair>,
-    /// Of one with a schedule: whether it is to start, and how many runs it has skipped since it last did.
+    /// Of one with a schedule: whether it is to start, by when, and how many runs it has skipped since it last did.
     pub is_due: bool,
+    pub due_until: Option<Instant>,
     pub skips: u32,
     pub next_run: Option<NextRun>,
     stuck_at: Option<Instant>,
@@ -172,7 +173,7 @@ impl Track {
     pub(super) fn started(&mut self, now: Instant) {
         self.restarts += u32::from(self.run > 0);
         self.run += 1;
-        (self.is_due, self.skips) = (false, 0);
+        (self.is_due, self.due_until, self.skips) = (false, None, 0);
         (self.addresses, self.started_at) = Default::default();
         (self.up_since, self.checkup, self.ending) = (Some(now), Checkup::Starting, None);
         (self.connected_at, self.never_worked) = (Some(now), false);
@@ -248,8 +249,14 @@ impl Track {
     }
 
     pub(super) fn timers(&self) -> impl Iterator<Item = Instant> {
-        [self.rests_until, self.stuck_at, self.calm_at(), self.ending.as_ref().map(|(_, due)| *due)]
-            .into_iter()
-            .flatten()
+        [
+            self.rests_until,
+            self.due_until,
+            self.stuck_at,
+            self.calm_at(),
+            self.ending.as_ref().map(|(_, due)| *due),
+        ]
+        .into_iter()
+        .flatten()
     }
 }

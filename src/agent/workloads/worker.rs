@@ -1,6 +1,7 @@
 //! The shell around one [`Workload`]: it does the I/O that the workload asks for. Each deployment
 //! has its own, so none waits for another.
 
+use super::locks::Reach;
 use super::logs::KeptLogs;
 use super::planner::Action;
 use super::ports::{Claim, Claims};
@@ -13,7 +14,7 @@ use crate::agent::LiveConfig;
 use crate::agent::host_change::Report;
 use crate::agent::link::Connection;
 use crate::agent::parcel::Imports;
-use crate::agent::runtime::{Fault, Runtime};
+use crate::agent::runtime::{Fault, InstanceId, Runtime};
 use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
 use crate::protocol::names::DeploymentName;
@@ -67,7 +68,7 @@ pub(super) struct Worker<R> {
     imports: Imports,
     host_report: watch::Receiver<Arc<Report>>,
     connection: Connection,
-    /// Since when a change has wanted update locks.
+    /// Since when a change has waited for an update lock.
     locking_since: Option<Instant>,
     kept_logs: KeptLogs,
     claims: watch::Receiver<Arc<Claims>>,
@@ -109,6 +110,7 @@ impl<R: Runtime> Worker<R> {
             listing: Retry::default(),
             saving: Retry::default(),
         };
+        worker.workload.see_report(&worker.host_report.borrow(), false);
         worker.report();
         worker
     }
@@ -200,12 +202,22 @@ impl<R: Runtime> Worker<R> {
 
     fn take_locks(&mut self) {
         let reach = self.workload.wanted_locks();
-        self.locking_since =
-            reach.as_ref().map(|_| self.locking_since.unwrap_or_else(Instant::now));
-        let waited = self.locking_since.map(|since| since.elapsed()).unwrap_or_default();
+        let since = self.locking_since.unwrap_or_else(Instant::now);
         self.shared.locks.register(&self.name, self.workload.holders());
-        let outcome = self.shared.locks.claim(self.name.as_str(), reach.as_ref(), waited);
+        let outcome = self.shared.locks.claim(self.name.as_str(), reach.as_ref(), since.elapsed());
+        for reach in reach.iter().filter(|_| self.locking_since.is_some() && outcome.is_ok()) {
+            for InstanceId { deployment, container, .. } in self.shared.locks.busy(reach) {
+                let words =
+                    format!("goes ahead, though {deployment}/{container} still has its lock");
+                self.event(Level::Warning, "update-lock-expired", &words);
+            }
+        }
+        self.locking_since = outcome.is_err().then_some(since);
         self.workload.set_locks(reach.map(|reach| (reach, outcome)));
+        self.workload
+            .reboot_answer()
+            .into_iter()
+            .for_each(|leave| self.shared.host.answer_reboot(leave));
     }
 
     fn take_deletions(&mut self) {
@@ -326,7 +338,13 @@ impl<R: Runtime> Worker<R> {
                 match news {
                     News::Checked(id, run, checkup) => self.workload.checked(&id, run, checkup, Instant::now()),
                     News::Located(id, run, port, address) => self.workload.located(&id, run, port, address),
-                    News::Scale(copies, to, percent) => self.workload.scale(&copies, to, percent),
+                    News::Scale(copies, to, percent) => {
+                        // If a copy that would go has its lock, the autoscaler decides again later.
+                        let leaving = Reach::These(copies.iter().skip(to as usize).map(|one| one.id.clone()).collect());
+                        if self.shared.locks.claim(self.name.as_str(), Some(&leaving), Duration::ZERO).is_ok() {
+                            self.workload.scale(&copies, to, percent);
+                        }
+                    }
                     News::AwaitsRegistry(image, is_waiting) => self.workload.awaits_registry(&image, is_waiting),
                     News::Listeners(ports, taken) => self.workload.saw_listeners(ports, taken),
                     News::Turn(turn) => {
@@ -339,7 +357,7 @@ impl<R: Runtime> Worker<R> {
                         self.listing.note(!self.workload.is_cut_off());
                     }
                     News::Locks => {}
-                    News::Schedule(id, next, is_due) => self.workload.saw_schedule(&id, next, is_due),
+                    News::Schedule(id, next, is_due) => self.workload.saw_schedule(&id, next, is_due, Instant::now()),
                     News::HostAsked(outcome) => {
                         self.jobs.retain(|(job, _)| !matches!(job, Job::ChangeHost(..)));
                         outcome.unwrap_or_else(|setback| self.workload.host_setback(setback, Instant::now()));

@@ -7,6 +7,7 @@ use crate::cli::ui::{jobs, output};
 use crate::control::ops::remote::{Ending, Job, Outcome, Scope, Task};
 use crate::control::store::target::Target;
 use crate::protocol::names::DeviceId;
+use crate::protocol::permission::Permission;
 use crate::protocol::selector::Selector;
 use anyhow::{Result, bail};
 use std::time::Duration;
@@ -35,8 +36,10 @@ pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
     let Some(id) = args.id else {
         let job =
             Job::prepare(target, &Scope::Matching(args.selector.unwrap_or_default()), task).await?;
-        let losses = (!job.online().is_empty())
-            .then(|| format!("This reboots {}.", output::devices(job.online())));
+        let closed = job.lacking(Permission::Reboot);
+        let open = Vec::from_iter(job.online().iter().filter(|id| !closed.contains(id)));
+        let losses =
+            (!open.is_empty()).then(|| format!("This reboots {}.", output::devices(&open)));
         args.consent.require_or(losses.as_slice(), "nothing was rebooted")?;
         let pace = args.job.pace(5, Duration::from_mins(10));
         let has_succeeded = jobs::run(&job, pace, args.job.output, "rebooted").await?;
@@ -44,11 +47,12 @@ pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
     };
     let job = Job::prepare(target, &Scope::Device(id), task).await?;
     let waits = |id: &DeviceId, wait: &str| {
-        output::note(format_args!("{id}: deferred: {wait}; --now doesn't"))
+        output::note(format_args!("{id}: deferred: {wait}; pass --now to skip the wait"))
     };
     let ended = |Outcome { device, ending, .. }| match ending {
         Ending::Failed(cause) | Ending::TimedOut(cause) => bail!("{device}: {cause}"),
-        _ => output::print(format_args!("{device} is rebooting")),
+        Ending::Exited(_) => output::print(format_args!("{device} is rebooting")),
+        _ => bail!("{device}: the request is withdrawn"),
     };
-    Ok(job.run(args.job.pace(1, WEEK), waits, ended).await?)
+    Ok(job.run(args.job.pace(1, WEEK), jobs::interruption()?, waits, ended).await?)
 }

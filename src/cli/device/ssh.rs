@@ -2,6 +2,7 @@
 
 use crate::cli::flags::connection::ConnectionFlags;
 use crate::cli::flags::gateway::GatewayFlags;
+use crate::cli::ui::output;
 use crate::protocol::names::{DeviceId, TargetName};
 use crate::tunnel::operator::Operator;
 use anyhow::{Context, Error, Result};
@@ -32,7 +33,13 @@ pub(crate) async fn run(connection: &ConnectionFlags, args: Args) -> Result<()> 
     let id: DeviceId = id.parse().map_err(Error::msg)?;
     let access = args.gateway.access(connection)?;
     // ssh would only say that the connection was closed.
-    Operator::new(access.clone()).probe(&id, &args.target).await?;
+    let probed = Operator::new(access.clone()).probe(&id, &args.target).await;
+    if probed.is_err() && args.gateway.names_identity() {
+        output::note(
+            "note: -i here is your identity for the gateway; a key for ssh goes last, as in `-- -i KEY`",
+        );
+    }
+    probed?;
     let text = |path: &Path| path.to_string_lossy().into_owned();
     let mut proxy = vec![
         text(&std::env::current_exe()?),

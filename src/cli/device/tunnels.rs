@@ -15,6 +15,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::SystemTime;
 use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
 #[derive(Debug, clap::Args)]
@@ -97,7 +98,14 @@ pub(crate) async fn connect(connection: &ConnectionFlags, args: ConnectArgs) -> 
     rustix::stdio::dup2_stdout(std::fs::File::create("/dev/null")?)?;
     let operator = args.gateway.operator(connection)?;
     let is_typed = std::io::stdin().is_terminal();
-    match operator.pipe(tokio::io::stdin(), is_typed, output, &args.device, &args.target).await {
+    // ssh hangs up as soon as the output closes, which must not cut off the error that says why.
+    let mut hangups = signal(SignalKind::hangup())?;
+    let outcome = tokio::select! {
+    biased;
+    outcome = operator.pipe(tokio::io::stdin(), is_typed, output, &args.device, &args.target) => outcome,
+    _ = hangups.recv() => Ok(()),
+    };
+    match outcome {
         Err(Error::Stream(Break::Local(error))) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         outcome => Ok(outcome?),
     }

@@ -6,7 +6,7 @@ use crate::control::ops::variables::{self, Imported};
 use crate::control::spreadsheet;
 use crate::control::store::target::Target;
 use crate::sys::text::{self, quote};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 
 #[derive(Debug, clap::Args)]
@@ -25,6 +25,12 @@ pub struct Args {
 }
 
 pub(super) async fn run(target: &Target, args: &Args) -> Result<()> {
+    let kind = args.file.extension().unwrap_or_default().to_ascii_lowercase();
+    ensure!(
+        !["xlsx", "xls", "ods"].iter().any(|it| kind == *it),
+        "save {} as \"CSV UTF-8\" first",
+        args.file.display()
+    );
     let source = if args.file.as_os_str() == "-" {
         text::read_from(std::io::stdin())
     } else {
@@ -44,6 +50,7 @@ pub(super) async fn run(target: &Target, args: &Args) -> Result<()> {
     devices.dedup();
     let (count, devices) = (output::count(changes.len(), "variable"), output::devices(&devices));
     output::print(match args.dry_run {
+        _ if changes.is_empty() => "the devices have these values already".into(),
         true => format!("{count} would change on {devices} (dry run)"),
         false => format!("{count} changed on {devices}"),
     })

@@ -43,6 +43,10 @@ impl GatewayFlags {
         Ok(Operator::new(self.access(connection)?))
     }
 
+    pub(crate) fn names_identity(&self) -> bool {
+        self.identity.is_some()
+    }
+
     pub(crate) fn access(&self, connection: &ConnectionFlags) -> Result<Access> {
         let access = self.over(connection.saved()?.and_then(|context| context.gateway))?;
         let own = access

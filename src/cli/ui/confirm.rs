@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal, Write};
 
 #[derive(Debug, Clone, Copy, Default, clap::Args)]
 pub struct Consent {
-    /// Don't ask before removing or replacing anything
+    /// Don't ask before removing, replacing or rebooting anything
     #[arg(short, long)]
     yes: bool,
 }

@@ -15,15 +15,15 @@ fn status(ending: &Ending) -> &'static str {
         Ending::Exited(_) | Ending::Failed(_) => "failed",
         Ending::TimedOut(_) => "timed-out",
         Ending::Offline(_) => "offline",
+        Ending::Interrupted => "interrupted",
         Ending::Skipped => "skipped",
     }
 }
 
 fn cause(ending: &Ending) -> Option<&str> {
     match ending {
-        Ending::Exited(_) => None,
+        Ending::Exited(_) | Ending::Interrupted | Ending::Skipped => None,
         Ending::Failed(cause) | Ending::TimedOut(cause) | Ending::Offline(cause) => Some(cause),
-        Ending::Skipped => Some("another device had not come back"),
     }
 }
 
@@ -50,12 +50,18 @@ fn print(Outcome { device, ending, output, is_cut, .. }: &Outcome, success: &str
         Ending::Exited(0) if success != "ok" => {
             return output::print(format_args!("{device} {success}"));
         }
-        Ending::Exited(0) | Ending::Offline(_) | Ending::Skipped => {}
+        Ending::Exited(0) | Ending::Offline(_) | Ending::Interrupted | Ending::Skipped => {}
         Ending::Exited(code) => output::note(format_args!("{device}: exited with code {code}")),
         Ending::Failed(cause) => output::note(format_args!("{device}: {cause}")),
         Ending::TimedOut(cause) => output::note(format_args!("{device}: timed out: {cause}")),
     }
     Ok(())
+}
+
+/// Resolves at Ctrl-C or the like, which from now on ends nothing by itself.
+pub(crate) fn interruption() -> Result<impl Future<Output = ()>> {
+    let mut signals = Signals::catch()?;
+    Ok(async move { _ = signals.next().await })
 }
 
 /// Tells whether it went well on every device. `success` is the word for that.
@@ -71,17 +77,7 @@ pub(crate) async fn run(job: &Job, pace: Pace, format: Format, success: &str) ->
         Ok(())
     };
     let waits = |id: &DeviceId, wait: &str| output::note(format_args!("{id}: deferred: {wait}"));
-    let mut signals = Signals::catch()?;
-    tokio::select! {
-        ran = job.run(pace, waits, ended) => ran?,
-        _ = signals.next() => {}
-    }
-    let is_open = |id: &&DeviceId| !by_status.values().any(|ids| ids.contains(id));
-    let open = Vec::from_iter(job.online().iter().filter(is_open).cloned());
-    objects.extend(
-        open.iter().map(|id| (id.clone(), json!({ "device_id": id, "status": "interrupted" }))),
-    );
-    by_status.extend((!open.is_empty()).then_some(("interrupted", open)));
+    job.run(pace, interruption()?, waits, ended).await?;
     if format == Format::Json {
         let _ = output::json(&Vec::from_iter(objects.values()));
     }

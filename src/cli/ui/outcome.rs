@@ -117,7 +117,7 @@ fn note_delays(progress: &DeploymentProgress) {
         one.phase == Phase::Held && one.state == DeploymentState::Workload(WorkloadState::Deferred)
     };
     if let Some(devices) = those(is_deferred) {
-        output::note(format_args!("note: {name} waits for the update window on {devices}"));
+        output::note(format_args!("note: {name} waits for an update window or lock on {devices}"));
     }
 }
 

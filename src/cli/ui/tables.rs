@@ -194,6 +194,9 @@ impl ListedPod<'_> {
                 }
                 Liveness::Online if let Some(timetable) = timetable => runs(pod.state, timetable),
                 Liveness::Online => pod.state.to_string(),
+                away if let Some(timetable) = timetable => {
+                    format!("was {} (device {})", runs(pod.state, timetable), away.as_str())
+                }
                 away => format!("was {} (device {})", pod.state, away.as_str()),
             },
             pod.restarts.to_string(),

@@ -50,7 +50,11 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
     })?;
     let mut empty = 0;
     for device in chosen() {
-        for one in device.info.workloads.iter().filter(|one| is_wanted(one) && one.pods.is_empty())
+        for one in device
+            .info
+            .workloads
+            .iter()
+            .filter(|one| is_wanted(one) && one.pods.is_empty() && !one.is_well())
         {
             match device.download(&one.name) {
                 Some(download) => output::note(format_args!(

@@ -104,6 +104,12 @@ impl Edit {
         let all = |names: Vec<&ContainerName>, keys: Value| {
             names.into_iter().map(|name| (name.to_string(), keys.clone())).collect()
         };
+        let has_containers = !current.spec.containers.is_empty();
+        ensure!(
+            has_containers || matches!(self, Self::Patch(_)),
+            "{} has only a [host], and no container",
+            current.name
+        );
         let containers: Value = match self {
             Self::Patch(patch) => {
                 ensure!(

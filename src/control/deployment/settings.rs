@@ -1,6 +1,6 @@
 //! Writes devices' labels, variables, secrets and cordons, at generations that the devices take.
 
-use crate::control::error::{OpError, OpResult};
+use crate::control::error::{ErrorKind, OpError, OpResult};
 use crate::control::state::generation::YEAR;
 use crate::control::state::live::LiveFleet;
 use crate::control::state::view::Device;
@@ -83,9 +83,13 @@ fn recipient(fleet: &LiveFleet, id: &DeviceId, leap: u64) -> Recipient {
 pub(crate) async fn write_each(
     fleet: &LiveFleet,
     all: &[(DeviceId, Vec<Setting>)],
+    mut must_stop: impl FnMut() -> bool,
 ) -> Result<Vec<DeviceId>, (usize, OpError)> {
     let (mut nearly_full, mut tried) = (Vec::new(), 0);
     for some in all.chunks(AT_ONCE) {
+        if must_stop() {
+            return Err((tried, ErrorKind::Cancelled.because("it was interrupted")));
+        }
         tried += some.len();
         let edits = some
             .iter()

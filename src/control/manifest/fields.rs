@@ -206,7 +206,13 @@ pub(super) fn delivery(table: &Table<'_>) -> bool {
 
 /// `true`, `false`, or a table with these keys.
 fn switched<'a>(field: &Field<'a>, keys: &[&str]) -> Option<Option<Table<'a>>> {
-    if field.is_table() { Some(Some(field.table(keys))) } else { field.boolean()?.then_some(None) }
+    match field.scalar() {
+        _ if field.is_table() => Some(Some(field.table(keys))),
+        Some(value) if value.starts_with(|c: char| c.is_ascii_digit()) => {
+            field.fail(format_args!("write true, or {{ {} = … }}", keys[0]))
+        }
+        _ => field.boolean()?.then_some(None),
+    }
 }
 
 pub(super) fn keep_logs(table: &Table<'_>) -> Option<KeepLogs> {

@@ -4,7 +4,7 @@ use super::Draft;
 use super::fields::{self, each, flag, string};
 use crate::config::document::Field;
 use crate::protocol::spec::host::{Confirm, HostFile, Unit};
-use crate::protocol::spec::{ContainerPath, Host};
+use crate::protocol::spec::{ContainerPath, Host, template};
 use std::collections::BTreeMap;
 
 const UNIT_KINDS: [&str; 9] =
@@ -17,9 +17,9 @@ pub(super) fn read<'a>(draft: &mut Draft<'a>, whole: &Field<'a>) {
     let mut files = BTreeMap::new();
     for (path, field) in table.section("files").entries() {
         let Some(path) = fields::target(&field, path) else { continue };
-        if file(draft, &path, &field)
-            .is_some_and(|file| files.insert(path.to_string(), file).is_some())
-        {
+        let Some(file) = file(draft, &path, &field) else { continue };
+        draft.notes.extend(doubt(&file).map(|words| field.node.place.problem(words)));
+        if files.insert(path.to_string(), file).is_some() {
             field.fail::<()>("this path is given twice");
         }
     }
@@ -44,11 +44,28 @@ pub(super) fn read<'a>(draft: &mut Draft<'a>, whole: &Field<'a>) {
     draft.spec.host = Some(host.into());
 }
 
+/// Why a file may not do what its author expects.
+fn doubt(file: &HostFile) -> Option<&'static str> {
+    let text = file.text.as_deref()?;
+    if text.contains("\r\n") {
+        return Some("it has Windows line ends, which many programs on a device misread");
+    }
+    let has_placeholder = text.split("${").skip(1).any(template::is_placeholder);
+    (has_placeholder && !file.template)
+        .then_some("its placeholders are filled in only with template = true")
+}
+
 /// Text for `sh`, or a list of arguments.
 fn script(field: &Field<'_>) -> Option<String> {
     let script = match field.scalar() {
         Some(_) => string(field)?,
-        None => field.check(shlex::try_join(each::<_, Vec<_>>(field, Field::text)))?,
+        None => {
+            let words: Vec<_> = each(field, Field::text);
+            if words.first().is_some_and(|program| program.contains(' ')) {
+                return field.fail("a list is one program and its arguments; write several commands as lines of one text");
+            }
+            field.check(shlex::try_join(words))?
+        }
     };
     match script.trim().is_empty() || script.contains('\0') {
         true => field.fail("give a command"),

@@ -87,6 +87,9 @@ pub(super) fn read(
 fn advice(key: &str) -> Option<String> {
     match OTHER_NAMES.iter().find(|(other, _)| *other == key) {
         Some((_, ours)) => Some(format!("here it is called \"{ours}\"")),
+        None if key == "hosts" => {
+            Some("did you mean [host]? A container's hosts belong under [containers.NAME]".into())
+        }
         None if key == "spec" => {
             Some("write it as a manifest does, such as containers.NAME.replicas".into())
         }

@@ -12,6 +12,7 @@ use crate::protocol::names::{DeviceId, VariableName};
 use crate::protocol::record::Setting;
 use crate::protocol::stored::Stored;
 use crate::sys::text;
+use futures_util::FutureExt;
 use std::collections::BTreeSet;
 
 #[derive(Clone, Copy)]
@@ -81,7 +82,10 @@ pub(crate) async fn import(
     let names = BTreeSet::from_iter(changes.iter().map(|one| one.name.as_str()));
     let entry = AuditEntry::new("var import", &Vec::from_iter(names).join(" "))
         .on(each.iter().map(|own| &own[0].device));
-    match settings::write_each(&fleet, &writes(&each, |one| Some(one.new.clone()))).await {
+    let is_interrupted = || observer.interrupted().now_or_never().is_some();
+    match settings::write_each(&fleet, &writes(&each, |one| Some(one.new.clone())), is_interrupted)
+        .await
+    {
         Ok(nearly_full) => {
             audit::record(&fleet.bucket, [entry]).await;
             if let Some(id) = nearly_full.first() {
@@ -91,13 +95,16 @@ pub(crate) async fn import(
         }
         Err((tried, error)) => {
             let _ = fleet.bucket.reopen().await;
-            let left =
-                match settings::write_each(&fleet, &writes(&each[..tried], |one| one.old.clone()))
-                    .await
-                {
-                    Ok(_) => "what had been written was taken back",
-                    Err(_) => "some devices may have the new values, so run it again",
-                };
+            let left = match settings::write_each(
+                &fleet,
+                &writes(&each[..tried], |one| one.old.clone()),
+                || false,
+            )
+            .await
+            {
+                Ok(_) => "what had been written was taken back",
+                Err(_) => "some devices may have the new values, so run it again",
+            };
             audit::record(&fleet.bucket, [entry.ending(&format!("failed: {left}"))]).await;
             Err(error.kind().because(format!("{error}; {left}")))
         }

@@ -98,7 +98,7 @@ pub(crate) fn claims(jwt: &str) -> Option<Value> {
 /// The file's fields, and its key.
 fn zitadel_key(path: &Path) -> Result<(Value, Box<dyn Signer>), CredentialsError> {
     let source = SecretSource::File(path.into());
-    let file: Value = serde_json::from_str(&source.read()?).unwrap_or_default();
+    let file: Value = serde_json::from_slice(source.read()?.as_bytes()).unwrap_or_default();
     let signer = || {
         file["keyId"].as_str().and(file["userId"].as_str())?;
         let key = Pem::parse(path, file["key"].as_str()?).key().ok()?;

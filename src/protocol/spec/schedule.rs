@@ -80,12 +80,16 @@ impl Times {
             ));
         }
         let mut sets = [0; 5];
-        for (at, field @ (name, least, most, _)) in FIELDS.into_iter().enumerate() {
+        for (at, field @ (name, least, most, names)) in FIELDS.into_iter().enumerate() {
             for item in fields[at].split(',') {
                 sets[at] |= parse_item(item, field).ok_or_else(|| {
                     format!(
-                        "the {name} can't be {}; use {least} to {most}, a rising range, * or */N",
-                        quote(item)
+                        "the {name} can't be {}; use {least} to {most}{}, a rising range, * or */N",
+                        quote(item),
+                        names
+                            .get(4..7)
+                            .map(|name| format!(", a name such as {name}"))
+                            .unwrap_or_default()
                     )
                 })?;
             }

@@ -57,6 +57,15 @@ fn cp_copies_files_and_folders_both_ways_for_those_who_may_exec() {
     ));
     assert_eq!(dir.read("back/one"), "new");
 
+    sh(&format!(
+        "cd {:?}; ln -s kept link; install -m 600 /dev/null kept; mkfifo pipe",
+        dir.path()
+    ));
+    let mut reader = Process::spawn(&mut command("cat", &[&dir.join("pipe")]));
+    ["link", "pipe"].into_iter().for_each(|name| drop(cp("@/data/p?x=1.csv", name).ok()));
+    assert_eq!((dir.read("kept"), reader.wait().ok()), ("new".into(), "new".into()));
+    sh(&format!("cd {:?}; test -L link -a -p pipe -a $(stat -c %a kept) = 600", dir.path()));
+
     cp("@/data/none", "back/one").fails(1, "the container has no /data/none");
     cp("prices.csv", "@/none/x").fails(1, "the container has no folder /none/");
     cp("none", "@/data").fails(1, "none: No such file");
@@ -106,7 +115,7 @@ fn variables_go_from_a_spreadsheet_all_or_none_and_listings_go_to_one() {
             "{header}\"a\",\"shop\",\"Café; 1\"\n\"a\",\"till\",\"007\"\n\"b\",\"shop\",\"'=cmd|' /C calc'!A0\"\n"
         )
     );
-    assert_has(&import(&list(), &[]).ok(), "0 variables changed");
+    assert_has(&import(&list(), &[]).ok(), "have these values already");
     site.wait_audited(json!({ "action": "var import", "operator": "admin", "detail": "shop till", "device_count": 2 }));
 
     for listing in [

@@ -20,7 +20,7 @@ struct Till {
 /// Runs a program with the folders that the units would give it.
 fn with_folders(dir: &Dir, program: &str) -> std::process::Command {
     let script = format!(
-        "cd {:?}; mkdir -p run/fleet-agent lib; mount --bind run /run; mount --bind lib /var/lib; exec \"$@\"",
+        "cd {:?}; mkdir -p run/fleet-agent lib; mount --bind run /run; mount --rbind lib /var/lib; exec \"$@\"",
         dir.path()
     );
     let mut wrapped = command("unshare", &["--mount", "sh", "-ec", &script, "sh", program]);
@@ -39,11 +39,12 @@ impl Till {
             ),
             None => QUICK.into(),
         };
-        let agent = site.add_with(&id, &settings, &["--allow", "host,exec"], |dir, launch| {
-            let mut wrapped = with_folders(dir, AGENT);
-            wrapped.args(launch.get_args()).gid(GROUP);
-            *launch = wrapped;
-        });
+        let agent =
+            site.add_with(&id, &settings, &["--allow", "host,exec,host-paths"], |dir, launch| {
+                let mut wrapped = with_folders(dir, AGENT);
+                wrapped.args(launch.get_args()).gid(GROUP);
+                *launch = wrapped;
+            });
         site.wait_device(&id, "online", |device| device["status"] == "online");
         let mut till = Self { id, agent, applier: None, root: Dir::new() };
         till.watch();
@@ -321,7 +322,12 @@ fn the_host_changes_before_the_containers_waits_for_their_lock_and_goes_back_wit
     till.wait_file("rules", Some("the vendor's"));
 
     podman.exec("web", "touch /run/fleet/update.lock");
-    apply(&site, &shop("one", &serving("first")), &[]).ok();
+    // It mounts a file that is not there before its `[host]` is.
+    let needy = format!(
+        "{}\nvolumes = ['ROOT/made:/made']\n[host.files]\n'ROOT/made'.text = ''",
+        serving("first")
+    );
+    apply(&site, &till.manifest("shop", &format!("{needy}\n'ROOT/rules'.text = 'one'")), &[]).ok();
     wait_until("the lock to hold it", || {
         wait_state(&site, &till.id, "shop", "deferred").contains("update lock")
     });
@@ -360,4 +366,49 @@ fn without_a_network_only_a_change_that_its_check_confirms_is_made() {
     assert_eq!((till.read("a").unwrap(), till.read("b")), ("a".into(), None));
     site.start_nats(0);
     till.wait_file("b", Some("b"));
+}
+
+#[test]
+fn going_back_undoes_the_later_run_and_does_not_repeat_the_earlier() {
+    let site = Site::start();
+    let till = Till::start(&site, None);
+    let version = |name: &str| {
+        till.manifest("os", &format!("env.V = '{name}'\nrun = 'echo run $V >> ROOT/log'\nundo = 'echo undo $V >> ROOT/log'\nfiles.'ROOT/file'.text = '{name}'"))
+    };
+    for name in ["january", "february", "march"] {
+        apply(&site, &version(name), &["--wait"]).ok();
+    }
+    site.ctl(&["rollout", "undo", "os", "--wait"]).ok();
+    assert_eq!(till.read("file").unwrap(), "february");
+    site.ctl(&["rollout", "undo", "os", "--to-revision", "1", "--wait"]).ok();
+    assert_eq!(
+        till.read("log").unwrap(),
+        "run january\nrun february\nrun march\nundo march\nrun january\n"
+    );
+}
+
+#[test]
+fn a_change_that_fills_the_disk_is_undone_once_and_a_file_that_cannot_be_put_back_is_not_forgotten()
+{
+    Namespace::new().enter(|| {
+        Podman::leave_host();
+        let site = Site::start();
+        let mut till = Till::start(&site, None);
+        till.applier = None;
+        till.agent.end(Signal::TERM);
+        let (lib, card) = (till.agent.dir.join("lib"), till.root.join("card"));
+        sh(&format!("mkdir {card}; mount -t tmpfs -o size=1m none {lib}; mount -t tmpfs none {card}; echo vendor > {card}/file"));
+        till.agent.restart();
+        till.watch();
+        let change = |run: &str| till.manifest("big", &format!("run = '{run}'\nundo = 'echo undone >> ROOT/log'\nfiles.'ROOT/card/file'.text = 'new'"));
+        apply(&site, &change("cat /dev/zero > /var/lib/filler || true"), &["--wait"]).fails(1, "No space left");
+        assert_eq!((till.read("card/file").unwrap(), till.read("log").unwrap()), ("vendor\n".into(), "undone\n".into()));
+
+        sh(&format!("rm {lib}/filler"));
+        apply(&site, &change("mount -o remount,ro ROOT/card; false"), &["--wait"]).fails(1, "Undoing it failed too");
+        assert_eq!(till.read("card/file").unwrap(), "new");
+        sh(&format!("mount -o remount,rw {card}"));
+        till.wait_file("card/file", Some("vendor\n"));
+        sh(&format!("umount -l {lib} {card}"));
+    });
 }

@@ -71,6 +71,11 @@ fn a_reboot_across_devices_asks_first_and_waits_for_an_update_lock() {
         1,
         &format!("0 of 2 devices rebooted\nfailed: {}\ntimed-out: {}\n", closed.id, locked.id),
     );
+    let mut waiting = Process::spawn(&mut rig.nats.ctl_command(&["reboot", &locked.id]));
+    waiting.wait_log("deferred");
+    waiting.end(Signal::TERM).fails(1, "withdrawn");
+    let ended = || rig.ctl(&["audit", "--device", &locked.id]).ok().matches("broken off").count();
+    wait_until("the device to drop both requests", || ended() == 2);
     // Past the lock, it finds that there is no systemd here.
     rig.ctl(&["reboot", &locked.id, "--now"]).fails(1, "the package's system unit");
 }
@@ -142,6 +147,10 @@ fn a_schedule_waits_for_a_clock_that_can_be_trusted_and_says_so() {
     device.dir.write("clock", "2040-06-01 03:00:00");
     rig.wait_beats(&device, 3);
     assert_has(&rig.ctl(&["get", "pods"]).ok(), "waiting (next waits for the clock)");
+    rig.ctl(&["delete", "pod", &device.id, "backup/job"]).ok();
+    wait_until("a run by hand", || !rig.podman.running("job").is_empty());
+    rig.podman.run(&["kill", &rig.podman.running("job")[0].0]);
+    device.wait_condition("workload-failing");
     device.in_namespace("mkdir -p /run/systemd/timesync; touch /run/systemd/timesync/synchronized");
     device.wait_cleared("schedule-waiting");
     device.dir.write("clock", "2040-06-01 03:01:00");

@@ -47,6 +47,7 @@ fn a_swap_waits_for_the_lock_until_it_is_let_go_or_overruled_or_its_container_st
     // The wait is that of the version which has the lock.
     hold("5", "1h", "4");
     arrive("5");
+    device.wait_log("update-lock-expired");
 
     // A crash is mended at once, and its lock is gone. A restart of the agent leaves one as it is.
     rig.podman.exec("web", TAKE);
@@ -77,4 +78,20 @@ fn a_program_that_keeps_taking_its_lock_is_never_stopped_while_it_has_it() {
     (0..5).for_each(|version| rig.deploy(&till(version)));
     let sales = rig.podman.exec("till", "cat /data/sales");
     assert!(sales.matches("end").count() >= 5 && !sales.contains("begin\nbegin"), "{sales}");
+}
+
+#[test]
+fn an_undo_waits_for_the_lock_whatever_has_failed_before() {
+    let (rig, port) = (Rig::start(), free_port());
+    let device = rig.device("a", "");
+    rig.deploy(&shop(port, "1", "1h"));
+    rig.apply(&manifest("shop", &script("web", "exit 1")), &["--wait"]).fails(1, "code 1");
+    rig.deploy(&shop(port, "3", "1h"));
+    rig.apply(&shop(port, "4", "1h").replace("probation = 1", "probation = 600"), &[]).ok();
+    wait_page(port, "4");
+    rig.podman.exec("web", TAKE);
+    rig.ctl(&["rollout", "undo", "shop"]).ok();
+    rig.wait_reason(&device, "shop", "waits for the update lock");
+    rig.podman.exec("web", "rm /run/fleet/update.lock");
+    wait_page(port, "3");
 }

@@ -8,7 +8,7 @@ fn the_last_lines_of_a_container_that_died_outlast_its_rollback_and_the_agent() 
     let mut device = rig.device("a", "");
     rig.deploy(&manifest("shop", &web(port, "good")));
     rig.ctl(&["logs", &device.id, "shop", "--previous"])
-        .fails(1, "no container of shop has died there");
+        .fails(0, "no container of shop has died here");
     rig.apply(
         &manifest("shop", &script("web", "seq 500; echo no database >&2; exit 3")),
         &["--wait"],

@@ -12,11 +12,13 @@ use crate::protocol::spec::host::is_under;
 use crate::sys::{atomic, kernel, text};
 use serde::{Deserialize, Serialize};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-/// There for as long as a change is, so that systemd runs the applier after a boot.
+/// There for as long as a change is, so that systemd runs the applier after a boot. It also holds room
+/// for the ledger, since a change may fill the disk. Emptying it takes no room, and says "undo".
 const MARK: &str = "pending";
 const MAX_BYTES: usize = 16 << 20;
+const SPARE_BYTES: usize = 128 * 1024;
 const MAX_NOTES: usize = 32;
 const MAX_WORDS_BYTES: usize = 800;
 
@@ -34,6 +36,8 @@ pub(super) struct Ledger {
     pub versions: Vec<Version>,
     /// Each file and unit as it was before any deployment had it.
     pub originals: Host,
+    /// Those of the files that an undoing could not put back, and that no deployment has.
+    pub strays: Host,
     /// Those that were made for files, the deepest last.
     pub folders: Vec<String>,
     pub change: Option<Change>,
@@ -64,6 +68,8 @@ pub(super) enum Step {
 pub(super) struct Change {
     pub to: Version,
     pub good: Option<String>,
+    /// It takes back the last change, by that one's `undo`.
+    pub is_reversal: bool,
     /// What had drifted, if that is what it mends.
     pub drift: Option<String>,
     /// The two ends. The `run` and `reboot` of each are those of the way there.
@@ -77,6 +83,10 @@ pub(super) struct Change {
     pub failure: String,
 }
 
+fn mark() -> PathBuf {
+    Path::new(FOLDER).join(MARK)
+}
+
 pub(super) fn boot() -> String {
     kernel::read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
@@ -84,7 +94,19 @@ pub(super) fn boot() -> String {
 impl Ledger {
     pub(super) fn load() -> Self {
         let read = |end| unseal(&Folder(FOLDER.into()).read(&format!("ledger{end}")).ok()??).ok();
-        COPIES.into_iter().find_map(read).unwrap_or_default()
+        let mut ledger: Self = COPIES.into_iter().find_map(read).unwrap_or_default();
+        if let Some(change) = ledger.change.as_mut().filter(|it| it.step != Step::Undoing)
+            && mark().metadata().is_ok_and(|it| it.len() == 0)
+        {
+            (change.step, change.failure) =
+                (Step::Undoing, "it failed, and the cause could not be saved".into());
+        }
+        ledger
+    }
+
+    /// From here on the change can only be undone, whether or not the ledger can be saved.
+    pub(super) fn give_up(&self) {
+        let _ = std::fs::File::create(mark()).and_then(|emptied| emptied.sync_all());
     }
 
     /// Writes only the files that differ, so that a look for drift costs the card nothing.
@@ -95,11 +117,14 @@ impl Ledger {
             _ => folder.write(name, bytes),
         };
         self.report.pending = self.change.as_ref().map(Change::pending);
+        self.report.has_strays = !self.strays.files.is_empty();
         let sealed = seal(self)?;
         if sealed.len() > MAX_BYTES {
             return Err(io::Error::other("the host's files, old and new, exceed 16 MiB"));
         }
-        self.change.iter().try_for_each(|_| write(MARK, b""))?;
+        if self.change.is_some() && !mark().exists() {
+            folder.write(MARK, &vec![b'.'; sealed.len() + SPARE_BYTES])?;
+        }
         COPIES.iter().try_for_each(|end| write(&format!("ledger{end}"), &sealed))?;
         self.publish()?;
         if self.change.is_none() { folder.remove(MARK) } else { Ok(()) }
@@ -141,8 +166,9 @@ impl Ledger {
     }
 
     /// Makes `change`'s version the one in place.
-    pub(super) fn hold(&mut self, Change { to, good, .. }: &Change) {
+    pub(super) fn hold(&mut self, Change { to, good, is_reversal, .. }: &Change) {
         let name = &to.name;
+        let previous = (!is_reversal).then(|| self.report.digest(name).to_owned());
         self.versions.retain(|one| {
             one.name != *name || (Some(&one.digest) == good.as_ref() && one.digest != to.digest)
         });
@@ -156,9 +182,30 @@ impl Ledger {
                 name: name.clone(),
                 digest: to.digest.clone(),
                 reboots_at_removal: to.host.reboots_at_removal(),
+                previous,
                 drift: None,
             });
         }
+    }
+
+    /// Keeps what `goal` has for the files that are still otherwise, if no deployment mends them.
+    pub(super) fn note_strays(&mut self, goal: &Host) {
+        for (path, file) in
+            goal.files.iter().filter(|(path, file)| files::read(path).as_ref() != Ok(file))
+        {
+            if self.in_place().all(|one| !one.host.files.contains_key(path)) {
+                self.strays
+                    .files
+                    .insert(path.clone(), self.originals.files.get(path).unwrap_or(file).clone());
+            }
+        }
+    }
+
+    /// Between two changes, finishes what an earlier one has left.
+    pub(super) fn clear_up(&mut self) {
+        let _ = std::fs::remove_file(mark());
+        let _ = files::put_all(&self.strays);
+        self.strays.files.retain(|path, file| files::read(path).as_ref() != Ok(file));
     }
 
     /// Ends the change, and forgets what no deployment has any more.
@@ -181,6 +228,11 @@ impl Ledger {
 }
 
 impl Change {
+    /// Whether the way there is a `run`, and the way back its `undo`, rather than the other way round.
+    pub(super) fn runs_forward(&self) -> bool {
+        self.to.host.run.is_some() && !self.is_reversal
+    }
+
     fn pending(&self) -> Pending {
         let doing = match self.step {
             _ if self.drift.is_some() => "",
@@ -191,8 +243,7 @@ impl Change {
             Step::Confirming => "confirming its change to the host",
             Step::Undoing => "undoing its change to the host",
         };
-        let will_reboot =
-            self.after.reboot && !matches!(self.step, Step::Confirming | Step::Undoing);
+        let will_reboot = self.step == Step::Rebooting;
         Pending { name: self.to.name.clone(), doing: doing.into(), will_reboot, nonce: None }
     }
 }

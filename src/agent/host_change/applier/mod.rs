@@ -27,6 +27,7 @@ pub(in crate::agent) fn apply(source: &Source) -> io::Result<()> {
     let mut ledger = Ledger::load();
     let is_resumed = ledger.change.is_some();
     if !is_resumed && let Ok(about) = std::fs::symlink_metadata(REQUEST) {
+        ledger.clear_up();
         ledger.reader = about.uid();
         let answered = answer(source, &mut ledger);
         systemd::take_request(REQUEST);

@@ -75,7 +75,18 @@ fn snapshot(goal: &Host) -> Result<Host, String> {
 
 fn begin(to: Version, before: Host, after: Host) -> Change {
     let (step, failure) = (Step::Writing, String::new());
-    Change { to, good: None, drift: None, before, after, step, boot: boot(), cuts: 0, failure }
+    Change {
+        to,
+        good: None,
+        is_reversal: false,
+        drift: None,
+        before,
+        after,
+        step,
+        boot: boot(),
+        cuts: 0,
+        failure,
+    }
 }
 
 pub(super) fn change(
@@ -91,8 +102,12 @@ pub(super) fn change(
         .map_err(refused)?;
     let old = ledger.in_place().find(|one| one.name == to.name).cloned().unwrap_or_default().host;
     let mut after = to.host.clone();
-    if to.digest.is_empty() {
+    // The earlier `run` has been run here. A halt must not have each device upgrade and reboot once more.
+    let previous = ledger.report.of(&to.name).and_then(|it| it.previous.as_ref());
+    let is_reversal = to.digest.is_empty() || (request.is_rollback && previous == Some(&to.digest));
+    if is_reversal {
         (after.confirm, after.confirm_within) = (old.confirm, old.confirm_within);
+        (after.run, after.undo, after.check) = (None, None, None);
         after.reboot = old.reboots_at_removal();
     }
     if after.confirm == Confirm::Connection && !request.is_online {
@@ -115,15 +130,13 @@ pub(super) fn change(
     let mut before = snapshot(&after).map_err(refused)?;
     // A `run` that is dropped is undone, and undoing that is running it again.
     if after.run.is_none() && old.undo.is_some() {
-        (after.run, after.undo) = (old.undo, old.run);
-        for (name, value) in old.env {
-            after.env.entry(name).or_insert(value);
-        }
+        (after.run, after.undo, after.env) = (old.undo, old.run, old.env);
     }
     (before.run, before.env) = (after.undo.take(), after.env.clone());
 
     for (path, file) in &before.files {
-        ledger.originals.files.entry(path.clone()).or_insert(file.clone());
+        let original = ledger.strays.files.remove(path).unwrap_or(file.clone());
+        ledger.originals.files.entry(path.clone()).or_insert(original);
         for folder in files::missing_folders(path) {
             ledger.folders.extend((!ledger.folders.contains(&folder)).then_some(folder));
         }
@@ -131,7 +144,7 @@ pub(super) fn change(
     for (name, unit) in &before.units {
         ledger.originals.units.entry(name.clone()).or_insert(unit.clone());
     }
-    Ok(Change { good: request.good.clone(), ..begin(to, before, after) })
+    Ok(Change { good: request.good.clone(), is_reversal, ..begin(to, before, after) })
 }
 
 /// The mending of the first deployment that has drifted. It is a change like any, since somebody may have

@@ -2,7 +2,7 @@
 
 use super::ledger::{Change, Ledger, Step, boot};
 use super::{files, scripts, units};
-use crate::agent::host_change::handover::{CONFIRMED, Outcome};
+use crate::agent::host_change::handover::{CONFIRMED, HELD, Outcome};
 use crate::agent::privileged::read_plain;
 use crate::protocol::spec::Host;
 use crate::protocol::spec::host::Confirm;
@@ -20,6 +20,9 @@ const CHECK_EVERY: Duration = Duration::from_secs(2);
 /// For the agent to tell of a reboot.
 const NOTICE: Duration = Duration::from_secs(2);
 const SHUTDOWN: Duration = Duration::from_mins(10);
+const SAVE_EVERY: Duration = Duration::from_secs(30);
+/// How long a reboot waits for an agent that says nothing of its update locks.
+const SILENCE: Duration = Duration::from_secs(30);
 
 struct Work<'a> {
     ledger: &'a mut Ledger,
@@ -36,7 +39,8 @@ pub(super) fn carry_on(ledger: &mut Ledger, is_resumed: bool) -> io::Result<()> 
             work.change.before.run = None;
         }
         (work.change.failure, work.change.cuts) = (cause, 0);
-        // The disk may be full, and the way back must be gone all the same.
+        work.ledger.give_up();
+        // The way back must be gone even if that has not made room.
         let _ = work.enter(Step::Undoing);
     }
     work.undo()
@@ -71,6 +75,8 @@ impl Work<'_> {
         let has_rebooted = std::mem::replace(&mut change.boot, boot()) != change.boot;
         let step = match change.step {
             Step::Rebooting if has_rebooted => return self.enter(Step::Confirming),
+            // An `undo` must bear being run again.
+            Step::Running if !change.runs_forward() => Step::Running,
             Step::Running if change.after.check.is_some() => {
                 self.ledger.note(
                     &change.to,
@@ -81,8 +87,7 @@ impl Work<'_> {
                 change.after.reboot &= !has_rebooted;
                 Step::Starting
             }
-            // The way to a removal is an `undo`, which must bear being run again.
-            Step::Running if change.to.host.run.is_some() => {
+            Step::Running => {
                 return Err(
                     "`run` was interrupted, and there is no `check` to tell how far it got".into(),
                 );
@@ -98,14 +103,14 @@ impl Work<'_> {
 
     fn go_on(&mut self) -> Result<(), String> {
         loop {
-            let Change { to, before, after, step, .. } = &self.change;
+            let Change { before, after, step, .. } = &self.change;
             let next = match step {
                 Step::Writing => {
                     write(after)?;
                     if after.run.is_some() { Step::Running } else { Step::Starting }
                 }
                 Step::Running => {
-                    run(after, if to.host.run.is_some() { "`run`" } else { "`undo`" })?;
+                    run(after, if self.change.runs_forward() { "`run`" } else { "`undo`" })?;
                     Step::Starting
                 }
                 Step::Starting => {
@@ -113,6 +118,7 @@ impl Work<'_> {
                     if after.reboot { Step::Rebooting } else { Step::Confirming }
                 }
                 Step::Rebooting => {
+                    self.ask_agent(Instant::now() + SILENCE)?;
                     reboot()?;
                     sleep(SHUTDOWN);
                     return Err("the device did not reboot".into());
@@ -124,10 +130,32 @@ impl Work<'_> {
         }
     }
 
+    /// Tells whether the agent has said yes in time. The time starts anew while it says that a lock is held.
+    fn ask_agent(&mut self, mut deadline: Instant) -> Result<bool, String> {
+        let nonce = random::instance();
+        self.ledger.report.pending.iter_mut().for_each(|it| it.nonce = Some(nonce.clone()));
+        self.ledger.publish().map_err(|error| format!("can't write to the agent: {error}"))?;
+        loop {
+            // Moved aside, so that no answer is counted twice or removed unread.
+            let taken = Path::new(CONFIRMED).with_added_extension("read");
+            match std::fs::rename(CONFIRMED, &taken).and_then(|()| read_plain(&taken, 64)) {
+                Ok(answer) if answer == nonce.as_bytes() => return Ok(true),
+                Ok(answer) if answer == HELD.as_bytes() && self.change.step == Step::Rebooting => {
+                    deadline = Instant::now() + SILENCE
+                }
+                _ if Instant::now() > deadline => return Ok(false),
+                _ => sleep(POLL),
+            }
+        }
+    }
+
     /// Gives how often systemd has restarted the units.
     fn check(&self, limit: Duration) -> Result<u64, String> {
         let Change { to, after, .. } = &self.change;
-        after.check.iter().try_for_each(|script| scripts::run("`check`", script, after, limit))?;
+        after
+            .check
+            .iter()
+            .try_for_each(|script| scripts::run("`check`", script, &to.host, limit))?;
         units::check(&to.host)
     }
 
@@ -143,23 +171,16 @@ impl Work<'_> {
             }
         };
         if self.change.after.confirm == Confirm::Connection {
-            let nonce = random::instance();
-            self.ledger.report.pending.iter_mut().for_each(|it| it.nonce = Some(nonce.clone()));
-            self.ledger
-                .publish()
-                .map_err(|error| format!("can't ask the agent to connect: {error}"))?;
-            while !read_plain(Path::new(CONFIRMED), 64).is_ok_and(|it| it == nonce.as_bytes()) {
-                if left().is_zero() {
-                    return Err(format!(
-                        "the device did not connect to NATS anew within {}",
-                        format_duration(within)
-                    ));
-                }
-                sleep(POLL);
+            if !self.ask_agent(deadline)? {
+                return Err(format!(
+                    "the device did not connect to NATS anew within {}",
+                    format_duration(within)
+                ));
             }
         }
-        let Change { to, after, drift, .. } = &self.change;
+        let Change { to, after, drift, is_reversal, .. } = &self.change;
         if drift.is_some()
+            || *is_reversal
             || to.probation_s == 0
             || (to.host.units.is_empty() && after.check.is_none())
         {
@@ -196,9 +217,10 @@ impl Work<'_> {
 
     /// Goes as far back as it can, whatever fails on the way.
     fn undo(self) -> io::Result<()> {
+        let name = if self.change.runs_forward() { "`undo`" } else { "`run`" };
         let Self { ledger, change: Change { to, before, after, drift, failure, cuts, .. } } = self;
         let written = write(&before);
-        let name = if to.host.run.is_some() { "`undo`" } else { "`run`" };
+        ledger.note_strays(&before);
         let ran =
             if cuts > MAX_CUTS { Err(format!("{name} was cut short")) } else { run(&before, name) };
         let words = match written.and(ran).and(units::bring_about(&before, &after)) {
@@ -211,7 +233,11 @@ impl Work<'_> {
             _ => ledger.note(&to, Outcome::Undone, &words),
         }
         ledger.close();
-        ledger.save()?;
+        // Ending here would have it all done again, and a reboot would be the first of many.
+        while let Err(error) = ledger.save() {
+            tracing::warn!("can't save in {error}");
+            sleep(SAVE_EVERY);
+        }
         // With nothing put back, another boot would change nothing.
         let has_put_back = before.run.is_some() || files::changed(&before, &after).next().is_some();
         if before.reboot && has_put_back { reboot().map_err(io::Error::other) } else { Ok(()) }

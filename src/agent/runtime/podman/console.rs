@@ -6,7 +6,7 @@ use crate::agent::runtime::Sink;
 use crate::net::http_client::Reply;
 use crate::protocol::command::{Exec, Input, LogQuery, Screen};
 use crate::sys::alarm::Alarm;
-use crate::sys::clock;
+use crate::sys::{clock, task};
 use bytes::Bytes;
 use hyper::Method;
 use hyper::header::{CONNECTION, UPGRADE};
@@ -119,7 +119,7 @@ impl Drop for Monitor {
     fn drop(&mut self) {
         let (api, session) = (self.api.clone(), std::mem::take(&mut self.session));
         // It has no owner, but ends within seconds.
-        tokio::spawn(async move {
+        task::spawn(async move {
             let peer = api.peer().await;
             for _ in (0..5).filter(|_| peer.shares_host) {
                 tokio::time::sleep(Duration::from_secs(1)).await;

@@ -55,7 +55,7 @@ impl Listed {
     /// One that an earlier agent made has none.
     pub(super) fn setup(&self) -> Setup {
         let label = self.labels.as_ref().and_then(|labels| label::<String>(labels, "setup"));
-        label.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default()
+        label.and_then(|json| serde_json::from_slice(json.as_bytes()).ok()).unwrap_or_default()
     }
 
     /// The spec's name for a network that deployments share.

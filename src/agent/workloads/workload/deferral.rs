@@ -58,10 +58,12 @@ impl Workload {
         self.timing.now && self.timing.since > self.progress.placed
     }
 
+    pub(super) fn is_rollback(&self) -> bool {
+        self.is_going_back() || (1..self.progress.placed).contains(&self.timing.since)
+    }
+
     fn is_urgent(&self) -> bool {
-        let is_rollback =
-            self.is_going_back() || (1..self.progress.placed).contains(&self.timing.since);
-        is_rollback || self.is_for_now()
+        self.is_rollback() || self.is_for_now()
     }
 
     /// Replacing only what keeps crashing, or has finished, disturbs nobody. Fewer replicas are what

@@ -1,7 +1,7 @@
 //! A deployment's `[host]`. A new version's comes before its containers, which are swapped only once it
 //! is confirmed. On the way back the containers go first, since they need no network for that.
 
-use super::{Job, Workload};
+use super::{Job, Saved, Workload};
 use crate::agent::host_change::{Ask, Outcome, Pending, Report, Setback};
 use crate::agent::workloads::Release;
 use crate::agent::workloads::progress::{Failure, Wanted};
@@ -32,7 +32,6 @@ pub(super) struct HostStep<'a> {
     digest: &'a str,
     /// It is that of a version which is yet to be swapped in.
     pub is_ahead: bool,
-    pub reboots: bool,
 }
 
 impl Workload {
@@ -123,12 +122,7 @@ impl Workload {
             Some(id) => (progress.release(Some(id)), incoming.as_str(), !self.is_mending()),
             None => (Some(progress.release(progress.active.as_ref())?), active.as_str(), false),
         };
-        let standing = self.host.report.of(self.name.as_str());
-        let reboots = match release.and_then(|it| it.spec.host.as_ref()) {
-            Some(host) => host.reboot,
-            None => standing.is_some_and(|it| it.reboots_at_removal),
-        };
-        let step = HostStep { release: release.map(|it| &**it), digest, is_ahead, reboots };
+        let step = HostStep { release: release.map(|it| &**it), digest, is_ahead };
         (digest != self.host.report.digest(self.name.as_str())).then_some(step)
     }
 
@@ -139,7 +133,8 @@ impl Workload {
     }
 
     pub(super) fn removal_reboots(&self) -> bool {
-        self.progress.wanted == Wanted::Nothing && self.host_goal().is_some_and(|goal| goal.reboots)
+        self.progress.wanted == Wanted::Nothing
+            && self.host.report.of(self.name.as_str()).is_some_and(|it| it.reboots_at_removal)
     }
 
     fn host_failure(&self, goal: &HostStep<'_>) -> Option<&String> {
@@ -160,10 +155,13 @@ impl Workload {
     pub(super) fn host_step(&self) -> Option<HostStep<'_>> {
         let goal = self.host_goal()?;
         let is_free = match goal.is_ahead {
-            true => self.is_cleared(),
+            true => self.may_swap(),
             false => !self.is_deferred() && !self.progress.cordon.paused && !self.is_drained(),
         };
+        // An agent that forgot of a failure at the reboot which undoes it would ask again for ever.
         let may_ask = self.allow.contains(&Permission::Host)
+            && self.saved == Saved::Yes
+            && self.progress.host_heard > 0
             && self.host.report.pending.is_none()
             && self.host.rests_until.is_none()
             && self.host_failure(&goal).is_none()
@@ -182,7 +180,16 @@ impl Workload {
         let good = self.progress.good.as_ref().or(self.progress.active.as_ref());
         let good = self.progress.release(good).filter(|_| may_fail).map(|it| it.host_digest());
         let is_back = !is_ahead && release.is_some();
-        Some(Job::ChangeHost(self.name.clone(), Ask { digest: digest.into(), good, is_back, keys }))
+        Some(Job::ChangeHost(
+            self.name.clone(),
+            Ask {
+                digest: digest.into(),
+                good,
+                is_back,
+                is_rollback: is_back || self.is_rollback(),
+                keys,
+            },
+        ))
     }
 
     pub(crate) fn host_setback(&mut self, setback: Setback, now: Instant) {
@@ -201,7 +208,9 @@ impl Workload {
     pub(super) fn host_state(&self) -> Option<(WorkloadState, Option<String>)> {
         let state = |state, words: &str| Some((state, Some(words.into())));
         if let Some(pending) = self.pending_change() {
-            return state(Starting, &pending.doing);
+            return self
+                .lock_wait()
+                .map_or(state(Starting, &pending.doing), |wait| state(Deferred, &wait));
         }
         let goal = self.host_goal()?;
         match (self.host_failure(&goal), &self.host.setback) {
@@ -213,7 +222,10 @@ impl Workload {
                 state(Degraded, &format!("the host keeps another version, since {reason}"))
             }
             _ if let Some(wait) = self.deferral() => state(Deferred, &wait),
-            _ if goal.is_ahead && !self.is_cleared() => None,
+            _ if goal.is_ahead && !self.may_swap() => None,
+            _ if self.saved == Saved::Failed => {
+                state(Retrying, "the change waits until the state can be saved")
+            }
             _ if !self.allow.contains(&Permission::Host) => {
                 state(Refused, &Permission::Host.refusal())
             }
@@ -224,7 +236,7 @@ impl Workload {
                 state(if *is_final { Refused } else { Retrying }, cause)
             }
             _ if self.host.report.pending.is_some() => {
-                state(Deferred, "waits for another change to the host")
+                state(Starting, "waiting for another change to the host")
             }
             _ => Some((Starting, None)),
         }

@@ -30,14 +30,12 @@ impl Workload {
             .as_ref()
             .filter(|(_, outcome)| outcome.is_ok())
             .map(|(reach, _)| reach.clone());
-        if let Some(pending) = self.pending_change() {
-            return if pending.will_reboot { Some(Reach::Device) } else { taken };
-        }
-        let is_forced = self.incoming().is_some() && self.is_for_now();
-        match self.host_step() {
-            _ if is_forced => None,
-            Some(step) if step.reboots => Some(Reach::Device),
-            Some(step) if step.is_ahead => self.own_locks(),
+        match (self.pending_change(), self.host_step()) {
+            _ if self.incoming().is_some() && self.is_for_now() => None,
+            // Not before, or no program on the device could take its lock for as long as `run` takes.
+            (Some(pending), _) if pending.will_reboot => Some(Reach::Device),
+            (Some(_), _) => taken,
+            (_, Some(step)) if step.is_ahead => self.own_locks(),
             _ if !self.is_mending()
                 && self.stops_one()
                 && self.is_cleared()
@@ -57,6 +55,12 @@ impl Workload {
 
     pub(super) fn lacks_locks(&self) -> bool {
         self.wanted_locks().is_some_and(|reach| self.locks != Some((reach, Ok(()))))
+    }
+
+    /// While the applier asks whether it may reboot: its nonce if it may.
+    pub(crate) fn reboot_answer(&self) -> Option<Option<&str>> {
+        let nonce = self.pending_change().filter(|it| it.will_reboot)?.nonce.as_deref()?;
+        Some(Some(nonce).filter(|_| !self.lacks_locks()))
     }
 
     pub(super) fn lock_wait(&self) -> Option<String> {

@@ -211,7 +211,8 @@ impl Workload {
         match &order.command {
             Command::Hold(hold) => self.hold = Some(hold.clone()),
             Command::Keep => {
-                if self.progress.stay() {
+                // A first version whose `[host]` has begun is here already.
+                if (self.progress.active.is_some() || !self.is_on_host()) && self.progress.stay() {
                     self.changed();
                 }
             }
@@ -274,6 +275,7 @@ impl Workload {
 
     pub(super) fn observe(&mut self, listing: Result<Vec<Observed>, Fault>, now: Instant) {
         self.host.rests_until.take_if(|until| *until <= now);
+        self.skip_late_runs(now);
         let all = match listing {
             Ok(all) => all,
             Err(_) if self.progress.is_host_only => Vec::new(),

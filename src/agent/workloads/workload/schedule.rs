@@ -3,10 +3,16 @@
 use super::outcomes::pod;
 use super::{Job, Workload};
 use crate::agent::runtime::{ContainerState, Instance, InstanceId};
+use crate::agent::workloads::track::Trouble;
 use crate::agent::workloads::wall_clock::NextRun;
 use crate::protocol::device_info::Timetable;
 use crate::protocol::event::Level;
 use crate::protocol::workload::PodState;
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// How late a run may start, when something holds it up.
+const GRACE: Duration = Duration::from_mins(5);
 
 impl Workload {
     fn scheduled(&self) -> impl Iterator<Item = &Instance> {
@@ -39,14 +45,20 @@ impl Workload {
         })
     }
 
-    pub(crate) fn saw_schedule(&mut self, id: &InstanceId, next: NextRun, is_due: bool) {
+    pub(crate) fn saw_schedule(
+        &mut self,
+        id: &InstanceId,
+        next: NextRun,
+        is_due: bool,
+        now: Instant,
+    ) {
         let is_up = self.life(id).is_some()
             && !matches!(self.life(id), Some(ContainerState::Created | ContainerState::Exited(_)));
         let can_start = !is_up && !self.is_cut_off();
         let track = self.track_mut(id);
         track.next_run = Some(next);
         if is_due && can_start {
-            (track.is_due, track.rests_until) = (true, None);
+            (track.is_due, track.due_until, track.rests_until) = (true, Some(now + GRACE), None);
         } else if is_due {
             track.skips += 1;
             if track.skips.is_power_of_two() {
@@ -57,6 +69,21 @@ impl Workload {
                     "job-skipped",
                     format!("{} skips a run, since {cause}", pod(id)),
                 ));
+            }
+        }
+    }
+
+    /// Gives up the runs that could not start in time.
+    pub(super) fn skip_late_runs(&mut self, now: Instant) {
+        for (id, track) in &mut self.tracks {
+            if track.due_until.take_if(|until| *until <= now).is_some()
+                && std::mem::take(&mut track.is_due)
+            {
+                let cause =
+                    track.obstacle().map_or("it could not start in time", |(_, words)| words);
+                let words = format!("{} skips a run: {cause}", pod(id));
+                track.trouble = Some(Trouble::Crash(words.clone()));
+                self.events.push((Level::Warning, "job-skipped", words));
             }
         }
     }

@@ -58,6 +58,7 @@ impl Workload {
 
     /// New containers are made beside the old, so that most faults show while the old still run.
     /// Two networks can't hold one subnet or one name, though, so then only the images come first.
+    /// The same goes while a `[host]` has yet to make what they may need.
     pub(super) fn stages_by_creating(&self) -> bool {
         let is_in_the_way = |new: &Network| {
             let mut old = self.running.iter().flat_map(|one| one.shape.networks.values());
@@ -66,6 +67,7 @@ impl Workload {
                 || (name.is_some() && old.any(|old| old.shared_name() == name && old != new))
         };
         !self.staged.iter().flat_map(|one| one.shape.networks.values()).any(is_in_the_way)
+            && !self.awaits_host()
     }
 
     /// The release that waits to replace the active one.
@@ -91,7 +93,10 @@ impl Workload {
 
     /// Whether it goes back because a version has failed, rather than by an operator's wish.
     pub(super) fn is_mending(&self) -> bool {
-        self.is_going_back() && self.progress.failure.is_some()
+        let failed = self.progress.failure.as_ref().map(|failure| &failure.release);
+        let is_current =
+            failed == self.progress.wanted_id() || failed == self.progress.active.as_ref();
+        self.is_going_back() && failed.is_some() && is_current
     }
 
     /// Whether the incoming release is ready to be put in place, but for its ports and its turn.
@@ -100,8 +105,9 @@ impl Workload {
         // After a power cut, the saved state must explain the containers that are found.
         let safe = self.saved == Saved::Yes || self.progress.active.is_none() || going_back;
         let is_frozen = self.progress.cordon.paused && !self.is_mending();
-        let is_held =
-            is_frozen || self.is_drained() || (self.is_incoming_hindered() && !going_back);
+        let is_held = is_frozen
+            || self.is_drained()
+            || (self.is_incoming_hindered() && !going_back && !self.awaits_host());
         safe && !is_held && self.is_prepared() && !self.is_deferred()
     }
 

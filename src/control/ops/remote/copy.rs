@@ -10,7 +10,7 @@ use crate::protocol::stored::Blob;
 use anyhow::{Context, Result, bail, ensure};
 use std::fs;
 use std::io::{self, BufWriter, Seek, Write};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 use tokio::sync::mpsc;
 
 struct Feeder(mpsc::Sender<Input>);
@@ -42,9 +42,17 @@ fn pack(source: &Path, name: &str) -> io::Result<fs::File> {
     file.rewind().map(|()| file)
 }
 
-/// Lays `from` over `to`. Folders are merged, and a link in `to` is replaced rather than followed.
+/// Lays `from` over `to`. Folders are merged, and a file keeps its mode. A link in `to` may be from an earlier
+/// copy, so it is replaced rather than followed.
 fn lay_over(from: &Path, to: &Path) -> Result<()> {
     let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|about| about.is_dir());
+    if let Some(old) = to
+        .symlink_metadata()
+        .ok()
+        .filter(|old| old.is_file() && !from.is_symlink() && from.is_file())
+    {
+        fs::set_permissions(from, old.permissions())?;
+    }
     if !is_folder(from) || !is_folder(to) {
         return fs::rename(from, to).with_context(|| format!("can't write {}", to.display()));
     }
@@ -54,20 +62,20 @@ fn lay_over(from: &Path, to: &Path) -> Result<()> {
     })
 }
 
-/// The device made the tar, so it may write nothing but the one name that was asked for.
-fn unpack(mut tar: fs::File, staging: &Path, to: &Path) -> Result<()> {
+/// Gives the one thing in the tar. The device made that, so it may write nothing else.
+fn unpack(mut tar: fs::File, staging: &Path) -> Result<PathBuf> {
     tar.rewind()?;
     let mut archive = tar::Archive::new(io::BufReader::new(tar));
     archive.unpack(staging).context("the copy is not whole, so nothing was written")?;
     match &Vec::from_iter(fs::read_dir(staging)?.flatten())[..] {
-        [one] => lay_over(&one.path(), to),
-        _ => bail!("the device sent something other than what was asked for"),
+        [one] => Ok(one.path()),
+        [] => bail!("podman can't copy that; for what is under /proc or /sys, use `exec` with cat"),
+        _ => bail!("the device sent more than was asked for"),
     }
 }
 
 impl Remote {
-    /// Gives the number of bytes sent.
-    pub(crate) async fn copy_in(&self, source: &Path, pods: Pods, path: &str) -> OpResult<u64> {
+    pub(crate) async fn copy_in(&self, source: &Path, pods: Pods, path: &str) -> OpResult<()> {
         let unreadable =
             |error: io::Error| ErrorKind::Invalid.because(format!("{}: {error}", source.display()));
         let real = source.canonicalize().map_err(unreadable)?;
@@ -78,7 +86,7 @@ impl Remote {
             .to_string_lossy()
             .into_owned();
         let mut tar = pack(&real, &name).map_err(unreadable)?;
-        let bytes = tar.metadata().map_err(unreadable)?.len();
+
         let ((inputs, input), (output, _unread)) = (mpsc::channel(1), mpsc::channel(1));
         std::thread::spawn(move || {
             let mut feeder = BufWriter::with_capacity(MAX_INPUT_BYTES, Feeder(inputs.clone()));
@@ -93,27 +101,31 @@ impl Remote {
             &output,
         )
         .await?;
-        Ok(bytes)
+        Ok(())
     }
 
-    /// Nothing is put in place before all has come. Gives the number of bytes received.
-    pub(crate) async fn copy_out(&self, pods: Pods, path: &str, target: &Path) -> OpResult<u64> {
+    /// Nothing is put in place before all has come.
+    pub(crate) async fn copy_out(&self, pods: Pods, path: &str, target: &Path) -> OpResult<()> {
         let work = async {
             let Some(Component::Normal(name)) = Path::new(path).components().next_back() else {
                 bail!(ErrorKind::Invalid.because("name a file or a folder in the container"));
             };
             let wants_folder = target.as_os_str().as_encoded_bytes().ends_with(b"/");
             ensure!(target.is_dir() || !wants_folder, "there is no folder {}", target.display());
-            let to = std::path::absolute(if target.is_dir() {
-                target.join(name)
-            } else {
-                target.into()
-            })?;
-            let folder = to.parent().unwrap_or(&to);
+            // Such as /dev/stdout or a pipe, which is written to and must never be replaced.
+            let is_special = target.metadata().is_ok_and(|about| {
+                !about.is_dir() && (!about.is_file() || target == "/dev/stdout")
+            });
+            let to = match target.canonicalize() {
+                Ok(real) if real.is_dir() => real.join(name),
+                real => real.or_else(|_| std::path::absolute(target))?,
+            };
+            let folder =
+                &if is_special { std::env::temp_dir() } else { to.parent().unwrap_or(&to).into() };
+            ensure!(folder.is_dir(), "there is no folder {}", folder.display());
             let staging = tempfile::Builder::new().prefix(".fleetctl-").tempdir_in(folder);
-            let staging = staging.map_err(|error| {
-                anyhow::anyhow!("can't write in {}: {}", folder.display(), error.kind())
-            })?;
+            let staging =
+                staging.with_context(|| format!("can't write in {}", folder.display()))?;
             let mut tar = tempfile::tempfile_in(folder)?;
             let (output, mut pieces) = mpsc::channel::<(DeviceId, Piece)>(1);
             let exec = Exec {
@@ -126,12 +138,24 @@ impl Remote {
                 while let Some((_, piece)) = pieces.recv().await {
                     tar.write_all(&piece.data.0).inspect_err(|_| pieces.close())?;
                 }
-                tar.stream_position()
+                io::Result::Ok(())
             };
             let (ran, saved) = tokio::join!(running, saving);
-            let bytes =
-                ran.and(saved.with_context(|| format!("can't write in {}", folder.display())))?;
-            unpack(tar, staging.path(), &to).map(|()| bytes)
+            ran.and(saved.with_context(|| format!("can't write in {}", folder.display())))?;
+            let copy = unpack(tar, staging.path())?;
+            if !is_special {
+                return lay_over(&copy, &to);
+            }
+            ensure!(
+                copy.is_file() && !copy.is_symlink(),
+                "only a file can be written to {}",
+                target.display()
+            );
+            io::copy(
+                &mut fs::File::open(copy)?,
+                &mut fs::File::options().append(true).open(target)?,
+            )?;
+            Ok(())
         };
         Ok(work.await?)
     }

@@ -8,11 +8,12 @@ use crate::control::state::watch::FleetWatch;
 use crate::control::store::target::Target;
 use crate::protocol::command::{Command, Exec, Mode, Piece, Pods};
 use crate::protocol::names::DeviceId;
+use crate::protocol::permission::Permission;
 use crate::sys::text;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use std::time::Duration;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep};
 
 /// Of each of a device's two outputs. All are held until the device has ended.
 const MAX_OUTPUT_BYTES: usize = 256 * 1024;
@@ -39,6 +40,7 @@ pub(crate) enum Ending {
     Failed(String),
     TimedOut(String),
     Offline(String),
+    Interrupted,
     /// The job ended before its turn.
     Skipped,
 }
@@ -95,41 +97,61 @@ impl Job {
         Ok(Self { remote, task })
     }
 
+    /// Those that are online, and whose config lacks `word`.
+    pub(crate) fn lacking(&self, word: Permission) -> Vec<&DeviceId> {
+        let allows = |id| {
+            self.remote
+                .watch
+                .view
+                .device(id)
+                .is_some_and(|one| one.info.allow.iter().any(|it| it == word.word()))
+        };
+        self.remote.ids.iter().filter(|id| !allows(id)).collect()
+    }
+
     pub(crate) fn online(&self) -> &[DeviceId] {
         &self.remote.ids
     }
 
     /// Tells of each device as it ends, and of what a reboot waits for. Once a device has not come back
-    /// from its reboot, no further one begins.
+    /// from its reboot, no further one begins. At `stop`, the commands that are under way are withdrawn too.
     pub(crate) async fn run(
         &self,
         pace: Pace,
+        stop: impl Future<Output = ()>,
         waits: impl Fn(&DeviceId, &str),
         mut ended: impl FnMut(Outcome) -> anyhow::Result<()>,
     ) -> OpResult<()> {
         let is_halted = std::cell::Cell::new(false);
+        let stop = stop.shared();
         let each = stream::iter(&self.remote.ids).map(|id| async {
-            if is_halted.get() {
+            if is_halted.get() || stop.clone().now_or_never().is_some() {
                 return Outcome::new(id, Ending::Skipped);
             }
-            let (began, deadline) = (Instant::now(), Instant::now() + pace.timeout);
-            let mut outcome = self.on(id, deadline, &waits).await;
+            let began = Instant::now();
+            let end = async {
+                tokio::select! {
+                    () = sleep(pace.timeout) => {}
+                    () = stop.clone() => {}
+                }
+            };
+            let end = end.shared();
+            let mut outcome = self.on(id, end.clone(), &waits).await;
             if matches!(
                 (&self.task, &outcome.ending),
                 (Task::Reboot { waits: true, .. }, Ending::Exited(0))
             ) {
-                match timeout_at(deadline, self.until_back(id, began)).await {
-                    Ok(Ok(())) => {}
-                    Ok(Err(error)) => {
-                        outcome.ending =
-                            Ending::Failed(format!("its return can't be seen: {error}"))
-                    }
-                    Err(_) => {
-                        outcome.ending =
-                            Ending::TimedOut("it has not come back from its reboot".into())
-                    }
-                }
+                outcome.ending = tokio::select! {
+                    back = self.until_back(id, began) => match back {
+                        Ok(()) => Ending::Exited(0),
+                        Err(error) => Ending::Failed(format!("its return can't be seen: {error}")),
+                    },
+                    () = end => Ending::TimedOut("it has not come back from its reboot".into()),
+                };
                 is_halted.set(is_halted.get() || outcome.ending != Ending::Exited(0));
+            }
+            if matches!(outcome.ending, Ending::TimedOut(_)) && stop.peek().is_some() {
+                outcome.ending = Ending::Interrupted;
             }
             Outcome { took: began.elapsed(), ..outcome }
         });
@@ -146,7 +168,7 @@ impl Job {
     async fn on(
         &self,
         id: &DeviceId,
-        deadline: Instant,
+        end: impl Future<Output = ()>,
         waits: impl Fn(&DeviceId, &str),
     ) -> Outcome {
         let (mut outcome, mut wait) = (Outcome::new(id, Ending::Skipped), None);
@@ -158,11 +180,12 @@ impl Job {
         });
         let running = async move { self.remote.stream(id, (command, mode), None, &output).await };
         let reading = async {
+            let mut end = std::pin::pin!(end);
             loop {
                 let piece = tokio::select! {
                     biased;
                     // That ends the command.
-                    () = sleep_until(deadline) => None,
+                    () = &mut end => None,
                     piece = pieces.recv() => piece,
                 };
                 let Some((_, Piece { stderr, data, .. })) = piece else { return pieces.close() };
@@ -179,9 +202,11 @@ impl Job {
         let (ending, ()) = tokio::join!(running, reading);
         outcome.ending = match ending {
             Ok(Some(code)) => Ending::Exited(code),
-            Ok(None) => Ending::TimedOut(wait.map_or("it had not ended".into(), |wait| {
-                format!("it was not rebooted, and {wait}")
-            })),
+            Ok(None) => Ending::TimedOut(
+                wait.map_or("it had not ended, and may still run".into(), |wait| {
+                    format!("it was not rebooted, and {wait}")
+                }),
+            ),
             Err(error) => {
                 let words = text::chain(error.as_ref());
                 let own =

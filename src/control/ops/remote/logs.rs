@@ -158,7 +158,7 @@ impl Logs {
         let devices = crate::sys::text::counted(&self.kept, "device");
         has_any.then_some(()).ok_or_else(|| {
             ErrorKind::NotFound
-                .because(format!("the server keeps no line of {pods} from {devices}"))
+                .because(format!("the server keeps no line of {pods} from {devices}; that takes keep_logs in the manifest"))
         })
     }
 

@@ -171,7 +171,7 @@ spec:
                     selected: {type: integer, description: "The sum of the others."}
                     ready: {type: integer, description: "They run the current version, which has passed its probation."}
                     updating: {type: integer}
-                    waiting: {type: integer, description: "For their wave, their update window or an uncordon, or on the version before a halt."}
+                    waiting: {type: integer, description: "For their wave, their update window, a lock or an uncordon, or on the version before a halt."}
                     failed: {type: integer}
                     offline: {type: integer}
                 applied:
