@@ -62,6 +62,9 @@ pub enum Slot {
     Foreign(Value),
 }
 
+/// A bit of [`Entry::attempt`], since a new field would make older programs pass over the entry.
+const UNDO: u32 = 1 << 31;
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
@@ -158,6 +161,19 @@ impl Entry {
 
     pub fn since(&self) -> u64 {
         if self.since == 0 { self.generation } else { self.since }
+    }
+
+    /// Whether `rollout undo` has put it back. An agent that knows no such mark takes it for any attempt.
+    pub(crate) fn is_undo(&self) -> bool {
+        self.attempt & UNDO != 0
+    }
+
+    pub(crate) fn mark_as_undo(&mut self) {
+        self.attempt |= UNDO;
+    }
+
+    pub(crate) fn attempts(&self) -> u32 {
+        self.attempt & !UNDO
     }
 
     /// Whether the two put the same containers on the same devices.

@@ -131,8 +131,14 @@ impl SpecCache {
                         stage = Some(prepare(entry));
                     }
                     let mut run = |version: &Entry| {
-                        let (attempt, timing) =
-                            (version.attempt, Timing { since: version.since(), now: version.now });
+                        let (attempt, timing) = (
+                            version.attempt,
+                            Timing {
+                                since: version.since(),
+                                now: version.now,
+                                is_undo: version.is_undo(),
+                            },
+                        );
                         prepare(version).map_or_else(Command::Hold, |release| Command::Run {
                             release,
                             attempt,

@@ -31,6 +31,7 @@ pub(crate) struct Timing {
     /// When it was applied. Going to one that was applied earlier is a rollback.
     pub since: u64,
     pub now: bool,
+    pub is_undo: bool,
 }
 
 /// The generations that an order was worked out from.

@@ -131,7 +131,7 @@ pub(crate) fn as_json(one: &DeploymentSummary) -> Value {
         "in_plan": entry.is_some(),
         "selector": entry.map(|entry| &entry.selector),
         "generation": entry.map(|entry| entry.generation),
-        "attempt": entry.map(|entry| entry.attempt),
+        "attempt": entry.map(|entry| entry.attempts()),
         "spec_hash": entry.map(|entry| &entry.spec),
         "spec": one.version.as_ref().map(|version| &version.spec),
         "rollout": rollout(one),

@@ -52,7 +52,7 @@ pub(crate) async fn deployment(target: &Target, name: &DeploymentName) -> Result
         sheet.field("Owner", owner);
     }
     if let Some(entry) = summary.entry() {
-        sheet.field("Spec", format_args!("{}, attempt {}", entry.spec.short(), entry.attempt));
+        sheet.field("Spec", format_args!("{}, attempt {}", entry.spec.short(), entry.attempts()));
         if let Some(rollout) = deployments::rollout(&summary) {
             let stable =
                 entry.stable().map(|one| format!("; the stable spec is {}", one.spec.short()));

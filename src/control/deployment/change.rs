@@ -199,6 +199,11 @@ pub(crate) fn enter(
             return Err(ErrorKind::Conflict.because(cause));
         }
         propose(plan, fleet, name, next_version(plan, preview), options)?;
+        if preview.is_undo
+            && let Some(Slot::Live(entry)) = plan.deployments.get_mut(name)
+        {
+            entry.mark_as_undo();
+        }
     }
     Ok(())
 }

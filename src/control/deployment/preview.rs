@@ -37,6 +37,8 @@ pub struct Preview {
     pub no_runtime: usize,
     /// For an edit, the generation that was edited. The write fails if the plan has moved on.
     pub amends: Option<u64>,
+    /// Devices are to take it as a rollback, though it is a new revision.
+    pub(crate) is_undo: bool,
     pub(super) bytes: Vec<u8>,
     pub(super) old_selector: Option<Selector>,
 }
@@ -119,6 +121,7 @@ impl Preview {
             no_runtime: fleet.matching(selector).filter(|one| one.device.info.no_runtime).count(),
             amends: None,
             bytes,
+            is_undo: false,
             old_selector: fleet.plan.entry(name).map(|entry| entry.selector.clone()),
             new,
         })

@@ -163,15 +163,20 @@ async fn go_back(
             return Err(ErrorKind::NotFound.because(cause));
         }
     }
-    // A rollback is urgent, so it waits for no wave and no window.
+    let mut preview = change::preview(&mut fleet, old).await?;
+    // A rollback is urgent, so it waits for no wave and no window. Every agent knows `now`, but that
+    // would also break update locks, and run an earlier `[host]` again.
+    let heeds_undo = |Deployment { spec, .. }: &Deployment| {
+        spec.host.is_some() || spec.containers.values().any(|one| one.update_lock.is_some())
+    };
+    preview.is_undo = preview.old.iter().chain([&preview.new]).any(heeds_undo);
     let rollout = RolloutOptions {
         waves: Some(Vec::new()),
         supersede: true,
-        now: true,
+        now: !preview.is_undo,
         ..Default::default()
     };
     let options = ChangeOptions { rollout, ..Default::default() };
-    let preview = change::preview(&mut fleet, old).await?;
     deploy::enact(
         fleet,
         vec![preview],

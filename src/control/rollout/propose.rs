@@ -129,7 +129,7 @@ pub(crate) fn propose(
         let error = ErrorKind::Conflict.because(format!("a rollout of {name} is under way"));
         return Err(error.with(Remedy::ResumeOrSupersede(Some(name.clone()))));
     }
-    let attempt = current.as_ref().map_or(1, |entry| entry.attempt.wrapping_add(1));
+    let attempt = current.as_ref().map_or(1, |entry| entry.attempts() + 1);
     let was_staged = current.as_ref().is_some_and(|entry| {
         entry.is_same_version(&version)
             && entry.rollout.as_ref().is_some_and(|rollout| rollout.stage)

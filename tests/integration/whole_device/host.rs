@@ -221,6 +221,7 @@ fn a_file_has_one_owner_and_no_link_leads_to_the_agents_or_out_of_a_users_folder
     let till = Till::start(&site, None);
     let file =
         |name: &str, path: &str| till.manifest(name, &format!("files.'{path}'.text = '{name}'"));
+    till.root.write("etc/hosts", "");
     apply(&site, &file("first", "ROOT/etc/ntp"), &["--wait"]).ok();
     apply(&site, &file("second", "ROOT/etc/ntp"), &["--dry-run"]).fails(0, "both want");
     symlink("etc", till.root.join("alias")).unwrap();
@@ -405,9 +406,11 @@ fn a_change_that_fills_the_disk_is_undone_once_and_a_file_that_cannot_be_put_bac
         assert_eq!((till.read("card/file").unwrap(), till.read("log").unwrap()), ("vendor\n".into(), "undone\n".into()));
 
         sh(&format!("rm {lib}/filler"));
-        apply(&site, &change("mount -o remount,ro ROOT/card; false"), &["--wait"]).fails(1, "Undoing it failed too");
+        apply(&site, &change("mount -o remount,bind,ro ROOT/card; false"), &["--wait"]).fails(1, "Undoing it failed too");
         assert_eq!(till.read("card/file").unwrap(), "new");
-        sh(&format!("mount -o remount,rw {card}"));
+        // The card is read-only only among that applier's mounts.
+        till.applier = None;
+        till.watch();
         till.wait_file("card/file", Some("vendor\n"));
         sh(&format!("umount -l {lib} {card}"));
     });

@@ -94,4 +94,5 @@ fn an_undo_waits_for_the_lock_whatever_has_failed_before() {
     rig.wait_reason(&device, "shop", "waits for the update lock");
     rig.podman.exec("web", "rm /run/fleet/update.lock");
     wait_page(port, "3");
+    assert_has(&rig.ctl(&["describe", "deployment", "shop"]).ok(), "attempt 5");
 }

@@ -59,7 +59,9 @@ impl Workload {
     }
 
     pub(super) fn is_rollback(&self) -> bool {
-        self.is_going_back() || (1..self.progress.placed).contains(&self.timing.since)
+        self.is_going_back()
+            || (1..self.progress.placed).contains(&self.timing.since)
+            || (self.timing.is_undo && self.timing.since > self.progress.placed)
     }
 
     fn is_urgent(&self) -> bool {

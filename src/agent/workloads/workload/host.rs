@@ -229,14 +229,14 @@ impl Workload {
             _ if !self.allow.contains(&Permission::Host) => {
                 state(Refused, &Permission::Host.refusal())
             }
+            _ if self.host.report.pending.is_some() => {
+                state(Starting, "waiting for another change to the host")
+            }
             _ if self.lacks_network(&goal) => {
                 state(Retrying, "a change to the host begins only while NATS can be reached")
             }
             (_, Some((cause, is_final))) => {
                 state(if *is_final { Refused } else { Retrying }, cause)
-            }
-            _ if self.host.report.pending.is_some() => {
-                state(Starting, "waiting for another change to the host")
             }
             _ => Some((Starting, None)),
         }

@@ -61,7 +61,11 @@ impl World {
     }
 
     pub(super) fn order(&mut self, container: Value, attempt: u32) {
-        self.order_timed(container, attempt, Timing { since: self.generation + 1, now: false });
+        self.order_timed(
+            container,
+            attempt,
+            Timing { since: self.generation + 1, ..Timing::default() },
+        );
     }
 
     fn order_timed(&mut self, container: Value, attempt: u32, timing: Timing) {
@@ -337,7 +341,7 @@ fn a_window_holds_a_swap_across_crashes_and_reboots_and_is_not_remembered_as_ope
 #[test]
 fn a_window_holds_no_way_back_and_nothing_that_stops_no_service() {
     let mut world = at_lunchtime();
-    let now = |since| Timing { since, now: true };
+    let now = |since| Timing { since, now: true, is_undo: false };
     world.order_timed(json!({ "image": "bad" }), 2, now(2));
     assert_eq!(world.run(60).state, WorkloadState::RolledBack);
     world.order_timed(json!({ "image": "b" }), 3, now(3));
@@ -345,7 +349,7 @@ fn a_window_holds_no_way_back_and_nothing_that_stops_no_service() {
     // As a new variable does, under the same entry.
     world.order_timed(json!({ "image": "b", "user": "1" }), 3, now(3));
     assert_eq!(world.run(60).state, WorkloadState::Deferred);
-    world.order_timed(json!({ "image": "a" }), 1, Timing { since: 1, now: false });
+    world.order_timed(json!({ "image": "a" }), 1, Timing { since: 1, ..Timing::default() });
     assert_eq!(world.run(60).verdict, Verdict::Passed);
     world.order(json!({ "image": "a", "replicas": 2 }), 4);
     assert_eq!(world.run(60).verdict, Verdict::Passed);
