@@ -168,10 +168,12 @@ impl Entry {
         self.attempt & UNDO != 0
     }
 
+    #[cfg(feature = "operator")]
     pub(crate) fn mark_as_undo(&mut self) {
         self.attempt |= UNDO;
     }
 
+    #[cfg(feature = "operator")]
     pub(crate) fn attempts(&self) -> u32 {
         self.attempt & !UNDO
     }

@@ -113,9 +113,7 @@ impl<R: Runtime> Verbs<R> {
                     self.status.event(Level::Info, "reboot-deferred", wait);
                 };
                 match self.workloads.as_ref().filter(|_| mode.is_none()) {
-                    Some(workloads) => {
-                        workloads.with_all_locks(|wait| tell(wait), reboot::request()).await?
-                    }
+                    Some(workloads) => workloads.with_all_locks(tell, reboot::request()).await?,
                     None => reboot::request().await?,
                 }
                 self.status.event(Level::Info, "reboot", format!("{who} asked for a reboot"));

@@ -170,13 +170,9 @@ impl Work<'_> {
                 Err(_) => sleep(CHECK_EVERY),
             }
         };
-        if self.change.after.confirm == Confirm::Connection {
-            if !self.ask_agent(deadline)? {
-                return Err(format!(
-                    "the device did not connect to NATS anew within {}",
-                    format_duration(within)
-                ));
-            }
+        if self.change.after.confirm == Confirm::Connection && !self.ask_agent(deadline)? {
+            let within = format_duration(within);
+            return Err(format!("the device did not connect to NATS anew within {within}"));
         }
         let Change { to, after, drift, is_reversal, .. } = &self.change;
         if drift.is_some()
