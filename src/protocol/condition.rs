@@ -109,7 +109,7 @@ host_codes! {
     WorkloadFailing = "workload-failing", "`fleetctl describe pod` and `fleetctl logs` tell why, and `fleetctl rollout undo` goes back a version";
     ReportCut = "report-cut", "run fewer deployments or containers on this device";
     HelperUnavailable = "helper-unavailable", "`systemctl start fleet-agent-helper.socket`, or run the agent as root";
-    HostDrift = "host-drift", "see what the message names on the device, or apply a [host] that has it as it is now";
+    HostDrift = "host-drift", "see what the message names on the device, or apply a `[host]` that has it as it is now";
     ScheduleWaiting = "schedule-waiting", "let NTP through, or set `trust_clock` on a device whose clock is good without it";
     LogsNotKept = "logs-not-kept", "run `fleetctl init` again, and `fleetctl apply` the deployment as an admin. If the stream is full, lower a `rate`";
 }

@@ -224,11 +224,8 @@ pub(super) fn keep_logs(table: &Table<'_>) -> Option<KeepLogs> {
 }
 
 /// Reads `schedule` and `update_lock`.
-pub(super) fn timing(table: &Table<'_>, says_restart: bool, container: &mut Container) {
+pub(super) fn timing(table: &Table<'_>, container: &mut Container) {
     container.schedule = table.get("schedule").and_then(|field| field.parse());
-    if container.schedule.is_some() && !says_restart {
-        container.restart = Restart::Never;
-    }
     container.update_lock = table
         .get("update_lock")
         .and_then(|field| switched(&field, UpdateLock::KEYS))

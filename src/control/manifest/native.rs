@@ -6,7 +6,7 @@ use crate::config::document::{Field, Node, Problems, Reader, Table};
 use crate::protocol::names::ContainerName;
 use crate::protocol::spec::advanced::{Advanced, CONTAINER, NETWORK, Setting};
 use crate::protocol::spec::{
-    Attachment, Autoscale, Container, Dependency, File, Health, Network, NetworkMode,
+    Attachment, Autoscale, Container, Dependency, File, Health, Network, NetworkMode, Restart,
 };
 use serde_json::json;
 use std::path::Path;
@@ -206,7 +206,10 @@ fn container<'a>(
         }
         draft.origins.insert((name.clone(), key), field.clone());
     }
-    fields::timing(&table, table.get("restart").is_some(), &mut one);
+    fields::timing(&table, &mut one);
+    if one.schedule.is_some() && table.get("restart").is_none() {
+        one.restart = Restart::Never;
+    }
     one
 }
 

@@ -365,12 +365,12 @@ impl<'a> Check<'a> {
             self.need(
                 one.restart == Restart::Never,
                 "restart",
-                "only its schedule starts it; remove this",
+                "only its schedule starts it; remove its restart policy",
             );
             self.need(
                 one.health.is_none(),
                 "health",
-                "a scheduled run is judged by its exit code; remove this",
+                "a scheduled run is judged by its exit code; remove its health check",
             );
         }
     }

@@ -113,7 +113,8 @@ pub(super) fn read<'a>(
         networks::add_alias(&mut one, key);
     }
     let is_routed = extension(project, name, &mut one, whole);
-    one.restart = lifecycle::restart(project, &table).unwrap_or_else(|| {
+    let scheduled = one.schedule.as_ref().map(|_| Restart::Never);
+    one.restart = lifecycle::restart(project, &table).or(scheduled).unwrap_or_else(|| {
         let is_server = is_routed && table.get("restart").or(table.get("deploy")).is_none();
         let chosen = if is_server {
             Restart::Always
@@ -174,7 +175,7 @@ fn extension(
             .concat(),
         |_| None,
     );
-    fields::timing(&ours, whole.map().get("restart").is_some(), one);
+    fields::timing(&ours, one);
     one.registry_secret = ours.get("registry_secret").and_then(|field| field.parse());
     one.tunnel = ours
         .get("tunnel")

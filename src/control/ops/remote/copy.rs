@@ -114,7 +114,7 @@ impl Remote {
             ensure!(target.is_dir() || !wants_folder, "there is no folder {}", target.display());
             // Such as /dev/stdout or a pipe, which is written to and must never be replaced.
             let is_special = target.metadata().is_ok_and(|about| {
-                !about.is_dir() && (!about.is_file() || target == "/dev/stdout")
+                !about.is_dir() && (!about.is_file() || target.parent() == Some(Path::new("/dev")))
             });
             let to = match target.canonicalize() {
                 Ok(real) if real.is_dir() => real.join(name),
