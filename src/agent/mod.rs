@@ -18,6 +18,7 @@ mod outbox;
 mod pace;
 mod parcel;
 pub(crate) mod plan;
+mod preload;
 mod privileged;
 mod reboot;
 mod released;

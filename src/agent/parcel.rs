@@ -15,7 +15,7 @@ use crate::protocol::upgrade::BlobHash;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use tokio::sync::watch;
@@ -54,6 +54,11 @@ pub(super) struct Import {
 }
 
 pub(super) type Imports = watch::Receiver<Option<Arc<Import>>>;
+
+/// Where an imported one lies.
+pub(super) fn path(config: &Config) -> PathBuf {
+    config.state_dir.join("import")
+}
 
 fn is_for(name: &str, device: &DeviceId, own_builds: &str) -> bool {
     match name.strip_prefix(VALUE).and_then(Key::parse) {

@@ -18,6 +18,9 @@ pub const IDLE: Duration = Duration::from_secs(30);
 pub const MAX_UNREAD_BYTES: u64 = 256 * 1024;
 /// The most inputs that an operator sends ahead of what has been taken.
 pub const MAX_UNTAKEN_INPUTS: u64 = 4;
+/// Of one input. With Base64, that is well within [`MAX_BYTES`].
+#[cfg(feature = "operator")]
+pub(crate) const MAX_INPUT_BYTES: usize = 32 * 1024;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "lowercase")]

@@ -4,9 +4,9 @@ use super::keeper::{self, Keeper, SETTLE};
 use super::reload::Reloader;
 use super::{Failure, findings, join, notify};
 use crate::agent::host::LinuxHost;
-use crate::agent::import::{self, preload};
 use crate::agent::runtime::Podman;
 use crate::agent::{Agent, LiveConfig, Platform, Status, health};
+use crate::agent::{parcel, preload};
 use crate::config::enroll::Enroll;
 use crate::config::{Config, Source};
 use crate::net::http::ListenAddr;
@@ -79,7 +79,7 @@ fn equip(live: LiveConfig, status: &Status) -> (Agent<LinuxHost, Podman>, Vec<Ta
 async fn run_preloaded(mut live: LiveConfig, settings: &Enroll, status: &Status) -> Infallible {
     loop {
         let config = live.borrow_and_update().clone();
-        let alarm = alarm::on_paths(&[import::path(&config)]).and_then(Alarm::new).ok();
+        let alarm = alarm::on_paths(&[parcel::path(&config)]).and_then(Alarm::new).ok();
         let found = preload::config(&config, settings);
         status.set_host(HostCode::ImportInvalid, "the file", found.as_ref().err().cloned());
         if let Ok(Some(own)) = found {

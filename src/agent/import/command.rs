@@ -1,11 +1,11 @@
 //! `fleet-agent import`: checks a file, says what it will do here, and leaves it where the agent finds it.
 //! It changes nothing else, so it needn't know whether the agent runs.
 
-use super::preload;
 use crate::agent::delivery::PackFile;
 use crate::agent::enroll::foreign_owner;
 use crate::agent::parcel::{Parcel, Word};
 use crate::agent::plan::{self, known::Known};
+use crate::agent::preload;
 use crate::agent::store::{Folder, Store, unseal};
 use crate::agent::trust::Guard;
 use crate::config::Config;

@@ -2,9 +2,8 @@
 //! from it what it needs, so a restart or a power cut meanwhile loses nothing.
 
 pub(super) mod command;
-pub(super) mod preload;
 
-use super::parcel::{Import, Parcel};
+use super::parcel::{Import, Parcel, path};
 use super::trust::Guard;
 use super::workloads::{Command, Orders};
 use super::{LiveConfig, Status};
@@ -14,7 +13,6 @@ use crate::protocol::event::Level;
 use crate::protocol::workload::WorkloadState::{self, *};
 use crate::sys::task::blocking;
 use std::convert::Infallible;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -22,10 +20,6 @@ use tokio::sync::watch;
 
 /// While there is a file, which may be one that is still being copied.
 const LOOK_EVERY: Duration = Duration::from_secs(3);
-
-pub(super) fn path(config: &Config) -> PathBuf {
-    config.state_dir.join("import")
-}
 
 pub(super) struct Intake {
     pub config: LiveConfig,

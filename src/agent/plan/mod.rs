@@ -7,7 +7,6 @@ pub(crate) mod known;
 mod share;
 
 pub(super) use imported::foresee;
-pub(super) use share::read_spec;
 
 use super::link::Connection;
 use super::parcel::{Import, Imports};

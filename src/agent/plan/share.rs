@@ -9,7 +9,7 @@ use crate::protocol::names::DeploymentName;
 use crate::protocol::needs::Surroundings;
 use crate::protocol::plan::{Assignment, Entry, Slot};
 use crate::protocol::scope::Grant;
-use crate::protocol::spec::{Spec, SpecHash};
+use crate::protocol::spec::Spec;
 use crate::protocol::stored::{Blob, SecretValue, Stored};
 use crate::sys::gather::Gather;
 use std::collections::{BTreeMap, BTreeSet};
@@ -62,7 +62,7 @@ impl SpecCache {
         let item = match (&key, answer) {
             (_, Err(cause)) => Ok(Item::Absent(format!("{key} {cause}"))),
             (Key::Spec(hash), Ok(bytes)) => {
-                read_spec(hash, &bytes).map(|spec| Item::Spec(Arc::new(spec)))
+                Spec::checked(hash, &bytes).map(|spec| Item::Spec(Arc::new(spec)))
             }
             (_, Ok(bytes)) => SecretValue::decode(&bytes)
                 .map(|secret| Item::Secret(secret.value))
@@ -219,16 +219,5 @@ impl SpecCache {
         );
         release.instances(name).map_err(refused)?;
         Ok(release)
-    }
-}
-
-pub(in crate::agent) fn read_spec(hash: &SpecHash, bytes: &[u8]) -> Result<Spec, String> {
-    if SpecHash::of(bytes) != *hash {
-        return Err("does not match its hash; apply the deployment again".into());
-    }
-    let spec = Spec::decode(bytes).map_err(|error| error.to_string())?;
-    match spec.flaws().first() {
-        Some(flaw) => Err(format!("is not valid: {flaw}")),
-        None => Ok(spec),
     }
 }

@@ -22,8 +22,6 @@ use tokio::time::{Instant, sleep_until, timeout};
 /// How long to wait for each of a device's first two answers.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 const FEED_EVERY: Duration = Duration::from_secs(5);
-/// With Base64, well within what a device takes in one message.
-pub(crate) const MAX_INPUT_BYTES: usize = 32 * 1024;
 /// The limit for a command whose output is collected, rather than streamed.
 const MAX_COLLECTED_BYTES: usize = 4 << 20;
 

@@ -300,6 +300,18 @@ pub enum Dependency {
 }
 
 impl Spec {
+    /// Reads the one that `hash` names, if it is valid.
+    pub(crate) fn checked(hash: &SpecHash, bytes: &[u8]) -> Result<Self, String> {
+        if SpecHash::of(bytes) != *hash {
+            return Err("does not match its hash; apply the deployment again".into());
+        }
+        let spec = Self::decode(bytes).map_err(|error| error.to_string())?;
+        match spec.flaws().first() {
+            Some(flaw) => Err(format!("is not valid: {flaw}")),
+            None => Ok(spec),
+        }
+    }
+
     pub fn probation(&self) -> Duration {
         Span::or(self.probation, 60)
     }

@@ -4,8 +4,7 @@
 use super::ledger::{Ledger, Version};
 use crate::agent::host_change::client::Setback;
 use crate::agent::host_change::handover::Request;
-use crate::agent::import::preload;
-use crate::agent::plan::read_spec;
+use crate::agent::preload;
 use crate::agent::privileged::{Signed, advance, allowing};
 use crate::config::{Config, Source};
 use crate::protocol::keys::Key;
@@ -22,8 +21,7 @@ const OUTDATED: &str = "the fleet's plan does not have this [host] for this devi
 
 pub(super) fn config(source: &Source) -> Result<(Config, Vec<PublicKey>), String> {
     let (config, roots) = allowing(source, Permission::Host, "a change to the host")?;
-    let preloaded =
-        config.enroll.as_ref().and_then(|enroll| preload::config(&config, enroll).ok()?);
+    let preloaded = config.enroll.as_ref().and_then(|enroll| preload::noted(&config, enroll));
     Ok((preloaded.unwrap_or(config), roots))
 }
 
@@ -97,7 +95,7 @@ fn planned(
     if let Some(entry) = entry {
         let bytes =
             value(request, &Key::Spec(entry.spec.clone())).map_err(|_| OUTDATED)?.body.as_bytes();
-        let spec: Spec = read_spec(&entry.spec, bytes)?;
+        let spec = Spec::checked(&entry.spec, bytes)?;
         let device = Surroundings { id: &config.device_id, labels: &labels, record: &record };
         let (values, keys) = (spec.values(&device)?, spec.secret_keys(&device, &entry.secrets)?);
         let spec = spec.fill(|name| values.get(name).cloned())?;

@@ -3,8 +3,7 @@
 
 use super::Remote;
 use crate::control::error::{ErrorKind, OpResult};
-use crate::control::store::command::MAX_INPUT_BYTES;
-use crate::protocol::command::{Command, Exec, Input, Mode, Piece, Pods};
+use crate::protocol::command::{Command, Exec, Input, MAX_INPUT_BYTES, Mode, Piece, Pods};
 use crate::protocol::names::DeviceId;
 use crate::protocol::stored::Blob;
 use anyhow::{Context, Result, bail, ensure};

@@ -2,7 +2,8 @@
 //! runs a file's workloads now, and goes on with the same containers later. The calls block.
 
 use crate::agent::enroll::save;
-use crate::agent::parcel::Parcel;
+use crate::agent::parcel::{self, Parcel};
+use crate::agent::privileged::read_plain;
 use crate::agent::store::{seal, unseal};
 use crate::agent::trust::Guard;
 use crate::config::Config;
@@ -13,6 +14,7 @@ use tokio::sync::watch;
 
 /// Beside the keys that it enrols with. It is the cover of the last sound file.
 const NOTE: &str = "preloaded.json";
+const MAX_NOTE_BYTES: usize = 1 << 20;
 
 /// The root key is the token's, unless the config has its own.
 pub(super) fn as_enrolled(
@@ -32,15 +34,17 @@ pub(super) fn as_enrolled(
     Ok(Config { fleet: cover.fleet, labels, root_keys, tunnel: None, ..config.clone() })
 }
 
+/// By the last file that the agent has taken. It writes nothing, so root may call it.
+pub(super) fn noted(config: &Config, settings: &Enroll) -> Option<Config> {
+    let path = enroll::folder(&config.state_dir, &config.device_id).join(NOTE);
+    as_enrolled(config, settings, unseal(&read_plain(&path, MAX_NOTE_BYTES).ok()?).ok()?).ok()
+}
+
 /// None while there has been no file.
-pub(in crate::agent) fn config(
-    config: &Config,
-    settings: &Enroll,
-) -> Result<Option<Config>, String> {
+pub(super) fn config(config: &Config, settings: &Enroll) -> Result<Option<Config>, String> {
     let (folder, path) =
-        (enroll::folder(&config.state_dir, &config.device_id), super::path(config));
-    let noted = std::fs::read(folder.join(NOTE)).ok().and_then(|note| unseal(&note).ok());
-    if let Some(Ok(known)) = noted.map(|cover| as_enrolled(config, settings, cover)) {
+        (enroll::folder(&config.state_dir, &config.device_id), parcel::path(config));
+    if let Some(known) = noted(config, settings) {
         return Ok(Some(known));
     } else if !path.exists() {
         return Ok(None);
