@@ -104,7 +104,8 @@ test-workflows:
 lint:
 	@scripts/deps.sh lint
 	cargo fmt --check
-	cargo clippy --locked --all-targets --test compat --test shipped --test vm -- -D warnings
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --test compat --test shipped --test vm -- -D warnings
 	cargo clippy --locked --no-default-features -- -D warnings
 	scripts/lint-page.sh
 	shellcheck .ci/run */*.sh packaging/deb/*/p* packaging/terraform/*.sh $$(find src -name '*.sh')

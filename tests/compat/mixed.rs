@@ -36,7 +36,7 @@ fn the_released_agent_refuses_a_delivered_image_and_after_an_undone_upgrade_star
     let (mut rig, layers, [plain, delivered]) =
         (Rig::start(), Layers::new(), [free_port(), free_port()]);
     let (id, config) = rig.config("a", "");
-    let mut device = rig.adopt(id, Agent::start(&config));
+    let mut device = rig.adopt(id.clone(), Agent::start(&config));
     let sent = |page: &str| {
         let archive = layers.image(
             "localhost/app",

@@ -1,6 +1,7 @@
 //! The package on a whole machine in qemu: its own kernel, systemd, cgroup v2, and a disk that loses
 //! what was not synced. `make test-vm` runs these one at a time.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
+#![allow(clippy::print_stdout, reason = "they report what they measure")]
 
 #[allow(dead_code, unused_imports, reason = "the integration tests use the rest")]
 #[path = "../integration/harness/mod.rs"]
