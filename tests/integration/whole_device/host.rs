@@ -53,7 +53,7 @@ impl Till {
 
     fn watch(&mut self) {
         let script = format!(
-            "while sleep 0.05; do [ ! -e run/fleet-agent/host-request -a ! -e lib/fleet-agent-host/pending ] || {AGENT} -c config.toml change-host; done"
+            "while sleep 0.05; do [ ! -e run/fleet-agent/host-request -a ! -e lib/fleet-agent-host/pending ] || setpriv --pdeathsig KILL {AGENT} -c config.toml change-host; done"
         );
         self.applier =
             Some(Process::spawn(with_folders(&self.agent.dir, "sh").args(["-c", &script])));
