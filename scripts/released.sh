@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Puts the last release's source, or that and its programs, in target/compat for tests/compat.
-# Usage: released.sh source|programs
+# `bench` builds its fleetctl and its load generator for speed.
+# Usage: released.sh source|programs|bench
 set -euo pipefail
 cd "$(dirname "$0")/.."
 commit=e199599
@@ -17,11 +18,15 @@ if [[ $(cat "$folder/commit" 2>/dev/null) != "$commit" ]]; then
     git archive "$commit" | tar -x -C "$folder/source"
     echo "$commit" >"$folder/commit"
 fi
-[[ $1 == programs ]] || exit 0
+[[ $1 != source ]] || exit 0
 
 # The build folder is the work tree's, for the dependencies that are compiled already, and only the
 # programs go elsewhere. Asking for an example gives the dependencies the features that tests give them.
 cd "$folder/source"
-CARGO_BUILD_BUILD_DIR=$target cargo build --locked --target-dir "$folder" --bins --example manual \
+export CARGO_BUILD_BUILD_DIR=$target
+if [[ $1 == bench ]]; then
+    exec cargo build --locked --target-dir "$folder" --profile speed --bin fleetctl --example load
+fi
+cargo build --locked --target-dir "$folder" --bins --example manual \
     --config profile.dev.package.fleet-agent.debug=false \
     --config profile.dev.package.fleet-agent.incremental=false

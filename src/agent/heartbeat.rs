@@ -151,6 +151,12 @@ impl<H: Host> Heartbeat<H> {
         let Some(client) = self.client() else { return false };
         let config = self.config.borrow().clone();
         let body = self.body(&config, state);
+        // Or each change would draw a heartbeat from every device of the fleet.
+        if let Some(sent) = &mut self.sent
+            && body.info.plan_generation == self.status.state().passed_over
+        {
+            sent.info.plan_generation = body.info.plan_generation;
+        }
         let is_news = (self.sent.as_ref())
             .is_none_or(|sent| sent.info.differs_from(&body.info) || sent.extras != body.extras);
         let sending = async {

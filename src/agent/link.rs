@@ -7,6 +7,7 @@ use crate::net::nats::{ConnectError, Credentials, Dial, Fault, Notice, Session};
 use crate::net::redial::{Outcome, PATIENCE, Redial};
 use crate::protocol::audit;
 use crate::protocol::condition::Code;
+use crate::protocol::delta;
 use crate::protocol::event::Level;
 use crate::protocol::subjects::{self, Report};
 use crate::sys::task::until;
@@ -145,6 +146,7 @@ impl Link<'_> {
         self.report(None);
         self.status.set_expiries(&[("nats-server", session.expires)]);
         self.status.set_server(Some(session.url.to_string()));
+        self.status.set_notices_denied(false);
         self.online.send_replace(Some(session.client.clone()));
 
         // The server never confirms a publish, so a refusal is over when it stops being repeated.
@@ -177,8 +179,10 @@ impl Link<'_> {
 
     /// Keeps the first: reporting each one would publish an event, which may be refused in turn.
     fn note_other_denial(&self, words: &str) {
-        // A fleet from version 0.1 lacks that right until `init` is run again, and works without it.
-        if words.contains(&audit::subject(&self.config.fleet, &self.config.device_id)) {
+        // A fleet from version 0.1 lacks these rights until `init` is run again, and works without them.
+        if words.contains(&delta::notices(&self.config.fleet)) {
+            self.status.set_notices_denied(true);
+        } else if words.contains(&audit::subject(&self.config.fleet, &self.config.device_id)) {
             tracing::debug!("{words}");
         } else if !self.status.state().conditions.contains_key(&Code::NatsPermissionLimited) {
             self.status.set(Code::NatsPermissionLimited, Some(denial(words)));

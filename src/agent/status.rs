@@ -46,6 +46,7 @@ struct Shared {
     services: watch::Sender<BTreeMap<DeploymentName, Services>>,
     state_folder: Notify,
     redial: Notify,
+    notices_denied: watch::Sender<bool>,
     audit: Outbox,
 }
 
@@ -72,6 +73,8 @@ pub struct State {
     pub conditions: BTreeMap<Code, String>,
     pub expiries: Expiries,
     pub plan_generation: u64,
+    /// The last that came of a change for other devices, which is no reason for a heartbeat.
+    pub(super) passed_over: u64,
     pub record: DeviceRecord,
     pub workloads: BTreeMap<DeploymentName, WorkloadStatus>,
     pub upgrade: Option<UpgradeStatus>,
@@ -164,6 +167,7 @@ impl Default for Status {
             services: watch::Sender::default(),
             state_folder: Notify::new(),
             redial: Notify::new(),
+            notices_denied: watch::Sender::default(),
             audit: Outbox::default(),
         }))
     }
@@ -300,6 +304,21 @@ impl Status {
             (state.plan_generation, state.record) = (generation, record);
             changed
         });
+    }
+
+    pub(super) fn pass_over(&self, generation: u64) {
+        self.0.state.send_modify(|state| {
+            (state.plan_generation, state.passed_over) = (generation, generation)
+        });
+    }
+
+    /// Whether the server keeps the plan's notices from this connection.
+    pub(super) fn notices_denied(&self) -> watch::Receiver<bool> {
+        self.0.notices_denied.subscribe()
+    }
+
+    pub(super) fn set_notices_denied(&self, is_so: bool) {
+        self.0.notices_denied.send_replace(is_so);
     }
 
     pub fn set_workload(&self, name: &DeploymentName, status: Option<WorkloadStatus>) {

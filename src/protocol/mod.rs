@@ -4,6 +4,7 @@ pub(crate) mod audit;
 pub mod command;
 pub mod condition;
 pub(crate) mod delivery;
+pub(crate) mod delta;
 pub mod device_info;
 pub mod enroll;
 pub mod event;

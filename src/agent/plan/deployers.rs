@@ -4,47 +4,13 @@ use super::{Follower, forged};
 use crate::agent::source::{Answer, DEADLINE, SHORT_DEADLINE, Source, direct_get};
 use crate::agent::trust::header;
 use crate::protocol::condition::Code;
+use crate::protocol::delta;
 use crate::protocol::keys::{self, Key};
 use crate::protocol::scope::{self, Grant, ScopedPlan};
 use crate::protocol::spec::SpecHash;
-use async_nats::{Message, Subscriber};
-use futures_util::StreamExt;
-use std::future::poll_fn;
-use std::task::Poll;
+use async_nats::Message;
 
-/// The subscriptions of one connection.
-#[derive(Default)]
-pub(super) struct Feeds(Vec<(Grant, Subscriber)>);
-
-impl Feeds {
-    /// Tells whether any is new.
-    pub(super) async fn keep_to(&mut self, source: &Source, followed: &[Grant]) -> bool {
-        self.0.retain(|(grant, _)| followed.contains(grant));
-        let before = self.0.len();
-        for grant in followed {
-            if self.0.iter().all(|(known, _)| known != grant) {
-                let subject = keys::republished(&source.fleet, scope::key(&grant.name, Key::Plan));
-                let subscribed = source.client.subscribe(subject).await;
-                self.0.extend(subscribed.map(|plans| (grant.clone(), plans)));
-            }
-        }
-        self.0.len() > before
-    }
-
-    pub(super) async fn next(&mut self) -> (Grant, Message) {
-        poll_fn(|context| {
-            for (grant, plans) in &mut self.0 {
-                if let Poll::Ready(Some(message)) = plans.poll_next_unpin(context) {
-                    return Poll::Ready((grant.clone(), message));
-                }
-            }
-            Poll::Pending
-        })
-        .await
-    }
-}
-
-async fn ask(source: &Source, grant: &Grant, key: &Key) -> Result<Message, Answer> {
+pub(super) async fn ask(source: &Source, grant: &Grant, key: &Key) -> Result<Message, Answer> {
     let deadline = if *key == Key::Head { SHORT_DEADLINE } else { DEADLINE };
     direct_get(&source.client, grant.direct_get(&source.fleet, key), deadline).await
 }
@@ -121,26 +87,22 @@ impl Follower {
         }
     }
 
-    pub(super) fn take_scoped(&mut self, source: &Source, grant: &Grant, message: &Message) {
-        let limit = self.guard.held().map_or(0, |held| held.scopes.limit(self.known.generation));
+    pub(super) fn scoped_limit(&self) -> u64 {
+        self.guard.held().map_or(0, |held| held.scopes.limit(self.known.generation))
+    }
+
+    fn take_scoped(&mut self, source: &Source, grant: &Grant, message: &Message) {
         let plan = verify(source, grant, &Key::Plan, message).and_then(|()| {
-            ScopedPlan::decode(grant, &message.payload, limit).map_err(|cause| cause.to_string())
+            ScopedPlan::decode(grant, &message.payload, self.scoped_limit())
+                .map_err(|cause| cause.to_string())
         });
+        let position =
+            plan.as_ref().map(|one| (delta::mark(&message.payload), one.plan.generation));
+        self.move_to(Some(grant), position.ok());
         // No condition: it would be laid at the door of every other deployment that waits.
         match plan {
             Ok(plan) => self.unsaved |= self.known.merge_scoped(plan, &self.holdings()),
             Err(cause) => tracing::warn!("the plan of {} {cause}, and is ignored", grant.name),
         }
-    }
-
-    /// The deployers' heads, one after another.
-    pub(super) async fn deployers_heads(&self, source: &Source) -> Vec<u8> {
-        let mut heads = Vec::new();
-        for grant in self.followed() {
-            heads.extend(
-                ask(source, &grant, &Key::Head).await.into_iter().flat_map(|head| head.payload),
-            );
-        }
-        heads
     }
 }

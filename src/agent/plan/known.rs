@@ -43,7 +43,7 @@ pub(crate) struct Merged {
 
 /// The generation of a deployer's plan that holds only what the server no longer has. No operator can see
 /// such a slot, so any change to the fleet's overrules it.
-const REMNANT: u64 = 0;
+pub(super) const REMNANT: u64 = 0;
 
 type Slots = BTreeMap<DeploymentName, Slot>;
 
@@ -119,6 +119,12 @@ impl Known {
             }
         }
         merged
+    }
+
+    /// Takes in later entries that are for other devices.
+    pub(super) fn pass_over(&mut self, part: Plan) {
+        self.generation = self.generation.max(part.generation);
+        self.slots.extend(part.deployments);
     }
 
     /// The slots with the deployers' laid over them, and whose each of theirs is.

@@ -4,6 +4,7 @@
 mod deployers;
 mod imported;
 pub(crate) mod known;
+mod notices;
 mod share;
 
 pub(super) use imported::foresee;
@@ -18,17 +19,18 @@ use super::{LiveConfig, Status};
 use crate::config::Config;
 use crate::net::backoff::{Backoff, jitter};
 use crate::protocol::condition::Code;
+use crate::protocol::delta;
 use crate::protocol::keys::Key;
 use crate::protocol::labels::Labels;
-use crate::protocol::names::DeploymentName;
+use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Plan;
 use crate::protocol::record::DeviceRecord;
 use crate::protocol::stored::Stored;
 use async_nats::Subscriber;
-use deployers::Feeds;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use known::Known;
+use known::{Known, Merged};
+use notices::{Feeds, Need, Position};
 use share::SpecCache;
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -80,8 +82,21 @@ pub(super) struct Follower {
     incomplete: bool,
     /// One has been pushed, so there is a bucket.
     has_heard_of_plan: bool,
-    /// The head as last read, and whether everything has been read again since it first was so.
+    /// The heads as last read, and whether everything has been read again since they first were so.
     head: (Option<Vec<u8>>, bool),
+    positions: Vec<Position>,
+    /// Whether the last plan that came whole promised them.
+    expects_notices: bool,
+}
+
+/// How much the next reading has to read.
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    /// What the heads say may have changed.
+    Changed,
+    /// The keys and the record too.
+    Own,
+    All,
 }
 
 impl Follower {
@@ -120,6 +135,8 @@ impl Follower {
             incomplete,
             has_heard_of_plan: false,
             head,
+            positions: Vec::new(),
+            expects_notices: false,
         };
         follower.issue();
         follower
@@ -178,9 +195,6 @@ impl Follower {
                 trusts = source.subscribe(&Key::Trust).await;
             }
             records = source.subscribe(&self.record_key()).await;
-            if self.has_runtime() {
-                plans = source.subscribe(&Key::Plan).await;
-            }
         }
         let (mut config, record_key) = (self.config.clone(), self.record_key());
         let (mut due, mut retries, mut again) = (Instant::now(), 0u32, BTreeSet::new());
@@ -191,21 +205,36 @@ impl Follower {
         let mut is_stale = false;
         // Until a new deployer's plan is read, the fleet's may have what that one has replaced.
         let mut awaits_deployers = false;
+        let (mut denial, mut has_heard_notice) = (self.status.notices_denied(), false);
+        let mut is_settled = false;
         loop {
-            if let Some(source) = source
-                && feeds.keep_to(source, &self.followed()).await
-            {
-                (due, is_stale, awaits_deployers) = (Instant::now(), true, true);
+            if !std::mem::take(&mut is_settled) {
+                if let Some(source) = source.filter(|_| self.has_runtime()) {
+                    if feeds.keep_to(source, &self.followed()).await {
+                        (due, is_stale, awaits_deployers) = (Instant::now(), true, true);
+                    }
+                    if (self.expects_notices || has_heard_notice) && !*denial.borrow_and_update() {
+                        plans = None;
+                    } else if plans.is_none() {
+                        plans = source.subscribe(&Key::Plan).await;
+                        (due, is_stale) = (Instant::now(), is_stale || caught_up);
+                    }
+                }
+                if let Some(plan) = pushed.take_if(|_| caught_up) {
+                    self.take_plan(plan);
+                    again = self.specs.failed();
+                }
+                if !awaits_deployers {
+                    self.settle(source, std::mem::take(&mut again)).await;
+                }
+                due = due.min(Instant::now() + self.pause(retries));
             }
-            if let Some(plan) = pushed.take_if(|_| caught_up) {
-                self.take_plan(plan);
-                again = self.specs.failed();
-            }
-            if !awaits_deployers {
-                self.settle(source, std::mem::take(&mut again)).await;
-            }
-            due = due.min(Instant::now() + self.pause(retries));
-            let (unsaved, must_read) = (self.unsaved, !caught_up || is_stale || self.is_troubled());
+            let extent = match caught_up {
+                _ if is_stale || self.is_troubled() => Extent::All,
+                false => Extent::Own,
+                true => Extent::Changed,
+            };
+            let unsaved = self.unsaved;
             // A request may go unanswered for long, so news interrupts it.
             tokio::select! {
                 // A record comes before a plan that was written after it.
@@ -221,17 +250,28 @@ impl Follower {
                     self.take_record(record);
                     retries = 0;
                 }
-                Some(plan) = next(source, &Key::Plan, &mut plans) => {
+                Some((source, plan)) = async { source.zip(plans.as_mut()?.next().await) } => {
+                    let plan = self.open_plan(source, Ok(plan));
                     (pushed, retries, self.has_heard_of_plan) = (Some(plan), 0, true);
                     caught_up &= self.known.record.is_some();
                     if !caught_up {
                         due = Instant::now();
                     }
                 }
-                (grant, plan) = feeds.next(), if caught_up => {
-                    source.inspect(|source| self.take_scoped(source, &grant, &plan));
-                    again = self.specs.failed();
+                // They wait for a reading, or on a slow link each would begin it anew.
+                (grant, notice) = feeds.next(), if caught_up && !is_stale => {
+                    let need = source.map(|source| self.take_notice(source, grant.as_ref(), &notice));
+                    if need == Some(Need::Reading) {
+                        feeds.skip_waiting();
+                        (due, is_stale) = (Instant::now(), true);
+                    }
+                    has_heard_notice |= grant.is_none();
+                    is_settled = need == Some(Need::Nothing) && plans.is_none();
+                    if !is_settled {
+                        (again, retries, self.has_heard_of_plan) = (self.specs.failed(), 0, true);
+                    }
                 }
+                Ok(()) = denial.changed() => {}
                 Ok(()) = imports.changed() => {
                     self.take_import(imports.borrow().clone());
                     again = self.specs.failed();
@@ -242,7 +282,7 @@ impl Follower {
                     }
                 }
                 () = tokio::time::sleep(RETRY_SAVE), if unsaved => {}
-                answered = self.recheck(source, due, must_read) => {
+                answered = self.recheck(source, due, extent) => {
                     if answered {
                         (again, pushed) = (self.specs.failed(), None);
                     }
@@ -273,38 +313,42 @@ impl Follower {
     }
 
     /// At `due`, reads the record and the plan if need be. Tells whether the server gave them.
-    async fn recheck(&mut self, source: Option<&Source>, due: Instant, must_read: bool) -> bool {
+    async fn recheck(&mut self, source: Option<&Source>, due: Instant, extent: Extent) -> bool {
         let Some(source) = source else { return std::future::pending().await };
         tokio::time::sleep_until(due).await;
-        if !must_read && !self.may_have_missed(source).await {
+        if extent == Extent::All || (extent == Extent::Own && self.positions.is_empty()) {
+            return self.read(source, true).await;
+        }
+        // A head changes just before a write, so a new one calls for two readings: the first may
+        // come between the two.
+        let (heads, are_level) = self.read_heads(source).await;
+        let is_same = self.head.0.as_ref() == Some(&heads);
+        if is_same && self.head.1 && extent == Extent::Changed {
             return false;
         }
+        let answered = self.read(source, !are_level).await;
+        self.head = (Some(heads), is_same);
+        answered
+    }
+
+    async fn read(&mut self, source: &Source, with_plans: bool) -> bool {
         let trust = if self.guard.is_on() { source.get(&Key::Trust).await } else { Answer::Absent };
         self.take_trust(trust);
         self.read_scopes(source).await;
         let record = source.get(&self.record_key()).await;
         let answered = !matches!(record, Answer::Silence | Answer::Unserved);
         self.take_record(record);
-        if !answered || !self.has_runtime() {
+        if !answered || !self.has_runtime() || !with_plans {
             return false;
         }
-        let plan = source.get(&Key::Plan).await;
+        let plan = source.ask(&Key::Plan).await;
+        let plan = self.open_plan(source, plan);
         let answered = !matches!(plan, Answer::Silence | Answer::Unserved);
         self.take_plan(plan);
         if answered {
             self.read_deployers(source).await;
         }
         answered
-    }
-
-    /// The head changes just before a write, so a new one calls for two readings: the first may
-    /// come between the two.
-    async fn may_have_missed(&mut self, source: &Source) -> bool {
-        let mut head = source.get(&Key::Head).await.required().ok();
-        head.get_or_insert_default().extend(self.deployers_heads(source).await);
-        let (same, confirmed) = (head == self.head.0, self.head.1);
-        self.head = (head, same);
-        !(same && confirmed)
     }
 
     /// The guard has taken in a sound one already. An absent one matters only once something is signed.
@@ -384,8 +428,22 @@ impl Follower {
         self.import = import;
     }
 
+    fn merge(&mut self, plan: Plan, signer: Option<DeviceId>) -> Merged {
+        let (labels, holds) = (self.labels(), self.holdings());
+        let merged = self.known.merge_plan(plan, &labels, &holds);
+        self.unsaved |= merged.changed;
+        if let Some(signer) = signer.filter(|_| merged.changed) {
+            self.known.note_signer(&signer, &|name, slot| {
+                holds(name) || slot.live().is_some_and(|entry| entry.concerns(&labels))
+            });
+        }
+        merged
+    }
+
     fn take_plan(&mut self, answer: Answer) {
         let signer = answer.signer();
+        let mark =
+            if let Answer::Value(bytes, _) = &answer { Some(delta::mark(bytes)) } else { None };
         let plan = match answer {
             Answer::Absent => Ok(Plan::default()),
             Answer::Forged(cause) => Err(forged("the plan", &cause)),
@@ -395,18 +453,11 @@ impl Follower {
                 (Code::PlanInvalid, format!("the plan {cause}; keeping the last good one"))
             }),
         };
-        let plan = match plan {
-            Ok(plan) => plan,
+        self.move_to(None, mark.zip(plan.as_ref().ok().map(|plan| plan.generation)));
+        let merged = match plan {
+            Ok(plan) => self.merge(plan, signer),
             Err(problem) => return self.plan_problems = vec![problem],
         };
-        let (labels, holds) = (self.labels(), self.holdings());
-        let merged = self.known.merge_plan(plan, &labels, &holds);
-        self.unsaved |= merged.changed;
-        if let Some(signer) = signer.filter(|_| merged.changed) {
-            self.known.note_signer(&signer, &|name, slot| {
-                holds(name) || slot.live().is_some_and(|entry| entry.concerns(&labels))
-            });
-        }
         let list = |names: &[DeploymentName]| {
             names.iter().map(DeploymentName::as_str).collect::<Vec<_>>().join(", ")
         };

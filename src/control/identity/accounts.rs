@@ -11,7 +11,7 @@ use crate::control::store::target::{DEPLOYER_TAG, SUPPORT_TAG};
 use crate::protocol::names::FleetName;
 use crate::protocol::scope::Grant;
 use crate::protocol::subjects::{self, Report};
-use crate::protocol::{audit, delivery, kept_logs, keys, scope};
+use crate::protocol::{audit, delivery, delta, kept_logs, keys, scope};
 use anyhow::Result;
 use nkeys::KeyPair;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use super::jwt;
 
 /// Rises with each change to the rights below, so that an older `fleetctl` leaves newer ones alone.
-const RIGHTS: u32 = 6;
+const RIGHTS: u32 = 7;
 const RIGHTS_TAG: &str = "rights:";
 /// The server puts the user's name in its place.
 const NAME: &str = "{{name()}}";
@@ -213,6 +213,7 @@ fn device_template(fleet: &FleetName) -> Value {
     publish.extend(pushed.iter().chain(&asked).map(|key| keys::direct_get(fleet, key)));
     let mut subscribe = vec![
         subjects::roll_call(fleet),
+        delta::notices(fleet),
         subjects::command(fleet, NAME, "*"),
         format!("{}.>", subjects::inbox(NAME)),
         keys::republished(fleet, scope::key("*", "plan")),

@@ -73,8 +73,7 @@ pub(super) fn deployer(fleet: &FleetName, name: &DeviceId, replicas: u8) -> Valu
     config["subjects"] =
         json!(scope::PARTS.map(|part| scope::subject(fleet, &scope::key(name, part))));
     config["max_bytes"] = DEPLOYER_BYTES.into();
-    config["republish"] =
-        json!({ "src": scope::subject(fleet, &plan), "dest": keys::republished(fleet, &plan) });
+    config["republish"] = json!({ "src": scope::subject(fleet, &plan), "dest": keys::republished(fleet, &plan), "headers_only": true });
     config
 }
 

@@ -24,7 +24,11 @@ pub struct SignedTrust {
 
 impl StoredValue {
     pub fn signature(&self) -> Option<&str> {
-        self.headers.iter().find(|(name, _)| name == HEADER).map(|(_, value)| value.as_str())
+        self.header(HEADER)
+    }
+
+    pub(crate) fn header(&self, wanted: &str) -> Option<&str> {
+        self.headers.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.as_str())
     }
 
     pub fn charter(&self) -> Option<SignedTrust> {

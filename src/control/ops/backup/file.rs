@@ -8,6 +8,7 @@ use crate::control::identity::tokens::{self, JoinToken};
 use crate::control::ops::gc::{self, roster::EXPECTED};
 use crate::control::store::bucket::{Bucket, SignedScopes, for_each, is_signed};
 use crate::control::store::value::StoredValue;
+use crate::protocol::delta;
 use crate::protocol::enroll::TokenId;
 use crate::protocol::keys::Key;
 use crate::protocol::names::FleetName;
@@ -64,10 +65,11 @@ pub(super) fn is_hollow(key: &str) -> bool {
 
 impl Item {
     pub(super) async fn read(bucket: &Bucket, key: &str) -> Result<Option<Self>, StoreError> {
-        Ok(bucket
-            .read(key)
-            .await?
-            .map(|found| Self { headers: found.headers, value: Blob(found.bytes) }))
+        Ok(bucket.read(key).await?.map(|mut found| {
+            // It tells of one write, and is no part of the value.
+            found.headers.retain(|(name, _)| name != delta::HEADER);
+            Self { headers: found.headers, value: Blob(found.bytes) }
+        }))
     }
 
     async fn restore(&self, bucket: &Bucket, key: &str) -> Result<(), StoreError> {

@@ -4,6 +4,7 @@ mod direct;
 mod fence;
 mod images;
 mod listing;
+mod notices;
 mod plans;
 mod scopes;
 mod server;
@@ -22,6 +23,7 @@ use super::target::{Rights, Target};
 use super::value::StoredValue;
 use crate::control::error::code::{self, NO_MESSAGE, STREAM_NOT_FOUND};
 use crate::control::error::{OpResult, StoreError};
+use crate::protocol::delta;
 use crate::protocol::keys::Key;
 use crate::protocol::names::FleetName;
 use crate::protocol::scope::{self, Grant, Scopes};
@@ -71,6 +73,8 @@ pub struct Bucket {
     clock: Mutex<Option<(SystemTime, Instant)>>,
     /// How many bytes the bucket has free at least, and when the server was last asked.
     room: Mutex<Option<(u64, Instant)>>,
+    /// When `head` was last changed for a record.
+    announced: Mutex<Option<Instant>>,
 }
 
 #[derive(Deserialize)]
@@ -134,6 +138,7 @@ impl Bucket {
             trust_offered: OnceCell::new(),
             clock: Mutex::default(),
             room: Mutex::default(),
+            announced: Mutex::default(),
         };
         bucket.fence().await?;
         bucket.grant = bucket.find_grant().await?;
@@ -289,16 +294,16 @@ impl Bucket {
         if !self.is_own(&key) {
             self.require_writer()?;
         }
-        let limit = self.connection.line().client.server_info().max_payload;
-        if bytes.len() + HEADER_BYTES > limit {
+        if bytes.len() > self.largest_value() {
             let description = format!(
                 "{key} takes {} KiB, and the server's `max_payload` is {} KiB; raise that to 1MB in its config",
                 bytes.len().div_ceil(1024),
-                limit / 1024
+                (self.largest_value() + HEADER_BYTES) / 1024
             );
             return Err(StoreError::Api { code: code::TOO_LARGE, description });
         }
-        self.prevent_eviction(&key, bytes.len() + HEADER_BYTES).await?;
+        let delta = headers.get(delta::HEADER).map_or(0, |header| header.as_str().len());
+        self.prevent_eviction(&key, bytes.len() + delta + HEADER_BYTES).await?;
         let subject = self.subject_of(&key);
         let body = Bytes::copy_from_slice(bytes);
         let send =
@@ -309,6 +314,10 @@ impl Bucket {
             written => return written,
         }
         send().await
+    }
+
+    fn largest_value(&self) -> usize {
+        self.connection.line().client.server_info().max_payload.saturating_sub(HEADER_BYTES)
     }
 
     async fn create(&self) -> Result<(), StoreError> {
@@ -355,16 +364,6 @@ impl Bucket {
         Ok(has_won)
     }
 
-    /// Changes the `head` key. Devices poll that, so one that misses the next write still finds it.
-    pub async fn announce(&self) -> Result<(), StoreError> {
-        let head = format!("{:08x}", fastrand::u32(..));
-        match self.write(Key::Head, head.as_bytes(), HeaderMap::new()).await {
-            // The write that follows may be the one that makes room.
-            Err(error) if error.is_full() => Ok(()),
-            written => written,
-        }
-    }
-
     /// Changes a value by compare-and-swap, so that no other writer's change is lost. `change`
     /// gets a default in place of a damaged value, which is thereby mended.
     pub async fn update<T, R>(
@@ -389,25 +388,28 @@ impl Bucket {
     {
         let key = &key.to_string();
         for race in 0..MAX_RACES {
-            let (before, sequence) = self.read_to_change::<T>(key).await?;
+            let (before, stored) = self.read_to_change::<T>(key).await?;
             let mut value = before.clone();
             let outcome = change(&mut value)?;
-            if value == before || self.write_back(key, &value, sequence, race).await? {
+            if value == before || self.write_back(key, &value, stored.as_ref(), race).await? {
                 return Ok(outcome);
             }
         }
         Err(contended(key).into())
     }
 
-    /// The value and its sequence. A damaged one reads as the default.
-    async fn read_to_change<T: Stored + Default>(&self, key: &str) -> Result<(T, u64), StoreError> {
-        let Some(found) = self.read(key).await? else { return Ok((T::default(), 0)) };
+    /// The value, and how it is stored. A damaged one reads as the default.
+    async fn read_to_change<T: Stored + Default>(
+        &self,
+        key: &str,
+    ) -> Result<(T, Option<StoredValue>), StoreError> {
+        let Some(found) = self.read(key).await? else { return Ok((T::default(), None)) };
         match self.open_value::<T>(&self.locate(key), &found).await? {
             // Signing a change to a forged value would vouch for all of it.
             Err(cause @ (Unreadable::Newer(_) | Unreadable::Forged(_))) => {
                 Err(StoreError::Stored(key.into(), cause))
             }
-            read => Ok((read.unwrap_or_default(), found.sequence)),
+            read => Ok((read.unwrap_or_default(), Some(found))),
         }
     }
 
@@ -416,14 +418,19 @@ impl Bucket {
         &self,
         key: &str,
         value: &impl Stored,
-        sequence: u64,
+        before: Option<&StoredValue>,
         race: u32,
     ) -> Result<bool, StoreError> {
         let bytes = value.encode().map_err(|cause| StoreError::Stored(key.into(), cause))?;
-        if Key::parse(key).is_some_and(|key| key.is_signed() && !matches!(key, Key::History(_))) {
-            self.announce().await?;
-        }
-        let has_won = self.replace(key, &bytes, sequence).await?;
+        let has_won = match Key::parse(key) {
+            Some(Key::Plan) => self.replace_plan(before, &bytes).await?,
+            parsed => {
+                if parsed.is_some_and(|key| key.is_signed() && !matches!(key, Key::History(_))) {
+                    self.announce_once().await?;
+                }
+                self.replace(key, &bytes, before.map_or(0, |found| found.sequence)).await?
+            }
+        };
         if !has_won {
             tokio::time::sleep(Duration::from_millis(fastrand::u64(..=u64::from(race) * 5))).await;
         }

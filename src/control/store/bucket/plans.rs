@@ -179,7 +179,7 @@ impl Bucket {
     ) -> OpResult<(Plan, R)> {
         let key = &Key::Plan.to_string();
         for race in 0..MAX_RACES {
-            let (before, sequence) = self.read_to_change::<Plan>(key).await?;
+            let (before, stored) = self.read_to_change::<Plan>(key).await?;
             let plans = match &self.grant {
                 Some(_) => self.plans().await?,
                 None => self.plans_over(before.clone()).await?,
@@ -194,7 +194,7 @@ impl Bucket {
                 None if self.grant.is_none() => after.clone(),
                 _ => self.own_part(&plans, before, &mut after).await?,
             };
-            if self.write_back(key, &own, sequence, race).await? {
+            if self.write_back(key, &own, stored.as_ref(), race).await? {
                 return Ok((after, outcome));
             }
         }
