@@ -135,6 +135,7 @@ else
 	cross/build.sh $(NATIVE)
 	install -D -t target/bench target/cross/bin/$(NATIVE)/*
 endif
+	scripts/released.sh bench
 	cargo build --locked --profile speed --example load
 	install -t target/bench target/speed/examples/load
 	scripts/as-root.sh bench --locked --profile dev --bench bench -- $(FILTER)

@@ -2,7 +2,7 @@
 
 use crate::harness::*;
 use crate::measure::*;
-use crate::scale::{LOAD, Talker};
+use crate::simulated::{OURS, Talker};
 use serde_json::json;
 use std::thread::sleep;
 use std::time::Instant;
@@ -100,7 +100,7 @@ fn measure(devices: usize) {
     first.process.end(Signal::TERM).ok();
 
     let args = ["--keys", &site.key(""), "--model", &format!("{model}/config.toml")];
-    let load = Talker::spawn(command(LOAD, &args).args(["--devices", &devices.to_string()]));
+    let load = Talker::spawn(command(OURS.load, &args).args(["--devices", &devices.to_string()]));
     load.lines_with(" plan ", devices);
     sleep(seconds(30.0));
     let pod = kube.run_pod("shops", "fleet-controller", &[]);

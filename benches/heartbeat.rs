@@ -49,6 +49,7 @@ pub fn idle() {
     let peer = memory_mib(exporter.pid(), "Pss");
     for (name, idle) in ["plain", "TLS"].iter().zip(&results) {
         report(&format!("{name}: memory (PSS)"), idle.pss, "MiB", Goal::AtMost(4.0));
+        report(&format!("{name}: major faults"), idle.major_faults, "", Goal::AtMost(0.0));
         report(&format!("{name}: CPU"), idle.cpu_percent, "%", Goal::AtMost(0.05));
         report(&format!("{name}: written to disk"), idle.written, "bytes", Goal::AtMost(0.0));
         report(
@@ -72,6 +73,8 @@ fn watch_idle(server: &str, client: &str) -> Idle {
     let mut launch = command(AGENT, &["--config", &path]);
     own_copy(&dir, &mut launch);
     let agent = Process::spawn(&mut launch);
+    // The first is sent as it starts, and it lets go of the pages of that before the second.
+    wire.next();
     Idle::measure(agent.pid(), nats.port, || drop(wire.next()))
 }
 
@@ -85,7 +88,10 @@ pub fn own_copy(dir: &Dir, launch: &mut Command) {
 }
 
 pub struct Idle {
+    /// The most after any heartbeat.
     pub pss: f64,
+    /// In two more heartbeats, once the pages that it has let go of are gone from the cache.
+    pub major_faults: f64,
     pub cpu_percent: f64,
     pub written: f64,
     pub wire: f64,
@@ -98,14 +104,24 @@ impl Idle {
     }
 
     pub fn over(beats: u32, pid: u32, port: u16, mut next_heartbeat: impl FnMut()) -> Self {
+        let mut pss = 0.0;
         let mut after = |beats: u32| {
-            (0..beats).for_each(|_| next_heartbeat());
-            std::thread::sleep(Duration::from_secs(3));
+            for _ in 0..beats {
+                next_heartbeat();
+                std::thread::sleep(Duration::from_secs(3));
+                pss = memory_mib(pid, "Pss").max(pss);
+            }
             (Instant::now(), cpu_time(pid), bytes_written(pid), wire_bytes(pid, port))
         };
         let (before, after) = (after(1), after(beats));
+        let (program, faults) =
+            (std::fs::File::open(format!("/proc/{pid}/exe")).unwrap(), major_faults(pid));
+        program.sync_all().unwrap();
+        rustix::fs::fadvise(&program, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        (0..2).for_each(|_| next_heartbeat());
         Self {
-            pss: memory_mib(pid, "Pss"),
+            pss,
+            major_faults: major_faults(pid) - faults,
             cpu_percent: (after.1 - before.1).div_duration_f64(after.0 - before.0) * 100.0,
             written: after.2 - before.2,
             wire: (after.3 - before.3) / f64::from(beats),

@@ -8,10 +8,12 @@ mod delivery;
 #[path = "../tests/integration/harness/mod.rs"]
 mod harness;
 mod heartbeat;
+mod large;
 mod link;
 mod measure;
 mod month;
 mod scale;
+mod simulated;
 mod soak;
 mod syncing;
 mod tunnel;
@@ -33,7 +35,10 @@ const SUITES: &[(&str, fn())] = &[
     ("delivery-large", delivery::large),
     ("tunnel-loopback", tunnel::loopback),
     ("tunnel-far", tunnel::far),
+    ("change-bytes", scale::change_bytes),
     ("scale", scale::scale),
+    ("hubs", scale::hubs),
+    ("hundred-thousand", large::large),
     ("controller", controller::controller),
     ("syncing", syncing::cost),
     ("soak", soak::soak),

@@ -74,18 +74,35 @@ pub fn cpu_time(pid: u32) -> Duration {
     )
 }
 
-/// In this thread's network namespace, with headers.
-pub fn loopback_bytes() -> usize {
-    field("/proc/thread-self/net/dev", "    lo:") as usize
+/// The share of a core that each process takes, from now for `span`.
+pub fn cpu_percent<const N: usize>(pids: [u32; N], span: Duration) -> [f64; N] {
+    let before = pids.map(cpu_time);
+    std::thread::sleep(span);
+    std::array::from_fn(|at| (cpu_time(pids[at]) - before[at]).div_duration_f64(span) * 100.0)
+}
+
+/// Each is a page that had to be read from the disk.
+pub fn major_faults(pid: u32) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    stat.rsplit(") ").next().unwrap().split(' ').nth(9).unwrap().parse().unwrap()
 }
 
 /// Both directions of a process's TCP connections to `port`, with IPv4 and TCP headers.
 pub fn wire_bytes(pid: u32, port: u16) -> f64 {
+    count_bytes(pid, port, true)
+}
+
+pub fn received_bytes(pid: u32, port: u16) -> f64 {
+    count_bytes(pid, port, false)
+}
+
+fn count_bytes(pid: u32, port: u16, with_sent: bool) -> f64 {
     const HEADERS: f64 = 52.0;
     let sockets = run(&mut command("ss", &["-tinpOH", "dport", "=", &format!(":{port}")])).ok();
     let own = sockets.lines().filter(|line| line.contains(&format!("pid={pid},")));
     let counters = own.flat_map(str::split_whitespace).filter_map(|word| word.split_once(':'));
     let bytes = counters.filter_map(|(name, value)| match name {
+        "bytes_sent" | "segs_out" if !with_sent => None,
         "bytes_sent" | "bytes_received" => value.parse::<f64>().ok(),
         "segs_in" | "segs_out" => Some(value.parse::<f64>().ok()? * HEADERS),
         _ => None,

@@ -48,5 +48,5 @@ pub fn begin() -> JoinHandle<[f64; 2]> {
 pub fn finish(counting: JoinHandle<[f64; 2]>) {
     let [usual, metered] = counting.join().unwrap();
     report("30 days at the defaults, from one hour", usual, "MB", Goal::None);
-    report("the same with metered = true", metered, "MB", Goal::AtMost(15.0));
+    report("the same with metered = true", metered, "MB", Goal::AtMost(8.0));
 }

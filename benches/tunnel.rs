@@ -95,13 +95,13 @@ fn on_loopback() {
             goal,
         );
     }
-    compare("one stream", "Gbit/s", Goal::AtLeast(1.2), 3, &tunnels, |one| {
+    compare("one stream", "Gbit/s", Goal::AtLeast(1.5), 3, &tunnels, |one| {
         megabits(iperf(one.ports[0], 0, 2)) / 1000.0
     });
-    compare("32 connections", "req/s", Goal::AtLeast(2.5), 3, &tunnels, |one| {
+    compare("32 connections", "req/s", Goal::AtLeast(3.0), 3, &tunnels, |one| {
         wrk(one.ports[1], &[])
     });
-    compare("new connections", "/s", Goal::AtLeast(2.2), 3, &tunnels, |one| {
+    compare("new connections", "/s", Goal::AtLeast(3.0), 3, &tunnels, |one| {
         wrk(one.ports[1], &["-HConnection: close"])
     });
 }

@@ -127,8 +127,9 @@ pub fn idle() {
             "the agent with TLS, signatures and the tunnel too: memory (PSS)",
             all.pss,
             "MiB",
-            Goal::AtMost(5.0),
+            Goal::AtMost(4.0),
         );
+        report("the same: major faults", all.major_faults, "", Goal::AtMost(0.0));
         report("the same: CPU", all.cpu_percent, "%", Goal::AtMost(0.1));
         report("the same: written to disk", all.written, "bytes", Goal::AtMost(0.0));
     });
@@ -236,6 +237,7 @@ fn watch_everything() -> Idle {
     ])
     .ok();
     let admin = site.admin();
+    std::thread::sleep(seconds(20.0));
     let mut heartbeats = admin.subscribe(INFO);
-    Idle::measure(agent.pid(), site.ports[0], || drop(admin.next(&mut heartbeats)))
+    Idle::over(18, agent.pid(), site.ports[0], || drop(admin.next(&mut heartbeats)))
 }

@@ -16,7 +16,7 @@ test) needs+=("${podman[@]}" promtool:prometheus faketime:faketime unshare:util-
     curl:curl "${ssh[@]}" tinyproxy:tinyproxy-bin openssl:openssl
     docker-registry:docker-registry htpasswd:apache2-utils jq:jq ss:iproute2
     dnsmasq:dnsmasq-base nft:nftables mkfs.ext4:e2fsprogs pgrep:procps setfattr:attr
-    systemd-analyze:systemd chromium:chromium chromedriver:chromium-driver) ;;
+    haproxy:haproxy systemd-analyze:systemd chromium:chromium chromedriver:chromium-driver) ;;
 dist) needs=(cc:gcc /usr/include/stdio.h:libc6-dev patch:patch xz:xz-utils dpkg-deb:dpkg newuidmap:uidmap podman:podman runc:runc
     /usr/share/doc/python3-venv:python3-venv /usr/share/ca-certificates/mozilla:ca-certificates) ;;
 shipped) needs+=(qemu-arm:qemu-user debootstrap:debootstrap systemd-nspawn:systemd-container lintian:lintian
@@ -24,7 +24,8 @@ shipped) needs+=(qemu-arm:qemu-user debootstrap:debootstrap systemd-nspawn:syste
 vm) needs+=(debootstrap:debootstrap) ;;
 lint) needs+=(shellcheck:shellcheck) ;;
 bench) needs+=("${podman[@]}" prometheus-node-exporter:prometheus-node-exporter ss:iproute2
-    "${ssh[@]}" iperf3:iperf3 wrk:wrk nginx:nginx openssl:openssl /usr/bin/time:time
+    "${ssh[@]}" haproxy:haproxy chromium:chromium chromedriver:chromium-driver
+    iperf3:iperf3 wrk:wrk nginx:nginx openssl:openssl /usr/bin/time:time
     docker-registry:docker-registry /usr/share/doc/python3-venv:python3-venv) ;;
 *)
     echo "usage: $0 demo|test|lint|bench|dist|shipped|vm" >&2
@@ -51,7 +52,7 @@ as_root=()
 services=()
 for package in "${missing[@]}"; do
     case $package in
-    nats-server | prometheus* | docker-registry | nginx) services+=("$package") ;;
+    nats-server | prometheus* | docker-registry | haproxy | nginx) services+=("$package") ;;
     openssh-server) services+=(ssh) ;;
     esac
 done

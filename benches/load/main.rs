@@ -2,9 +2,11 @@
 //! Only the container runtime, the disk and the hardware readings are stand-ins.
 //!
 //! It prints a line for each thing that happens to a device, with the Unix time in microseconds:
-//! `TIME connected`, `TIME plan GENERATION`, and with `--bare`, `TIME message`.
+//! `TIME connected`, `TIME plan GENERATION`, and with `--bare`, `TIME message`. With `--bare`, a message
+//! that has a signature first has that checked, and nothing else done.
 #![allow(clippy::print_stdout)]
 
+mod echoes;
 mod stand_ins;
 
 use anyhow::{Context, Result};
@@ -16,6 +18,7 @@ use fleet_agent::control::identity::accounts::Account;
 use fleet_agent::control::identity::keyring::Keyring;
 use fleet_agent::net::nats::{Credentials, Dial};
 use fleet_agent::protocol::keys::{self, Key};
+use fleet_agent::protocol::signature::{self, Statement};
 use fleet_agent::protocol::subjects;
 use fleet_agent::sys::{clock, limits, task::lock};
 use fleet_agent::tunnel::gateway::Role;
@@ -46,6 +49,9 @@ struct Args {
     /// In place of agents, clients that only subscribe to the plan
     #[arg(long)]
     bare: bool,
+    /// So many devices in all: the further ones repeat what these report, over one connection
+    #[arg(long)]
+    echoed_to: Option<usize>,
 }
 
 static LINES: Mutex<String> = Mutex::new(String::new());
@@ -54,11 +60,15 @@ fn tell(what: impl Display) {
     let _ = writeln!(lock(&LINES), "{} {what}", clock::since_epoch(SystemTime::now()).as_micros());
 }
 
+fn name(index: usize) -> String {
+    format!("till-{index:05}")
+}
+
 fn configs(args: &Args) -> Result<Vec<Config>> {
     let model = Source::new(&args.model).load()?;
     let (keyring, authority) = (Keyring::open(&args.keys)?, Authority::open(&args.keys)?);
     let each = (0..args.devices).map(|index| {
-        let (name, mut config) = (format!("till-{index:05}"), model.clone());
+        let (name, mut config) = (name(index), model.clone());
         let file = |ending| args.model.with_file_name(format!("{name}.{ending}"));
         std::fs::write(file("creds"), keyring.creds(Account::Devices, &name)?.1)?;
         config.nats.credentials = Credentials::Creds(file("creds"));
@@ -106,7 +116,13 @@ async fn subscriber(config: Config) -> Result<()> {
     session.client.flush().await?;
     tell("connected");
     loop {
-        plans.next().await.context("the connection was lost")?;
+        let message = plans.next().await.context("the connection was lost")?;
+        if let Some(signature) = message.headers.as_ref().and_then(|all| all.get(signature::HEADER))
+        {
+            let statement =
+                Statement { fleet: &config.fleet, place: "plan", body: &message.payload };
+            statement.verify(Some(signature.as_str()), &|_| true)?;
+        }
         tell("message");
     }
 }
@@ -137,6 +153,13 @@ fn main() -> Result<()> {
             })
         });
     let mut threads: Vec<_> = threads.collect();
+    if let Some(total) = args.echoed_to {
+        let (model, keys) = (all[0].clone(), args.keys.clone());
+        threads.push(std::thread::spawn(move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(echoes::run(model, &keys, args.devices, total))
+        }));
+    }
     loop {
         std::thread::sleep(Duration::from_millis(50));
         let lines = std::mem::take(&mut *lock(&LINES));

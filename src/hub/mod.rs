@@ -12,6 +12,7 @@ pub use gateway::denied::DENIED;
 pub use gateway::forward::Forward;
 
 use crate::control::store::target::Target;
+use crate::net::address::HostPort;
 use crate::net::http::{self, ListenAddr};
 use crate::sys::limits;
 use crate::sys::secret::Secret;
@@ -50,6 +51,15 @@ pub struct Settings {
     pub health: Option<ListenAddr>,
 }
 
+/// Those that came after [`Settings`] was fixed.
+#[derive(Default)]
+pub(crate) struct MoreSettings {
+    /// The web listener's token is whatever this holds at the time.
+    pub token_file: Option<PathBuf>,
+    /// The gateways of the fleet's other hubs.
+    pub peer_hubs: Vec<HostPort>,
+}
+
 pub struct Hub {
     gateway: Option<Arc<Gateway>>,
     _tasks: Vec<Task>,
@@ -57,14 +67,10 @@ pub struct Hub {
 
 impl Hub {
     pub async fn start(settings: Settings) -> Result<Self> {
-        Self::start_following(settings, None).await
+        Self::start_with(settings, MoreSettings::default()).await
     }
 
-    /// The web listener's token is then whatever `token_file` holds at the time.
-    pub(crate) async fn start_following(
-        settings: Settings,
-        token_file: Option<PathBuf>,
-    ) -> Result<Self> {
+    pub(crate) async fn start_with(settings: Settings, more: MoreSettings) -> Result<Self> {
         limits::allow_many_files();
         let mut tasks = Vec::new();
         let mut health = HealthPages { gateway: None, cache: None, files: Files::default() };
@@ -72,7 +78,7 @@ impl Hub {
             .web
             .map(|web| Guard::new(web.listen, web.token.as_ref()).map(|guard| (web, guard)))
             .transpose()?;
-        if let (Some((_, guard)), Some(path)) = (&mut web, token_file) {
+        if let (Some((_, guard)), Some(path)) = (&mut web, more.token_file) {
             tasks.push(guard.follow(path, &health.files)?);
         }
         // The gateway comes last, since its line in the log says that all listeners are there.
@@ -87,7 +93,8 @@ impl Hub {
             None => None,
         };
         if let Some(gate) = settings.gate {
-            health.gateway = Some(GatewayService::start(gate, &health.files, &mut tasks).await?);
+            health.gateway =
+                Some(GatewayService::start(gate, more.peer_hubs, &health.files, &mut tasks).await?);
         }
         let gateway = health.gateway.as_ref().map(|gate| gate.gateway.clone());
         if let Some((listener, WebSettings { target, service_host, .. }, guard)) = web {

@@ -12,6 +12,7 @@ pub mod logging;
 #[cfg(test)]
 pub mod mangle;
 pub(crate) mod netlink;
+pub(crate) mod pages;
 pub mod random;
 pub mod recent_log;
 pub mod secret;

@@ -55,6 +55,11 @@ impl Socket {
         Self { stream, buffer: Vec::new(), taken: 0, has_sent_all: false, hearing }
     }
 
+    /// Ends the connection if what was sent goes unacknowledged for this long.
+    pub(super) fn give_up_after(&self, patience: Duration) {
+        let _ = SockRef::from(&self.stream).set_tcp_user_timeout(Some(patience));
+    }
+
     pub(super) fn hearing(&self) -> Arc<Hearing> {
         self.hearing.clone()
     }
@@ -141,15 +146,31 @@ impl Hearing {
         self.start + Duration::from_millis(self.millis.load(Relaxed))
     }
 
-    /// Pings after `interval` of silence, and resolves after as long again. Any byte counts as an
-    /// answer, since on a busy link the real one can be far behind.
+    /// [`Self::silenced_despite`] no nudges.
+    #[cfg(feature = "operator")]
     pub(super) async fn silenced(&self, pings: Option<PingPong>, interval: impl Fn() -> Duration) {
+        self.silenced_despite(0, || {}, pings, interval).await
+    }
+
+    /// After each `interval` of silence it calls `nudge`, that many times. After the next it pings, and after
+    /// one more it resolves. Any byte counts as an answer, since on a busy link the real one can be far behind.
+    pub(super) async fn silenced_despite(
+        &self,
+        nudges: u32,
+        nudge: impl Fn(),
+        pings: Option<PingPong>,
+        interval: impl Fn() -> Duration,
+    ) {
         let Some(mut pings) = pings else { return std::future::pending().await };
-        loop {
+        'heard: loop {
             let last = self.last();
-            sleep_until(last + interval()).await;
-            if self.last() != last {
-                continue;
+            for turn in 0..=nudges {
+                sleep_until(last + interval() * (turn + 1)).await;
+                if self.last() != last {
+                    continue 'heard;
+                } else if turn < nudges {
+                    nudge();
+                }
             }
             let (mut pong, mut last) = (pin!(pings.ping(Ping::opaque())), last);
             loop {

@@ -10,6 +10,9 @@ use std::time::Duration;
 pub const DEVICE: &[u8] = b"fleet-tunnel/1";
 pub const OPERATOR: &[u8] = b"fleet-visit/1";
 pub const HTTPS: &[u8] = b"http/1.1";
+/// That of another hub of the fleet.
+#[cfg(feature = "operator")]
+pub(super) const HUB: &[u8] = b"fleet-hub/1";
 
 /// The gateway's first line, unless it says why it refuses. HTTP/2 follows.
 pub const WELCOME: &str = "OK";
@@ -31,6 +34,9 @@ pub const CONNECTION_WINDOW: u32 = 1 << 30;
 pub const MAX_FRAME: u32 = 128 * 1024;
 /// Visitors on one connection.
 pub const MAX_STREAMS: u32 = 4096;
+/// From one hub to all the devices of another.
+#[cfg(feature = "operator")]
+pub(super) const MAX_HUB_STREAMS: u32 = 16 * MAX_STREAMS;
 /// From asking for a stream to its answer.
 pub const OPEN_DEADLINE: Duration = Duration::from_secs(15);
 

@@ -28,7 +28,7 @@ fn init_brings_a_running_server_up_to_date_and_keeps_identities_and_revocations(
     let said = init(&site).ok();
     assert_has(
         &said,
-        "NATS got new rights for control, new rights for devices, new rights for viewers, room for every device's heartbeats",
+        "NATS got new rights for control, new rights for devices, new rights for viewers, room for all its devices",
     );
     assert_eq!(hashes(&site), before);
     diff(&site, "ana").fails(2, "add the operator again");

@@ -82,6 +82,35 @@ fn the_released_agent_refuses_a_delivered_image_and_after_an_undone_upgrade_star
     wait_page(plain, "plain");
 }
 
+/// With a heartbeat an hour, nothing but a message from the server can bring a change in time.
+#[test]
+fn a_change_by_either_fleetctl_reaches_either_agent_at_once_with_the_rights_of_either() {
+    for founder in [OLD, NEW] {
+        let (mut site, podman) = (Site::made_by(founder.fleetctl, &[]), Podman::serving());
+        let ids = ["old", "new"].map(|name| format!("{name}-{}", podman.mark));
+        let settings = format!(
+            "[agent]\nheartbeat_interval = '1h'\nstate_dir = 'state'\n[runtime]\nsocket = {:?}",
+            podman.socket()
+        );
+        let _agents = [(OLD, &ids[0]), (NEW, &ids[1])].map(|(build, id)| {
+            let agent = site.add_with(id, &settings, &[], |_, launch| {
+                let mut own = command(build.agent, &[]);
+                own.args(launch.get_args());
+                *launch = own;
+            });
+            site.wait_device(id, "its heartbeat", |_| true);
+            agent
+        });
+        for (version, tools) in [NEW, NEW, OLD, OLD, NEW, NEW].into_iter().enumerate() {
+            site.fleetctl = tools.fleetctl;
+            let app = manifest("app", &script("app", &format!("sleep 999{version}")));
+            let app = site.dir.write("app.toml", app.replace("probation = 1", "probation = 0"));
+            assert_has(&site.ctl(&["apply", "--wait", "-f", &app]).ok(), "2 running");
+        }
+        assert!(codes(&site.wait_device(&ids[1], "its heartbeat", |_| true)).is_empty());
+    }
+}
+
 #[test]
 fn the_released_agent_works_with_the_new_tools() {
     work_together(NEW, OLD);

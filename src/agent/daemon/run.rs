@@ -12,6 +12,7 @@ use crate::config::{Config, Source};
 use crate::net::http::ListenAddr;
 use crate::protocol::condition::{Code, HostCode};
 use crate::sys::alarm::{self, Alarm};
+use crate::sys::pages;
 use crate::sys::signals::{Signal, Signals};
 use crate::sys::task::Task;
 use futures_util::future::OptionFuture;
@@ -32,6 +33,7 @@ pub(super) async fn until_stopped(
     }
     let (reloader, config) = Reloader::start(source, status.clone())?;
     let _systemd = notify::start(status.clone());
+    let _shedding = Task::spawn(pages::keep_shedding());
     let health = Health { flag: debug_addr, status: status.clone(), serving: None };
     let mut daemon = Daemon { signals, reloader, health };
     let mut next = Some(config);

@@ -8,6 +8,7 @@ use crate::net::address::{HostPort, HttpsUrl};
 use crate::net::http::ListenAddr;
 use crate::protocol::names::PortName;
 use crate::sys::gather::Gather;
+use crate::sys::pages;
 use crate::sys::signals::{Signal, Signals};
 use crate::sys::task::Task;
 use std::path::PathBuf;
@@ -60,6 +61,7 @@ pub(super) async fn until_stopped(
     status.do_without_nats();
     status.set_tunnel(Some(false));
     let _systemd = notify::start(status.clone());
+    let _shedding = Task::spawn(pages::keep_shedding());
     let _health = debug_addr.map(|address| Task::spawn(health::serve(address, status.clone())));
     let ((stopping, stop), (_targets, targets)) =
         (watch::channel(false), watch::channel(tunnel::own_targets(&settings)));

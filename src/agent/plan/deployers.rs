@@ -75,7 +75,11 @@ impl Follower {
                 self.known.drop_unfollowed(&followed, &held.scopes.grants, &self.holdings());
         }
         self.deployer_problems.clear();
+        self.positions.retain(|one| one.is_among(&followed));
         for grant in &followed {
+            if self.position(Some(grant)).is_some() {
+                continue;
+            }
             match ask(source, grant, &Key::Plan).await {
                 Ok(message) => self.take_scoped(source, grant, &message),
                 Err(Answer::Absent) => {}

@@ -25,6 +25,7 @@ use crate::protocol::labels::Labels;
 use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Plan;
 use crate::protocol::record::DeviceRecord;
+use crate::protocol::signature::PublicKey;
 use crate::protocol::stored::Stored;
 use async_nats::Subscriber;
 use futures_util::StreamExt;
@@ -85,18 +86,10 @@ pub(super) struct Follower {
     /// The heads as last read, and whether everything has been read again since they first were so.
     head: (Option<Vec<u8>>, bool),
     positions: Vec<Position>,
+    /// The root keys, and the generation of the signing keys, by which those plans were checked.
+    checked_by: (Vec<PublicKey>, Option<u64>),
     /// Whether the last plan that came whole promised them.
     expects_notices: bool,
-}
-
-/// How much the next reading has to read.
-#[derive(Clone, Copy, PartialEq)]
-enum Extent {
-    /// What the heads say may have changed.
-    Changed,
-    /// The keys and the record too.
-    Own,
-    All,
 }
 
 impl Follower {
@@ -136,6 +129,7 @@ impl Follower {
             has_heard_of_plan: false,
             head,
             positions: Vec::new(),
+            checked_by: Default::default(),
             expects_notices: false,
         };
         follower.issue();
@@ -229,11 +223,7 @@ impl Follower {
                 }
                 due = due.min(Instant::now() + self.pause(retries));
             }
-            let extent = match caught_up {
-                _ if is_stale || self.is_troubled() => Extent::All,
-                false => Extent::Own,
-                true => Extent::Changed,
-            };
+            let must_read = !caught_up || is_stale || self.is_troubled();
             let unsaved = self.unsaved;
             // A request may go unanswered for long, so news interrupts it.
             tokio::select! {
@@ -262,7 +252,7 @@ impl Follower {
                 (grant, notice) = feeds.next(), if caught_up && !is_stale => {
                     let need = source.map(|source| self.take_notice(source, grant.as_ref(), &notice));
                     if need == Some(Need::Reading) {
-                        feeds.skip_waiting();
+                        feeds.skip_waiting(&grant);
                         (due, is_stale) = (Instant::now(), true);
                     }
                     has_heard_notice |= grant.is_none();
@@ -282,7 +272,7 @@ impl Follower {
                     }
                 }
                 () = tokio::time::sleep(RETRY_SAVE), if unsaved => {}
-                answered = self.recheck(source, due, extent) => {
+                answered = self.recheck(source, due, must_read) => {
                     if answered {
                         (again, pushed) = (self.specs.failed(), None);
                     }
@@ -312,43 +302,54 @@ impl Follower {
         }
     }
 
-    /// At `due`, reads the record and the plan if need be. Tells whether the server gave them.
-    async fn recheck(&mut self, source: Option<&Source>, due: Instant, extent: Extent) -> bool {
+    /// At `due`, reads the record and the plan if need be. Tells whether the server gave the plan.
+    async fn recheck(&mut self, source: Option<&Source>, due: Instant, must_read: bool) -> bool {
         let Some(source) = source else { return std::future::pending().await };
         tokio::time::sleep_until(due).await;
-        if extent == Extent::All || (extent == Extent::Own && self.positions.is_empty()) {
-            return self.read(source, true).await;
+        if self.is_troubled() || (must_read && self.positions.is_empty()) {
+            self.positions.clear();
+            return self.read(source).await;
         }
         // A head changes just before a write, so a new one calls for two readings: the first may
         // come between the two.
-        let (heads, are_level) = self.read_heads(source).await;
+        let (heads, others) = self.read_heads(source).await;
         let is_same = self.head.0.as_ref() == Some(&heads);
-        if is_same && self.head.1 && extent == Extent::Changed {
+        if is_same && self.head.1 && !must_read {
             return false;
         }
-        let answered = self.read(source, !are_level).await;
+        others.iter().for_each(|grant| self.move_to(grant.as_ref(), None));
+        let answered = self.read(source).await;
         self.head = (Some(heads), is_same);
         answered
     }
 
-    async fn read(&mut self, source: &Source, with_plans: bool) -> bool {
+    async fn read(&mut self, source: &Source) -> bool {
         let trust = if self.guard.is_on() { source.get(&Key::Trust).await } else { Answer::Absent };
         self.take_trust(trust);
+        let keys =
+            (self.config().root_keys.clone(), self.guard.held().map(|held| held.generation()));
+        if std::mem::replace(&mut self.checked_by, keys) != self.checked_by {
+            self.positions.clear();
+        }
         self.read_scopes(source).await;
         let record = source.get(&self.record_key()).await;
         let answered = !matches!(record, Answer::Silence | Answer::Unserved);
         self.take_record(record);
-        if !answered || !self.has_runtime() || !with_plans {
+        if !answered || !self.has_runtime() {
             return false;
         }
-        let plan = source.ask(&Key::Plan).await;
-        let plan = self.open_plan(source, plan);
-        let answered = !matches!(plan, Answer::Silence | Answer::Unserved);
-        self.take_plan(plan);
-        if answered {
-            self.read_deployers(source).await;
+        let is_read = self.position(None).is_none();
+        if is_read {
+            let plan = source.ask(&Key::Plan).await;
+            let plan = self.open_plan(source, plan);
+            let answered = !matches!(plan, Answer::Silence | Answer::Unserved);
+            self.take_plan(plan);
+            if !answered {
+                return false;
+            }
         }
-        answered
+        self.read_deployers(source).await;
+        is_read
     }
 
     /// The guard has taken in a sound one already. An absent one matters only once something is signed.

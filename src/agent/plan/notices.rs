@@ -8,7 +8,6 @@ use crate::protocol::delta::{self, Delta};
 use crate::protocol::keys::{self, Key};
 use crate::protocol::plan::{Plan, Slot, horizon};
 use crate::protocol::scope::{self, Grant, ScopedPlan, rank};
-use crate::protocol::signature::PublicKey;
 use crate::protocol::stored::Stored;
 use async_nats::header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE;
 use async_nats::{Message, Subscriber};
@@ -51,17 +50,26 @@ impl Feeds {
         .await
     }
 
-    /// For when all plans are about to be read anyway.
-    pub(super) fn skip_waiting(&mut self) {
-        while self.next().now_or_never().is_some() {}
+    /// Drops the notices that wait, of a plan that is about to be read anyway.
+    pub(super) fn skip_waiting(&mut self, of: &Option<Grant>) {
+        for (_, notices) in self.0.iter_mut().filter(|(grant, _)| grant == of) {
+            while let Some(Some(_)) = notices.next().now_or_never() {}
+        }
     }
 }
 
-/// The stored plan that the device is level with: the fleet's, or a deployer's.
+/// The stored plan that the device is level with: the fleet's, or a deployer's. A reading reads the plans
+/// that have none.
 pub(super) struct Position {
-    deployer: Option<PublicKey>,
+    deployer: Option<Grant>,
     mark: String,
     generation: u64,
+}
+
+impl Position {
+    pub(super) fn is_among(&self, followed: &[Grant]) -> bool {
+        self.deployer.as_ref().is_none_or(|grant| followed.contains(grant))
+    }
 }
 
 /// What a notice calls for.
@@ -81,13 +89,13 @@ fn promises_notices(plan: &Message) -> bool {
 }
 
 impl Follower {
-    fn position(&self, of: Option<&Grant>) -> Option<&Position> {
-        self.positions.iter().find(|one| one.deployer.as_ref() == of.map(|grant| &grant.key))
+    pub(super) fn position(&self, of: Option<&Grant>) -> Option<&Position> {
+        self.positions.iter().find(|one| one.deployer.as_ref() == of)
     }
 
     /// With the mark and the generation of a plan that has been taken in, or with none.
     pub(super) fn move_to(&mut self, of: Option<&Grant>, plan: Option<(String, u64)>) {
-        let deployer = of.map(|grant| grant.key.clone());
+        let deployer = of.cloned();
         self.positions.retain(|one| one.deployer != deployer);
         self.positions.extend(plan.map(|(mark, generation)| Position {
             deployer,
@@ -109,24 +117,21 @@ impl Follower {
         answer
     }
 
-    /// The heads in a row, without the marks of the plans at hand, and whether all plans are at hand.
-    pub(super) async fn read_heads(&self, source: &Source) -> (Vec<u8>, bool) {
-        let (mut heads, mut are_level) = (Vec::new(), true);
-        for grant in [None].into_iter().chain(self.followed().iter().map(Some)) {
-            let head = match grant {
+    /// The heads in a row, without the marks of the plans at hand, and whose plans are not.
+    pub(super) async fn read_heads(&self, source: &Source) -> (Vec<u8>, Vec<Option<Grant>>) {
+        let (mut heads, mut others) = (Vec::new(), Vec::new());
+        for grant in [None].into_iter().chain(self.followed().into_iter().map(Some)) {
+            let head = match &grant {
                 None => source.ask(&Key::Head).await,
-                Some(grant) => match deployers::ask(source, grant, &Key::Head).await {
-                    Err(Answer::Absent) => continue,
-                    head => head,
-                },
+                Some(grant) => deployers::ask(source, grant, &Key::Head).await,
             };
             let head = head.map(|message| message.payload).unwrap_or_default();
             let (start, mark) = delta::split_head(&head);
-            let is_level = !self.has_runtime() || self.is_level(grant, mark);
+            let is_level = !self.has_runtime() || self.is_level(grant.as_ref(), mark);
             heads.extend(if is_level { start } else { &head });
-            are_level &= is_level;
+            others.extend((!is_level).then_some(grant));
         }
-        (heads, are_level)
+        (heads, others)
     }
 
     pub(super) fn take_notice(
@@ -135,7 +140,10 @@ impl Follower {
         of: Option<&Grant>,
         notice: &Message,
     ) -> Need {
-        self.follow_delta(source, of, notice).unwrap_or(Need::Reading)
+        self.follow_delta(source, of, notice).unwrap_or_else(|| {
+            self.move_to(of, None);
+            Need::Reading
+        })
     }
 
     /// None if the notice has no sound delta, or one before it was missed.

@@ -4,7 +4,7 @@ use crate::cli::flags::connection::{ConnectionFlags, file};
 use crate::cli::ui::output;
 use crate::control::context::Contexts;
 use crate::control::identity::init::OFFLINE;
-use crate::control::identity::server::{ROUTE_OFFSET, SYNC_LINES};
+use crate::control::identity::server::{Addition, ROUTE_OFFSET};
 use crate::control::ops;
 use crate::control::ops::provision::init::{InitRequest, Initialised};
 use crate::control::store::target::Target;
@@ -108,7 +108,7 @@ pub(crate) async fn run(flags: &ConnectionFlags, args: Args) -> Result<()> {
             "warning: the agent asks DNS and /etc/hosts but not mDNS, so it may not find a .local name; an IP address works",
         );
     }
-    let Initialised { made, server_configs, gateway_port, unsynced, existing } =
+    let Initialised { made, server_configs, gateway_port, outdated, existing } =
         ops::provision::init::init(&Contexts::locate()?, request, own_nats)?;
     let servers: String = server_configs
         .iter()
@@ -129,9 +129,9 @@ Keep the folder safe. Only adding and revoking operators and signing keys needs 
   fleetctl install USER@HOST    # or: fleetctl device add ID --out DIR",
         folder.display(),
     ))?;
-    for file in unsynced {
+    for (file, Addition { purpose, place, lines, .. }) in outdated {
         output::print(format_args!(
-            "So that a power cut loses no change, put these lines first in the jetstream block of {}, and restart NATS:\n{SYNC_LINES}",
+            "So that {purpose}, put these lines {place} of {}, and restart NATS:\n{lines}",
             file.display()
         ))?;
     }
@@ -155,7 +155,7 @@ async fn renew(target: &Target, folder: &Path) -> Result<()> {
     renewed.warning.iter().for_each(|words| output::note(format_args!("warning: {words}")));
     let rights =
         renewed.accounts.iter().map(|account| format!("new rights for {}", account.name()));
-    let limit = renewed.had_limit.then(|| "room for every device's heartbeats".into());
+    let limit = renewed.had_limit.then(|| "room for all its devices".into());
     match Vec::from_iter(rights.chain(limit)).join(", ") {
         none if none.is_empty() => {
             output::print("The running NATS has today's rights and streams already.")

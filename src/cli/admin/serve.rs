@@ -4,7 +4,8 @@ use crate::cli::flags::connection::ConnectionFlags;
 use crate::cli::flags::words;
 use crate::config::tunnel::parse_ping_interval;
 use crate::control::identity::init::hub_target;
-use crate::hub::{self, Forward, GateSettings, Hub, Settings, WebSettings};
+use crate::hub::{self, Forward, GateSettings, Hub, MoreSettings, Settings, WebSettings};
+use crate::net::address::HostPort;
 use crate::net::http::ListenAddr;
 use crate::sys::signals::{Signal, Signals};
 use crate::sys::{logging, text};
@@ -36,6 +37,9 @@ pub struct Args {
     /// A listener that leads to a device's target, with no login. May be repeated
     #[arg(long, value_name = "ADDR=ID/TARGET", value_parser = parse_forward, requires = "gateway")]
     forward: Vec<Forward>,
+    /// The gateway of another hub of this fleet, or a name for all of them. May be repeated
+    #[arg(long, value_name = "HOST:PORT", requires = "gateway")]
+    peer_hub: Vec<HostPort>,
     /// Serve /healthz, /readyz and /metrics here
     #[arg(long, value_name = "ADDR")]
     debug_addr: Option<ListenAddr>,
@@ -104,7 +108,8 @@ pub(crate) async fn run(flags: &ConnectionFlags, args: Args) -> Result<()> {
     };
     let mut signals = Signals::catch()?;
     logging::init(args.log_format);
-    let hub = Hub::start_following(settings, args.http_token_file).await?;
+    let more = MoreSettings { token_file: args.http_token_file, peer_hubs: args.peer_hub };
+    let hub = Hub::start_with(settings, more).await?;
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     // The hub reloads its files by itself, so SIGHUP has nothing to do.
     while signals.next().await != Signal::Stop {}

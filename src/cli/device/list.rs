@@ -27,7 +27,8 @@ pub struct GetArgs {
 }
 
 pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
-    let list = ops::query::devices(target, args.id.as_ref()).await?;
+    let wanted = args.selector.as_ref().filter(|_| !args.watch && args.id.is_none());
+    let list = ops::query::some_devices(target, args.id.as_ref(), wanted).await?;
     let watch = list.watch();
     if watch.is_live_only() {
         output::note("note: the server has no JetStream, so only connected devices are listed");
@@ -57,7 +58,7 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
     let mut table = tables::devices(args.output);
     chosen
         .for_each(|(verdict, member)| table.row(tables::device_row(&member, &verdict, fleet.now)));
-    table.print_or(match watch.view.devices().count() {
+    table.print_or(match watch.count() {
         0 => format!(
             "No devices in fleet {} yet. On a device, `fleet-agent doctor` tells why.",
             target.fleet

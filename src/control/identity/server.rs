@@ -12,9 +12,50 @@ pub const CLUSTER_IDENTITY: &str = "nats-cluster.pem";
 pub const ROUTE_OFFSET: u16 = 2000;
 
 /// They go before the real `store_dir`. NATS passes over an unknown setting that is used as a variable.
-pub(crate) const SYNC_LINES: &str = "  # From 2.10 on, a change is on disk before it is acknowledged. The second line lets 2.9 start.
+const SYNC_LINES: &str = "  # From 2.10 on, a change is on disk before it is acknowledged. The second line lets 2.9 start.
   sync_interval: always
   store_dir: $sync_interval";
+
+const PING_LINES: &str =
+    "# Longer than a metered device's own pings are apart, so that it needs no more.
+ping_interval: \"5m\"";
+const CONNECTION_LINE: &str = "max_connections: 1000000";
+
+/// Lines that a config from version 0.1 lacks.
+pub(crate) struct Addition {
+    setting: &'static str,
+    pub purpose: &'static str,
+    pub place: &'static str,
+    pub lines: &'static str,
+}
+
+static ADDITIONS: [Addition; 3] = [
+    Addition {
+        setting: "sync_interval",
+        purpose: "a power cut loses no change",
+        place: "first in the jetstream block",
+        lines: SYNC_LINES,
+    },
+    Addition {
+        setting: "ping_interval",
+        purpose: "metered devices send less",
+        place: "at the top",
+        lines: PING_LINES,
+    },
+    Addition {
+        setting: "max_connections",
+        purpose: "a node takes over 65,536 devices",
+        place: "at the top",
+        lines: CONNECTION_LINE,
+    },
+];
+
+pub(crate) fn lacking(config: &str) -> Vec<&'static Addition> {
+    let is_set = |setting| {
+        config.lines().any(|line| line.split('#').next().is_some_and(|own| own.contains(setting)))
+    };
+    ADDITIONS.iter().filter(|addition| !is_set(addition.setting)).collect()
+}
 
 pub fn file_name(node: usize, nodes: usize) -> String {
     if nodes == 1 { "nats-server.conf".into() } else { format!("nats-server-{}.conf", node + 1) }
@@ -41,6 +82,8 @@ pub fn config(keyring: &Keyring, nodes: &[HostPort], node: usize, home: &Path) -
         "# NATS for the fleet {fleet}. It needs no change when devices come and go.
 server_name: {name}
 listen: {listen}
+{CONNECTION_LINE}
+{PING_LINES}
 
 # The timeouts leave room for a slow link.
 tls {{

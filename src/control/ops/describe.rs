@@ -125,7 +125,7 @@ pub(crate) async fn deployment(
     let mut devices: Vec<_> = all.collect();
     devices.sort_by_key(|one| one.status.phase);
     Ok(DeploymentDetails {
-        summary: DeploymentSummary::load(&fleet, name, true).await?,
+        summary: DeploymentSummary::load(&fleet, fleet.snapshot(), name, true).await?,
         not_selected: fleet.watch.view.devices().count() - devices.len(),
         devices,
         events: latest_events(target, None, Some(name)).await?,

@@ -64,6 +64,7 @@ impl DeviceList {
                     ceiling: 0,
                     upgrades,
                     records,
+                    among: None,
                 }
             }
         }
@@ -73,18 +74,26 @@ impl DeviceList {
     pub(crate) async fn unheard(&self) -> OpResult<Vec<DeviceId>> {
         let Self::Whole(fleet) = self else { return Ok(Vec::new()) };
         let mut ids = roster::expected_ids(&fleet.bucket).await?;
-        ids.retain(|id| fleet.watch.view.device(id).is_none());
+        ids.retain(|id| !fleet.watch.has_heard_from(id));
         Ok(ids)
     }
 }
 
 /// Every device, or one. That one need not have reported.
 pub(crate) async fn devices(target: &Target, only: Option<&DeviceId>) -> OpResult<DeviceList> {
+    some_devices(target, only, None).await
+}
+
+/// The same, but it may lack devices that `wanted` doesn't match just now.
+pub(crate) async fn some_devices(
+    target: &Target,
+    only: Option<&DeviceId>,
+    wanted: Option<&Selector>,
+) -> OpResult<DeviceList> {
     use StoreError::{Denied, NoJetStream, Refused, Stored};
-    match LiveFleet::of(target, only).await {
-        Err(NoJetStream | Denied(_) | Refused(_) | Stored(..)) => {
-            Ok(FleetWatch::load(target, only).await?.into())
-        }
+    let reports = || FleetWatch::load_some(target, only, wanted);
+    match LiveFleet::with(target, reports()).await {
+        Err(NoJetStream | Denied(_) | Refused(_) | Stored(..)) => Ok(reports().await?.into()),
         fleet => Ok(DeviceList::Whole(Box::new(fleet?))),
     }
 }
@@ -213,6 +222,7 @@ pub struct DeploymentSummary {
 impl DeploymentSummary {
     pub(super) async fn load(
         fleet: &LiveFleet,
+        snapshot: FleetSnapshot<'_>,
         name: &DeploymentName,
         with_spec: bool,
     ) -> Result<Self, StoreError> {
@@ -231,12 +241,12 @@ impl DeploymentSummary {
             halt: halt.as_ref().map(|halt| &*halt.reason),
         };
         Ok(Self {
-            verdict: health::of_deployment(fleet.snapshot(), name, facts),
+            verdict: health::of_deployment(snapshot, name, facts),
             name: name.clone(),
             slot: fleet.plan.deployments.get(name).cloned(),
             version: if with_spec { change::current(fleet, name).await? } else { None },
             needs_driver,
-            statuses: status::statuses(fleet.snapshot(), name).map(|(_, status)| status).collect(),
+            statuses: status::statuses(snapshot, name).map(|(_, status)| status).collect(),
         })
     }
 
@@ -270,8 +280,12 @@ async fn summaries(
     only: Option<&DeploymentName>,
     with_specs: bool,
 ) -> OpResult<Vec<DeploymentSummary>> {
-    Ok(for_each(names(fleet, only)?, |name| DeploymentSummary::load(fleet, name, with_specs))
-        .await?)
+    let (snapshot, devices) = (fleet.snapshot(), fleet.snapshot().by_deployment());
+    let summary = |name| {
+        let own = snapshot.among(devices.get(name).map_or(&[], Vec::as_slice));
+        DeploymentSummary::load(fleet, own, name, with_specs)
+    };
+    Ok(for_each(names(fleet, only)?, summary).await?)
 }
 
 /// Every deployment, or one. Specs can be large, so they are fetched only `with_specs`.
@@ -300,9 +314,10 @@ fn containers_of<'a>(
     fleet: FleetSnapshot<'_>,
     deployments: impl Iterator<Item = &'a Deployment>,
 ) -> Vec<ContainerSummary> {
-    let mut all = Vec::new();
+    let (mut all, devices) = (Vec::new(), fleet.by_deployment());
     for Deployment { name: deployment, spec, .. } in deployments {
         let workloads: Vec<_> = fleet
+            .among(devices.get(deployment).map_or(&[], Vec::as_slice))
             .members()
             .filter(|one| one.liveness == Liveness::Online && !one.device.info.has_lost_runtime())
             .filter_map(|member| member.workload(deployment))

@@ -12,6 +12,8 @@ use crate::sys::clock;
 use serde_json::{Value, json};
 use std::time::{Duration, SystemTime};
 
+const TAIL: u64 = 20_000;
+
 #[derive(Debug, Clone)]
 pub struct DatedEvent {
     pub device: DeviceId,
@@ -41,13 +43,26 @@ pub struct EventLog {
     is_live: bool,
     /// Of the last event whose date could be true.
     last_date: Option<SystemTime>,
+    has_skipped: bool,
+    /// When the first that was read was stored. No event before it has a later date.
+    first_stored: Option<SystemTime>,
 }
 
 impl EventLog {
     /// From the oldest that is stored.
     pub fn open(target: &Target, device: Option<&DeviceId>) -> Self {
-        let reader = StreamReader::open(target, Report::Event, device);
-        Self { reader, now: None, is_live: false, last_date: None }
+        Self::of(StreamReader::open(target, Report::Event, device))
+    }
+
+    fn of(reader: StreamReader) -> Self {
+        Self {
+            reader,
+            now: None,
+            is_live: false,
+            last_date: None,
+            has_skipped: false,
+            first_stored: None,
+        }
     }
 
     /// The log, and its `limit` latest `wanted` events with the oldest first.
@@ -57,14 +72,33 @@ impl EventLog {
         limit: usize,
         wanted: impl Fn(&DatedEvent) -> bool,
     ) -> Result<(Self, Vec<DatedEvent>), StoreError> {
-        let mut log = Self::open(target, device);
+        // A large fleet has millions, and the latest are nearly always among the last that were stored.
+        if device.is_none() {
+            let count = (limit as u64).saturating_add(TAIL);
+            let (log, events) = Self::of(StreamReader::of_last_events(target, count))
+                .latest(limit, &wanted)
+                .await?;
+            if !log.has_skipped
+                || (events.len() == limit && events.first().map(|one| one.time) >= log.first_stored)
+            {
+                return Ok((log, events));
+            }
+        }
+        Self::open(target, device).latest(limit, &wanted).await
+    }
+
+    async fn latest(
+        mut self,
+        limit: usize,
+        wanted: impl Fn(&DatedEvent) -> bool,
+    ) -> Result<(Self, Vec<DatedEvent>), StoreError> {
         let mut events = Vec::new();
         let trim = |events: &mut Vec<DatedEvent>| {
             events.sort_by_key(|event| event.time);
             events.drain(..events.len().saturating_sub(limit));
         };
         loop {
-            match log.next().await {
+            match self.next().await {
                 Update::Item(event) => events.extend(Some(event).filter(&wanted)),
                 Update::CaughtUp => break,
                 Update::Lost(error) => return Err(error),
@@ -74,7 +108,7 @@ impl EventLog {
             }
         }
         trim(&mut events);
-        Ok((log, events))
+        Ok((self, events))
     }
 
     /// Passes over whatever isn't an event. Safe to cancel.
@@ -82,11 +116,13 @@ impl EventLog {
         loop {
             match self.reader.next().await {
                 Update::Item(StreamEntry::Message(message)) => {
+                    self.first_stored.get_or_insert(message.time);
                     if let Some(event) = date(&message) {
                         return Update::Item(self.redate(event));
                     }
                 }
                 Update::Item(StreamEntry::Now(now)) => self.now = Some(now),
+                Update::Item(StreamEntry::Skipped) => self.has_skipped = true,
                 Update::Item(_) => {}
                 Update::CaughtUp => {
                     self.is_live = true;

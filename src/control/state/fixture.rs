@@ -44,6 +44,7 @@ impl TestFleet {
     pub(crate) fn snapshot(&self) -> FleetSnapshot<'_> {
         let Self { view, now, plan, upgrades, records } = self;
         FleetSnapshot {
+            among: None,
             view,
             now: *now,
             plan,

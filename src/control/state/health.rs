@@ -127,8 +127,8 @@ pub(crate) fn of_device(fleet: FleetSnapshot<'_>, member: &Member<'_>) -> Verdic
 fn problems(fleet: FleetSnapshot<'_>, member: &Member<'_>) -> Vec<Problem> {
     let device = member.device;
     let info = &device.info;
-    let planned =
-        fleet.plan.entries().map(|(name, _)| name).filter(|name| member.workload(name).is_none());
+    let planned = fleet.plan.entries().filter(|(_, entry)| entry.concerns(&member.labels));
+    let planned = planned.map(|(name, _)| name).filter(|name| member.workload(name).is_none());
     // A heartbeat that omits workloads is one problem, not one for each.
     let awaited = planned.filter(|_| device.extras.omitted == 0);
     let names = info.workloads.iter().map(|one| &one.name).chain(awaited);

@@ -41,12 +41,20 @@ impl LiveFleet {
 
     /// Reads the plan, and the reports of one device or else of all.
     pub async fn of(target: &Target, device: Option<&DeviceId>) -> Result<Self, StoreError> {
+        Self::with(target, FleetWatch::load(target, device)).await
+    }
+
+    /// Reads the plan while `reports` loads.
+    pub(crate) async fn with(
+        target: &Target,
+        reports: impl Future<Output = Result<FleetWatch, StoreError>>,
+    ) -> Result<Self, StoreError> {
         let stored = async {
             let bucket = Bucket::open(target).await?;
             let plan = bucket.plan().await;
             Ok((bucket, plan))
         };
-        let ((bucket, plan), watch) = tokio::try_join!(stored, FleetWatch::load(target, device))?;
+        let ((bucket, plan), watch) = tokio::try_join!(stored, reports)?;
         let (plan, damage) = match plan {
             Err(StoreError::Stored(_, cause)) if !matches!(cause, Unreadable::Newer(_)) => {
                 (Plan::default(), Some(cause))
@@ -113,6 +121,7 @@ impl LiveFleet {
             ceiling: self.ceiling,
             upgrades: &self.upgrades,
             records: &self.records.by_id,
+            among: None,
         }
     }
 

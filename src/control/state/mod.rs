@@ -2,6 +2,7 @@
 //! it as plain data, and `health`, `status`, `explain`, `upgrade` and `wait` draw conclusions from one.
 
 pub(crate) mod audit;
+mod backlog;
 pub(crate) mod capacity;
 pub(crate) mod events;
 pub(crate) mod explain;

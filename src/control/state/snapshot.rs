@@ -31,6 +31,8 @@ pub(crate) struct FleetSnapshot<'a> {
     pub upgrades: &'a Upgrades,
     /// Only those that have been loaded.
     pub records: &'a BTreeMap<DeviceId, DeviceRecord>,
+    /// If set, [`Self::members`] has only these.
+    pub among: Option<&'a [&'a Device]>,
 }
 
 /// One device, with what the operator has set on it.
@@ -74,7 +76,35 @@ impl<'a> FleetSnapshot<'a> {
     }
 
     pub(crate) fn members(self) -> impl Iterator<Item = Member<'a>> {
-        self.view.devices().map(move |device| self.member(device))
+        let all = self.among.is_none().then(|| self.view.devices()).into_iter().flatten();
+        all.chain(self.among.unwrap_or_default().iter().copied())
+            .map(move |device| self.member(device))
+    }
+
+    /// Each deployment of [`Self::deployments`], with the devices that have it or that it may select. One
+    /// pass over a large fleet is many times quicker than one for each.
+    pub(crate) fn by_deployment(self) -> BTreeMap<&'a DeploymentName, Vec<&'a Device>> {
+        let mut planned =
+            Vec::from_iter(self.plan.entries().map(|(name, entry)| (name, entry, Vec::new())));
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for member in self.members() {
+            let workloads = &member.device.info.workloads;
+            for (name, entry, devices) in &mut planned {
+                if entry.concerns(&member.labels) || member.workload(name).is_some() {
+                    devices.push(member.device);
+                }
+            }
+            for orphan in workloads.iter().filter(|one| self.plan.entry(&one.name).is_none()) {
+                all.entry(&orphan.name).or_default().push(member.device);
+            }
+        }
+        all.values_mut().for_each(|devices| devices.dedup_by(|a, b| std::ptr::eq(*a, *b)));
+        all.extend(planned.into_iter().map(|(name, _, devices)| (name, devices)));
+        all
+    }
+
+    pub(crate) fn among(self, devices: &'a [&'a Device]) -> Self {
+        Self { among: Some(devices), ..self }
     }
 
     /// The devices whose labels match `selector`.

@@ -23,6 +23,13 @@ pub enum Liveness {
 }
 
 impl Liveness {
+    /// Of a device whose last heartbeat said that it was running.
+    pub(super) fn of_running(interval_s: u32, last_seen: SystemTime, now: SystemTime) -> Self {
+        // If that is ahead, the server's clock has been put back since. A live device soon says otherwise.
+        let silence = now.duration_since(last_seen).unwrap_or_else(|ahead| ahead.duration());
+        if silence > silence_limit(interval_s) { Self::Offline } else { Self::Online }
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Online => "online",
@@ -60,14 +67,14 @@ struct Instance {
 
 impl Instance {
     fn new(info: &DeviceInfo, first_seen: SystemTime, last_seen: SystemTime) -> Self {
-        let live_until = last_seen + silence_limit(info);
+        let live_until = last_seen + silence_limit(info.interval_s);
         Self { id: info.instance.clone(), first_seen, last_seen, live_until }
     }
 }
 
 /// Three missed heartbeats, and two seconds for the network.
-fn silence_limit(info: &DeviceInfo) -> Duration {
-    Duration::from_secs(u64::from(info.interval_s.clamp(1, 86_400)) * 3 + 2)
+fn silence_limit(interval_s: u32) -> Duration {
+    Duration::from_secs(u64::from(interval_s.clamp(1, 86_400)) * 3 + 2)
 }
 
 /// What can be told of an agent of version 0.1, which sends no extras.
@@ -106,15 +113,29 @@ fn infer_extras(info: &DeviceInfo, before: Option<&Device>) -> Extras {
 impl FleetView {
     /// Takes in one message, and gives the device that it was about unless it was garbage.
     pub fn apply(&mut self, subject: &str, body: &[u8], time: SystemTime) -> Option<DeviceId> {
+        self.apply_run(subject, body, time, time)
+    }
+
+    /// The same for the last of several in a row from one run of an agent, which began at `first_seen`.
+    pub(super) fn apply_run(
+        &mut self,
+        subject: &str,
+        body: &[u8],
+        first_seen: SystemTime,
+        time: SystemTime,
+    ) -> Option<DeviceId> {
         let info = (body.len() <= MAX_REPORT_BYTES)
             .then(|| serde_json::from_slice::<DeviceInfo>(body).ok())
             .flatten()
             // NATS lets a device publish only on its own subject, so the subject says who sent it.
             .filter(|info| subjects::sender(subject).as_ref() == Some(&info.device_id));
-        let Some(info) = info else {
+        let Some(mut info) = info else {
             self.ignored += 1;
             return None;
         };
+        // Most of these have one item and room for four, which adds up in a large fleet.
+        info.workloads.shrink_to_fit();
+        info.workloads.iter_mut().for_each(|one| one.pods.shrink_to_fit());
         let id = info.device_id.clone();
         let mut extras: Extras = serde_json::from_slice(body).unwrap_or_default();
         let known = self.devices.get_mut(&id);
@@ -122,8 +143,10 @@ impl FleetView {
             extras = infer_extras(&info, known.as_deref());
         }
         match known {
-            Some(device) => device.hear(info, extras, time),
-            None => drop(self.devices.insert(id.clone(), Device::new(info, extras, time))),
+            Some(device) => device.hear(info, extras, first_seen, time),
+            None => {
+                drop(self.devices.insert(id.clone(), Device::new(info, extras, first_seen, time)))
+            }
         }
         Some(id)
     }
@@ -152,9 +175,10 @@ impl Device {
         self.extras.downloads.get(name).copied()
     }
 
-    fn new(info: DeviceInfo, extras: Extras, time: SystemTime) -> Self {
-        let running = (info.state == RunState::Running).then(|| Instance::new(&info, time, time));
-        let instances = Vec::from_iter(running);
+    fn new(info: DeviceInfo, extras: Extras, first_seen: SystemTime, time: SystemTime) -> Self {
+        let running =
+            (info.state == RunState::Running).then(|| Instance::new(&info, first_seen, time));
+        let instances = running.map_or_else(Vec::new, |one| vec![one]);
         let mut device =
             Self { info, extras, last_seen: time, backoffs: BTreeMap::new(), instances };
         device.note_backoffs();
@@ -176,9 +200,9 @@ impl Device {
         self.backoffs.contains_key(&workload.spec)
     }
 
-    fn hear(&mut self, info: DeviceInfo, extras: Extras, time: SystemTime) {
+    fn hear(&mut self, info: DeviceInfo, extras: Extras, first_seen: SystemTime, time: SystemTime) {
         let known = self.instances.iter().position(|instance| instance.id == info.instance);
-        let first_seen = known.map_or(time, |index| self.instances.remove(index).first_seen);
+        let first_seen = known.map_or(first_seen, |index| self.instances.remove(index).first_seen);
         if info.state == RunState::Running {
             if self.instances.len() == MAX_INSTANCES {
                 self.instances.remove(0);
@@ -199,16 +223,13 @@ impl Device {
     }
 
     pub fn silence_limit(&self) -> Duration {
-        silence_limit(&self.info)
+        silence_limit(self.info.interval_s)
     }
 
     pub fn liveness(&self, now: SystemTime) -> Liveness {
         match self.info.state {
             RunState::Stopping => Liveness::Stopped,
-            RunState::Running if now > self.last_seen + self.silence_limit() => Liveness::Offline,
-            // The server's clock has been put back since. A live device soon says otherwise.
-            RunState::Running if self.last_seen > now + self.silence_limit() => Liveness::Offline,
-            RunState::Running => Liveness::Online,
+            RunState::Running => Liveness::of_running(self.info.interval_s, self.last_seen, now),
         }
     }
 

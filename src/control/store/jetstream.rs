@@ -39,7 +39,10 @@ pub(crate) struct StreamInfo {
 #[derive(Debug, Deserialize)]
 pub(crate) struct StreamState {
     pub last_seq: u64,
+    pub messages: u64,
     pub bytes: u64,
+    #[serde(default)]
+    pub num_subjects: u64,
 }
 
 /// The answer to `STREAM.MSG.GET`.

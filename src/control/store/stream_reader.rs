@@ -25,8 +25,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-/// Messages asked for at once. Even at their largest, two such fit a server's buffer for one client.
-const BATCH: u64 = 256;
+/// Messages asked for at once. Two such batches must fit a server's buffer for one client.
+const BATCH: u64 = 2048;
+const BATCH_BYTES: u64 = 20 << 20;
+/// That many always do, even at their largest.
+const SMALL_BATCH: u64 = 256;
 const PULL_EXPIRES: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(15);
 /// A backlog flows at once, unless a cluster has put the consumer on a node that is down.
@@ -73,6 +76,8 @@ pub(crate) enum StreamEntry {
     Reset,
     /// There is no JetStream, so only what is published from now on can be seen.
     LiveOnly,
+    /// What is stored before the next message is left out, as was asked.
+    Skipped,
 }
 
 pub(crate) struct StoredMessage {
@@ -85,6 +90,11 @@ pub(crate) struct StoredMessage {
     pub signature: Option<String>,
 }
 
+enum Start {
+    At(u64),
+    BeforeEnd(u64),
+}
+
 pub(crate) struct StreamReader {
     updates: mpsc::Receiver<Update<StreamEntry>>,
     _pump: Task,
@@ -95,19 +105,43 @@ impl StreamReader {
     pub(crate) fn open(target: &Target, report: Report, device: Option<&DeviceId>) -> Self {
         let fleet = &target.fleet;
         let filter = device.map_or_else(|| report.wildcard(fleet), |id| report.subject(fleet, id));
-        Self::start(target, Some(report), report.stream(fleet), filter, 1)
+        Self::start(target, Some(report), report.stream(fleet), filter, Start::At(1))
+    }
+
+    /// Every device's events, from about `count` before the end.
+    pub(crate) fn of_last_events(target: &Target, count: u64) -> Self {
+        let (fleet, report) = (&target.fleet, Report::Event);
+        Self::start(
+            target,
+            Some(report),
+            report.stream(fleet),
+            report.wildcard(fleet),
+            Start::BeforeEnd(count),
+        )
     }
 
     /// The audit trail, which must exist, from that place in it.
     pub(crate) fn of_audit(target: &Target, from: u64) -> Self {
         let fleet = &target.fleet;
-        Self::start(target, None, streams::audit_name(fleet), audit::subject(fleet, ">"), from)
+        Self::start(
+            target,
+            None,
+            streams::audit_name(fleet),
+            audit::subject(fleet, ">"),
+            Start::At(from),
+        )
     }
 
     /// A device's kept logs, whose stream must exist.
     pub(super) fn of_logs(target: &Target, device: &DeviceId) -> Self {
         let fleet = &target.fleet;
-        Self::start(target, None, kept_logs::stream(fleet), kept_logs::subject(fleet, device), 1)
+        Self::start(
+            target,
+            None,
+            kept_logs::stream(fleet),
+            kept_logs::subject(fleet, device),
+            Start::At(1),
+        )
     }
 
     fn start(
@@ -115,10 +149,24 @@ impl StreamReader {
         report: Option<Report>,
         stream: String,
         filter: String,
-        next: u64,
+        start: Start,
     ) -> Self {
-        let (sender, updates) = mpsc::channel(2 * BATCH as usize);
-        let pump = Pump { report, stream, filter, sender, created: None, next, steps: 0 };
+        let (next, tail) = match start {
+            Start::At(sequence) => (sequence, None),
+            Start::BeforeEnd(count) => (1, Some(count)),
+        };
+        let (sender, updates) = mpsc::channel(2 * SMALL_BATCH as usize);
+        let pump = Pump {
+            report,
+            stream,
+            filter,
+            sender,
+            created: None,
+            next,
+            tail,
+            steps: 0,
+            batch: BATCH,
+        };
         Self { updates, _pump: Task::spawn(pump.run(target.clone())) }
     }
 
@@ -138,8 +186,11 @@ struct Pump {
     created: Option<String>,
     /// The first sequence number not yet delivered.
     next: u64,
+    /// How far before the end to begin, until that is known.
+    tail: Option<u64>,
     /// Clean messages still to step over one by one.
     steps: u32,
+    batch: u64,
 }
 
 impl Pump {
@@ -189,6 +240,10 @@ impl Pump {
                 self.send(Update::Item(StreamEntry::Reset)).await;
             }
             self.created = Some(stream.created);
+            if let Some(count) = self.tail.take().filter(|count| stream.state.messages > *count) {
+                self.next = stream.state.last_seq + 1 - count;
+                self.send(Update::Item(StreamEntry::Skipped)).await;
+            }
             self.step(&connection, stream.state.last_seq).await?;
             if self.consume(&mut connection, stream.state.last_seq).await? {
                 flowed_at = Instant::now();
@@ -242,8 +297,9 @@ impl Pump {
             client.subscribe(inbox.clone()).await.map_err(|_| StoreError::Disconnected)?;
         let pull =
             format!("{}.CONSUMER.MSG.NEXT.{}.{}", connection.api, self.stream, consumer.name);
-        let batch =
-            json!({ "batch": BATCH, "expires": PULL_EXPIRES.as_nanos() as u64 }).to_string();
+        let expires = PULL_EXPIRES.as_nanos() as u64;
+        let batch = json!({ "batch": self.batch, "max_bytes": BATCH_BYTES, "expires": expires })
+            .to_string();
         let mut at_end = consumer.num_pending == 0;
         let mut announced = false;
         let mut outstanding = 0;
@@ -256,11 +312,11 @@ impl Pump {
                 heard_at = Instant::now();
             }
             // With a backlog, the server reads the next batch while this side parses the last.
-            if outstanding == 0 || (outstanding <= BATCH && pending > outstanding) {
+            if outstanding == 0 || (outstanding <= self.batch && pending > outstanding) {
                 let asked =
                     client.publish_with_reply(pull.clone(), inbox.clone(), batch.clone().into());
                 asked.await.map_err(|_| StoreError::Disconnected)?;
-                outstanding += BATCH;
+                outstanding += self.batch;
                 asked_at = Instant::now();
             }
             let is_stuck_soon = connection.is_clustered && !announced && delivered == 0;
@@ -298,6 +354,13 @@ impl Pump {
                     }
                 }
                 None if announced && message.status == Some(StatusCode::TIMEOUT) => pending = 0,
+                None if message.status == Some(StatusCode::REQUEST_TERMINATED)
+                    && self.batch == BATCH =>
+                {
+                    // The batch was too large.
+                    self.batch = SMALL_BATCH;
+                    return Ok(true);
+                }
                 // A gap, a consumer that is gone, or pending messages that were purged meanwhile.
                 _ => {
                     sleep(RETRY.first).await;

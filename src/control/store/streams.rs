@@ -6,8 +6,10 @@ use crate::protocol::{MAX_REPORT_BYTES, audit, delivery, kept_logs, keys, scope}
 use serde_json::{Value, json};
 use std::time::Duration;
 
-/// JetStream reserves this much storage for the bucket, and as much for the events.
+/// JetStream reserves this much storage for the bucket, and as much for the events, in a fleet of up to
+/// [`DEVICES_AT_FIRST`].
 pub(super) const MAX_STREAM_BYTES: u64 = 256 << 20;
+const DEVICES_AT_FIRST: u64 = 30_000;
 
 pub(crate) const EVENTS_PER_DEVICE: u32 = 200;
 pub(crate) const EVENTS_KEPT_FOR: Duration = Duration::from_hours(7 * 24);
@@ -18,6 +20,11 @@ const LOG_MESSAGES_PER_DEVICE: u32 = 4096;
 const AUDIT_KEPT_FOR: Duration = Duration::from_hours(90 * 24);
 const AUDIT_ENTRIES_PER_WRITER: u32 = 20_000;
 const MAX_AUDIT_ENTRY_BYTES: u32 = 4096;
+
+/// For the bucket, and for the events. It doubles whenever the fleet does.
+pub(super) fn limit_for(devices: u64) -> u64 {
+    MAX_STREAM_BYTES * devices.div_ceil(DEVICES_AT_FIRST).next_power_of_two()
+}
 
 /// In the order in which they are made.
 pub(super) fn all(fleet: &FleetName, replicas: u8) -> [Value; 4] {

@@ -17,7 +17,8 @@ use crate::protocol::names::{DeploymentName, DeviceId};
 use crate::protocol::plan::Entry;
 use crate::protocol::rollout::Course;
 use crate::sys::clock;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -32,6 +33,8 @@ const RECENT: Duration = Duration::from_mins(10);
 /// The pause between two looks at every device is this much for each, so that they take the same share
 /// of the CPU in any fleet.
 const REFRESH_PAUSE: Duration = Duration::from_micros(100);
+/// How many rows one tick works out anew, so that a change to a large fleet doesn't hold up the tunnels.
+const ROWS_AT_ONCE: usize = 10_000;
 
 pub(crate) struct Board {
     pub fleet: LiveFleet,
@@ -56,6 +59,9 @@ pub(crate) struct Board {
     hold: Option<(SystemTime, SystemTime)>,
     listeners: Option<Listeners>,
     has_moved: bool,
+    /// The devices whose rows are to be worked out anew.
+    outdated: BTreeSet<DeviceId>,
+    updated_last: Option<DeviceId>,
     refreshed: Instant,
     expired: Instant,
 }
@@ -88,9 +94,12 @@ impl Board {
             hold,
             listeners,
             has_moved: true,
+            outdated: BTreeSet::new(),
+            updated_last: None,
             refreshed: Instant::now(),
         };
         board.adopt_reading();
+        board.update_rows(usize::MAX);
         board
     }
 
@@ -125,8 +134,12 @@ impl Board {
         }
     }
 
-    pub(crate) fn deployment_verdict(&self, name: &DeploymentName) -> Verdict {
-        let Verdict(mut problems) = health::of_deployment(self.snapshot(), name, self.facts(name));
+    pub(crate) fn deployment_verdict(
+        &self,
+        fleet: FleetSnapshot<'_>,
+        name: &DeploymentName,
+    ) -> Verdict {
+        let Verdict(mut problems) = health::of_deployment(fleet, name, self.facts(name));
         problems.extend(self.doubt().map(|why| Problem::new(Health::Unknown, "unknown", &why)));
         problems.sort();
         Verdict(problems)
@@ -166,18 +179,33 @@ impl Board {
         self.fleet.upgrades = self.reading.stored.upgrades.clone();
         self.fleet.records.by_id = self.reading.records.clone();
         self.has_moved = true;
-        self.hear_all();
+        self.outdate_all();
     }
 
-    fn hear_all(&mut self) {
-        let ids = self.fleet.watch.view.devices().map(|device| device.info.device_id.clone());
-        Vec::from_iter(ids).iter().for_each(|id| self.hear(id));
+    fn outdate_all(&mut self) {
+        self.outdated
+            .extend(self.fleet.watch.view.devices().map(|device| device.info.device_id.clone()));
+    }
+
+    /// Goes on from where it stopped, so that each has its turn however often all are outdated.
+    fn update_rows(&mut self, most: usize) {
+        let after = self.updated_last.take().map_or(Bound::Unbounded, Bound::Excluded);
+        let next = self.outdated.range((after, Bound::Unbounded)).chain(&self.outdated);
+        for id in Vec::from_iter(next.take(most.min(self.outdated.len())).cloned()) {
+            self.outdated.remove(&id);
+            // It may have been deleted meanwhile.
+            if self.rows.contains_key(&id) || self.fleet.watch.view.device(&id).is_some() {
+                self.hear(&id);
+            }
+            self.updated_last = Some(id);
+        }
     }
 
     /// The events have all been read, so problems can be dated and outages added.
     pub(crate) fn catch_up(&mut self) {
         self.has_events = true;
-        self.hear_all();
+        self.outdate_all();
+        self.update_rows(ROWS_AT_ONCE);
     }
 
     fn basis(&self, id: &DeviceId, now: SystemTime) -> Basis {
@@ -274,7 +302,7 @@ impl Board {
             self.history.expire(now, |id| self.rows.contains_key(id));
         }
         let is_due = self.refreshed.elapsed() >= REFRESH_PAUSE * self.rows.len() as u32;
-        (is_due || was_cut_off != self.is_cut_off).then(|| {
+        let wanted = (is_due || was_cut_off != self.is_cut_off).then(|| {
             self.refresh_all(now);
             let workloads = self.fleet.watch.view.devices().flat_map(|one| &one.info.workloads);
             let unplanned = workloads.filter(|one| self.fleet.plan.entry(&one.name).is_none());
@@ -282,7 +310,9 @@ impl Board {
                 records: self.fleet.away(),
                 deployments: unplanned.map(|one| one.name.clone()).collect(),
             }
-        })
+        });
+        self.update_rows(ROWS_AT_ONCE);
+        wanted
     }
 
     /// Catches up with the devices that changed without a heartbeat.
@@ -307,7 +337,8 @@ impl Board {
                 basis.liveness == Some(Liveness::Stopped) && row.health() == Health::Unknown;
             may_be_restarting || row.basis != Some(basis)
         });
-        Vec::from_iter(stale.map(|(id, _)| id.clone())).iter().for_each(|id| self.hear(id));
+        let stale = Vec::from_iter(stale.map(|(id, _)| id.clone()));
+        self.outdated.extend(stale);
     }
 
     /// The catalogue, if it may have changed since the last.

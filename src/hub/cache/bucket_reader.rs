@@ -191,6 +191,9 @@ impl Reader {
         if is_due {
             reading.reporters = Arc::new(bucket.reporters().await?.into_iter().collect());
             reading.gauges = capacity::all(bucket, &reading.stored.plan).await?;
+            if reading.gauges.iter().any(|gauge| gauge.usage.is_nearly_full()) {
+                bucket.grow_with_fleet().await;
+            }
         }
         records.follow(bucket, &wanted.records, is_news).await?;
         reading.records = records.by_id.clone();

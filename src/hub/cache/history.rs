@@ -14,8 +14,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 const MESSAGE_BYTES: usize = 1000;
-/// For all the different texts together.
+/// For all the events and their different texts together.
 const MAX_BYTES: usize = 64 << 20;
+const EVENT_BYTES: usize = size_of::<(Position, Arc<Text>)>();
 const OFFLINE: &str = "device-offline";
 const ONLINE: &str = "device-online";
 /// An event is dated anew when it is stored, but within this.
@@ -113,6 +114,8 @@ impl History {
         self.serial += 1;
         if own.events.len() == PER_DEVICE {
             own.events.remove(0);
+        } else {
+            self.bytes += EVENT_BYTES;
         }
         let place = own.events.partition_point(|((earlier, _), _)| *earlier <= time);
         own.events.insert(place, ((time, self.serial), text));
@@ -134,9 +137,14 @@ impl History {
     }
 
     fn drop_through(&mut self, last: Position) {
-        self.devices.values_mut().for_each(|own| own.events.retain(|(at, _)| *at > last));
+        for own in self.devices.values_mut() {
+            own.events.retain(|(at, _)| *at > last);
+            own.events.shrink_to_fit();
+        }
         self.texts.retain(|text| Arc::strong_count(text) > 1);
-        self.bytes = self.texts.iter().map(|text| text.bytes()).sum();
+        let events: usize = self.devices.values().map(|own| own.events.len()).sum();
+        self.bytes =
+            events * EVENT_BYTES + self.texts.iter().map(|text| text.bytes()).sum::<usize>();
     }
 
     /// Drops what the server has dropped for its age.

@@ -149,8 +149,9 @@ impl FleetCache {
                     if std::mem::take(&mut board.is_history_stale) {
                         events = EventLog::open(target, None);
                     }
+                    let began = Instant::now();
                     if publish_at <= now && board.catalogue().is_some_and(|new| self.publish(new)) {
-                        publish_at = now + PUBLISH_EVERY;
+                        publish_at = now + PUBLISH_EVERY.max(began.elapsed() * 10);
                     }
                 }),
                 update = heartbeat => match update {

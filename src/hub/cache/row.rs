@@ -125,6 +125,7 @@ impl Row {
             if self.samples.len() == SAMPLES {
                 self.samples.pop_front();
             }
+            self.samples.reserve_exact(SAMPLES - self.samples.len());
             self.samples.push_back(sample);
         }
     }

@@ -17,11 +17,12 @@ use crate::control::identity::callout::SETTINGS;
 use crate::control::identity::register::read_local;
 use crate::control::identity::{revocation, server};
 use crate::control::store::target::Target;
+use crate::net::address::HostPort;
 use crate::net::expiry::{self, Expiries};
 use crate::net::http::ListenAddr;
 use crate::protocol::condition::Code;
 use crate::sys::task::Task;
-use crate::tunnel::gateway::{self, Gateway};
+use crate::tunnel::gateway::{self, Gateway, HubIdentity};
 use anyhow::Result;
 use denied::{DENIED, Denied};
 use enroll::Enrolment;
@@ -54,6 +55,7 @@ pub(super) struct GatewayService {
 impl GatewayService {
     pub(super) async fn start(
         settings: GateSettings,
+        peer_hubs: Vec<HostPort>,
         files: &Files,
         tasks: &mut Vec<Task>,
     ) -> Result<Self> {
@@ -88,6 +90,11 @@ impl GatewayService {
         tasks.extend([tls_reloads, denied_reloads, revoked_reloads, policy_updates, recording]);
         tasks.push(Task::spawn(async move { revocations.follow().await }));
         tasks.push(Task::spawn(warn_of_expiry(settings.folder.clone())));
+        if !peer_hubs.is_empty() {
+            let (identity, reloads) =
+                files.follow(vec![path(GATEWAY)], |files| Ok(HubIdentity::read(files[0])?))?;
+            tasks.extend(gateway.join_hubs(peer_hubs, identity).into_iter().chain([reloads]));
+        }
         for forward in settings.forwards {
             let listener =
                 listen(forward.listen, format!("{}/{}", forward.device, forward.target)).await?;
@@ -118,7 +125,8 @@ impl GatewayService {
         let cut_off = (self.is_connected() == Some(false))
             .then(|| format!("{}: no device can enrol", Code::NatsUnreachable.as_str()));
         let oidc = self.callout.borrow().as_ref().and_then(|callout| callout.warning());
-        cut_off.into_iter().chain(expiry_warning(&self.enrolment.folder)).chain(oidc)
+        let own = cut_off.into_iter().chain(expiry_warning(&self.enrolment.folder)).chain(oidc);
+        own.chain(self.gateway.hub_warnings())
     }
 
     pub(super) fn register_metrics(&self, registry: &mut Registry) {

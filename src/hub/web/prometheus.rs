@@ -16,7 +16,6 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 /// The parameters `service` and `tag` each narrow the targets.
@@ -184,24 +183,21 @@ fn verdicts(board: &Board, registry: &mut Registry) {
     );
     let deployments =
         gauges(registry, "deployment_health", "Each deployment's health", ["deployment", "health"]);
-    let (mut named, orphans): (BTreeSet<_>, BTreeSet<_>) = board
-        .snapshot()
-        .deployments()
-        .into_iter()
-        .partition(|name| board.fleet.plan.entry(name).is_some());
-    named.extend(orphans.into_iter().take(ORPHANS));
+    let (mut named, mut orphans) = (board.snapshot().by_deployment(), 0..ORPHANS);
+    named.retain(|name, _| board.fleet.plan.entry(name).is_some() || orphans.next().is_some());
     Health::ALL.iter().for_each(|health| totals([health.as_str()], 0));
     for (id, row) in &board.rows {
         totals([row.health().as_str()], 1);
         let troubles = row.problems.iter().filter(|one| !one.health.is_well());
         for one in troubles.take(PER_DEVICE).filter(|_| !board.is_cut_off) {
-            let planned = one.deployment.as_ref().filter(|name| named.contains(name));
+            let planned = one.deployment.as_ref().filter(|name| named.contains_key(name));
             let name = planned.map_or("", |name| name.as_str());
             problems([id.as_str(), one.health.as_str(), &one.code, name], 1);
         }
     }
-    for name in named {
-        deployments([name.as_str(), board.deployment_verdict(name).health().as_str()], 1);
+    for (name, devices) in &named {
+        let verdict = board.deployment_verdict(board.snapshot().among(devices), name);
+        deployments([name.as_str(), verdict.health().as_str()], 1);
     }
 }
 

@@ -14,7 +14,7 @@ use std::future::{poll_fn, ready};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -22,6 +22,9 @@ use tokio::time::timeout;
 const BACKLOG_BYTES: usize = 16 << 20;
 /// How long visitors get to finish after the device is told to stop.
 const DRAIN: Duration = Duration::from_secs(10);
+/// On a metered link, so many of each five pings give way to one byte that gets no answer. That is two
+/// packets and not three, and keeps NATs and proxies open just as well.
+const NUDGES: u32 = 4;
 
 struct Session {
     targets: watch::Receiver<Targets>,
@@ -29,6 +32,7 @@ struct Session {
     meters: Arc<Meters>,
     lane: Lane,
     quiet_s: Option<u32>,
+    nudge: Notify,
 }
 
 /// Serves until the connection ends, and gives the reason. After `stop`, it drains first.
@@ -40,9 +44,11 @@ pub(super) async fn serve(
     const LOST: &str = "the connection was lost";
     const SILENT: &str = "the gateway stopped answering";
     let hearing = link.get_ref().0.hearing();
+    if client.metered {
+        link.get_ref().0.give_up_after(client.ping_interval.max(wire::OPEN_DEADLINE));
+    }
     let handshake = tuned!(h2::server::Builder::new()).handshake::<_, Chunk>(link);
     let Ok(Ok(mut connection)) = timeout(wire::OPEN_DEADLINE, handshake).await else { return LOST };
-    let silenced = hearing.silenced(connection.ping_pong(), || client.ping_interval);
     let lane = Lane::new(Arc::new(Backlog::new(BACKLOG_BYTES)));
     let session = Arc::new(Session {
         targets: client.targets.clone(),
@@ -50,7 +56,11 @@ pub(super) async fn serve(
         meters: client.meters.clone(),
         lane,
         quiet_s: client.metered.then_some(client.ping_interval.as_secs() as u32),
+        nudge: Notify::new(),
     });
+    let (nudges, nudge) = (if client.metered { NUDGES } else { 0 }, || session.nudge.notify_one());
+    let silenced =
+        hearing.silenced_despite(nudges, nudge, connection.ping_pong(), || client.ping_interval);
     let (mut streams, mut drained) = (JoinSet::new(), pin!(drain_ends(stop.clone())));
     let (mut silenced, mut stopping, mut draining) =
         (pin!(silenced), pin!(stopped(&mut stop)), false);
@@ -207,6 +217,7 @@ impl Session {
             }
             tokio::select! {
                 Ok(()) = targets.changed() => {}
+                () = self.nudge.notified() => send.send_data(vec![b' '].into(), false)?,
                 () = stopped(&mut stop) => return Ok(send.send_data(Chunk::default(), true)?),
                 _ = poll_fn(|cx| send.poll_reset(cx)) => return Err(Break::Remote),
             }

@@ -1,8 +1,10 @@
-//! The gateway: one TLS port for devices, operators and plain HTTPS, told apart by ALPN.
+//! The gateway: one TLS port for devices, operators, other hubs and plain HTTPS, told apart by ALPN.
 
-mod early;
+mod channel;
+mod clients;
 mod pages;
 mod peer;
+mod peer_hubs;
 mod relay;
 mod sessions;
 mod stays;
@@ -11,6 +13,7 @@ mod visits;
 pub use pages::TUNNELS;
 pub(crate) use peer::SCOPED_MARK;
 pub use peer::{LivePolicy, Peer, Policy, Role};
+pub(crate) use peer_hubs::HubIdentity;
 pub use sessions::Listing;
 pub use stays::Stay;
 
@@ -28,10 +31,12 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hyper::StatusCode;
+use peer_hubs::PeerHubs;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use rustls::ServerConfig;
+use rustls::pki_types::CertificateDer;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
 use sessions::Sessions;
@@ -97,6 +102,7 @@ enum Guest {
     /// With whether it is a scoped operator.
     Peer(Peer, bool),
     Relayed,
+    Hub,
 }
 
 pub struct Gateway {
@@ -104,6 +110,7 @@ pub struct Gateway {
     policy: LivePolicy,
     ping_interval: Duration,
     sessions: Sessions,
+    peer_hubs: PeerHubs,
     backlog: Arc<Backlog>,
     meters: Meters,
 }
@@ -113,17 +120,22 @@ pub fn tls_config(identity: &Path, ca: &Path) -> Result<Arc<ServerConfig>, tls::
     let (identity, ca) = (Pem::read(identity)?, Pem::read(ca)?);
     let clients =
         WebPkiClientVerifier::builder_with_provider(tls::roots(&ca)?.into(), tls::provider());
+    let usual = clients.allow_unauthenticated().build().map_err(|error| ca.error(error))?;
+    let own = tls::identity(&identity, &identity)?;
+    let gateway = own.end_entity_cert()?.clone().into_owned();
     let mut config = ServerConfig::builder_with_provider(tls::provider())
         .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(Arc::new(early::AllowEarly(
-            clients.allow_unauthenticated().build().map_err(|error| ca.error(error))?,
-        )))
-        .with_cert_resolver(Arc::new(SingleCertAndKey::from(tls::identity(&identity, &identity)?)));
+        .with_client_cert_verifier(Arc::new(clients::Clients { usual, gateway }))
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(own)));
     config.alpn_protocols =
-        [wire::DEVICE, wire::OPERATOR, RELAY, wire::HTTPS].map(Vec::from).into();
+        [wire::DEVICE, wire::OPERATOR, wire::HUB, RELAY, wire::HTTPS].map(Vec::from).into();
     // A resumed session would skip the check of the certificate's dates.
     (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
     Ok(Arc::new(config))
+}
+
+fn certificate(link: &Link) -> Option<&CertificateDer<'static>> {
+    link.get_ref().1.peer_certificates()?.first()
 }
 
 /// Runs a connection until it ends, or until `watching` gives a reason to end it. A busy connection
@@ -145,13 +157,15 @@ impl Gateway {
             policy,
             ping_interval,
             sessions: Sessions::default(),
+            peer_hubs: PeerHubs::new(),
             backlog,
             meters: Meters::default(),
         })
     }
 
+    /// On this hub or another.
     pub fn has_tunnel(&self, device: &DeviceId) -> bool {
-        self.sessions.has(device)
+        self.sessions.newest(device).or_else(|| self.peer_hubs.newest(device)).is_some()
     }
 
     pub fn open_streams(&self) -> usize {
@@ -173,6 +187,7 @@ impl Gateway {
                     let gateway = self.clone();
                     match guest {
                         Guest::Relayed => sessions.spawn(async move { relay::join(&gateway, *link).await }),
+                        Guest::Hub => sessions.spawn(async move { peer_hubs::host(&gateway, *link, address).await }),
                         Guest::Peer(peer @ Peer { role: Role::Device, .. }, _) => sessions.spawn(async move { sessions::host(&gateway, *link, peer, address).await }),
                         Guest::Peer(peer, is_scoped) => sessions.spawn(async move { visits::host(&gateway, *link, peer, is_scoped, address).await }),
                     };
@@ -233,6 +248,10 @@ impl Gateway {
             Some(wire::DEVICE) => Role::Device,
             Some(wire::OPERATOR) => Role::Operator,
             Some(RELAY) => return Some((link, Guest::Relayed)),
+            Some(wire::HUB) => {
+                let verdict = self.peer_hubs.greeting(certificate(&link));
+                return self.greet(link, address, verdict.map(|line| (line, Guest::Hub))).await;
+            }
             _ => {
                 let _ = timeout(
                     PAGE_DEADLINE,
@@ -247,21 +266,31 @@ impl Gateway {
                 true => Ok(peer),
                 false => Err(format!("it is that of {peer}, and this needs the role {role}")),
             });
-        if let Err(reason) = &peer {
+        let verdict = peer.map(|peer| (wire::WELCOME.into(), Guest::Peer(peer, is_scoped)));
+        self.greet(link, address, verdict).await
+    }
+
+    /// Sends the first line, which is the reason if the caller is refused.
+    async fn greet(
+        &self,
+        mut link: Link,
+        address: SocketAddr,
+        verdict: Result<(String, Guest), String>,
+    ) -> Option<(Link, Guest)> {
+        if let Err(reason) = &verdict {
             self.meters.turned_away.inc();
             tracing::info!(%address, reason, "certificate refused");
         }
-        let greeting =
-            format!("{}\n", peer.as_ref().map_or_else(String::as_str, |_| wire::WELCOME));
-        let greet = async { link.write_all(greeting.as_bytes()).await.and(link.flush().await) };
+        let (Ok((line, _)) | Err(line)) = &verdict;
+        let greet =
+            async { link.write_all(format!("{line}\n").as_bytes()).await.and(link.flush().await) };
         timeout(HANDSHAKE_DEADLINE, greet).await.ok()?.ok()?;
-        Some((link, Guest::Peer(peer.ok()?, is_scoped)))
+        Some((link, verdict.ok()?.1))
     }
 
     /// With whether it is a scoped operator.
     fn identify(&self, link: &Link) -> Result<(Peer, bool), Refusal> {
-        let certificate = link.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let certificate = certificate.ok_or_else(|| {
+        let certificate = certificate(link).ok_or_else(|| {
             Refusal::new(StatusCode::UNAUTHORIZED, "this needs a client certificate")
         })?;
         let scoped = Peer::scoped(certificate);
@@ -275,7 +304,8 @@ impl Gateway {
     pub fn register_metrics(&self, registry: &mut Registry) {
         let (registry, meters) = (registry.sub_registry_with_prefix("gateway"), &self.meters);
         for (name, help, value) in [
-            ("devices", "Devices with a tunnel", self.sessions.count()),
+            ("devices", "Devices with a tunnel to this hub", self.sessions.count()),
+            ("peer_hubs", "Other hubs that this one is in touch with", self.peer_hubs.count()),
             ("streams_open", "Visitors' streams now", self.open_streams()),
             (
                 "relayed",

@@ -46,7 +46,7 @@ impl Gateway {
                     self.statuscheck(uri.query().unwrap_or_default(), peer.map_err(Refusal::clone)?)
                         .await
                 }
-                TUNNELS => self.tunnels(peer.map_err(Refusal::clone)?),
+                TUNNELS => self.tunnels(peer.map_err(Refusal::clone)?).await,
                 _ => Err(Refusal::new(StatusCode::NOT_FOUND, "try /statuscheck or /tunnels")),
             }
         };
@@ -74,15 +74,15 @@ impl Gateway {
                 return Err(Refusal::new(StatusCode::BAD_REQUEST, "add device=ID to the query"));
             }
         };
-        let session = self.sessions.newest(&device)?;
+        let route = self.route(&device)?;
         if !parameters.any(|(name, _)| name == "connected") {
             let unready = |refusal| Refusal { status: StatusCode::SERVICE_UNAVAILABLE, ..refusal };
-            session.get(wire::READY).await.map(drop).map_err(unready)?;
+            route.get(wire::READY).await.map(drop).map_err(unready)?;
         }
         Ok(http::text(StatusCode::OK, "OK"))
     }
 
-    fn tunnels(&self, peer: &Peer) -> Result<Response, Refusal> {
+    async fn tunnels(&self, peer: &Peer) -> Result<Response, Refusal> {
         if peer.role != Role::Operator {
             return Err(Refusal::new(
                 StatusCode::FORBIDDEN,
@@ -91,7 +91,8 @@ impl Gateway {
         }
         let mut page = http::text(
             StatusCode::OK,
-            serde_json::to_vec(&self.sessions.list()).unwrap_or_default(),
+            serde_json::to_vec(&self.peer_hubs.list_with(self.sessions.list()).await)
+                .unwrap_or_default(),
         );
         page.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         Ok(page)

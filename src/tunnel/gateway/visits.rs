@@ -1,7 +1,6 @@
 //! Visitors: operators' streams, and connections to a local listener. Each leaves an audit line.
 
 use super::peer::{self, Peer};
-use super::sessions::Session;
 use super::stays::Stays;
 use super::{Gateway, Link};
 use crate::protocol::names::{DeviceId, TargetName};
@@ -100,14 +99,9 @@ impl Drop for Visit<'_> {
     }
 }
 
-fn take_seat(session: &Session) -> Result<tokio::sync::SemaphorePermit<'_>, Refusal> {
-    let full = |_| {
-        Refusal::new(
-            StatusCode::TOO_MANY_REQUESTS,
-            format_args!("the device has {} streams open already", wire::MAX_STREAMS),
-        )
-    };
-    session.seats.try_acquire().map_err(full)
+/// The device that an operator's request, or another hub's, is for.
+pub(super) fn device_of(request: &Request<RecvStream>) -> Option<DeviceId> {
+    request.headers().get(wire::WHOSE)?.to_str().ok()?.parse().ok()
 }
 
 impl Gateway {
@@ -121,45 +115,48 @@ impl Gateway {
     ) {
         let (mut visit, socket) = (Visit::begin(self, who, device, target), Local::new(socket));
         let carrying = async {
-            let session = self.sessions.newest(device)?;
-            let _seat = take_seat(&session)?;
-            let (send, answer) = session.open(target)?;
-            socket.carry(send, answer, &session.lane, [&session.traffic, &visit.traffic]).await
+            let route = self.route(device)?;
+            let _seat = route.take_seat()?;
+            let (send, answer) = route.open(target)?;
+            let traffic = [&route.channel.traffic, &visit.traffic];
+            socket.carry(send, answer, &route.channel.lane, traffic).await
         };
         visit.outcome = Some(carrying.await);
     }
 
-    async fn relay(
+    /// Without `stays`, the stream is another hub's, which has judged and recorded it.
+    pub(super) async fn relay(
         &self,
         who: &str,
-        stays: &Stays,
+        stays: Option<&Stays>,
         request: Request<RecvStream>,
         respond: &mut SendResponse<Chunk>,
     ) -> Result<(), Refusal> {
-        let device = request
-            .headers()
-            .get(wire::WHOSE)
-            .and_then(|device| device.to_str().ok()?.parse().ok());
+        let device = device_of(&request);
         let target = request.uri().host().and_then(|target| target.parse().ok());
         let named = device.zip(target).filter(|_| request.method() == Method::CONNECT);
         let (device, target) = named
             .ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "name a device and a target"))?;
-        stays.admit(&device, &target).await?;
+        let route = || if stays.is_some() { self.route(&device) } else { self.own_route(&device) };
+        if let Some(stays) = stays {
+            stays.admit(&device, &target).await?;
+        }
         if request.headers().contains_key(wire::PROBE) {
-            let probed = async { self.sessions.newest(&device)?.probe(&target).await }.await;
-            probed.inspect_err(|refusal| {
+            let probed = async { route()?.probe(&target).await }.await;
+            if let (Err(refusal), Some(stays)) = (&probed, stays) {
                 stays.amend(&device, &target, |stay| stay.refusal = Some(refusal.reason.clone()));
-            })?;
+            }
+            probed?;
             let _ = respond.send_response(Response::new(()), true);
             return Ok(());
         }
         let (mut visit, body) = (Visit::begin(self, &who, &device, &target), request.into_body());
-        visit.stays = Some(stays);
+        visit.stays = stays;
         let relaying = async {
-            let session = self.sessions.newest(&device)?;
-            let _seat = take_seat(&session)?;
-            let ((send, answer), traffic) =
-                (session.open(&target)?, [&session.traffic, &visit.traffic]);
+            let route = route()?;
+            let _seat = route.take_seat()?;
+            let (send, answer) = route.open(&target)?;
+            let traffic = [&route.channel.traffic, &visit.traffic];
             let up = pass_on(body, send, &self.backlog, traffic.map(|one| &one.sent));
             let down = async {
                 let answer = answer.await?;
@@ -206,7 +203,8 @@ pub(super) async fn host(
             while streams.try_join_next().is_some() {}
             let (gateway, who, stays) = (gateway.clone(), who.clone(), stays.clone());
             streams.spawn(async move {
-                if let Err(refusal) = gateway.relay(&who, &stays, request, &mut respond).await {
+                if let Err(refusal) = gateway.relay(&who, Some(&stays), request, &mut respond).await
+                {
                     let _ = respond.send_response(refusal.response(), true);
                 }
             });
@@ -230,7 +228,7 @@ async fn pass_on(
     backlog: &Backlog,
     counters: [&Counter; 2],
 ) -> Result<(), Break> {
-    let mut onward = Onward(to, Arc::default());
+    let mut onward = Onward::new(to);
     let outcome = carry::download(from, &mut onward, backlog, counters).await;
     if matches!(outcome, Err(Break::Remote)) {
         // Dropping the stream resets it, which would overtake what came before the break.
@@ -240,7 +238,13 @@ async fn pass_on(
 }
 
 /// A stream to write on, and the mark of its chunks.
-struct Onward(SendStream<Chunk>, Arc<()>);
+pub(super) struct Onward(SendStream<Chunk>, Arc<()>);
+
+impl Onward {
+    pub(super) fn new(stream: SendStream<Chunk>) -> Self {
+        Self(stream, Arc::default())
+    }
+}
 
 fn reset<T>(_: T) -> io::Error {
     io::ErrorKind::ConnectionReset.into()

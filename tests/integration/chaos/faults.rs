@@ -1,10 +1,10 @@
 //! The faults, how each is mended, and the order in which they come.
 
-use super::world::{DEVICES, World};
+use super::world::{DEVICES, HUBS, World};
 use crate::harness::*;
 use std::time::{Duration, Instant};
 
-/// Each has the number of its device or node.
+/// Each has the number of its device, hub or node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
     KillAgent(usize),
@@ -15,8 +15,8 @@ pub enum Fault {
     FillDisk(usize),
     /// By so many days.
     StepClock(usize, i32),
-    KillHub,
-    FreezeHub,
+    KillHub(usize),
+    FreezeHub(usize),
     KillNode(usize),
     FreezeNode(usize),
     /// From the other nodes. Its clients stay, and it may serve them stale values.
@@ -36,6 +36,7 @@ use Fault::*;
 impl Fault {
     fn pick(random: &mut fastrand::Rng) -> Self {
         let (device, node) = (random.usize(..DEVICES), random.usize(..3));
+        let hub = random.usize(..HUBS);
         let days = random.choice([-20_000, -400, -1, 1, 400, 4000]).unwrap();
         let all = [
             KillAgent(device),
@@ -45,8 +46,8 @@ impl Fault {
             CutOffDevice(device),
             FillDisk(device),
             StepClock(device, days),
-            KillHub,
-            FreezeHub,
+            KillHub(hub),
+            FreezeHub(hub),
             KillNode(node),
             FreezeNode(node),
             CutOffNode(node),
@@ -73,7 +74,7 @@ impl Fault {
             CutOffDevice(device) => ("link", device),
             FillDisk(device) => ("disk", device),
             StepClock(device, _) => ("clock", device),
-            KillHub | FreezeHub => ("hub", 0),
+            KillHub(hub) | FreezeHub(hub) => ("hub", hub),
             KillNode(_) | FreezeNode(_) | CutOffNode(_) => ("cluster", 0),
         }
     }
@@ -94,8 +95,8 @@ impl World {
             StepClock(device, days) => {
                 self.devices[device].agent.dir.write("clock", format!("{days:+}d"));
             }
-            KillHub => drop(self.site.stop(Signal::KILL)),
-            FreezeHub => self.site.process().signal(Signal::STOP),
+            KillHub(hub) => self.hubs.each[hub].stop(Signal::KILL),
+            FreezeHub(hub) => self.hubs.each[hub].process().signal(Signal::STOP),
             KillNode(_) | FreezeNode(_) | CutOffNode(_) => fault.strike(&mut self.site),
             // The OUTPUT chain of the filter table has the faults that cut parts off.
             FlushFirewall => drop(sh("iptables -w -t nat -F; iptables -w -F FORWARD")),
@@ -132,8 +133,8 @@ impl World {
                 std::fs::remove_file(self.devices[device].on_disk("filler")).unwrap()
             }
             StepClock(device, _) => drop(self.devices[device].agent.dir.write("clock", "+0")),
-            KillHub => self.site.resume(),
-            FreezeHub => self.site.process().signal(Signal::CONT),
+            KillHub(hub) => self.hubs.each[hub].resume(),
+            FreezeHub(hub) => self.hubs.each[hub].process().signal(Signal::CONT),
             KillNode(_) | FreezeNode(_) | CutOffNode(_) => fault.lift(&mut self.site),
             ClaimSubnet(_) => drop(sh("ip route flush proto 99")),
             FlushFirewall | ChangeNameServer | KillMonitor(_) | DeleteState(_) => {}

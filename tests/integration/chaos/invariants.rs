@@ -31,8 +31,6 @@ impl World {
         let planned: Vec<_> = planned.collect::<Option<_>>().ok_or("no plan can be read")?;
         let listed = self.site.ctl(&["get", "devices", "-o", "json"]);
         let listed: Vec<Value> = serde_json::from_str(&listed.out).map_err(|_| listed.err)?;
-        let tunnels = self.site.ctl(&["get", "tunnels"]).out;
-        let metrics = get_with(self.page, "/metrics", &[]).unwrap_or_default().1;
         self.devices.iter().try_for_each(|device| {
             let id = &device.id;
             let info = listed
@@ -46,11 +44,20 @@ impl World {
             require(is_well, || format!("{id} reports {info}"))?;
             device.check_runs(&planned)?;
             self.check_answers(info, &planned)?;
-            require(tunnels.contains(id), || format!("{id} has no tunnel"))?;
-            let is_up = |line: &str| {
-                line.contains("device_up") && line.contains(id) && line.ends_with(" 1")
-            };
-            require(metrics.lines().any(is_up), || format!("the hub does not see {id}"))
+            self.hubs.each.iter().try_for_each(|hub| self.check_reaches(hub, id))
+        })
+    }
+
+    /// Whichever hub has the device's tunnel.
+    fn check_reaches(&self, hub: &PeerHub, id: &str) -> Result<(), String> {
+        let word = std::fs::File::open(self.site.dir.write("word", id)).unwrap();
+        let echoed =
+            run(self.site.ctl_command(&["connect", id, "echo", "--url", &hub.url()]).stdin(word));
+        require(echoed.out == id, || format!("{} does not reach {id}: {}", hub.url(), echoed.err))?;
+        let is_up =
+            |line: &str| line.contains("device_up") && line.contains(id) && line.ends_with(" 1");
+        require(hub.get("/metrics").lines().any(is_up), || {
+            format!("{} does not see {id}", hub.url())
         })
     }
 

@@ -1,4 +1,4 @@
-//! Real agents, podmans, a hub and a three-node cluster under a seeded run of faults, while an
+//! Real agents, podmans, two hubs and a three-node cluster under a seeded run of faults, while an
 //! operator keeps applying. The seed fixes the faults and their order, but not the timing.
 
 mod cluster;

@@ -5,12 +5,12 @@ use crate::harness::*;
 use std::os::unix::process::CommandExt;
 
 pub const DEVICES: usize = 3;
+pub const HUBS: usize = 2;
 
 pub struct World {
     pub devices: Vec<Board>,
     pub site: Site,
-    /// The port of the hub's page.
-    pub page: u16,
+    pub hubs: Hubs,
     pub host: Host,
     /// Counts the changes to the host's `resolv.conf`.
     pub name_server: u32,
@@ -30,8 +30,8 @@ pub struct Board {
 impl World {
     pub fn start() -> (Self, [Operator; 4]) {
         let host = Host::here();
-        let page = free_port();
-        let site = Site::cluster(&[&format!("--http={page}"), "--ping-interval=3s"]);
+        let mut site = Site::cluster(&[]);
+        let hubs = Hubs::replace(&mut site, HUBS, &["--ping-interval=3s"]);
         let mut devices: Vec<Board> =
             (0..DEVICES).map(|index| Board::start(&site, index)).collect();
         let operators = DEPLOYMENTS.map(|name| Operator::start(&site, name, &["--wait"]));
@@ -40,7 +40,7 @@ impl World {
             assert_eq!(device.anchor.len(), 1);
             DEPLOYMENTS.iter().for_each(|name| std::fs::write(device.marker(name), name).unwrap());
         }
-        (Self { devices, site, page, host, name_server: 0 }, operators)
+        (Self { devices, site, hubs, host, name_server: 0 }, operators)
     }
 }
 
@@ -57,9 +57,14 @@ impl Board {
              [runtime]\nsocket = {:?}\n[tunnel]\nping_interval = 2",
             podman.socket()
         );
-        let agent = site.add_with(&id, &settings, &[], |dir, launch| {
-            fake_clock(launch.gid(group), &dir.write("clock", "+0"));
-        });
+        let agent = site.add_with(
+            &id,
+            &settings,
+            &["--target", &format!("echo={}", echo_service())],
+            |dir, launch| {
+                fake_clock(launch.gid(group), &dir.write("clock", "+0"));
+            },
+        );
         agent.wait_ready();
         Self { id, agent, podman, group, anchor: Vec::new() }
     }

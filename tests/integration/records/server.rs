@@ -78,6 +78,38 @@ fn no_device_is_evicted_for_the_others_heartbeats_even_from_an_old_fleets_stream
 }
 
 #[test]
+fn the_limits_grow_with_the_fleet_and_heartbeats_of_any_size_are_listed() {
+    let nats = Nats::start();
+    nats.devices();
+    let (login, mut wire) = (nats.login(), Wire::connect(&nats));
+    let large = json!({ "inventory": { "model": "x".repeat(60_000) } });
+    (0..400).for_each(|number| wire.beat(&format!("large-{number}"), large.clone()));
+    assert_eq!(nats.ctl(&["get", "devices"]).ok().matches(" online ").count(), 400);
+
+    let limit = |stream| {
+        login.ask_json(&format!("$JS.API.STREAM.INFO.{stream}_default"), "")["config"]["max_bytes"]
+            .take()
+    };
+    assert_eq!(["KV_fleet", "FLEET_EVENTS"].map(limit), [256 << 20; 2]);
+    let more = (0..30_000).map(|number| format!("PUB fleet.default.up.info.d{number} 0\r\n\r\n"));
+    wire.send(String::from_iter(more).as_bytes());
+    wait_until("larger limits", || {
+        nats.ctl(&["secret", "list"]).ok();
+        ["KV_fleet", "FLEET_EVENTS"].map(limit) == [512 << 20; 2]
+    });
+
+    // Only the end of the events is read, unless that can't have the answer.
+    let events = (0..21_000).map(|number| {
+        let deployment = if number == 0 { "first" } else { "later" };
+        let event = json!({ "v": 1, "level": "info", "reason": "x", "message": "", "deployment": deployment, "age_ms": 0 });
+        format!("PUB fleet.default.up.event.d{number} {}\r\n{event}\r\n", event.to_string().len())
+    });
+    wire.send(String::from_iter(events).as_bytes());
+    wait_until("the last event", || nats.ctl(&["get", "events"]).ok().contains("d20999"));
+    assert_has(&nats.ctl(&["get", "events", "--deployment", "first"]).ok(), "d0 ");
+}
+
+#[test]
 fn a_viewer_of_a_fleet_with_the_longest_name_can_read() {
     let (name, port) = ("f".repeat(63), free_port().to_string());
     let hub = Hub::initialised(

@@ -75,9 +75,8 @@ impl Round {
 
     async fn run(&mut self, fleet: &mut LiveFleet, grace: Grace) -> OpResult<()> {
         let is_admin = fleet.bucket.grant.is_none();
-        if is_admin && !self.dry_run {
-            // An account may insist on a limit, and its gauge then warns instead.
-            let _ = fleet.bucket.unbound_heartbeats().await;
+        if !self.dry_run {
+            fleet.bucket.grow_with_fleet().await;
         }
         // Values go first, since they free the room that a write of the plan may need.
         values::collect(self, &fleet.bucket, grace, true).await?;

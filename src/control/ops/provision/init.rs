@@ -7,6 +7,7 @@ use crate::control::identity::authority::CA;
 use crate::control::identity::init::{self, Layout};
 use crate::control::identity::keyring::Keyring;
 use crate::control::identity::resolver::Resolver;
+use crate::control::identity::server::{self, Addition};
 use crate::control::identity::{callout, revocation, scopes};
 use crate::control::store::audit::Trail;
 use crate::control::store::bucket::Bucket;
@@ -41,8 +42,8 @@ pub(crate) struct Initialised {
     /// Empty if the fleet has a NATS of its own.
     pub server_configs: Vec<PathBuf>,
     pub gateway_port: u16,
-    /// The server's configs in the folder that lack `server::SYNC_LINES`.
-    pub unsynced: Vec<PathBuf>,
+    /// The server's configs in the folder, each with an addition that it lacks.
+    pub outdated: Vec<(PathBuf, &'static Addition)>,
     /// The fleet, if the folder had set it up before.
     pub existing: Option<Target>,
 }
@@ -102,20 +103,17 @@ pub(crate) fn init(
         }
     }
     contexts.save(name, &context).map_err(anyhow::Error::from)?;
-    let lacks_sync = |path: &PathBuf| {
-        let is_set =
-            |line: &str| line.split('#').next().is_some_and(|own| own.contains("sync_interval"));
-        text::read(path).is_ok_and(|config| !config.lines().any(is_set))
+    let lacking = |file| {
+        let path = folder.join(file);
+        let additions =
+            text::read(&path).map(|config| server::lacking(&config)).unwrap_or_default();
+        additions.into_iter().map(move |addition| (path.clone(), addition))
     };
     Ok(Initialised {
         made,
         server_configs,
         gateway_port: layout.gateway_port,
-        unsynced: layout
-            .server_configs()
-            .map(|file| folder.join(file))
-            .filter(lacks_sync)
-            .collect(),
+        outdated: layout.server_configs().flat_map(lacking).collect(),
         existing: is_again.then_some(context.target),
     })
 }
@@ -124,7 +122,7 @@ pub(crate) fn init(
 pub(crate) struct Renewed {
     /// Those that got new rights.
     pub accounts: Vec<Account>,
-    /// The heartbeats' stream had a limit at which it forgot offline devices.
+    /// A stream had a limit that a large fleet outgrows.
     pub had_limit: bool,
     pub warning: Option<String>,
 }
@@ -136,8 +134,7 @@ pub(crate) async fn renew(target: &Target, folder: &Path) -> OpResult<Renewed> {
     drop(Trail::open(target).await);
     Ok(Renewed {
         accounts: renew_accounts(target, &bucket, folder).await?,
-        // An account may insist on a limit, and its gauge then warns instead.
-        had_limit: bucket.unbound_heartbeats().await.unwrap_or(false),
+        had_limit: bucket.grow_with_fleet().await,
         warning: bucket.server_warning(),
     })
 }

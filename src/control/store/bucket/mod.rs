@@ -124,7 +124,7 @@ impl Bucket {
     pub async fn open(target: &Target) -> Result<Self, StoreError> {
         // NATS 2.9 crashes if a stream is read while it is being made. The heartbeats' is made last.
         let mut connection = Connection::connect(target).await?;
-        connection.stream(Report::Info).await?;
+        let devices = connection.stream(Report::Info).await?.state.num_subjects;
         let mut bucket = Self {
             fleet: target.fleet.clone(),
             rights: target.rights(),
@@ -142,6 +142,9 @@ impl Bucket {
         };
         bucket.fence().await?;
         bucket.grant = bucket.find_grant().await?;
+        if streams::limit_for(devices) > streams::MAX_STREAM_BYTES {
+            bucket.grow_with_fleet().await;
+        }
         bucket.connection.settle();
         Ok(bucket)
     }

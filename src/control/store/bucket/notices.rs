@@ -6,7 +6,7 @@ use crate::control::store::connection::Connection;
 use crate::control::store::value::StoredValue;
 use crate::protocol::delta::{self, Delta};
 use crate::protocol::keys::{self, Key};
-use crate::protocol::signature;
+use crate::protocol::{scope, signature};
 use async_nats::HeaderMap;
 use futures_util::StreamExt;
 use serde::de::IgnoredAny;
@@ -110,7 +110,9 @@ impl Bucket {
         let Some(mut delta) = before.and_then(|found| Delta::between(&found.bytes, after)) else {
             return Ok(delta::WHOLE.into());
         };
-        let signed = self.signed(&self.locate(delta.key()), &delta.body).await?;
+        let place =
+            self.grant.as_ref().map_or(delta.key(), |own| scope::key(&own.name, delta.key()));
+        let signed = self.signed(&place, &delta.body).await?;
         delta.signature = signed.get(signature::HEADER).map(ToString::to_string);
         let header = delta.header();
         let fits = after.len() + header.len() <= self.largest_value();

@@ -4,8 +4,8 @@ use super::Bucket;
 use crate::control::error::StoreError;
 use crate::control::error::code::STREAM_NOT_FOUND;
 use crate::control::store::jetstream::{self, StreamInfo};
-use crate::control::store::streams::MAX_STREAM_BYTES;
-use crate::protocol::keys::Key;
+use crate::control::store::streams::{self, MAX_STREAM_BYTES};
+use crate::protocol::keys::{self, Key};
 use crate::protocol::subjects::Report;
 use semver::Version;
 use serde::de::IgnoredAny;
@@ -112,16 +112,35 @@ impl Bucket {
         }
     }
 
-    /// Takes off the heartbeats' stream the limit that version 0.1 gave it, at which it evicts offline
-    /// devices. Tells whether it had that one.
-    pub(crate) async fn unbound_heartbeats(&self) -> Result<bool, StoreError> {
-        let stream = Report::Info.stream(&self.fleet);
-        let mut config = self.info(&stream).await?.config;
-        if config["max_bytes"] != MAX_STREAM_BYTES {
-            return Ok(false);
+    /// Raises the limits that the fleet has outgrown, and tells whether there were any. A server or an account
+    /// may have no more room, and the gauges then warn instead.
+    pub(crate) async fn grow_with_fleet(&self) -> bool {
+        if self.require_writer().is_err() {
+            return false;
         }
-        config["max_bytes"] = (-1).into();
-        self.connection.call::<IgnoredAny>(&format!("STREAM.UPDATE.{stream}"), config).await?;
-        Ok(true)
+        let Ok(heartbeats) = self.info(&Report::Info.stream(&self.fleet)).await else {
+            return false;
+        };
+        let wanted = streams::limit_for(heartbeats.state.num_subjects);
+        // Version 0.1 gave the heartbeats a limit, at which offline devices are evicted.
+        let mut has_grown = heartbeats.config["max_bytes"] == MAX_STREAM_BYTES
+            && self.set_limit(heartbeats.config, (-1).into()).await.is_ok();
+        let others = [keys::stream(&self.fleet), Report::Event.stream(&self.fleet)];
+        for stream in others.into_iter().filter(|_| wanted > MAX_STREAM_BYTES) {
+            let Ok(StreamInfo { config, .. }) = self.info(&stream).await else { continue };
+            // Any other limit is someone's own choice.
+            let is_outgrown =
+                |limit: u64| limit.is_power_of_two() && (MAX_STREAM_BYTES..wanted).contains(&limit);
+            if config["max_bytes"].as_u64().is_some_and(is_outgrown) {
+                has_grown |= self.set_limit(config, wanted.into()).await.is_ok();
+            }
+        }
+        has_grown
+    }
+
+    async fn set_limit(&self, mut config: Value, limit: Value) -> Result<(), StoreError> {
+        config["max_bytes"] = limit;
+        let operation = format!("STREAM.UPDATE.{}", config["name"].as_str().unwrap_or_default());
+        self.connection.call::<IgnoredAny>(&operation, config).await.map(drop)
     }
 }

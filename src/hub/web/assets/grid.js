@@ -1,12 +1,28 @@
 // A square for each device. They are kept between updates, since there may be ten thousand.
 
 import { count, focusOn, h } from "./dom.js";
-import { summary } from "./health.js";
+import { rank, summary } from "./health.js";
 
 /** @typedef {import("./hub.js").Line} Line */
 
 /** More values of a label than this make no groups. */
 export const MAX_GROUPS = 40;
+/** More squares than this take a browser seconds to lay out. */
+const MAX_CELLS = 20000;
+/** Of a fleet that is larger, so many of the devices that are not fine get one. */
+const WORST_CELLS = 3000;
+
+/**
+ * @param {Line[]} lines In order of id.
+ * @returns {Line[]} Those that get a square, in the same order.
+ */
+export function drawable(lines) {
+  if (lines.length <= MAX_CELLS) return lines;
+  const notFine = lines.filter((line) => line.health !== "fine");
+  const worstFirst = [...notFine].sort((a, b) => rank(a) - rank(b));
+  const worst = new Set(worstFirst.slice(0, WORST_CELLS));
+  return notFine.filter((line) => worst.has(line));
+}
 
 export class Grid {
   root = h("div", { class: "grid" });

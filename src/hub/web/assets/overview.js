@@ -2,7 +2,7 @@
 
 import { rolloutCards } from "./deployments.js";
 import { badge, card, count, deviceLink, filterChip, h, listAddress, show, span, table } from "./dom.js";
-import { Grid, MAX_GROUPS } from "./grid.js";
+import { drawable, Grid, MAX_GROUPS } from "./grid.js";
 import { HEALTHS, lasting, nameOf, summary } from "./health.js";
 import { fleet } from "./hub.js";
 import { Search } from "./search.js";
@@ -54,7 +54,7 @@ function row(line) {
 /** @returns {import("./hub.js").View} */
 export function overview() {
   const [title, top, rollouts, list] = [h("div"), h("div"), h("div"), h("div")];
-  const chipRow = h("div", { class: "chips" });
+  const [chipRow, undrawn] = [h("div", { class: "chips" }), h("p", { class: "hint muted" })];
   const placeholder = "Search, or a selector such as site=paris,tier!=lab";
   const input = h("input", {
     type: "search",
@@ -76,7 +76,7 @@ export function overview() {
     title,
     top,
     rollouts,
-    h("section", { class: "card" }, tools, hint, chipRow, grid.root),
+    h("section", { class: "card" }, tools, hint, chipRow, grid.root, undrawn),
     list,
     more,
   );
@@ -111,7 +111,7 @@ export function overview() {
       const ids = [...fleet.devices.keys()].sort(new Intl.Collator("en", { numeric: true }).compare);
       roster = { of: fleet.roster, ids, byLabel };
     }
-    const all = roster.ids.flatMap((id) => fleet.devices.get(id) ?? []);
+    const all = roster.ids.map((id) => fleet.devices.get(id)).filter((line) => line !== undefined);
     // What needs no answer from the hub comes first, so that it is shown when there is none.
     show(title, headline(all), ...fleet.warnings.map((words) => h("p", { class: "card" }, badge("warning", words))));
     const found = await search.narrow(all, q);
@@ -133,11 +133,14 @@ export function overview() {
     show(hint, search.error || search.note);
     show(top, problemCards(found, filters, roster.byLabel));
     show(chipRow, ...chips(found, filters));
+    const drawn = drawable(lines);
     grid.show(
-      lines,
+      drawn,
       grouping,
-      `${fleet.roster} ${grouping} ${lines.length === all.length || lines.map((line) => line.id)}`,
+      `${fleet.roster} ${grouping} ${drawn.length === all.length || drawn.map((line) => line.id)}`,
     );
+    const tooMany = `Among so many, only the worst get a square: ${count(drawn.length, "device")}. Search to see others.`;
+    show(undrawn, drawn.length < lines.length && tooMany);
 
     const byHealth = gather(lines, (line) => [line.health]);
     const worst = HEALTHS.flatMap((health) => byHealth.get(health)?.slice(0, limit) ?? []).slice(0, limit);

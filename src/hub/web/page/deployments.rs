@@ -4,6 +4,7 @@ use crate::control::rollout::driver::RolloutDriver;
 use crate::control::rollout::subject::RolloutSubject;
 use crate::control::state::health::{self, Verdict};
 use crate::control::state::status::{self, DeploymentStatus, Phase};
+use crate::control::state::view::Device;
 use crate::hub::cache::Board;
 use crate::hub::discovery::catalogue::Catalogue;
 use crate::protocol::names::{DeploymentName, DeviceId};
@@ -41,8 +42,13 @@ fn waves(board: &Board, subject: &RolloutSubject) -> Option<Value> {
     Some(Value::from_iter(waves))
 }
 
-fn deployment(board: &Board, catalogue: &Catalogue, name: &DeploymentName) -> Value {
-    let fleet = board.snapshot();
+fn deployment(
+    board: &Board,
+    catalogue: &Catalogue,
+    name: &DeploymentName,
+    devices: &[&Device],
+) -> Value {
+    let fleet = board.snapshot().among(devices);
     let entry = fleet.plan.entry(name);
     let statuses = status::statuses(fleet, name);
     let statuses: Vec<_> = statuses.map(|(member, status)| (member.id().clone(), status)).collect();
@@ -57,7 +63,7 @@ fn deployment(board: &Board, catalogue: &Catalogue, name: &DeploymentName) -> Va
         "name": name,
         "selector": entry.map(|entry| &entry.selector),
         "version": entry.map(|entry| entry.spec.short()),
-        "problems": board.deployment_verdict(name).0,
+        "problems": board.deployment_verdict(fleet, name).0,
         "images": Value::from_iter(images.map(|image| image.brief())),
         "services": Value::from_iter(services),
         "tally": tally(&statuses),
@@ -86,9 +92,15 @@ fn upgrade(board: &Board, verdict: &Verdict) -> Option<Value> {
 pub(super) fn list(board: &Board, catalogue: &Catalogue, only_moving: bool) -> Value {
     let mut rollouts = board.rollouts();
     rollouts.retain(|(_, verdict)| !verdict.has(health::UNDONE));
-    let mut names = board.snapshot().deployments();
-    names.retain(|name| !only_moving || rollouts.iter().any(|(moving, _)| *moving == Some(name)));
+    if only_moving && rollouts.is_empty() {
+        return json!([]);
+    }
+    let mut all = board.snapshot().by_deployment();
+    all.retain(|name, _| !only_moving || rollouts.iter().any(|(moving, _)| *moving == Some(name)));
     let agent = rollouts.iter().find(|(name, _)| name.is_none());
     let upgrade = agent.and_then(|(_, verdict)| upgrade(board, verdict));
-    names.into_iter().map(|name| deployment(board, catalogue, name)).chain(upgrade).collect()
+    all.iter()
+        .map(|(name, devices)| deployment(board, catalogue, name, devices))
+        .chain(upgrade)
+        .collect()
 }

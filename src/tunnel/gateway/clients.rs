@@ -1,4 +1,5 @@
-//! Lets in a certificate that `fleetctl` made on a machine whose clock was ahead.
+//! Lets two more certificates through the handshake: one that `fleetctl` made on a machine whose clock
+//! was ahead, and the gateway's own, which another hub shows.
 
 use crate::net::certificate::{self, Attribute};
 use crate::sys::clock;
@@ -9,28 +10,34 @@ use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 use std::sync::Arc;
 
 #[derive(Debug)]
-pub(super) struct AllowEarly(pub Arc<dyn ClientCertVerifier>);
+pub(super) struct Clients {
+    pub usual: Arc<dyn ClientCertVerifier>,
+    pub gateway: CertificateDer<'static>,
+}
 
-impl ClientCertVerifier for AllowEarly {
+impl ClientCertVerifier for Clients {
     fn verify_client_cert(
         &self,
         own: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
+        if *own == self.gateway {
+            return Ok(ClientCertVerified::assertion());
+        }
         // Only ours have a generation. Another issuer may mean its start.
         let is_ours = !certificate::subject(own, Attribute::Qualifier).is_empty();
         let start = certificate::not_before(own).filter(|_| is_ours).map(clock::since_epoch);
         let then = start.map_or(now, |start| now.max(UnixTime::since_unix_epoch(start)));
-        self.0.verify_client_cert(own, intermediates, then)
+        self.usual.verify_client_cert(own, intermediates, then)
     }
 
     fn client_auth_mandatory(&self) -> bool {
-        self.0.client_auth_mandatory()
+        self.usual.client_auth_mandatory()
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.0.root_hint_subjects()
+        self.usual.root_hint_subjects()
     }
 
     fn verify_tls12_signature(
@@ -39,7 +46,7 @@ impl ClientCertVerifier for AllowEarly {
         own: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls12_signature(message, own, signed)
+        self.usual.verify_tls12_signature(message, own, signed)
     }
 
     fn verify_tls13_signature(
@@ -48,10 +55,10 @@ impl ClientCertVerifier for AllowEarly {
         own: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.0.verify_tls13_signature(message, own, signed)
+        self.usual.verify_tls13_signature(message, own, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_verify_schemes()
+        self.usual.supported_verify_schemes()
     }
 }
