@@ -311,3 +311,13 @@ fn a_clean_ssh_session_is_logged_as_closed() {
         "{log}"
     );
 }
+
+#[test]
+fn a_reader_that_the_server_hangs_up_on_for_too_large_a_batch_asks_for_less() {
+    let nats = Nats::with(&format!("{JETSTREAM}\nmax_pending: 2MB"));
+    nats.devices();
+    let (mut wire, large) =
+        (Wire::connect(&nats), serde_json::json!({ "inventory": { "model": "x".repeat(3000) } }));
+    (0..3000).for_each(|number| wire.beat(&format!("d{number}"), large.clone()));
+    assert_eq!(nats.ctl(&["get", "devices"]).ok().matches(" online ").count(), 3000);
+}

@@ -27,8 +27,10 @@ pub struct GetArgs {
 }
 
 pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
-    let wanted = args.selector.as_ref().filter(|_| !args.watch && args.id.is_none());
-    let list = ops::query::some_devices(target, args.id.as_ref(), wanted).await?;
+    let list = match args.selector.as_ref().filter(|_| !args.watch && args.id.is_none()) {
+        Some(wanted) => ops::query::matching_devices(target, wanted).await?,
+        None => ops::query::devices(target, args.id.as_ref()).await?,
+    };
     let watch = list.watch();
     if watch.is_live_only() {
         output::note("note: the server has no JetStream, so only connected devices are listed");

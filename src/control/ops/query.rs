@@ -12,6 +12,7 @@ use crate::control::state::events::{DatedEvent, EventLog};
 use crate::control::state::health::{self, RolloutFacts, Verdict};
 use crate::control::state::live::LiveFleet;
 use crate::control::state::news::DeviceNews;
+use crate::control::state::sieve;
 use crate::control::state::snapshot::{FleetSnapshot, Member};
 use crate::control::state::status::{self, DeploymentStatus, Phase};
 use crate::control::state::view::{Device, Liveness};
@@ -81,19 +82,24 @@ impl DeviceList {
 
 /// Every device, or one. That one need not have reported.
 pub(crate) async fn devices(target: &Target, only: Option<&DeviceId>) -> OpResult<DeviceList> {
-    some_devices(target, only, None).await
+    list(target, only, LiveFleet::of(target, only).await).await
 }
 
-/// The same, but it may lack devices that `wanted` doesn't match just now.
-pub(crate) async fn some_devices(
+/// It may lack the devices that `wanted` doesn't match just now.
+pub(crate) async fn matching_devices(target: &Target, wanted: &Selector) -> OpResult<DeviceList> {
+    list(target, None, sieve::load(target, wanted).await).await
+}
+
+async fn list(
     target: &Target,
     only: Option<&DeviceId>,
-    wanted: Option<&Selector>,
+    fleet: Result<LiveFleet, StoreError>,
 ) -> OpResult<DeviceList> {
     use StoreError::{Denied, NoJetStream, Refused, Stored};
-    let reports = || FleetWatch::load_some(target, only, wanted);
-    match LiveFleet::with(target, reports()).await {
-        Err(NoJetStream | Denied(_) | Refused(_) | Stored(..)) => Ok(reports().await?.into()),
+    match fleet {
+        Err(NoJetStream | Denied(_) | Refused(_) | Stored(..)) => {
+            Ok(FleetWatch::load(target, only).await?.into())
+        }
         fleet => Ok(DeviceList::Whole(Box::new(fleet?))),
     }
 }

@@ -3,35 +3,24 @@
 //! The server has four of each device, and nearly always they are of one run of its agent. Then only the
 //! last counts, with the time of the first. So a glance at each is enough until all have come.
 
-use super::view::{FleetView, Liveness};
+use super::view::FleetView;
 use crate::control::store::stream_reader::StoredMessage;
 use crate::protocol::device_info::RunState;
-use crate::protocol::labels::Labels;
-use crate::protocol::names::DeviceId;
-use crate::protocol::selector::Selector;
-use crate::protocol::subjects;
 use serde::Deserialize;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::time::SystemTime;
 
 #[derive(Deserialize)]
 struct Glance<'a> {
     instance: &'a str,
     state: RunState,
-    interval_s: u32,
     /// What version 0.1 doesn't say has to be worked out from all its heartbeats.
     held: Option<u64>,
-}
-
-#[derive(Deserialize)]
-struct Labelled {
-    labels: Labels,
 }
 
 /// Heartbeats in a row from one run of an agent.
 struct Run {
     instance: Box<str>,
-    interval_s: u32,
     first_seen: SystemTime,
     last_seen: SystemTime,
     last: Vec<u8>,
@@ -48,7 +37,7 @@ impl Backlog {
         let glance = glance.filter(|one| one.state == RunState::Running && one.held.is_some());
         match (self.0.get_mut(&subject), &glance) {
             (Some(run), Some(glance)) if *run.instance == *glance.instance => {
-                (run.last_seen, run.interval_s) = (time, glance.interval_s);
+                run.last_seen = time;
                 run.last.clear();
                 run.last.reserve_exact(body.len());
                 return run.last.extend_from_slice(&body);
@@ -56,41 +45,16 @@ impl Backlog {
             _ => self.0.remove(&subject).into_iter().for_each(|run| run.enter(view, &subject)),
         }
         match glance {
-            Some(Glance { instance, interval_s, .. }) => {
+            Some(Glance { instance, .. }) => {
                 let (instance, last) = (instance.into(), body.to_vec());
-                self.0.insert(
-                    subject,
-                    Run { instance, interval_s, first_seen: time, last_seen: time, last },
-                );
+                self.0.insert(subject, Run { instance, first_seen: time, last_seen: time, last });
             }
             None => drop(view.apply(&subject, &body, time)),
         }
     }
 
-    /// Gives the devices that it leaves out: those that are online, with labels that
-    /// `wanted` doesn't match. An offline one may have been given others since.
-    pub(super) fn finish(
-        self,
-        view: &mut FleetView,
-        wanted: Option<&Selector>,
-        now: SystemTime,
-    ) -> HashSet<DeviceId> {
-        let mut left_out = HashSet::new();
-        for (subject, run) in self.0 {
-            let is_unwanted = |id: &DeviceId| {
-                wanted.is_some_and(|wanted| {
-                    Liveness::of_running(run.interval_s, run.last_seen, now) == Liveness::Online
-                        && view.device(id).is_none()
-                        && serde_json::from_slice(&run.last)
-                            .is_ok_and(|Labelled { labels }| !wanted.matches(&labels))
-                })
-            };
-            match subjects::sender(&subject).filter(is_unwanted) {
-                Some(id) => drop(left_out.insert(id)),
-                None => run.enter(view, &subject),
-            }
-        }
-        left_out
+    pub(super) fn finish(self, view: &mut FleetView) {
+        self.0.into_iter().for_each(|(subject, run)| run.enter(view, &subject));
     }
 }
 
@@ -112,9 +76,9 @@ mod tests {
         #[test]
         fn it_sees_what_a_reader_of_every_heartbeat_sees(
             beats in prop::collection::vec((0..3u8, 0..3u8, 0..12u8, 0..2u8, 1..40u64), 0..24),
-            later in 0..100u64,
+
         ) {
-            let (mut every, mut narrow, mut backlog) = (FleetView::default(), FleetView::default(), Backlog::default());
+            let (mut every, mut lazy, mut backlog) = (FleetView::default(), FleetView::default(), Backlog::default());
             let mut time = UNIX_EPOCH;
             for (device, instance, kind, site, gap) in beats {
                 time += Duration::from_secs(gap);
@@ -126,18 +90,10 @@ mod tests {
                 let body = if kind == 2 { "garbage".into() } else { body.to_string() };
                 let subject = format!("fleet.f.up.info.d{device}");
                 every.apply(&subject, body.as_bytes(), time);
-                backlog.take(&mut narrow, StoredMessage { subject, body: body.into(), time, sequence: 0, signature: None });
+                backlog.take(&mut lazy, StoredMessage { subject, body: body.into(), time, sequence: 0, signature: None });
             }
-            let (now, wanted) = (time + Duration::from_secs(later), "site=1".parse().unwrap());
-            let left_out = backlog.finish(&mut narrow, Some(&wanted), now);
-            prop_assert_eq!(every.ignored(), narrow.ignored());
-            prop_assert_eq!(every.devices().count(), narrow.devices().count() + left_out.len());
-            for device in every.devices() {
-                match narrow.device(&device.info.device_id) {
-                    Some(same) => prop_assert_eq!(format!("{device:?}"), format!("{same:?}")),
-                    None => prop_assert!(!wanted.matches(&device.info.labels) && device.liveness(now) == Liveness::Online),
-                }
-            }
+            backlog.finish(&mut lazy);
+            prop_assert_eq!(format!("{every:?}"), format!("{lazy:?}"));
         }
     }
 }

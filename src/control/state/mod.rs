@@ -14,6 +14,7 @@ pub(crate) mod live;
 pub(crate) mod news;
 pub(crate) mod records;
 pub(crate) mod settle;
+pub(crate) mod sieve;
 pub(crate) mod snapshot;
 pub(crate) mod status;
 pub(crate) mod upgrade;

@@ -1,5 +1,6 @@
 //! The fleet as its heartbeats describe it. Pure: messages and the server's time go in.
 
+use crate::control::store::stream_reader::StoredMessage;
 use crate::protocol::delivery::Download;
 use crate::protocol::device_info::{DeviceInfo, Extras, RunState};
 use crate::protocol::names::{DeploymentName, DeviceId};
@@ -149,6 +150,12 @@ impl FleetView {
             }
         }
         Some(id)
+    }
+
+    /// Forgets the device that these heartbeats are of, if there are any, and takes them in.
+    pub(super) fn replace(&mut self, history: &[StoredMessage]) {
+        history.first().and_then(|one| self.devices.remove(&subjects::sender(&one.subject)?));
+        history.iter().for_each(|one| drop(self.apply(&one.subject, &one.body, one.time)));
     }
 
     pub fn retain(&mut self, keep: impl Fn(&Device) -> bool) {

@@ -3,11 +3,14 @@
 use super::backlog::Backlog;
 use super::view::{Device, FleetView, Liveness};
 use crate::control::error::StoreError;
-use crate::control::store::stream_reader::{StreamEntry, StreamReader, Update};
+use crate::control::store::stream_reader::{StoredMessage, StreamEntry, StreamReader, Update};
 use crate::control::store::target::Target;
+use crate::protocol::device_info::RunState;
+use crate::protocol::labels::Labels;
 use crate::protocol::names::DeviceId;
 use crate::protocol::selector::Selector;
-use crate::protocol::subjects::Report;
+use crate::protocol::subjects::{self, Report};
+use serde::Deserialize;
 use std::collections::HashSet;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -17,32 +20,36 @@ pub struct FleetWatch {
     /// The server's time, and when it was learnt.
     clock: (SystemTime, Instant),
     live_only: bool,
-    /// The devices that a selector has kept out of the view.
-    left_out: HashSet<DeviceId>,
+    /// The devices that a selector has kept out of the view, if only the last heartbeats were read.
+    left_out: Option<HashSet<DeviceId>>,
 }
 
 impl FleetWatch {
     /// The whole fleet or one device, as of now.
     pub async fn load(target: &Target, device: Option<&DeviceId>) -> Result<Self, StoreError> {
-        Self::load_some(target, device, None).await
+        Self::read(StreamReader::open(target, Report::Info, device), &Selector::default()).await
     }
 
-    /// The same, but it may leave out devices that `wanted` doesn't match.
-    pub(crate) async fn load_some(
+    /// Of a large fleet, it reads only the last heartbeats, and leaves out the online devices that `wanted`
+    /// doesn't match. An offline one may have been given other labels since.
+    pub(super) async fn sift(
         target: &Target,
-        device: Option<&DeviceId>,
-        wanted: Option<&Selector>,
+        wanted: &Selector,
+        most: usize,
     ) -> Result<Self, StoreError> {
-        let mut watch = Self {
-            reader: StreamReader::open(target, Report::Info, device),
-            view: FleetView::default(),
-            clock: (SystemTime::now(), Instant::now()),
-            live_only: false,
-            left_out: HashSet::new(),
-        };
+        Self::read(StreamReader::of_last_heartbeats(target, most as u64), wanted).await
+    }
+
+    async fn read(reader: StreamReader, wanted: &Selector) -> Result<Self, StoreError> {
+        let clock = (SystemTime::now(), Instant::now());
+        let mut watch =
+            Self { reader, view: FleetView::default(), clock, live_only: false, left_out: None };
         let mut backlog = Backlog::default();
         loop {
             match watch.reader.next().await {
+                Update::Item(StreamEntry::Message(message)) if watch.is_sifted() => {
+                    watch.take_if_wanted(message, wanted)
+                }
                 Update::Item(StreamEntry::Message(message)) => {
                     backlog.take(&mut watch.view, message)
                 }
@@ -56,9 +63,38 @@ impl FleetWatch {
                 Update::Lost(error) => return Err(error),
             }
         }
-        let now = watch.now();
-        watch.left_out = backlog.finish(&mut watch.view, wanted, now);
+        backlog.finish(&mut watch.view);
         Ok(watch)
+    }
+
+    fn take_if_wanted(&mut self, message: StoredMessage, wanted: &Selector) {
+        #[derive(Deserialize)]
+        struct Labelled {
+            labels: Labels,
+            state: RunState,
+            interval_s: u32,
+        }
+        let now = self.now();
+        let is_unwanted = serde_json::from_slice(&message.body).is_ok_and(
+            |Labelled { labels, state, interval_s }| {
+                let is_online =
+                    Liveness::of_running(interval_s, message.time, now) == Liveness::Online;
+                is_online && state == RunState::Running && !wanted.matches(&labels)
+            },
+        );
+        let (Some(id), Some(left_out)) = (subjects::sender(&message.subject), &mut self.left_out)
+        else {
+            return;
+        };
+        if is_unwanted && self.view.device(&id).is_none() {
+            left_out.insert(id);
+        } else if self.view.apply(&message.subject, &message.body, message.time).is_some() {
+            left_out.remove(&id);
+        }
+    }
+
+    pub(super) fn is_sifted(&self) -> bool {
+        self.left_out.is_some()
     }
 
     /// Gives the device, if it was a heartbeat.
@@ -68,20 +104,20 @@ impl FleetWatch {
                 return self.view.apply(&message.subject, &message.body, message.time);
             }
             StreamEntry::Now(now) => self.clock = (now, Instant::now()),
-            StreamEntry::Reset => self.view = FleetView::default(),
+            StreamEntry::Reset => (self.view, self.left_out) = (FleetView::default(), None),
             StreamEntry::LiveOnly => self.live_only = true,
-            StreamEntry::Skipped => {}
+            StreamEntry::Skipped => self.left_out = Some(HashSet::new()),
         }
         None
     }
 
     /// With those that were left out.
     pub(crate) fn count(&self) -> usize {
-        self.view.devices().count() + self.left_out.len()
+        self.view.devices().count() + self.left_out.as_ref().map_or(0, HashSet::len)
     }
 
     pub(crate) fn has_heard_from(&self, id: &DeviceId) -> bool {
-        self.view.device(id).is_some() || self.left_out.contains(id)
+        self.view.device(id).is_some() || self.left_out.as_ref().is_some_and(|all| all.contains(id))
     }
 
     /// Takes in the next heartbeat, and tells whose it was. Safe to cancel.

@@ -37,6 +37,13 @@ pub(super) struct Consumer {
     pub num_pending: u64,
 }
 
+/// Where a consumer begins.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    Sequence(u64),
+    LastOfEach,
+}
+
 pub struct Connection {
     pub name: FleetName,
     pub(super) target: Target,
@@ -209,11 +216,14 @@ impl Connection {
         &self,
         stream: &str,
         filter: &str,
-        from: u64,
+        from: Origin,
     ) -> Result<Consumer, StoreError> {
+        let (policy, sequence) = match from {
+            Origin::Sequence(sequence) => ("by_start_sequence", sequence),
+            Origin::LastOfEach => ("last_per_subject", 0),
+        };
         let config = json!({ "stream_name": stream, "config": {
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": from,
+            "deliver_policy": policy, "opt_start_seq": sequence,
             "filter_subject": filter,
             "ack_policy": "none",
             "mem_storage": true,

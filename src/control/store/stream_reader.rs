@@ -4,8 +4,8 @@
 //! stream would deliver it again each time. So a reader has a connection of its own, and after a
 //! loss it steps over the next messages with a request that returns them encoded in JSON.
 
-use super::connection::{Connection, ELECTION_WAIT, ROLL_CALL_WAIT};
-use super::jetstream::{self, Got};
+use super::connection::{Connection, ELECTION_WAIT, Origin, ROLL_CALL_WAIT};
+use super::jetstream::{self, Encoded, Got, StreamInfo};
 use super::streams;
 use super::target::Target;
 use crate::control::error::StoreError;
@@ -25,10 +25,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
-/// Messages asked for at once. Two such batches must fit a server's buffer for one client.
+/// Messages asked for at once. Two batches must fit a server's buffer for one client, or it hangs up.
 const BATCH: u64 = 2048;
-const BATCH_BYTES: u64 = 20 << 20;
-/// That many always do, even at their largest.
+/// That many do even at their largest.
 const SMALL_BATCH: u64 = 256;
 const PULL_EXPIRES: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(15);
@@ -76,7 +75,7 @@ pub(crate) enum StreamEntry {
     Reset,
     /// There is no JetStream, so only what is published from now on can be seen.
     LiveOnly,
-    /// What is stored before the next message is left out, as was asked.
+    /// Some of what is stored is left out, as was asked.
     Skipped,
 }
 
@@ -90,9 +89,29 @@ pub(crate) struct StoredMessage {
     pub signature: Option<String>,
 }
 
+impl TryFrom<Encoded> for StoredMessage {
+    type Error = StoreError;
+
+    fn try_from(message: Encoded) -> Result<Self, StoreError> {
+        let time = jetstream::time(&message.time)?;
+        let signature = message.headers().into_iter().find(|(name, _)| name == HEADER);
+        let signature = signature.map(|(_, value)| value);
+        Ok(Self {
+            subject: message.subject,
+            body: message.data.0.into(),
+            time,
+            sequence: message.seq,
+            signature,
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
 enum Start {
     At(u64),
     BeforeEnd(u64),
+    /// With the last message of each subject, if there are over this many subjects.
+    LastOfEach(u64),
 }
 
 pub(crate) struct StreamReader {
@@ -106,6 +125,18 @@ impl StreamReader {
         let fleet = &target.fleet;
         let filter = device.map_or_else(|| report.wildcard(fleet), |id| report.subject(fleet, id));
         Self::start(target, Some(report), report.stream(fleet), filter, Start::At(1))
+    }
+
+    /// Every device's heartbeats, but of a fleet of over `most` only the last of each.
+    pub(crate) fn of_last_heartbeats(target: &Target, most: u64) -> Self {
+        let (fleet, report) = (&target.fleet, Report::Info);
+        Self::start(
+            target,
+            Some(report),
+            report.stream(fleet),
+            report.wildcard(fleet),
+            Start::LastOfEach(most),
+        )
     }
 
     /// Every device's events, from about `count` before the end.
@@ -151,10 +182,7 @@ impl StreamReader {
         filter: String,
         start: Start,
     ) -> Self {
-        let (next, tail) = match start {
-            Start::At(sequence) => (sequence, None),
-            Start::BeforeEnd(count) => (1, Some(count)),
-        };
+        let next = if let Start::At(sequence) = start { sequence } else { 1 };
         let (sender, updates) = mpsc::channel(2 * SMALL_BATCH as usize);
         let pump = Pump {
             report,
@@ -163,7 +191,7 @@ impl StreamReader {
             sender,
             created: None,
             next,
-            tail,
+            start: Some(start),
             steps: 0,
             batch: BATCH,
         };
@@ -186,8 +214,8 @@ struct Pump {
     created: Option<String>,
     /// The first sequence number not yet delivered.
     next: u64,
-    /// How far before the end to begin, until that is known.
-    tail: Option<u64>,
+    /// Until it has begun.
+    start: Option<Start>,
     /// Clean messages still to step over one by one.
     steps: u32,
     batch: u64,
@@ -202,7 +230,7 @@ impl Pump {
             let dropped = matches!(error, StoreError::Disconnected);
             failures = if self.next == before { failures + 1 } else { 0 };
             if dropped {
-                self.steps = CLEAN_RUN;
+                (self.steps, self.batch) = (CLEAN_RUN, SMALL_BATCH);
             }
             // One dropped connection may only mean a bad message, which is nothing to report.
             if !dropped || failures > 1 {
@@ -240,12 +268,23 @@ impl Pump {
                 self.send(Update::Item(StreamEntry::Reset)).await;
             }
             self.created = Some(stream.created);
-            if let Some(count) = self.tail.take().filter(|count| stream.state.messages > *count) {
-                self.next = stream.state.last_seq + 1 - count;
+            let state = stream.state;
+            let (mut has_skipped, mut from) = (true, None);
+            match self.start.take() {
+                Some(Start::LastOfEach(most)) if state.num_subjects > most => {
+                    from = Some(Origin::LastOfEach)
+                }
+                Some(Start::BeforeEnd(count)) if state.messages > count => {
+                    self.next = state.last_seq + 1 - count
+                }
+                _ => has_skipped = false,
+            }
+            if has_skipped {
                 self.send(Update::Item(StreamEntry::Skipped)).await;
             }
-            self.step(&connection, stream.state.last_seq).await?;
-            if self.consume(&mut connection, stream.state.last_seq).await? {
+            self.step(&connection, state.last_seq).await?;
+            let from = from.unwrap_or(Origin::Sequence(self.next));
+            if self.consume(&mut connection, from, state.last_seq).await? {
                 flowed_at = Instant::now();
             } else if flowed_at.elapsed() > ELECTION_WAIT {
                 return Err(StoreError::Timeout);
@@ -264,16 +303,8 @@ impl Pump {
             };
             let suspect = message.hdrs.is_some() || !message.subject.is_ascii();
             self.steps = if suspect { CLEAN_RUN } else { self.steps - 1 };
-            let time = jetstream::time(&message.time)?;
-            let signature = message.headers().into_iter().find(|(name, _)| name == HEADER);
-            let stored = StoredMessage {
-                subject: message.subject,
-                body: message.data.0.into(),
-                time,
-                sequence: message.seq,
-                signature: signature.map(|(_, value)| value),
-            };
-            self.next = message.seq + 1;
+            let stored = StoredMessage::try_from(message)?;
+            self.next = stored.sequence + 1;
             self.send(Update::Item(StreamEntry::Message(stored))).await;
         }
         Ok(())
@@ -284,9 +315,19 @@ impl Pump {
     async fn consume(
         &mut self,
         connection: &mut Connection,
-        last: u64,
+        from: Origin,
+        mut last: u64,
     ) -> Result<bool, StoreError> {
-        let consumer = connection.consumer(&self.stream, &self.filter, self.next).await?;
+        // A filter that lets everything through still costs the server a quarter more.
+        let is_needless = self.filter.ends_with(['*', '>']) && from != Origin::LastOfEach;
+        let consumer = connection
+            .consumer(&self.stream, if is_needless { "" } else { &self.filter }, from)
+            .await?;
+        if from == Origin::LastOfEach {
+            // Some subjects' last came while the server looked for them.
+            let info = format!("STREAM.INFO.{}", self.stream);
+            last = connection.call::<StreamInfo>(&info, Value::Null).await?.state.last_seq;
+        }
         let clock = (jetstream::time(&consumer.created)?, Instant::now());
         self.send(Update::Item(StreamEntry::Now(clock.0))).await;
 
@@ -297,9 +338,8 @@ impl Pump {
             client.subscribe(inbox.clone()).await.map_err(|_| StoreError::Disconnected)?;
         let pull =
             format!("{}.CONSUMER.MSG.NEXT.{}.{}", connection.api, self.stream, consumer.name);
-        let expires = PULL_EXPIRES.as_nanos() as u64;
-        let batch = json!({ "batch": self.batch, "max_bytes": BATCH_BYTES, "expires": expires })
-            .to_string();
+        let batch =
+            json!({ "batch": self.batch, "expires": PULL_EXPIRES.as_nanos() as u64 }).to_string();
         let mut at_end = consumer.num_pending == 0;
         let mut announced = false;
         let mut outstanding = 0;
@@ -354,13 +394,6 @@ impl Pump {
                     }
                 }
                 None if announced && message.status == Some(StatusCode::TIMEOUT) => pending = 0,
-                None if message.status == Some(StatusCode::REQUEST_TERMINATED)
-                    && self.batch == BATCH =>
-                {
-                    // The batch was too large.
-                    self.batch = SMALL_BATCH;
-                    return Ok(true);
-                }
                 // A gap, a consumer that is gone, or pending messages that were purged meanwhile.
                 _ => {
                     sleep(RETRY.first).await;

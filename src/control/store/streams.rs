@@ -11,6 +11,7 @@ use std::time::Duration;
 pub(super) const MAX_STREAM_BYTES: u64 = 256 << 20;
 const DEVICES_AT_FIRST: u64 = 30_000;
 
+pub(crate) const HEARTBEATS_PER_DEVICE: u32 = 4;
 pub(crate) const EVENTS_PER_DEVICE: u32 = 200;
 pub(crate) const EVENTS_KEPT_FOR: Duration = Duration::from_hours(7 * 24);
 
@@ -50,7 +51,7 @@ pub(super) fn all(fleet: &FleetName, replicas: u8) -> [Value; 4] {
         audit(fleet, replicas),
         reports(Report::Event, EVENTS_PER_DEVICE, EVENTS_KEPT_FOR, MAX_STREAM_BYTES as i64),
         // Each device's share is bounded. A limit on the whole would evict those that are offline.
-        reports(Report::Info, 4, Duration::ZERO, -1),
+        reports(Report::Info, HEARTBEATS_PER_DEVICE, Duration::ZERO, -1),
     ]
 }
 

@@ -78,20 +78,17 @@ fn no_device_is_evicted_for_the_others_heartbeats_even_from_an_old_fleets_stream
 }
 
 #[test]
-fn the_limits_grow_with_the_fleet_and_heartbeats_of_any_size_are_listed() {
+fn the_limits_grow_with_the_fleet_and_its_latest_events_are_found() {
     let nats = Nats::start();
     nats.devices();
     let (login, mut wire) = (nats.login(), Wire::connect(&nats));
-    let large = json!({ "inventory": { "model": "x".repeat(60_000) } });
-    (0..400).for_each(|number| wire.beat(&format!("large-{number}"), large.clone()));
-    assert_eq!(nats.ctl(&["get", "devices"]).ok().matches(" online ").count(), 400);
 
     let limit = |stream| {
         login.ask_json(&format!("$JS.API.STREAM.INFO.{stream}_default"), "")["config"]["max_bytes"]
             .take()
     };
     assert_eq!(["KV_fleet", "FLEET_EVENTS"].map(limit), [256 << 20; 2]);
-    let more = (0..30_000).map(|number| format!("PUB fleet.default.up.info.d{number} 0\r\n\r\n"));
+    let more = (0..30_001).map(|number| format!("PUB fleet.default.up.info.d{number} 0\r\n\r\n"));
     wire.send(String::from_iter(more).as_bytes());
     wait_until("larger limits", || {
         nats.ctl(&["secret", "list"]).ok();
@@ -107,6 +104,48 @@ fn the_limits_grow_with_the_fleet_and_heartbeats_of_any_size_are_listed() {
     wire.send(String::from_iter(events).as_bytes());
     wait_until("the last event", || nats.ctl(&["get", "events"]).ok().contains("d20999"));
     assert_has(&nats.ctl(&["get", "events", "--deployment", "first"]).ok(), "d0 ");
+}
+
+#[test]
+fn a_selector_finds_in_a_large_fleet_what_a_listing_of_all_shows() {
+    let nats = Nats::start();
+    nats.devices();
+    let mut wire = Wire::connect(&nats);
+    let mut beat = |id: &str, site: &str, instance: &str, state: &str, interval: u32| {
+        let more = json!({ "labels": { "site": site }, "instance": instance, "state": state, "interval_s": interval, "held": 0 });
+        wire.beat(id, more);
+    };
+    beat("away", "oslo", "1", "running", 1);
+    nats.ctl(&["label", "device", "away", "site=paris"]).ok();
+    (0..5001).for_each(|number| beat(&format!("d{number}"), "oslo", "1", "running", 3600));
+    for instance in ["a", "b", "b", "a"] {
+        beat("cloned", "paris", instance, "running", 3600);
+        beat("steady", "paris", "1", "running", 3600);
+    }
+    for (site, instance, state) in
+        [("oslo", "old", "running"), ("paris", "new", "running"), ("oslo", "old", "stopping")]
+    {
+        beat("restarted", site, instance, state, 3600);
+    }
+    beat("moved", "paris", "1", "running", 3600);
+    beat("moved", "oslo", "1", "running", 3600);
+    wait_until("away to be offline", || {
+        nats.ctl(&["get", "devices", "away"]).out.contains("offline")
+    });
+
+    let brief =
+        |one: &serde_json::Value| json!([one["device_id"], one["status"], one["duplicate_id"]]);
+    let all = nats.devices();
+    let expected =
+        Vec::from_iter(all.iter().filter(|one| one["labels"]["site"] == "paris").map(brief));
+    let found = nats.ctl(&["get", "devices", "-l", "site=paris", "-o", "json"]).json();
+    assert_eq!(Vec::from_iter(found.as_array().unwrap().iter().map(brief)), expected);
+    assert_eq!((expected.len(), &expected[1]), (4, &json!(["cloned", "online", true])));
+    assert_eq!(
+        nats.ctl(&["get", "devices", "-l", "site=oslo"]).ok().matches(" online ").count(),
+        5002
+    );
+    nats.ctl(&["get", "devices", "-l", "site=rome"]).fails(0, "the fleet has 5006");
 }
 
 #[test]

@@ -44,7 +44,8 @@ pub struct Item {
 
 impl Stored for Backup {
     /// Room for a full bucket in Base64.
-    const MAX_BYTES: usize = 512 << 20;
+    // The bucket of 100,000 devices at its fullest, in Base64.
+    const MAX_BYTES: usize = 1536 << 20;
 }
 
 /// Keys that say who belongs to the fleet are merged, so that an old backup can't undo a revocation.

@@ -3,11 +3,12 @@
 use super::Bucket;
 use crate::control::error::StoreError;
 use crate::control::error::code::{NO_MESSAGE, STREAM_NOT_FOUND};
-use crate::control::store::jetstream::Got;
+use crate::control::store::jetstream::{Encoded, Got};
+use crate::control::store::stream_reader::StoredMessage;
 use crate::protocol::names::DeviceId;
 use crate::protocol::subjects::Report;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 #[derive(Deserialize)]
@@ -49,10 +50,24 @@ impl Bucket {
         device: &DeviceId,
     ) -> Result<Option<Vec<u8>>, StoreError> {
         let wanted = json!({ "last_by_subj": Report::Info.subject(&self.fleet, device) });
+        Ok(self.heartbeat(wanted).await?.map(|found| found.data.0))
+    }
+
+    /// The first that is stored after that place in the stream.
+    pub(crate) async fn heartbeat_after(
+        &self,
+        device: &DeviceId,
+        sequence: u64,
+    ) -> Result<Option<StoredMessage>, StoreError> {
+        let wanted = json!({ "seq": sequence + 1, "next_by_subj": Report::Info.subject(&self.fleet, device) });
+        self.heartbeat(wanted).await?.map(StoredMessage::try_from).transpose()
+    }
+
+    async fn heartbeat(&self, wanted: Value) -> Result<Option<Encoded>, StoreError> {
         let operation = format!("STREAM.MSG.GET.{}", Report::Info.stream(&self.fleet));
         match self.connection.call::<Got>(&operation, wanted).await {
             Err(error) if error.is_api(NO_MESSAGE) => Ok(None),
-            found => found.map(|got| Some(got.message.data.0)),
+            found => found.map(|got| Some(got.message)),
         }
     }
 

@@ -3,6 +3,7 @@
 use super::Bucket;
 use crate::control::error::StoreError;
 use crate::control::error::code::STREAM_NOT_FOUND;
+use crate::control::store::connection::Origin;
 use crate::control::store::jetstream::{self, StreamInfo};
 use crate::control::store::streams::{self, MAX_STREAM_BYTES};
 use crate::protocol::keys::{self, Key};
@@ -42,7 +43,9 @@ impl Bucket {
         }
         let stream = Report::Info.stream(&self.fleet);
         let nobody = Report::Info.subject(&self.fleet, "-");
-        let time = jetstream::time(&self.connection.consumer(&stream, &nobody, 1).await?.created)?;
+        let time = jetstream::time(
+            &self.connection.consumer(&stream, &nobody, Origin::Sequence(1)).await?.created,
+        )?;
         *clock = Some((time, Instant::now()));
         Ok(time)
     }
