@@ -1,4 +1,4 @@
-.PHONY: demo test test-traefik traefik test-oidc oidc kubernetes test-compat test-api test-compose chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench release dist
+.PHONY: demo test test-traefik traefik test-oidc oidc kubernetes test-compat test-api test-compose chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench hot-code release dist
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -139,3 +139,8 @@ endif
 	cargo build --locked --profile speed --example load
 	install -t target/bench target/speed/examples/load
 	scripts/as-root.sh bench --locked --profile dev --bench bench -- $(FILTER)
+
+# Writes cross/hot-code.txt anew. An old list does no harm, but the agent's memory creeps up.
+hot-code:
+	@scripts/deps.sh hot-code
+	CARGO_PROFILE_RELEASE_STRIP=false $(MAKE) bench FILTER=hot-code

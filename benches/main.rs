@@ -8,6 +8,7 @@ mod delivery;
 #[path = "../tests/integration/harness/mod.rs"]
 mod harness;
 mod heartbeat;
+mod hot_code;
 mod large;
 mod link;
 mod measure;
@@ -47,6 +48,9 @@ const SUITES: &[(&str, fn())] = &[
 fn main() {
     let filters: Vec<String> =
         std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    if filters == ["hot-code"] {
+        return hot_code::record();
+    }
     let is_wanted =
         |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
     let month = is_wanted("month").then(month::begin);

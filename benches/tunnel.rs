@@ -104,6 +104,20 @@ fn on_loopback() {
     compare("new connections", "/s", Goal::AtLeast(3.0), 3, &tunnels, |one| {
         wrk(one.ports[1], &["-HConnection: close"])
     });
+    // No tunnel can beat these, and any doubles the connections that the kernel has to serve.
+    report(
+        "without a tunnel: one stream",
+        megabits(iperf(bulk, 0, 2)) / 1000.0,
+        "Gbit/s",
+        Goal::None,
+    );
+    report("without a tunnel: 32 connections", wrk(web, &[]), "req/s", Goal::None);
+    report(
+        "without a tunnel: new connections",
+        wrk(web, &["-HConnection: close"]),
+        "/s",
+        Goal::None,
+    );
 }
 
 /// A connection that has made one request.

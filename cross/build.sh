@@ -35,6 +35,17 @@ get_std() {
     mv "$std.new" "$std"
 }
 
+# A linker script that puts the functions of hot-code.txt side by side, so that an idle agent needs few
+# pages. Its name changes with the list, which makes cargo link again.
+get_layout() {
+    layout=$tools/hot-code-$(sha256sum cross/hot-code.txt | cut -c1-8).ld
+    {
+        echo 'SECTIONS { .text.hot : {'
+        sed 's/.*/*(.text._ZN&17h*)/' cross/hot-code.txt
+        echo '} } INSERT AFTER .text;'
+    } >"$layout"
+}
+
 for arch; do
     if [[ ! ${triples[$arch]:-} ]]; then
         echo "$arch is none of: ${!triples[*]}" >&2
@@ -43,6 +54,7 @@ for arch; do
 done
 get_zig
 get_std
+get_layout
 
 # Std is built here for every target. Without its backtraces, the agent is 240 KB smaller, and with its
 # smaller algorithms another 40 KB.
@@ -53,9 +65,13 @@ export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$std
 export RUSTFLAGS="-C force-unwind-tables=no --remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo"
 RUSTFLAGS+=" -C link-self-contained=no --remap-path-prefix=$std=std"
 for program in ${PROGRAMS:-fleet-agent fleetctl}; do
-    profile=speed features=()
-    [[ $program == fleet-agent ]] && profile=release features=(--no-default-features)
-    cargo-zigbuild zigbuild "${flags[@]}" "${features[@]}" --profile "$profile" --bin "$program"
+    profile=speed features=() own=
+    if [[ $program == fleet-agent ]]; then
+        profile=release features=(--no-default-features)
+        # These names stay the same from one build to the next, but for their ends.
+        own=" -Z unstable-options -C symbol-mangling-version=legacy -C link-arg=-Wl,-T,$layout"
+    fi
+    RUSTFLAGS=$RUSTFLAGS$own cargo-zigbuild zigbuild "${flags[@]}" "${features[@]}" --profile "$profile" --bin "$program"
     for arch; do
         install -D "$out/own/${triples[$arch]}/$profile/$program" "$out/bin/$arch/$program"
     done

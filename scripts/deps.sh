@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs whatever a task needs and this Debian or Ubuntu machine lacks, saying so first.
-# Usage: deps.sh demo|test|lint|bench|dist|shipped|vm
+# Usage: deps.sh demo|test|lint|bench|hot-code|dist|shipped|vm
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -22,13 +22,14 @@ dist) needs=(cc:gcc /usr/include/stdio.h:libc6-dev patch:patch xz:xz-utils dpkg-
 shipped) needs+=(qemu-arm:qemu-user debootstrap:debootstrap systemd-nspawn:systemd-container lintian:lintian
     readelf:binutils ip:iproute2 pgrep:procps) ;;
 vm) needs+=(debootstrap:debootstrap) ;;
+hot-code) needs+=(valgrind:valgrind) ;;
 lint) needs+=(shellcheck:shellcheck) ;;
 bench) needs+=("${podman[@]}" prometheus-node-exporter:prometheus-node-exporter ss:iproute2
     "${ssh[@]}" haproxy:haproxy chromium:chromium chromedriver:chromium-driver
     iperf3:iperf3 wrk:wrk nginx:nginx openssl:openssl /usr/bin/time:time
     docker-registry:docker-registry /usr/share/doc/python3-venv:python3-venv) ;;
 *)
-    echo "usage: $0 demo|test|lint|bench|dist|shipped|vm" >&2
+    echo "usage: $0 demo|test|lint|bench|hot-code|dist|shipped|vm" >&2
     exit 2
     ;;
 esac

@@ -10,6 +10,7 @@ use crate::protocol::condition::HostCode;
 use crate::protocol::device_info::{DeviceInfo, Extras, RunState};
 use crate::protocol::event::Level;
 use crate::protocol::subjects::{self, Report};
+use crate::protocol::workload::{Pod, PodState, Verdict, WorkloadState, WorkloadStatus};
 use crate::protocol::{FORMAT, MAX_REPORT_BYTES};
 use crate::sys::random;
 use crate::sys::task;
@@ -25,6 +26,8 @@ const EXTRA_BURST: u32 = 3;
 /// One change tends to bring others, and a single heartbeat can tell them all.
 const GATHER: Duration = Duration::from_millis(50);
 
+/// A workload that is merely on its way passes through several states, which nobody is waiting for.
+const PROGRESS_WAIT: Duration = Duration::from_secs(3);
 /// The longest between two looks at the hardware, however slow the heartbeat.
 const MAX_SAMPLE_GAP: Duration = Duration::from_mins(1);
 
@@ -41,6 +44,8 @@ pub(super) struct Heartbeat<H> {
     sample_due: Instant,
     /// The last one published on this connection.
     sent: Option<Body>,
+    /// Since when such progress has gone untold.
+    untold_since: Option<Instant>,
 }
 
 #[derive(Serialize)]
@@ -49,6 +54,35 @@ struct Body {
     info: DeviceInfo,
     #[serde(flatten)]
     extras: Extras,
+}
+
+impl Body {
+    /// Whether all that is new since `sent` is that workloads are on their way, while the same pods run.
+    fn is_mere_progress(&self, sent: &Self) -> bool {
+        use WorkloadState::{Pending, Pulling, Starting};
+        let (old, new) = (&sent.info.workloads, &self.info.workloads);
+        let is_on_its_way = |one: &WorkloadStatus| {
+            let before = old.iter().find(|other| other.name == one.name);
+            before == Some(one)
+                || (matches!(one.state, Pending | Pulling | Starting)
+                    && one.verdict != Verdict::Failed
+                    && running(Some(one)).eq(running(before)))
+        };
+        let rest = DeviceInfo {
+            workloads: old.clone(),
+            plan_generation: sent.info.plan_generation,
+            ..self.info.clone()
+        };
+        old != new
+            && new.iter().all(is_on_its_way)
+            && old.iter().all(|one| new.iter().any(|other| other.name == one.name))
+            && !rest.differs_from(&sent.info)
+            && self.extras == sent.extras
+    }
+}
+
+fn running(workload: Option<&WorkloadStatus>) -> impl Iterator<Item = &Pod> {
+    workload.into_iter().flat_map(|one| &one.pods).filter(|pod| pod.state == PodState::Running)
 }
 
 impl<H: Host> Heartbeat<H> {
@@ -63,6 +97,7 @@ impl<H: Host> Heartbeat<H> {
             sample: Sample::default(),
             sample_due: Instant::now(),
             sent: None,
+            untold_since: None,
         }
     }
 
@@ -112,6 +147,9 @@ impl<H: Host> Heartbeat<H> {
                         due = self.next_due();
                     }
                 }
+                () = task::until(self.untold_since.map(|at| at + PROGRESS_WAIT)), if changed.is_none() => {
+                    changed = note(changed);
+                }
                 Ok(()) = self.config.changed() => changed = note(changed),
                 Ok(()) = changes.changed() => changed = note(changed),
                 Some(_) = async { roll_calls.as_mut()?.next().await }, if changed.is_none() => {
@@ -148,6 +186,7 @@ impl<H: Host> Heartbeat<H> {
 
     /// Sends the queued events, and DeviceInfo if it is news. Tells whether it was.
     async fn publish(&mut self, state: RunState) -> bool {
+        let untold_since = self.untold_since.take().unwrap_or_else(Instant::now);
         let Some(client) = self.client() else { return false };
         let config = self.config.borrow().clone();
         let body = self.body(&config, state);
@@ -157,8 +196,14 @@ impl<H: Host> Heartbeat<H> {
         {
             sent.info.plan_generation = body.info.plan_generation;
         }
-        let is_news = (self.sent.as_ref())
-            .is_none_or(|sent| sent.info.differs_from(&body.info) || sent.extras != body.extras);
+        let is_news = match &self.sent {
+            Some(sent) if untold_since.elapsed() < PROGRESS_WAIT && body.is_mere_progress(sent) => {
+                self.untold_since = Some(untold_since);
+                false
+            }
+            Some(sent) => sent.info.differs_from(&body.info) || sent.extras != body.extras,
+            None => true,
+        };
         let sending = async {
             if is_news {
                 send(&client, &config, Report::Info, &body).await?;
@@ -224,4 +269,41 @@ async fn send(
 ) -> Result<(), async_nats::Error> {
     let subject = report.subject(&config.fleet, &config.device_id);
     Ok(client.publish(subject, serde_json::to_vec(body)?.into()).await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::{Value, json};
+
+    fn body(state: &str, pod: &str, more: Value) -> Body {
+        let workload = json!({ "name": "web", "gen": 1, "state": state, "verdict": "pending", "pods": [{ "name": "web", "state": pod }] });
+        let mut info = json!({ "device_id": "a", "instance": "1", "interval_s": 30, "state": "running", "workloads": [workload] });
+        info.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        Body { info: serde_json::from_value(info).unwrap(), extras: Extras::default() }
+    }
+
+    #[test]
+    fn only_progress_that_changes_no_route_may_wait() {
+        let sent = body("running", "running", json!({}));
+        for (state, pod, more, may_wait) in [
+            ("pulling", "running", json!({ "plan_generation": 2 }), true),
+            ("starting", "waiting", json!({}), false),
+            ("retrying", "running", json!({}), false),
+            ("running", "running", json!({ "plan_generation": 2 }), false),
+            ("pulling", "running", json!({ "state": "stopping" }), false),
+            ("pulling", "running", json!({ "workloads": [] }), false),
+        ] {
+            assert_eq!(
+                body(state, pod, more.clone()).is_mere_progress(&sent),
+                may_wait,
+                "{state} {pod} {more}"
+            );
+        }
+        assert!(body("starting", "starting", json!({})).is_mere_progress(&body(
+            "starting",
+            "waiting",
+            json!({})
+        )));
+    }
 }

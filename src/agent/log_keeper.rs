@@ -7,6 +7,7 @@ use super::link::Connection;
 use super::runtime::{InstanceId, Runtime, Sink};
 use super::{LiveConfig, Status};
 use crate::net::backoff::Backoff;
+use crate::protocol::command::Pods;
 use crate::protocol::command::{LogQuery, Piece};
 use crate::protocol::condition::HostCode;
 use crate::protocol::kept_logs::{self, MAX_BYTES};
@@ -158,7 +159,7 @@ impl LogKeeper {
         let cursor_file = folder.join("kept-logs");
         let saved = std::fs::read(&cursor_file).unwrap_or_default();
         let [millis, nth, series, number] = serde_json::from_slice(&saved).unwrap_or([0; 4]);
-        let pod = format!("{}/{}/{}", id.deployment, id.container, id.replica);
+        let pod = Pods::one(&id.deployment, &id.container, id.replica).to_string();
         let batcher =
             Batcher { pod, cursor: Cursor { millis, nth, series, number }, ..Batcher::default() };
         Self {
@@ -197,7 +198,7 @@ impl LogKeeper {
 
     /// Gives none if the agent has stopped.
     async fn pass_on(&mut self, mut output: mpsc::Receiver<Piece>) -> Option<()> {
-        self.batcher.rewind(clock::since_epoch(SystemTime::now()).as_millis() as u64);
+        self.batcher.rewind(clock::unix_millis(SystemTime::now()));
         let (mut line, mut due) = (Vec::new(), None);
         loop {
             let piece = tokio::select! {

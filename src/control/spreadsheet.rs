@@ -50,11 +50,7 @@ pub(crate) fn variables(file: &Path, source: &str) -> Result<Variables, Problems
     };
     // No name has one of these in it, so the header's first is the file's.
     let separator = source.bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
-    let mut reader = csv::ReaderBuilder::new()
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true)
-        .from_reader(source.as_bytes());
+    let mut reader = reader(source, separator);
     let rows = reader
         .records()
         .flatten()
@@ -117,14 +113,18 @@ pub(crate) fn variables(file: &Path, source: &str) -> Result<Variables, Problems
     }
 }
 
-/// The line of a quoted cell that runs to the end. The reader would take all that follows for its value.
-fn unclosed(source: &str, separator: u8) -> Option<u64> {
-    let marked = format!("{source}\n\0");
-    let mut reader = csv::ReaderBuilder::new()
+fn reader(source: &str, separator: u8) -> csv::Reader<&[u8]> {
+    csv::ReaderBuilder::new()
         .delimiter(separator)
         .has_headers(false)
         .flexible(true)
-        .from_reader(marked.as_bytes());
+        .from_reader(source.as_bytes())
+}
+
+/// The line of a quoted cell that runs to the end. The reader would take all that follows for its value.
+fn unclosed(source: &str, separator: u8) -> Option<u64> {
+    let marked = format!("{source}\n\0");
+    let mut reader = reader(&marked, separator);
     let last = reader.records().flatten().last()?;
     (last.as_slice() != "\0").then(|| last.position().map(csv::Position::line))?
 }

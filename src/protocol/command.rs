@@ -78,6 +78,18 @@ pub struct Pods {
 }
 
 impl Pods {
+    pub(crate) fn one(
+        deployment: &DeploymentName,
+        container: &ContainerName,
+        replica: u32,
+    ) -> Self {
+        Self {
+            deployment: deployment.clone(),
+            container: Some(container.clone()),
+            replica: Some(replica),
+        }
+    }
+
     pub fn covers(&self, container: &ContainerName, replica: u32) -> bool {
         self.container.as_ref().is_none_or(|wanted| wanted == container)
             && self.replica.is_none_or(|wanted| wanted == replica)

@@ -25,7 +25,6 @@ pub fn since_epoch(time: SystemTime) -> Duration {
     time.duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-#[cfg(feature = "operator")]
 pub(crate) fn unix_millis(time: SystemTime) -> u64 {
     since_epoch(time).as_millis() as u64
 }

@@ -10,6 +10,11 @@ pub fn read_value(path: impl AsRef<Path>) -> Option<String> {
     (!value.is_empty()).then(|| value.to_owned())
 }
 
+/// Another after each boot.
+pub(crate) fn boot_id() -> String {
+    read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
 #[cfg(test)]
 pub mod tests {
     /// A temporary folder that holds `files`.

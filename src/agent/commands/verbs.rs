@@ -26,11 +26,7 @@ pub(super) struct Verbs<R> {
 }
 
 fn pod(ObservedContainer { id, .. }: &ObservedContainer) -> Pods {
-    Pods {
-        deployment: id.deployment.clone(),
-        container: Some(id.container.clone()),
-        replica: Some(id.replica),
-    }
+    Pods::one(&id.deployment, &id.container, id.replica)
 }
 
 /// One that is being restarted counts as created for a moment.

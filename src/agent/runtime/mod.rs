@@ -121,6 +121,13 @@ pub enum ContainerState {
     Changing,
 }
 
+impl ContainerState {
+    /// Whether it has not started yet, or has ended.
+    pub(crate) fn is_at_rest(self) -> bool {
+        matches!(self, Self::Created | Self::Exited(_))
+    }
+}
+
 /// A failure, by whose it is.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {

@@ -173,7 +173,7 @@ impl<R: Runtime> Supervisor<R> {
             .collect();
         let releases = saved.iter().flat_map(|(_, progress)| progress.releases.clone()).collect();
         let (images, doubt) = (Images::load(&documents), Notify::new());
-        let boot = kernel::read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let boot = kernel::boot_id();
         let locks = Locks::new(config.borrow().own_state_dir());
         let shared = Arc::new(Shared {
             locks,

@@ -105,7 +105,7 @@ struct Scene<'a> {
 }
 
 fn is_up(found: &ObservedContainer) -> bool {
-    !matches!(found.life, ContainerState::Created | ContainerState::Exited(_))
+    !found.life.is_at_rest()
 }
 
 impl Scene<'_> {

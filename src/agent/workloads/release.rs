@@ -7,6 +7,7 @@ use crate::protocol::delivery::own_platform;
 use crate::protocol::is_default;
 use crate::protocol::login::Login;
 use crate::protocol::names::{DeploymentName, NetworkName, SecretName};
+use crate::protocol::permission::Permission;
 use crate::protocol::spec::advanced::{SHAREABLE, SIBLING};
 use crate::protocol::spec::{Container, Health, ImageRef, Network, Restart, Spec, SpecHash};
 use crate::protocol::stored::Blob;
@@ -15,8 +16,8 @@ use crate::sys::gather::Gather;
 use crate::sys::secret::HIDDEN;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
 
 /// Shorter text is too common to hide.
 const SHORTEST_SECRET: usize = 4;
@@ -37,6 +38,18 @@ pub(crate) struct Release {
     pub secrets: BTreeMap<SecretName, HeldSecret>,
     #[serde(default, skip_serializing_if = "is_default")]
     restarted: u64,
+    #[serde(skip)]
+    permissions: Permissions,
+}
+
+/// What the spec needs, once that has been asked. A workload asks at every step.
+#[derive(Debug, Clone, Default)]
+struct Permissions(OnceLock<BTreeSet<Permission>>);
+
+impl PartialEq for Permissions {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// A hash that differs after each `rollout restart`, and is the plain one if there was none.
@@ -57,7 +70,18 @@ impl Release {
     ) -> Self {
         let keys: Vec<&String> = secrets.values().map(|secret| &secret.key).collect();
         let id = digest_of(json!([hash, values, keys]).to_string().into(), restarted, 16);
-        Self { id, hash, spec, values, secrets, restarted }
+        Self { id, hash, spec, values, secrets, restarted, permissions: Permissions::default() }
+    }
+
+    /// Why a device that allows only `allow` can't run it.
+    pub(crate) fn refusal(&self, allow: &BTreeSet<Permission>) -> Option<String> {
+        let is_allowed = self
+            .permissions
+            .0
+            .get_or_init(|| self.spec.permissions())
+            .iter()
+            .all(|one| allow.contains(one));
+        (!is_allowed).then(|| self.spec.check_allowed(|needed| allow.contains(&needed)).err())?
     }
 
     /// Fails if a secret doesn't suit its use.

@@ -127,11 +127,9 @@ pub(crate) fn pods_of(device: &Device, liveness: Liveness) -> impl Iterator<Item
             workload,
             pod,
             download,
-            timetable: device
-                .extras
-                .schedules
-                .iter()
-                .find(|one| one.pod == format!("{}/{}/{}", workload.name, pod.name, pod.replica)),
+            timetable: device.extras.schedules.iter().find(|one| {
+                one.pod == Pods::one(&workload.name, &pod.name, pod.replica).to_string()
+            }),
         })
     })
 }

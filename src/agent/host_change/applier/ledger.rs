@@ -9,7 +9,7 @@ use crate::protocol::names::FleetName;
 use crate::protocol::signature::PublicKey;
 use crate::protocol::spec::Host;
 use crate::protocol::spec::host::is_under;
-use crate::sys::{atomic, kernel, text};
+use crate::sys::{atomic, text};
 use serde::{Deserialize, Serialize};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -85,10 +85,6 @@ pub(super) struct Change {
 
 fn mark() -> PathBuf {
     Path::new(FOLDER).join(MARK)
-}
-
-pub(super) fn boot() -> String {
-    kernel::read_value("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
 impl Ledger {

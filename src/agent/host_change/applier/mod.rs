@@ -56,7 +56,7 @@ fn answer(source: &Source, ledger: &mut Ledger) -> io::Result<()> {
 /// Early in a boot, before any service reads them, finishes writing the files that a power cut has left
 /// half old and half new. [`apply`] does the rest later.
 pub(in crate::agent) fn settle_at_boot() -> io::Result<()> {
-    match Ledger::load().change.filter(|change| change.boot != ledger::boot()) {
+    match Ledger::load().change.filter(|change| change.boot != crate::sys::kernel::boot_id()) {
         Some(
             Change { step: Step::Writing, after: goal, .. }
             | Change { step: Step::Undoing, before: goal, .. },

@@ -1,12 +1,13 @@
 //! Works out both ends of a change. It touches nothing.
 
-use super::ledger::{Change, Ledger, Step, Version, boot};
+use super::ledger::{Change, Ledger, Step, Version};
 use super::{files, units};
 use crate::agent::host_change::client::Setback;
 use crate::agent::host_change::handover::Request;
 use crate::config::{Config, Source};
 use crate::protocol::spec::Host;
 use crate::protocol::spec::host::{Confirm, Unit, reserved};
+use crate::sys::kernel::boot_id;
 use std::path::{Path, PathBuf};
 
 /// Puts real paths and numbers in place of links and names, so that two spellings are one file.
@@ -83,7 +84,7 @@ fn begin(to: Version, before: Host, after: Host) -> Change {
         before,
         after,
         step,
-        boot: boot(),
+        boot: boot_id(),
         cuts: 0,
         failure,
     }

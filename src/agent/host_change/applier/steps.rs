@@ -1,11 +1,12 @@
 //! Takes a change through its steps, each of which can be done again, to its confirmation or its undoing.
 
-use super::ledger::{Change, Ledger, Step, boot};
+use super::ledger::{Change, Ledger, Step};
 use super::{files, scripts, units};
 use crate::agent::host_change::handover::{CONFIRMED, HELD, Outcome};
 use crate::agent::privileged::read_plain;
 use crate::protocol::spec::Host;
 use crate::protocol::spec::host::Confirm;
+use crate::sys::kernel::boot_id;
 use crate::sys::random;
 use humantime::format_duration;
 use std::io;
@@ -72,7 +73,7 @@ impl Work<'_> {
 
     fn resume(&mut self) -> Result<(), String> {
         let change = &mut self.change;
-        let has_rebooted = std::mem::replace(&mut change.boot, boot()) != change.boot;
+        let has_rebooted = std::mem::replace(&mut change.boot, boot_id()) != change.boot;
         let step = match change.step {
             Step::Rebooting if has_rebooted => return self.enter(Step::Confirming),
             // An `undo` must bear being run again.

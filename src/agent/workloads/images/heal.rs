@@ -4,7 +4,7 @@
 //! first, and that is done only if all of them can be had just then and nothing that works uses one.
 
 use super::{Pull, Shared, Work};
-use crate::agent::runtime::{ContainerState, Fault, ObservedContainer, Runtime};
+use crate::agent::runtime::{Fault, ObservedContainer, Runtime};
 use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
 use crate::protocol::login::Login;
@@ -177,7 +177,7 @@ impl<R: Runtime> Shared<R> {
         });
         let is_failing = has_crashed
             && pod.is_some_and(|pod| pod.restarts > 0 && pod.state != PodState::Running);
-        !matches!(found.life, ContainerState::Created | ContainerState::Exited(_)) && !is_failing
+        !found.life.is_at_rest() && !is_failing
     }
 
     async fn idle_containers(

@@ -7,10 +7,7 @@ use crate::agent::workloads::locks::{Holder, Reach};
 impl Workload {
     pub(crate) fn holders(&self) -> Vec<Holder> {
         let holder = |Instance { id, shape }: &Instance| {
-            let is_down = matches!(
-                self.life(id),
-                None | Some(ContainerState::Created | ContainerState::Exited(_))
-            );
+            let is_down = self.life(id).is_none_or(ContainerState::is_at_rest);
             let max_wait = shape.container.update_lock.as_ref()?.max_wait();
             Some(Holder { id: id.clone(), max_wait, is_up: !is_down || self.seen_at.is_none() })
         };

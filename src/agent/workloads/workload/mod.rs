@@ -450,10 +450,7 @@ impl Workload {
     }
 
     fn standing(&self, id: &InstanceId) -> Standing {
-        let is_down = matches!(
-            self.life(id),
-            None | Some(ContainerState::Created | ContainerState::Exited(_))
-        );
+        let is_down = self.life(id).is_none_or(ContainerState::is_at_rest);
         let instance = self.instance(id);
         let lacks_image =
             is_down && instance.is_some_and(|one| self.fetches.contains_key(&one.image()));

@@ -5,6 +5,7 @@ use super::{Job, Workload};
 use crate::agent::runtime::{ContainerState, Instance, InstanceId};
 use crate::agent::workloads::track::Trouble;
 use crate::agent::workloads::wall_clock::NextRun;
+use crate::protocol::command::Pods;
 use crate::protocol::device_info::Timetable;
 use crate::protocol::event::Level;
 use crate::protocol::workload::PodState;
@@ -28,7 +29,7 @@ impl Workload {
     }
 
     pub(super) fn is_between_runs(&self, id: &InstanceId) -> bool {
-        matches!(self.life(id), Some(ContainerState::Created | ContainerState::Exited(_)))
+        self.life(id).is_some_and(ContainerState::is_at_rest)
             && !self.tracks.get(id).is_some_and(|track| track.is_due)
     }
 
@@ -52,8 +53,8 @@ impl Workload {
         is_due: bool,
         now: Instant,
     ) {
-        let is_up = self.life(id).is_some()
-            && !matches!(self.life(id), Some(ContainerState::Created | ContainerState::Exited(_)));
+        let is_up =
+            self.life(id).is_some() && !self.life(id).is_some_and(ContainerState::is_at_rest);
         let can_start = !is_up && !self.is_cut_off();
         let track = self.track_mut(id);
         track.next_run = Some(next);
@@ -111,7 +112,7 @@ impl Workload {
         let timetable = |Instance { id, .. }: &Instance| {
             let next = self.tracks.get(id)?.next_run.as_ref()?.as_ref().ok();
             Some(Timetable {
-                pod: format!("{}/{}/{}", id.deployment, id.container, id.replica),
+                pod: Pods::one(&id.deployment, &id.container, id.replica).to_string(),
                 last: self.last_start(id).map(|at| at as u32),
                 exit: if let Some(ContainerState::Exited(code)) = self.life(id) {
                     Some(code)

@@ -53,7 +53,7 @@ impl Workload {
     }
 
     pub(super) fn refusal(&self, id: Option<&String>) -> Option<String> {
-        self.progress.release(id)?.spec.check_allowed(|needed| self.allow.contains(&needed)).err()
+        self.progress.release(id)?.refusal(&self.allow)
     }
 
     /// New containers are made beside the old, so that most faults show while the old still run.
@@ -150,9 +150,7 @@ impl Workload {
 
     /// A container of no wanted version that has yet to stop.
     pub(super) fn lingering(&self) -> Option<&ObservedContainer> {
-        let is_up = |one: &&ObservedContainer| {
-            !matches!(one.life, ContainerState::Created | ContainerState::Exited(_))
-        };
+        let is_up = |one: &&ObservedContainer| !one.life.is_at_rest();
         self.found.iter().filter(is_up).find(|one| self.instance(&one.id).is_none())
     }
 
