@@ -156,12 +156,14 @@ pub(super) async fn both_ways(
     }
 }
 
-/// How much the stream takes now, once that is anything.
+/// How much the stream takes now, once that is anything. What it is given and doesn't use is missing from
+/// the connection's window, so that enough idle streams would stop all the others.
 pub(super) fn poll_room(
     send: &mut SendStream<Chunk>,
+    wanted: usize,
     cx: &mut Context<'_>,
 ) -> Poll<Result<usize, Break>> {
-    send.reserve_capacity(MAX_FRAME as usize);
+    send.reserve_capacity(wanted.clamp(1, MAX_FRAME as usize));
     while send.capacity() == 0 {
         ready!(send.poll_capacity(cx)).ok_or(Break::Remote)??;
     }
@@ -176,16 +178,24 @@ pub(super) async fn upload(
 ) -> Result<(), Break> {
     let (mut size, mut last_read, unsent) = (SMALLEST_READ, Instant::now(), Arc::new(()));
     let outcome = async {
+        let mut has_much_room = false;
         loop {
             poll_fn(|cx| match send.poll_reset(cx) {
                 Poll::Ready(_) => Poll::Ready(Err(Break::Remote)),
-                Poll::Pending => source.poll_readable(cx).map_err(Break::Local),
+                Poll::Pending => {
+                    let readable = source.poll_readable(cx);
+                    if readable.is_pending() && std::mem::take(&mut has_much_room) {
+                        send.reserve_capacity(0);
+                    }
+                    readable.map_err(Break::Local)
+                }
             })
             .await?;
-            let room = match poll_fn(|cx| Poll::Ready(poll_room(&mut send, cx))).await {
+            let room = match poll_fn(|cx| Poll::Ready(poll_room(&mut send, size, cx))).await {
                 Poll::Ready(room) => room?,
-                Poll::Pending => Box::pin(wait_for_room(&mut send, source.broken())).await?,
+                Poll::Pending => Box::pin(wait_for_room(&mut send, size, source.broken())).await?,
             };
+            has_much_room = size > SMALLEST_READ;
             let wanted = size.min(room);
             let permit = lane
                 .unsent
@@ -223,6 +233,7 @@ pub(super) async fn upload(
 
 async fn wait_for_room(
     send: &mut SendStream<Chunk>,
+    wanted: usize,
     broken: impl Future<Output = ()>,
 ) -> Result<usize, Break> {
     let give_up = async {
@@ -230,7 +241,7 @@ async fn wait_for_room(
         sleep(LAST_WORDS).await;
     };
     tokio::select! {
-        room = poll_fn(|cx| poll_room(send, cx)) => room,
+        room = poll_fn(|cx| poll_room(send, wanted, cx)) => room,
         () = give_up => Err(Break::Local(io::ErrorKind::ConnectionReset.into())),
     }
 }

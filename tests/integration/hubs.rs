@@ -2,12 +2,17 @@
 
 use crate::harness::*;
 use serde_json::Value;
+use std::io::{Read, Write};
 
 /// Runs `port-forward` by way of one hub, and gives its local port.
 fn forward(site: &Site, url: &str, id: &str) -> (Process, u16) {
+    forward_to(site, url, id, "echo")
+}
+
+fn forward_to(site: &Site, url: &str, id: &str, target: &str) -> (Process, u16) {
     let port = free_port();
     let mut command =
-        site.ctl_command(&["port-forward", id, &format!("{port}:echo"), "--url", url]);
+        site.ctl_command(&["port-forward", id, &format!("{port}:{target}"), "--url", url]);
     let process = Process::spawn(&mut command);
     process.wait_stdout("Forwarding");
     (process, port)
@@ -138,7 +143,10 @@ fn only_a_holder_of_the_gateways_key_is_a_hub() {
     };
     let port = free_port();
     let second = serve(&ours, port, ours.port);
-    second.wait_log("this hub runs without --peer-hub");
+    second.wait_log("it runs without --peer-hub");
+    let url = format!("https://127.0.0.1:{port}");
+    tunnel_alone(&url, &ours.dir.join("keys/gateway.pem"), |_| {})
+        .wait_condition("it is the gateway's own");
     serve(&theirs, free_port(), port).wait_log("give every hub the same gateway.pem");
 
     for pem in [ours.identity("till"), ours.dir.join("keys/operator.pem")] {
@@ -150,4 +158,33 @@ fn only_a_holder_of_the_gateways_key_is_a_hub() {
             "this needs the gateway's own certificate",
         );
     }
+}
+
+#[test]
+fn thousands_of_idle_streams_between_two_hubs_hold_up_no_other() {
+    const EACH: usize = 2800;
+    fleet_agent::sys::limits::allow_many_files();
+    let (mut site, sink, echo) = (Site::start(), free_port(), echo_service());
+    let hubs = Hubs::replace(&mut site, 2, &[]);
+    let listener = std::net::TcpListener::bind(("127.0.0.1", sink)).unwrap();
+    let targets =
+        [format!("--target=sink=127.0.0.1:{sink}"), format!("--target=echo=127.0.0.1:{echo}")];
+    let (mut held, mut processes) = (Vec::new(), Vec::new());
+    for id in ["a", "b", "c"] {
+        let device =
+            tunnel_alone(&hubs.each[1].url(), &site.identity(id), |it| _ = it.args(&targets));
+        wait_until("its tunnel", || tunnels(&site, &hubs.each[0]).contains(&id.into()));
+        let (forwarder, port) = forward_to(&site, &hubs.each[0].url(), id, "sink");
+        for _ in 0..EACH {
+            let mut visitor = visit(port);
+            visitor.write_all(b"x").unwrap();
+            let (mut arrived, _) = listener.accept().unwrap();
+            arrived.set_read_timeout(Some(DEADLINE)).unwrap();
+            arrived.read_exact(&mut [0]).unwrap();
+            // The other way has ended, which spares this process a descriptor.
+            held.push(visitor);
+        }
+        processes.push((device, forwarder));
+    }
+    assert!(echoes(&visit(forward(&site, &hubs.each[0].url(), "a").1)));
 }

@@ -1,7 +1,7 @@
 //! When the follower listens to the server, and when it asks.
 
 use super::Follower;
-use super::notices::{Feeds, Need};
+use super::notices::{Feeds, Gap, Need};
 use crate::agent::link::Connection;
 use crate::agent::parcel::Imports;
 use crate::agent::source::{Answer, Source};
@@ -16,6 +16,7 @@ use tokio::time::Instant;
 
 /// The server tells of each write at most once, so it is asked again after this many heartbeats.
 const RECHECK_BEATS: u32 = 20;
+const REPLICA_LAG: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 /// Longer than a request for the record can take, which it would otherwise interrupt for ever.
 const RETRY_SAVE: Duration = Duration::from_secs(30);
@@ -60,6 +61,7 @@ impl Follower {
         // Until a new deployer's plan is read, the fleet's may have what that one has replaced.
         let mut awaits_deployers = false;
         let (mut denial, mut has_heard_notice) = (self.status.notices_denied(), false);
+        let mut gap = None;
         // The last notice changed nothing here.
         let mut is_settled = false;
         loop {
@@ -111,14 +113,14 @@ impl Follower {
                     }
                 }
                 // They wait for a reading, or on a slow link each would begin it anew.
-                (grant, notice) = feeds.next(), if caught_up && !is_stale => {
+                (grant, notice) = feeds.next(), if caught_up && !is_stale && gap.is_none() => {
                     let need = source.map(|source| self.take_notice(source, grant.as_ref(), &notice));
-                    if need == Some(Need::Reading) {
-                        feeds.skip_waiting(&grant);
-                        (due, is_stale) = (Instant::now(), true);
-                    }
                     has_heard_notice |= grant.is_none();
                     is_settled = need == Some(Need::Nothing) && plans.is_none();
+                    if let Some(Need::Reading(found)) = need {
+                        feeds.skip_waiting(&grant);
+                        (due, gap) = (Instant::now(), Some(found));
+                    }
                     if !is_settled {
                         (again, retries, self.has_heard_of_plan) = (self.specs.failed(), 0, true);
                     }
@@ -134,7 +136,9 @@ impl Follower {
                     }
                 }
                 () = tokio::time::sleep(RETRY_SAVE), if unsaved => {}
-                answered = self.recheck(source, due, must_read) => {
+                answered = self.recheck(source, due, must_read, gap.as_ref()) => {
+                    // A plan that no notice told of may mean that they have ceased.
+                    has_heard_notice &= gap.take().is_some() || !answered;
                     if answered {
                         (again, pushed) = (self.specs.failed(), None);
                     }
@@ -165,10 +169,18 @@ impl Follower {
     }
 
     /// At `due`, reads the record and the plan if need be. Tells whether the server gave the plan.
-    async fn recheck(&mut self, source: Option<&Source>, due: Instant, must_read: bool) -> bool {
+    async fn recheck(
+        &mut self,
+        source: Option<&Source>,
+        due: Instant,
+        must_read: bool,
+        gap: Option<&Gap>,
+    ) -> bool {
         let Some(source) = source else { return std::future::pending().await };
         tokio::time::sleep_until(due).await;
-        if self.is_troubled() || (must_read && self.positions.is_empty()) {
+        if let Some(gap) = gap.filter(|_| !must_read) {
+            return self.close(source, gap).await;
+        } else if self.is_troubled() || (must_read && self.positions.is_empty()) {
             self.positions.clear();
             return self.read(source).await;
         }
@@ -197,9 +209,23 @@ impl Follower {
         let record = source.get(&self.record_key()).await;
         let answered = !matches!(record, Answer::Silence | Answer::Unserved);
         self.take_record(record);
-        if !answered || !self.has_runtime() {
-            return false;
+        answered && self.has_runtime() && self.read_plans(source).await
+    }
+
+    /// Every device of the fleet may be asking at this moment, so it asks for nothing but the plan.
+    async fn close(&mut self, source: &Source, gap: &Gap) -> bool {
+        let answered = self.read_plans(source).await;
+        let is_cluster = source.client.server_info().cluster.is_some();
+        if !is_cluster || !self.is_level(gap.of.as_ref(), gap.mark.as_bytes()) {
+            return answered;
         }
+        // Any node may answer, and this one was behind.
+        tokio::time::sleep(REPLICA_LAG).await;
+        self.move_to(gap.of.as_ref(), None);
+        self.read_plans(source).await
+    }
+
+    async fn read_plans(&mut self, source: &Source) -> bool {
         let is_read = self.position(None).is_none();
         if is_read {
             let plan = source.ask(&Key::Plan).await;

@@ -77,7 +77,14 @@ impl Position {
 pub(super) enum Need {
     Nothing,
     Orders,
-    Reading,
+    Reading(Gap),
+}
+
+/// A plan that has to be read whole, with the mark that it had.
+#[derive(PartialEq)]
+pub(super) struct Gap {
+    pub of: Option<Grant>,
+    pub mark: String,
 }
 
 /// Whether the plan's writer saw to it that notices are sent. A restore by version 0.1 brings the
@@ -105,7 +112,7 @@ impl Follower {
     }
 
     /// Whether `mark` is that of the plan at hand.
-    fn is_level(&self, of: Option<&Grant>, mark: &[u8]) -> bool {
+    pub(super) fn is_level(&self, of: Option<&Grant>, mark: &[u8]) -> bool {
         self.position(of).is_some_and(|one| one.mark.as_bytes() == mark)
     }
 
@@ -141,8 +148,9 @@ impl Follower {
         notice: &Message,
     ) -> Need {
         self.follow_delta(source, of, notice).unwrap_or_else(|| {
+            let mark = self.position(of).map(|one| one.mark.clone()).unwrap_or_default();
             self.move_to(of, None);
-            Need::Reading
+            Need::Reading(Gap { of: of.cloned(), mark })
         })
     }
 

@@ -26,41 +26,50 @@ struct Run {
     last: Vec<u8>,
 }
 
-/// By subject.
 #[derive(Default)]
-pub(super) struct Backlog(HashMap<String, Run>);
+pub(super) struct Backlog {
+    /// By subject.
+    runs: HashMap<String, Run>,
+    has_lost_some: bool,
+}
 
 impl Backlog {
     pub(super) fn take(&mut self, view: &mut FleetView, message: StoredMessage) {
         let StoredMessage { subject, body, time, .. } = message;
         let glance = serde_json::from_slice::<Glance<'_>>(&body).ok();
         let glance = glance.filter(|one| one.state == RunState::Running && one.held.is_some());
-        match (self.0.get_mut(&subject), &glance) {
+        match (self.runs.get_mut(&subject), &glance) {
             (Some(run), Some(glance)) if *run.instance == *glance.instance => {
                 run.last_seen = time;
                 run.last.clear();
                 run.last.reserve_exact(body.len());
                 return run.last.extend_from_slice(&body);
             }
-            _ => self.0.remove(&subject).into_iter().for_each(|run| run.enter(view, &subject)),
+            _ => {
+                self.has_lost_some |=
+                    self.runs.remove(&subject).is_some_and(|run| !run.enter(view, &subject))
+            }
         }
         match glance {
             Some(Glance { instance, .. }) => {
                 let (instance, last) = (instance.into(), body.to_vec());
-                self.0.insert(subject, Run { instance, first_seen: time, last_seen: time, last });
+                self.runs
+                    .insert(subject, Run { instance, first_seen: time, last_seen: time, last });
             }
             None => drop(view.apply(&subject, &body, time)),
         }
     }
 
-    pub(super) fn finish(self, view: &mut FleetView) {
-        self.0.into_iter().for_each(|(subject, run)| run.enter(view, &subject));
+    /// Tells whether the view is right. It isn't if a last heartbeat turned out to be garbage, since the one
+    /// before it would have counted then.
+    pub(super) fn finish(self, view: &mut FleetView) -> bool {
+        !self.has_lost_some && self.runs.into_iter().all(|(subject, run)| run.enter(view, &subject))
     }
 }
 
 impl Run {
-    fn enter(self, view: &mut FleetView, subject: &str) {
-        view.apply_run(subject, &self.last, self.first_seen, self.last_seen);
+    fn enter(self, view: &mut FleetView, subject: &str) -> bool {
+        view.apply_run(subject, &self.last, self.first_seen, self.last_seen).is_some()
     }
 }
 
@@ -92,7 +101,7 @@ mod tests {
                 every.apply(&subject, body.as_bytes(), time);
                 backlog.take(&mut lazy, StoredMessage { subject, body: body.into(), time, sequence: 0, signature: None });
             }
-            backlog.finish(&mut lazy);
+            prop_assert!(backlog.finish(&mut lazy));
             prop_assert_eq!(format!("{every:?}"), format!("{lazy:?}"));
         }
     }

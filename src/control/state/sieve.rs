@@ -30,7 +30,8 @@ pub(crate) async fn load(target: &Target, wanted: &Selector) -> Result<LiveFleet
     let members =
         fleet.snapshot().members().filter(|one| wanted.matches(&one.labels) || may_run(one.device));
     let devices = Vec::from_iter(members.map(|one| one.device));
-    if devices.len() > FEW {
+    // Behind a last message that is garbage, there may be a heartbeat.
+    if devices.len() > FEW || fleet.watch.view.ignored() > 0 {
         drop(fleet);
         return LiveFleet::take(target).await;
     }

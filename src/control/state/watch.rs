@@ -27,7 +27,7 @@ pub struct FleetWatch {
 impl FleetWatch {
     /// The whole fleet or one device, as of now.
     pub async fn load(target: &Target, device: Option<&DeviceId>) -> Result<Self, StoreError> {
-        Self::read(StreamReader::open(target, Report::Info, device), &Selector::default()).await
+        Self::read(|| StreamReader::open(target, Report::Info, device), &Selector::default()).await
     }
 
     /// Of a large fleet, it reads only the last heartbeats, and leaves out the online devices that `wanted`
@@ -37,34 +37,47 @@ impl FleetWatch {
         wanted: &Selector,
         most: usize,
     ) -> Result<Self, StoreError> {
-        Self::read(StreamReader::of_last_heartbeats(target, most as u64), wanted).await
+        Self::read(|| StreamReader::of_last_heartbeats(target, most as u64), wanted).await
     }
 
-    async fn read(reader: StreamReader, wanted: &Selector) -> Result<Self, StoreError> {
+    async fn read(open: impl Fn() -> StreamReader, wanted: &Selector) -> Result<Self, StoreError> {
+        let mut backlog = Backlog::default();
+        let mut watch = Self::catch_up(open(), wanted, Some(&mut backlog)).await?;
+        if backlog.finish(&mut watch.view) {
+            return Ok(watch);
+        }
+        drop(watch);
+        Self::catch_up(open(), wanted, None).await
+    }
+
+    async fn catch_up(
+        reader: StreamReader,
+        wanted: &Selector,
+        mut backlog: Option<&mut Backlog>,
+    ) -> Result<Self, StoreError> {
         let clock = (SystemTime::now(), Instant::now());
         let mut watch =
             Self { reader, view: FleetView::default(), clock, live_only: false, left_out: None };
-        let mut backlog = Backlog::default();
         loop {
-            match watch.reader.next().await {
-                Update::Item(StreamEntry::Message(message)) if watch.is_sifted() => {
+            let entry = match watch.reader.next().await {
+                Update::Item(entry) => entry,
+                Update::CaughtUp => return Ok(watch),
+                Update::Lost(error) => return Err(error),
+            };
+            match (entry, &mut backlog) {
+                (StreamEntry::Message(message), _) if watch.is_sifted() => {
                     watch.take_if_wanted(message, wanted)
                 }
-                Update::Item(StreamEntry::Message(message)) => {
+                (StreamEntry::Message(message), Some(backlog)) => {
                     backlog.take(&mut watch.view, message)
                 }
-                Update::Item(entry) => {
-                    if matches!(entry, StreamEntry::Reset) {
-                        backlog = Backlog::default();
-                    }
+                (entry @ StreamEntry::Reset, Some(backlog)) => {
+                    **backlog = Backlog::default();
                     watch.take(entry);
                 }
-                Update::CaughtUp => break,
-                Update::Lost(error) => return Err(error),
+                (entry, _) => drop(watch.take(entry)),
             }
         }
-        backlog.finish(&mut watch.view);
-        Ok(watch)
     }
 
     fn take_if_wanted(&mut self, message: StoredMessage, wanted: &Selector) {

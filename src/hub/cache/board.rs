@@ -271,6 +271,8 @@ impl Board {
             self.rows.values_mut().for_each(|row| *row = Row::default());
             self.hold = None;
             self.adopt_reading();
+            // Or the catalogue would lack the routes of the rest for a while.
+            self.update_rows(usize::MAX);
             self.is_history_stale = true;
         }
         let was_cut_off = self.is_cut_off;

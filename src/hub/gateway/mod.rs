@@ -60,8 +60,9 @@ impl GatewayService {
         tasks: &mut Vec<Task>,
     ) -> Result<Self> {
         let path = |name| settings.folder.join(name);
-        let (tls, tls_reloads) = files.follow(vec![path(GATEWAY), path(CA)], |files| {
-            Ok(gateway::tls_config(files[0], files[1])?)
+        let takes_hubs = !peer_hubs.is_empty();
+        let (tls, tls_reloads) = files.follow(vec![path(GATEWAY), path(CA)], move |files| {
+            Ok(gateway::tls_config_with(files[0], files[1], takes_hubs)?)
         })?;
         let mut denied = Denied::default();
         let (denied, denied_reloads) = files.follow(vec![path(DENIED)], move |files| {
@@ -90,7 +91,7 @@ impl GatewayService {
         tasks.extend([tls_reloads, denied_reloads, revoked_reloads, policy_updates, recording]);
         tasks.push(Task::spawn(async move { revocations.follow().await }));
         tasks.push(Task::spawn(warn_of_expiry(settings.folder.clone())));
-        if !peer_hubs.is_empty() {
+        if takes_hubs {
             let (identity, reloads) =
                 files.follow(vec![path(GATEWAY)], |files| Ok(HubIdentity::read(files[0])?))?;
             tasks.extend(gateway.join_hubs(peer_hubs, identity).into_iter().chain([reloads]));

@@ -208,7 +208,7 @@ impl Session {
                 quiet_s: self.quiet_s,
             };
             if told.as_ref() != Some(&about) {
-                poll_fn(|cx| carry::poll_room(&mut send, cx)).await?;
+                poll_fn(|cx| carry::poll_room(&mut send, 1, cx)).await?;
                 send.send_data(
                     format!("{}\n", serde_json::json!(about)).into_bytes().into(),
                     false,

@@ -12,7 +12,7 @@ use std::sync::Arc;
 #[derive(Debug)]
 pub(super) struct Clients {
     pub usual: Arc<dyn ClientCertVerifier>,
-    pub gateway: CertificateDer<'static>,
+    pub gateway: Option<CertificateDer<'static>>,
 }
 
 impl ClientCertVerifier for Clients {
@@ -22,7 +22,7 @@ impl ClientCertVerifier for Clients {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        if *own == self.gateway {
+        if Some(own) == self.gateway.as_ref() {
             return Ok(ClientCertVerified::assertion());
         }
         // Only ours have a generation. Another issuer may mean its start.

@@ -117,12 +117,21 @@ pub struct Gateway {
 
 /// A client's certificate is optional at the handshake, but one that is shown must be valid.
 pub fn tls_config(identity: &Path, ca: &Path) -> Result<Arc<ServerConfig>, tls::TlsSetupError> {
+    tls_config_with(identity, ca, false)
+}
+
+/// The same, and with `takes_hubs` the gateway's own certificate is valid too.
+pub(crate) fn tls_config_with(
+    identity: &Path,
+    ca: &Path,
+    takes_hubs: bool,
+) -> Result<Arc<ServerConfig>, tls::TlsSetupError> {
     let (identity, ca) = (Pem::read(identity)?, Pem::read(ca)?);
     let clients =
         WebPkiClientVerifier::builder_with_provider(tls::roots(&ca)?.into(), tls::provider());
     let usual = clients.allow_unauthenticated().build().map_err(|error| ca.error(error))?;
     let own = tls::identity(&identity, &identity)?;
-    let gateway = own.end_entity_cert()?.clone().into_owned();
+    let gateway = own.cert.first().filter(|_| takes_hubs).cloned();
     let mut config = ServerConfig::builder_with_provider(tls::provider())
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(Arc::new(clients::Clients { usual, gateway }))
@@ -293,6 +302,9 @@ impl Gateway {
         let certificate = certificate(link).ok_or_else(|| {
             Refusal::new(StatusCode::UNAUTHORIZED, "this needs a client certificate")
         })?;
+        if self.peer_hubs.is_hub(certificate) {
+            return Err(Refusal::new(StatusCode::FORBIDDEN, "it is the gateway's own"));
+        }
         let scoped = Peer::scoped(certificate);
         let is_scoped = scoped.is_some();
         let peer = scoped.map_or_else(|| Peer::of(certificate), Ok);

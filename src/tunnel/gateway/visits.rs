@@ -256,7 +256,8 @@ impl AsyncWrite for Onward {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let count = ready!(carry::poll_room(&mut self.0, cx)).map_err(reset)?.min(bytes.len());
+        let count =
+            ready!(carry::poll_room(&mut self.0, bytes.len(), cx)).map_err(reset)?.min(bytes.len());
         let mut chunk = Chunk::from(bytes[..count].to_vec());
         chunk.held = Some((None, self.1.clone()));
         Poll::Ready(self.0.send_data(chunk, false).map(|()| count).map_err(reset))

@@ -22,25 +22,35 @@ const HEAD_RACES: u32 = 3;
 const NOTICE_WAIT: Duration = Duration::from_secs(1);
 const CONSUMER_WAIT: Duration = Duration::from_secs(3);
 
+fn random() -> String {
+    format!("{:08x}", fastrand::u32(..))
+}
+
 impl Bucket {
     /// Changes the `head` key. Devices poll that, so one that misses the next write still finds it.
     pub async fn announce(&self) -> Result<(), StoreError> {
-        self.move_head(None).await
+        // Without a mark, devices read the plan again too.
+        match self.write(Key::Head, random().as_bytes(), HeaderMap::new()).await {
+            // The write that follows may be the one that makes room.
+            Err(error) if error.is_full() => Ok(()),
+            written => written,
+        }
     }
 
-    /// As [`Self::announce`], unless that was done a moment ago.
+    /// The same before a write of anything but the plan, unless that was done a moment ago.
     pub(super) async fn announce_once(&self) -> Result<(), StoreError> {
         let mut announced = self.announced.lock().await;
         if announced.is_none_or(|at| at.elapsed() > HEAD_LASTS) {
-            self.announce().await?;
+            self.move_head(None).await?;
             *announced = Some(Instant::now());
         }
         Ok(())
     }
 
-    /// Changes the mark if `plan` is about to be written, and otherwise the other part.
-    async fn move_head(&self, plan: Option<&[u8]>) -> Result<(), StoreError> {
-        let (key, random) = (self.locate(Key::Head), format!("{:08x}", fastrand::u32(..)));
+    /// Changes the mark if `plan` is about to be written, and otherwise the other part. Tells whether there
+    /// was room for that.
+    async fn move_head(&self, plan: Option<&[u8]>) -> Result<bool, StoreError> {
+        let (key, random) = (self.locate(Key::Head), random());
         let moved = async {
             for _ in 0..HEAD_RACES {
                 let found = self.read(Key::Head).await?;
@@ -55,13 +65,11 @@ impl Bucket {
                     return Ok(());
                 }
             }
-            // Without a mark, devices read everything again.
             self.write(Key::Head, random.as_bytes(), HeaderMap::new()).await
         };
         match moved.await {
-            // The write that follows may be the one that makes room.
-            Err(error) if error.is_full() => Ok(()),
-            moved => moved,
+            Err(error) if error.is_full() => Ok(false),
+            moved => moved.map(|()| true),
         }
     }
 
@@ -71,8 +79,21 @@ impl Bucket {
         before: Option<&StoredValue>,
         bytes: &[u8],
     ) -> Result<bool, StoreError> {
+        let had_room = self.move_head(Some(bytes)).await?;
+        let has_won = self.swap_plan(before, bytes).await?;
+        // With the old mark, a device that is offline would never look. The plan may have made room.
+        if has_won && !had_room {
+            self.announce().await?;
+        }
+        Ok(has_won)
+    }
+
+    async fn swap_plan(
+        &self,
+        before: Option<&StoredValue>,
+        bytes: &[u8],
+    ) -> Result<bool, StoreError> {
         let (key, sequence) = (self.locate(Key::Plan), before.map_or(0, |found| found.sequence));
-        self.move_head(Some(bytes)).await?;
         let mut headers = self.headers_for(&key, bytes).await?;
         // Devices take the header as a promise of notices. A deployer's stream sends its own.
         let had_delta = before.is_some_and(|found| found.header(delta::HEADER).is_some());

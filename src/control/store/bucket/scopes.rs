@@ -123,7 +123,7 @@ impl Bucket {
         sequence: u64,
     ) -> Result<bool, StoreError> {
         self.create_deployer_streams(&list.scopes).await?;
-        self.announce().await?;
+        self.announce_once().await?;
         let SignedTrust { body, signature } = &list.sealed;
         let written = self
             .swap(scope::KEY, body.as_bytes(), headers(Some(signature.clone())), sequence)

@@ -170,7 +170,7 @@ impl Bucket {
         charter: &SignedTrust,
         sequence: u64,
     ) -> Result<bool, StoreError> {
-        self.announce().await?;
+        self.announce_once().await?;
         self.swap(
             &Key::Trust.to_string(),
             charter.body.as_bytes(),

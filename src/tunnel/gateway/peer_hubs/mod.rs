@@ -74,10 +74,13 @@ impl PeerHubs {
         Self { instance: random::instance(), identity, linked, problems }
     }
 
+    pub(super) fn is_hub(&self, shown: &CertificateDer<'_>) -> bool {
+        self.identity.get().is_some_and(|identity| identity.borrow().is(shown))
+    }
+
     /// The first line for a caller with this certificate, if it is a hub.
     pub(super) fn greeting(&self, shown: Option<&CertificateDer<'_>>) -> Result<String, String> {
-        let identity = self.identity.get().ok_or("this hub runs without --peer-hub")?;
-        match shown.is_some_and(|shown| identity.borrow().is(shown)) {
+        match shown.is_some_and(|shown| self.is_hub(shown)) {
             true => Ok(format!("{} {}", wire::WELCOME, self.instance)),
             false => Err("this needs the gateway's own certificate".into()),
         }
@@ -209,14 +212,16 @@ impl Gateway {
             let socket = Socket::new(TcpStream::connect(address).await?);
             let connecting =
                 TlsConnector::from(identity.tls.clone()).connect(address.ip().into(), socket);
-            let (mut link, mut greeting) = (connecting.await.map_err(pinned::explain)?, Vec::new());
+            let (mut link, mut greeting) = (connecting.await?, Vec::new());
             while greeting.last() != Some(&b'\n') {
                 greeting.push(link.read_u8().await?);
             }
             io::Result::Ok((link, String::from_utf8_lossy(&greeting).trim_end().to_owned()))
         });
-        let (mut link, greeting) =
-            greeted.await.map_err(|_| io::Error::other("it does not answer"))??;
+        let (mut link, greeting) = greeted
+            .await
+            .map_err(|_| io::Error::other("it does not answer"))?
+            .map_err(pinned::explain)?;
         let Some((wire::WELCOME, instance)) = greeting.split_once(' ') else {
             return Err(io::Error::other(text::escape(&greeting).into_owned()));
         };

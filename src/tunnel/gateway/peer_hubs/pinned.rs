@@ -53,6 +53,7 @@ pub(super) fn explain(error: io::Error) -> io::Error {
         Some(Error::AlertReceived(AlertDescription::NoApplicationProtocol)) => {
             io::Error::other("it is too old to work with other hubs, or is no gateway")
         }
+        Some(Error::AlertReceived(_)) => io::Error::other("it runs without --peer-hub"),
         _ => error,
     }
 }
