@@ -9,7 +9,7 @@ const HARMONY: &str = include_str!("../tests/fixtures/harmony.toml");
 pub const INFO: &str = "fleet.default.up.info.*";
 
 /// Heartbeats in the idle window, at the default 30 s.
-const BEATS: u32 = 4;
+const BEATS: u32 = 12;
 
 pub fn start() {
     let (nats, dir) = (Nats::start(), Dir::new());
@@ -98,7 +98,7 @@ pub struct Idle {
 }
 
 impl Idle {
-    /// From just after the next heartbeat to just after the fourth from then.
+    /// From just after the next heartbeat to just after [`BEATS`] more.
     pub fn measure(pid: u32, port: u16, next_heartbeat: impl FnMut()) -> Self {
         Self::over(BEATS, pid, port, next_heartbeat)
     }

@@ -10,24 +10,26 @@ fn elsewhere(name: &str, version: u32) -> String {
     manifest(name, &script("app", &format!("sleep {version}"))).replace("\"*\"", "'site=elsewhere'")
 }
 
-/// 300 deployments, of which none is for the device.
-fn fill(dir: &Dir) -> String {
-    (0..300).for_each(|index| {
-        drop(dir.write(&format!("all/{index}.toml"), elsewhere(&format!("app-{index}"), 0)))
-    });
+/// As large a plan as 300 deployments make, and none of it is for the device.
+fn fill(dir: &Dir, prefix: &str) -> String {
+    let sites = Vec::from_iter((0..500).map(|number| format!("s{number:04}"))).join(",");
+    for index in 0..12 {
+        let manifest = elsewhere(&format!("{prefix}-{index}"), 0);
+        dir.write(
+            &format!("all/{index}.toml"),
+            manifest.replace("=elsewhere", &format!(" in ({sites})")),
+        );
+    }
     dir.join("all")
 }
 
 #[test]
-fn a_change_to_one_of_300_deployments_is_under_a_kilobyte_and_a_reconnect_reads_no_plan() {
+fn a_change_to_a_large_plan_is_under_a_kilobyte_and_a_reconnect_reads_no_plan() {
     let (site, podman, port) = (Site::start(), Podman::serving(), free_port());
-    site.ctl(&["apply", "-f", &fill(&site.dir)]).ok();
+    site.ctl(&["apply", "-f", &fill(&site.dir, "app")]).ok();
     let ci = site.operator("ci", "--role deployer --deployments ci-*");
     let theirs = Dir::new();
-    (0..100).for_each(|index| {
-        drop(theirs.write(&format!("{index}.toml"), elsewhere(&format!("ci-{index}"), 0)))
-    });
-    ci.ctl(&format!("apply -f {}", theirs.join(""))).ok();
+    ci.ctl(&format!("apply -f {}", fill(&theirs, "ci"))).ok();
 
     let (relay, id) = (Relay::to(site.ports[0]), format!("a-{}", podman.mark));
     let settings = format!(

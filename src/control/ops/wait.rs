@@ -243,6 +243,7 @@ async fn follow_rollouts(
     if *needs_gc {
         gc::after_change(fleet, observer).await?;
     }
+    fleet.watch.refresh().await;
     let mut drivers = Vec::new();
     for subject in rollouts {
         drivers.extend(RolloutDriver::new(fleet, subject, *drives).await?);

@@ -14,12 +14,15 @@ use serde::Deserialize;
 use std::collections::HashSet;
 use std::time::{Duration, Instant, SystemTime};
 
+const PAUSE: Duration = Duration::from_secs(2);
+
 pub struct FleetWatch {
     reader: StreamReader,
     pub view: FleetView,
     /// The server's time, and when it was learnt.
     clock: (SystemTime, Instant),
     live_only: bool,
+    listened_at: Instant,
     /// The devices that a selector has kept out of the view, if only the last heartbeats were read.
     left_out: Option<HashSet<DeviceId>>,
 }
@@ -56,12 +59,18 @@ impl FleetWatch {
         mut backlog: Option<&mut Backlog>,
     ) -> Result<Self, StoreError> {
         let clock = (SystemTime::now(), Instant::now());
-        let mut watch =
-            Self { reader, view: FleetView::default(), clock, live_only: false, left_out: None };
+        let mut watch = Self {
+            reader,
+            view: FleetView::default(),
+            clock,
+            live_only: false,
+            listened_at: Instant::now(),
+            left_out: None,
+        };
         loop {
             let entry = match watch.reader.next().await {
                 Update::Item(entry) => entry,
-                Update::CaughtUp => return Ok(watch),
+                Update::CaughtUp => return Ok(Self { listened_at: Instant::now(), ..watch }),
                 Update::Lost(error) => return Err(error),
             };
             match (entry, &mut backlog) {
@@ -112,6 +121,7 @@ impl FleetWatch {
 
     /// Gives the device, if it was a heartbeat.
     fn take(&mut self, entry: StreamEntry) -> Option<DeviceId> {
+        self.listened_at = Instant::now();
         match entry {
             StreamEntry::Message(message) => {
                 return self.view.apply(&message.subject, &message.body, message.time);
@@ -144,6 +154,22 @@ impl FleetWatch {
                 }
                 Update::CaughtUp => return Update::CaughtUp,
                 Update::Lost(error) => return Update::Lost(error),
+            }
+        }
+    }
+
+    /// Takes in what has come while nobody listened, or a pause would make devices seem silent.
+    pub(crate) async fn refresh(&mut self) {
+        if self.listened_at.elapsed() < PAUSE {
+            return;
+        }
+        let began = self.now();
+        while let Ok(update @ (Update::Item(_) | Update::CaughtUp)) =
+            tokio::time::timeout(PAUSE / 8, self.next()).await
+        {
+            if matches!(update, Update::Item(id) if self.view.device(&id).is_some_and(|one| one.last_seen >= began))
+            {
+                return;
             }
         }
     }

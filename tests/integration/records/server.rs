@@ -147,7 +147,10 @@ fn a_selector_finds_in_a_large_fleet_what_a_listing_of_all_shows() {
     );
     nats.ctl(&["get", "devices", "-l", "site=rome"]).fails(0, "the fleet has 5006");
 
-    wire.beat("steady", json!({ "held": 0, "inventory": "garbage" }));
+    wire.beat(
+        "steady",
+        json!({ "held": 0, "labels": { "site": "paris" }, "inventory": "garbage" }),
+    );
     assert_has(&nats.ctl(&["get", "devices", "-l", "site=paris"]).ok(), "steady");
 }
 
