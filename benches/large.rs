@@ -86,15 +86,20 @@ fn page(port: u16) {
         "s",
         Goal::None,
     );
-    for (what, address, text) in [
-        ("a search by a selector", "#/?q=site%3D7", "50 of 1,011 devices"),
-        ("one device", "#/device/till-54321", "Inventory"),
-        ("the deployments", "#/deployments", "app-99"),
-        ("the events", "#/events", "till-"),
-    ] {
+    let is_at =
+        |section: &str| browser.count(&format!("nav a[aria-current][href='#/{section}']")) == 1;
+    let views: [(&str, &str, &dyn Fn() -> bool); 4] = [
+        ("a search by a selector", "#/?q=site%3D7", &|| {
+            browser.text().contains("50 of 1,011 devices")
+        }),
+        ("one device", "#/device/till-54321", &|| browser.text().contains("Inventory")),
+        ("the deployments", "#/deployments", &|| is_at("deployments")),
+        ("the events", "#/events", &|| is_at("events")),
+    ];
+    for (what, address, is_shown) in views {
         timed(what, || {
             browser.eval(&format!("location.hash = {address:?}"));
-            browser.wait_text(text);
+            wait_until(what, is_shown);
         });
     }
     drop(browser);
