@@ -64,7 +64,7 @@ fn a_swap_waits_for_the_lock_until_it_is_let_go_or_overruled_or_its_container_st
 #[test]
 fn a_program_that_keeps_taking_its_lock_is_never_stopped_while_it_has_it() {
     let rig = Rig::start();
-    let _device = rig.device("a", "");
+    let device = rig.device("a", "");
     // Each sale takes longer than the gap before the next, and the container is killed without notice.
     let till = |version: u32| {
         let sell = format!(
@@ -75,7 +75,11 @@ fn a_program_that_keeps_taking_its_lock_is_never_stopped_while_it_has_it() {
             &format!("{}volumes = ['data:/data']\nupdate_lock = true", script("till", &sell)),
         )
     };
-    (0..5).for_each(|version| rig.deploy(&till(version)));
+    for version in 0..5 {
+        // `--wait` also ends when the device holds the change back for the lock.
+        rig.deploy(&till(version));
+        rig.wait_workload(&device, "shop", "passed", |one| one["verdict"] == "passed");
+    }
     let sales = rig.podman.exec("till", "cat /data/sales");
     assert!(sales.matches("end").count() >= 5 && !sales.contains("begin\nbegin"), "{sales}");
 }
