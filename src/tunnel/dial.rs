@@ -149,6 +149,14 @@ async fn handshake(
     Ok(link)
 }
 
+pub(super) async fn read_greeting(link: &mut Link) -> io::Result<String> {
+    let mut greeting = Vec::new();
+    while greeting.len() < MAX_GREETING_BYTES && greeting.last() != Some(&b'\n') {
+        greeting.push(link.read_u8().await?);
+    }
+    Ok(String::from_utf8_lossy(&greeting).trim_end().to_owned())
+}
+
 /// A connection that the gateway has let in. In TLS 1.3, only the first read tells whether it has.
 pub(super) async fn enter(
     url: &HttpsUrl,
@@ -157,18 +165,14 @@ pub(super) async fn enter(
     patience: Duration,
 ) -> Result<Link, DialError> {
     let greeted = in_time(url, patience, |socket| async {
-        let (mut link, mut greeting) =
-            (handshake(url, socket, &keys.tls, protocol).await?, Vec::new());
+        let mut link = handshake(url, socket, &keys.tls, protocol).await?;
         if link.get_ref().1.alpn_protocol().is_none() {
             return Ok(None);
         }
-        while greeting.len() < MAX_GREETING_BYTES && greeting.last() != Some(&b'\n') {
-            greeting.push(link.read_u8().await?);
-        }
-        Ok(Some((link, greeting)))
+        Ok(Some((read_greeting(&mut link).await?, link)))
     });
-    let (link, greeting) = greeted.await?.ok_or_else(|| DialError::foreign(url))?;
-    match String::from_utf8_lossy(&greeting).trim_end() {
+    let (greeting, link) = greeted.await?.ok_or_else(|| DialError::foreign(url))?;
+    match greeting.as_str() {
         wire::WELCOME => Ok(link),
         reason => {
             let cause = format!("{url} refuses this certificate: {}", text::escape(reason));

@@ -112,10 +112,9 @@ fn a_lost_notice_is_found_by_the_next_or_else_by_the_recheck() {
     wait_until("a to go", || rig.podman.running(".a.web.").is_empty());
     let mut notices = admin.subscribe(NOTICES);
     rig.apply(&pages("b", ports[1], "two"), &[]).ok();
-    assert_has(
-        admin.next(&mut notices).reply.unwrap().as_str(),
-        "$JS.ACK.KV_fleet_default.notices",
-    );
+    // If the server is slow, the writer's own notice comes first.
+    let reply = wait_for("the server's notice", || admin.next(&mut notices).reply);
+    assert_has(reply.as_str(), "$JS.ACK.KV_fleet_default.notices");
     wait_page(ports[1], "two");
 
     let relay = Relay::losing(rig.nats.port, "$JS.ACK");

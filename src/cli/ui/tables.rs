@@ -121,15 +121,18 @@ pub(crate) fn pods_of(device: &Device, liveness: Liveness) -> impl Iterator<Item
     let workloads = device.info.workloads.iter();
     workloads.flat_map(move |workload| {
         let download = device.download(&workload.name);
+        let schedules = &device.extras.schedules;
+        let timetable = move |pod: &Pod| {
+            let name = Pods::one(&workload.name, &pod.name, pod.replica).to_string();
+            schedules.iter().find(|one| one.pod == name)
+        };
         workload.pods.iter().map(move |pod| ListedPod {
             device: id,
             liveness,
             workload,
             pod,
             download,
-            timetable: device.extras.schedules.iter().find(|one| {
-                one.pod == Pods::one(&workload.name, &pod.name, pod.replica).to_string()
-            }),
+            timetable: timetable(pod),
         })
     })
 }

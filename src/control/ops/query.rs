@@ -286,7 +286,8 @@ async fn summaries(
     only: Option<&DeploymentName>,
     with_specs: bool,
 ) -> OpResult<Vec<DeploymentSummary>> {
-    let (snapshot, devices) = (fleet.snapshot(), fleet.snapshot().by_deployment());
+    let snapshot = fleet.snapshot();
+    let devices = snapshot.by_deployment(|name| only.is_none_or(|only| only == name));
     let summary = |name| {
         let own = snapshot.among(devices.get(name).map_or(&[], Vec::as_slice));
         DeploymentSummary::load(fleet, own, name, with_specs)
@@ -318,9 +319,10 @@ pub struct ContainerSummary {
 
 fn containers_of<'a>(
     fleet: FleetSnapshot<'_>,
-    deployments: impl Iterator<Item = &'a Deployment>,
+    deployments: impl Iterator<Item = &'a Deployment> + Clone,
 ) -> Vec<ContainerSummary> {
-    let (mut all, devices) = (Vec::new(), fleet.by_deployment());
+    let names = BTreeSet::from_iter(deployments.clone().map(|one| &one.name));
+    let (mut all, devices) = (Vec::new(), fleet.by_deployment(|name| names.contains(name)));
     for Deployment { name: deployment, spec, .. } in deployments {
         let workloads: Vec<_> = fleet
             .among(devices.get(deployment).map_or(&[], Vec::as_slice))

@@ -81,11 +81,14 @@ impl<'a> FleetSnapshot<'a> {
             .map(move |device| self.member(device))
     }
 
-    /// Each deployment of [`Self::deployments`], with the devices that have it or that it may select. One
+    /// Each wanted one of [`Self::deployments`], with the devices that have it or that it may select. One
     /// pass over a large fleet is many times quicker than one for each.
-    pub(crate) fn by_deployment(self) -> BTreeMap<&'a DeploymentName, Vec<&'a Device>> {
-        let mut planned =
-            Vec::from_iter(self.plan.entries().map(|(name, entry)| (name, entry, Vec::new())));
+    pub(crate) fn by_deployment(
+        self,
+        is_wanted: impl Fn(&DeploymentName) -> bool,
+    ) -> BTreeMap<&'a DeploymentName, Vec<&'a Device>> {
+        let wanted = self.plan.entries().filter(|(name, _)| is_wanted(name));
+        let mut planned = Vec::from_iter(wanted.map(|(name, entry)| (name, entry, Vec::new())));
         let mut all = BTreeMap::<_, Vec<_>>::new();
         for member in self.members() {
             let workloads = &member.device.info.workloads;
@@ -94,7 +97,10 @@ impl<'a> FleetSnapshot<'a> {
                     devices.push(member.device);
                 }
             }
-            for orphan in workloads.iter().filter(|one| self.plan.entry(&one.name).is_none()) {
+            for orphan in workloads
+                .iter()
+                .filter(|one| is_wanted(&one.name) && self.plan.entry(&one.name).is_none())
+            {
                 all.entry(&orphan.name).or_default().push(member.device);
             }
         }

@@ -183,7 +183,7 @@ fn verdicts(board: &Board, registry: &mut Registry) {
     );
     let deployments =
         gauges(registry, "deployment_health", "Each deployment's health", ["deployment", "health"]);
-    let (mut named, mut orphans) = (board.snapshot().by_deployment(), 0..ORPHANS);
+    let (mut named, mut orphans) = (board.snapshot().by_deployment(|_| true), 0..ORPHANS);
     named.retain(|name, _| board.fleet.plan.entry(name).is_some() || orphans.next().is_some());
     Health::ALL.iter().for_each(|health| totals([health.as_str()], 0));
     for (id, row) in &board.rows {

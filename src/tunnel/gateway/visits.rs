@@ -18,8 +18,10 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 use tokio::io::AsyncWrite;
 use tokio::net::TcpStream;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
 const HUNG_UP: [io::ErrorKind; 3] =
@@ -191,33 +193,51 @@ pub(super) async fn host(
     is_scoped: bool,
     address: SocketAddr,
 ) {
-    let hearing = link.get_ref().0.hearing();
-    let handshake = tuned!(h2::server::Builder::new()).handshake::<_, Chunk>(link);
-    let Ok(Ok(mut connection)) = timeout(wire::OPEN_DEADLINE, handshake).await else { return };
-    let silenced = hearing.silenced(connection.ping_pong(), || gateway.ping_interval);
-    let (who, mut streams): (Arc<str>, _) =
-        (format!("{}@{address}", peer.name).into(), tokio::task::JoinSet::new());
+    let who = Arc::<str>::from(format!("{}@{address}", peer.name));
     let stays = Arc::new(Stays::new(gateway.annex.clone(), peer.clone(), is_scoped, address));
+    let relay = |request, mut respond| {
+        let (gateway, who, stays) = (gateway.clone(), who.clone(), stays.clone());
+        async move {
+            if let Err(refusal) = gateway.relay(&who, Some(&stays), request, &mut respond).await {
+                let _ = respond.send_response(refusal.response(), true);
+            }
+        }
+    };
+    let dismissed = async {
+        let reason = peer::dismissed(gateway.policy.clone(), &peer).await;
+        tracing::info!(who = &*who, reason, "operator dismissed");
+    };
+    let builder = tuned!(h2::server::Builder::new());
+    serve(link, &builder, gateway.ping_interval, relay, dismissed).await;
+}
+
+/// Answers each stream in a task of its own, until the connection ends, falls silent or is `dismissed`.
+pub(super) async fn serve<F: Future<Output = ()> + Send + 'static>(
+    link: Link,
+    builder: &h2::server::Builder,
+    ping_interval: Duration,
+    answer: impl Fn(Request<RecvStream>, SendResponse<Chunk>) -> F,
+    dismissed: impl Future<Output = ()>,
+) {
+    let hearing = link.get_ref().0.hearing();
+    let handshake = builder.handshake::<_, Chunk>(link);
+    let Ok(Ok(mut connection)) = timeout(wire::OPEN_DEADLINE, handshake).await else { return };
+    let silenced = hearing.silenced(connection.ping_pong(), || ping_interval);
+    let mut streams = JoinSet::new();
     let serving = async {
-        while let Some(Ok((request, mut respond))) = connection.accept().await {
+        while let Some(Ok((request, respond))) = connection.accept().await {
             while streams.try_join_next().is_some() {}
-            let (gateway, who, stays) = (gateway.clone(), who.clone(), stays.clone());
-            streams.spawn(async move {
-                if let Err(refusal) = gateway.relay(&who, Some(&stays), request, &mut respond).await
-                {
-                    let _ = respond.send_response(refusal.response(), true);
-                }
-            });
+            streams.spawn(answer(request, respond));
         }
     };
     let watching = async {
         tokio::select! {
             () = silenced => {}
-            reason = peer::dismissed(gateway.policy.clone(), &peer) => tracing::info!(who = &*who, reason, "operator dismissed"),
+            () = dismissed => {}
         }
     };
     if super::drive(serving, watching).await.is_none() {
-        // What an operator sent just before hanging up may still be on its way to the device.
+        // What was sent just before the hang-up may still be on its way to the device.
         streams.detach_all();
     }
 }

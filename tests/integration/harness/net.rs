@@ -1,6 +1,6 @@
 use super::DEADLINE;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -71,7 +71,7 @@ impl Relay {
         Self::start(target, RelayState::default())
     }
 
-    /// On a quiet connection, loses the messages that hold `unwanted`.
+    /// Loses the operations of plain NATS that hold `unwanted`, and no others.
     pub fn losing(target: u16, unwanted: &'static str) -> Self {
         Self::start(target, RelayState { unwanted: Some(unwanted), ..Default::default() })
     }
@@ -127,17 +127,35 @@ impl Relay {
     }
 }
 
+/// One operation of NATS with its payload, or nothing at the end.
+fn read_operation(from: &mut BufReader<TcpStream>) -> io::Result<Vec<u8>> {
+    let mut line = String::new();
+    from.read_line(&mut line)?;
+    let size = match Vec::from_iter(line.split_whitespace())[..] {
+        ["PUB" | "HPUB" | "MSG" | "HMSG", .., size] => size.parse::<u64>().unwrap() + 2,
+        _ => 0,
+    };
+    let mut operation = line.into_bytes();
+    from.take(size).read_to_end(&mut operation)?;
+    Ok(operation)
+}
+
 fn forward(
-    mut from: TcpStream,
+    from: TcpStream,
     mut to: TcpStream,
     number: usize,
     state: &RelayState,
 ) -> io::Result<()> {
     to.set_nodelay(true)?;
-    let mut buffer = [0; 16384];
+    let mut from = BufReader::with_capacity(16384, from);
     loop {
-        let length = from.read(&mut buffer).unwrap_or(0);
-        let is_unwanted = |text| String::from_utf8_lossy(&buffer[..length]).contains(text);
+        let piece = match state.unwanted {
+            Some(_) => read_operation(&mut from),
+            None => from.fill_buf().map(<[u8]>::to_vec).inspect(|piece| from.consume(piece.len())),
+        };
+        let piece = piece.unwrap_or_default();
+        let length = piece.len();
+        let is_unwanted = |text| String::from_utf8_lossy(&piece).contains(text);
         match (number < state.silent_below.load(SeqCst), length) {
             (true, _) => {
                 thread::sleep(DEADLINE * 2);
@@ -148,10 +166,13 @@ fn forward(
                 state.dropped.fetch_add(1, SeqCst);
             }
             (false, _) => {
-                to.write_all(&buffer[..length])?;
+                to.write_all(&piece)?;
                 let bytes = state.bytes.fetch_add(length, SeqCst) + length;
                 if state.cuts.lock().unwrap().extract_if(.., |cut| *cut <= bytes).count() > 0 {
-                    return from.shutdown(Shutdown::Both).and(to.shutdown(Shutdown::Both));
+                    return from
+                        .get_ref()
+                        .shutdown(Shutdown::Both)
+                        .and(to.shutdown(Shutdown::Both));
                 }
             }
         }

@@ -53,8 +53,7 @@ impl Workload {
         is_due: bool,
         now: Instant,
     ) {
-        let is_up =
-            self.life(id).is_some() && !self.life(id).is_some_and(ContainerState::is_at_rest);
+        let is_up = self.life(id).is_some_and(|life| !life.is_at_rest());
         let can_start = !is_up && !self.is_cut_off();
         let track = self.track_mut(id);
         track.next_run = Some(next);

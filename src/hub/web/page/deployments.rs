@@ -95,8 +95,9 @@ pub(super) fn list(board: &Board, catalogue: &Catalogue, only_moving: bool) -> V
     if only_moving && rollouts.is_empty() {
         return json!([]);
     }
-    let mut all = board.snapshot().by_deployment();
-    all.retain(|name, _| !only_moving || rollouts.iter().any(|(moving, _)| *moving == Some(name)));
+    let all = board.snapshot().by_deployment(|name| {
+        !only_moving || rollouts.iter().any(|(moving, _)| *moving == Some(name))
+    });
     let agent = rollouts.iter().find(|(name, _)| name.is_none());
     let upgrade = agent.and_then(|(_, verdict)| upgrade(board, verdict));
     all.iter()

@@ -2,8 +2,8 @@
 
 use super::{DEVICES, PING_INTERVAL};
 use crate::tunnel::chunk::Chunk;
-use crate::tunnel::gateway::visits::{Onward, device_of};
-use crate::tunnel::gateway::{Gateway, Link, TUNNELS, drive};
+use crate::tunnel::gateway::visits::{Onward, device_of, serve};
+use crate::tunnel::gateway::{Gateway, Link, TUNNELS};
 use crate::tunnel::wire::{self, Refusal, tuned};
 use h2::RecvStream;
 use h2::server::SendResponse;
@@ -12,8 +12,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use tokio::io::AsyncWriteExt;
-use tokio::task::JoinSet;
-use tokio::time::timeout;
 
 /// Holds its connection until that ends.
 pub(in crate::tunnel::gateway) async fn host(
@@ -21,25 +19,18 @@ pub(in crate::tunnel::gateway) async fn host(
     link: Link,
     address: SocketAddr,
 ) {
-    let hearing = link.get_ref().0.hearing();
-    let mut builder = tuned!(h2::server::Builder::new());
-    let handshake =
-        builder.max_concurrent_streams(wire::MAX_HUB_STREAMS + 64).handshake::<_, Chunk>(link);
-    let Ok(Ok(mut connection)) = timeout(wire::OPEN_DEADLINE, handshake).await else { return };
-    let silenced = hearing.silenced(connection.ping_pong(), || 2 * PING_INTERVAL);
-    let (who, mut streams) = (Arc::<str>::from(format!("the hub at {address}")), JoinSet::new());
-    let serving = async {
-        while let Some(Ok((request, mut respond))) = connection.accept().await {
-            while streams.try_join_next().is_some() {}
-            let (gateway, who) = (gateway.clone(), who.clone());
-            streams.spawn(async move {
-                if let Err(refusal) = answer(&gateway, &who, request, &mut respond).await {
-                    let _ = respond.send_response(refusal.response(), true);
-                }
-            });
+    let who = Arc::<str>::from(format!("the hub at {address}"));
+    let reply = |request, mut respond| {
+        let (gateway, who) = (gateway.clone(), who.clone());
+        async move {
+            if let Err(refusal) = answer(&gateway, &who, request, &mut respond).await {
+                let _ = respond.send_response(refusal.response(), true);
+            }
         }
     };
-    drive(serving, silenced).await;
+    let mut builder = tuned!(h2::server::Builder::new());
+    builder.max_concurrent_streams(wire::MAX_HUB_STREAMS + 64);
+    serve(link, &builder, 2 * PING_INTERVAL, reply, std::future::pending()).await;
 }
 
 async fn answer(

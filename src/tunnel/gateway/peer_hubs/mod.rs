@@ -14,6 +14,7 @@ use crate::net::backoff::Backoff;
 use crate::protocol::names::DeviceId;
 use crate::sys::task::{Task, lock};
 use crate::sys::{random, text};
+use crate::tunnel::dial;
 use crate::tunnel::socket::{Socket, TLS_BUFFER};
 use crate::tunnel::wire::{self, tuned};
 use futures_util::future::join_all;
@@ -26,7 +27,6 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
-use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -212,13 +212,10 @@ impl Gateway {
             let socket = Socket::new(TcpStream::connect(address).await?);
             let connecting =
                 TlsConnector::from(identity.tls.clone()).connect(address.ip().into(), socket);
-            let (mut link, mut greeting) = (connecting.await?, Vec::new());
-            while greeting.last() != Some(&b'\n') {
-                greeting.push(link.read_u8().await?);
-            }
-            io::Result::Ok((link, String::from_utf8_lossy(&greeting).trim_end().to_owned()))
+            let mut link = connecting.await?;
+            io::Result::Ok((dial::read_greeting(&mut link).await?, link))
         });
-        let (mut link, greeting) = greeted
+        let (greeting, mut link) = greeted
             .await
             .map_err(|_| io::Error::other("it does not answer"))?
             .map_err(pinned::explain)?;
