@@ -41,14 +41,20 @@ pub fn record() {
     control("--dump");
     let counts = std::fs::read_to_string(format!("{counts}.1")).unwrap();
     let names = BTreeSet::from_iter(
-        counts.lines().filter_map(|line| line.strip_prefix("fn=")).filter_map(stem),
+        counts.lines().filter_map(|line| line.strip_prefix("fn=")).filter_map(pattern),
     );
     assert!(names.len() > 100, "the agent has no symbols");
     std::fs::write(LIST, String::from_iter(names.iter().map(|name| format!("{name}\n")))).unwrap();
     println!("  {} functions are in {LIST}", names.len());
 }
 
-/// A Rust function's symbol, without the hash that changes with each build.
-fn stem(symbol: &str) -> Option<&str> {
-    symbol.strip_prefix("_ZN")?.rsplit_once("17h").map(|(stem, _)| stem)
+/// The symbol of a C function, or of a Rust function with `*` for the hash that changes with each build.
+fn pattern(symbol: &str) -> Option<String> {
+    match symbol.rsplit_once("17h").filter(|_| symbol.starts_with("_ZN")) {
+        Some((stem, _)) => Some(format!("{stem}17h*")),
+        None => {
+            let is_plain = symbol.chars().all(|one| one.is_ascii_alphanumeric() || one == '_');
+            (is_plain && !symbol.starts_with("0x")).then(|| symbol.into())
+        }
+    }
 }

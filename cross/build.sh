@@ -41,7 +41,7 @@ get_layout() {
     layout=$tools/hot-code-$(sha256sum cross/hot-code.txt | cut -c1-8).ld
     {
         echo 'SECTIONS { .text.hot : {'
-        sed 's/.*/*(.text._ZN&17h*)/' cross/hot-code.txt
+        sed 's/.*/*(.text.& .text.unlikely.&)/' cross/hot-code.txt
         echo '} } INSERT AFTER .text;'
     } >"$layout"
 }

@@ -37,9 +37,12 @@ pub use status::Status;
 
 use crate::config::Config;
 use crate::protocol::event::Level;
-use futures_util::future::join;
+use futures_util::StreamExt;
+use futures_util::future::{BoxFuture, join};
+use futures_util::stream::FuturesUnordered;
 use host::Host;
 use runtime::Runtime;
+use std::convert::Infallible;
 use std::sync::Arc;
 use store::{Documents, Store};
 use tokio::sync::watch;
@@ -139,17 +142,23 @@ impl<H: Host, R: Runtime> Agent<H, R> {
             stop.await;
             stopping.send_replace(true);
         };
-        let recording = Box::pin(audit::run(config.clone(), status.clone(), connection.clone()));
         let until_drained =
             join(heartbeat.run(stop), tunnel::keep_up(config.clone(), status.clone(), stopped));
+        // Unlike the arms of a `select!`, each of these is polled only when it has been woken itself.
+        let mut parts = FuturesUnordered::<BoxFuture<'_, Infallible>>::new();
+        parts.push(Box::pin(audit::run(config.clone(), status.clone(), connection.clone())));
+        parts.push(Box::pin(commands.run(connection.clone())));
+        parts.push(Box::pin(downloader.run(connection.clone())));
+        parts.push(Box::pin(follower.run(connection, imported)));
+        if let Some((intake, supervisor)) = intake.zip(supervisor) {
+            parts.push(Box::pin(intake.run()));
+            parts.push(Box::pin(supervisor.run()));
+        }
+        if has_enrolled {
+            parts.push(Box::pin(link::keep_up(config, status, online)));
+        }
         tokio::select! {
-            never = link::keep_up(config, status, online), if has_enrolled => match never {},
-            never = recording => match never {},
-            never = commands.run(connection.clone()) => match never {},
-            never = Box::pin(downloader.run(connection.clone())) => match never {},
-            never = follower.run(connection, imported) => match never {},
-            Some(never) = async { Some(Box::pin(intake?.run()).await) } => match never {},
-            Some(never) = async { Some(supervisor?.run().await) } => match never {},
+            Some(never) = parts.next() => match never {},
             _ = until_drained => {}
         }
     }

@@ -101,7 +101,7 @@ fn a_lost_notice_is_found_by_the_next_or_else_by_the_recheck() {
 
     // A writer that sends no delta, while the server sends no notice.
     let (admin, mut plan) = (rig.nats.login(), rig.nats.plan());
-    assert_eq!(admin.ask_json(DELETE_CONSUMER, "")["success"], true);
+    wait_until("the consumer to go", || admin.ask_json(DELETE_CONSUMER, "")["success"] == true);
     let generation = plan["generation"].as_u64().unwrap() + 1;
     plan["generation"] = generation.into();
     plan["deployments"]["a"] = json!({ "generation": generation, "deleted": true });

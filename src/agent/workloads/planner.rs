@@ -153,9 +153,7 @@ impl Scene<'_> {
                     Some(Action::Mend(instance.clone(), mend))
                 }
                 _ if standing.remedy.is_some() => None,
-                ContainerState::Created | ContainerState::Exited(_)
-                    if way_is_clear && self.may_start(instance) =>
-                {
+                life if life.is_at_rest() && way_is_clear && self.may_start(instance) => {
                     Some(Action::Start(instance.clone()))
                 }
                 _ => None,

@@ -18,6 +18,7 @@ use crate::agent::runtime::{Fault, InstanceId, Runtime};
 use crate::protocol::condition::HostCode;
 use crate::protocol::event::Level;
 use crate::protocol::names::DeploymentName;
+use crate::protocol::record::Cordon;
 use crate::protocol::workload::{WorkloadState, WorkloadStatus};
 use crate::sys::task::{self, Task};
 use futures_util::future::join_all;
@@ -59,6 +60,7 @@ pub(super) struct Worker<R> {
     config: LiveConfig,
     orders: watch::Receiver<Orders>,
     order: Option<Order>,
+    cordon: Option<(u64, Cordon)>,
     deletions: watch::Receiver<Vec<Deletion>>,
     deleting: Vec<Deletion>,
     jobs: Vec<(Job, Task)>,
@@ -104,6 +106,7 @@ impl<R: Runtime> Worker<R> {
             config,
             orders,
             order: None,
+            cordon: None,
             jobs: Vec::new(),
             news: mpsc::channel(8),
             reported: None,
@@ -180,10 +183,10 @@ impl<R: Runtime> Worker<R> {
         self.workload.set_allow(&config.allow);
         self.workload.set_metered(config.metered);
         let orders = self.orders.borrow_and_update();
-        orders
-            .cordon
-            .into_iter()
-            .for_each(|(generation, cordon)| self.workload.set_cordon(generation, cordon));
+        self.cordon = orders.cordon;
+        if let Some((generation, cordon)) = self.cordon {
+            self.workload.set_cordon(generation, cordon);
+        }
         if let Some(order) =
             orders.each.get(&self.name).filter(|order| Some(*order) != self.order.as_ref())
         {
@@ -316,11 +319,15 @@ impl<R: Runtime> Worker<R> {
 
     /// Returns when there may be something to do.
     async fn wait(&mut self, timer: Option<Instant>, stir: &Notify) {
+        let is_news = |orders: &Orders| {
+            orders.cordon != self.cordon
+                || orders.each.get(&self.name).is_some_and(|new| Some(new) != self.order.as_ref())
+        };
         let relist = tokio::select! {
             () = stir.notified() => true,
             () = task::until(timer.or(self.listing.due)) => true,
             () = task::until(self.saving.due) => false,
-            Ok(()) = self.orders.changed() => false,
+            true = async { self.orders.wait_for(is_news).await.is_ok() } => false,
             Ok(()) = self.config.changed() => false,
             Ok(()) = self.sight.changed() => false,
             Ok(()) = self.host_report.changed(), if self.workload.has_host() => false,
