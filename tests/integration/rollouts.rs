@@ -374,3 +374,21 @@ fn a_terminal_gets_a_bar_for_each_wave() {
     terminal.wait_shown("shop wave 2/2 (100%)     [====================] 2 running");
     assert_eq!(terminal.wait(), Some(0));
 }
+
+#[test]
+fn devices_are_still_online_after_a_slow_answer_to_a_question() {
+    let shops = Shops::start();
+    let answer_slowly = |args: &[&str]| {
+        let mut terminal = Terminal::run(&shops.rig.nats.ctl_command(args));
+        terminal.wait_shown("[y/N]");
+        shops.rig.wait_beats(&shops.devices[0], 7);
+        terminal.press("y\r");
+        assert_eq!(terminal.wait(), Some(0), "{}", terminal.shown());
+        assert!(!terminal.shown().contains("online"), "{}", terminal.shown());
+    };
+    let next = shops.rig.dir.write("next.toml", release("v2", "1"));
+    answer_slowly(&["apply", "-f", &next, "-l", "ring=lab"]);
+    shops.wait_versions(["v2", "-", "-"]);
+    answer_slowly(&["drain", "-l", "ring=lab"]);
+    assert_eq!(shops.values("V"), ["-", "-", "-"]);
+}

@@ -83,6 +83,8 @@ pub(crate) async fn commit(
     cause: &str,
     change: impl Fn(&mut Plan, &LiveFleet) -> OpResult<()>,
 ) -> OpResult<Committed> {
+    // A build or a question may have taken minutes, and a first wave is picked from those who are online.
+    fleet.watch.refresh().await;
     scoped::spare_hosts(fleet, &change).await?;
     let mut tried = (Plan::default(), Plan::default());
     let written = fleet.bucket.update_plan(|plan| {

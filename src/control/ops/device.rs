@@ -101,6 +101,7 @@ pub(crate) async fn cordon(
         }
     };
     write(&mut fleet, &devices, settings, &mut ()).await?;
+    fleet.watch.refresh().await;
     let (online, offline) =
         devices.iter().cloned().partition(|id| fleet.watch.online(id).is_some());
     if !timeout.is_zero() {
@@ -268,7 +269,7 @@ pub(crate) async fn variables(
     only: Option<&DeviceId>,
     selector: Option<&Selector>,
 ) -> OpResult<Vec<(DeviceId, VariableName, String)>> {
-    let fleet = &LiveFleet::take(target).await?;
+    let fleet = &LiveFleet::of(target, only).await?;
     let mut ids = records::ids(&fleet.bucket, only).await?;
     if let Some(selector) = selector {
         ids.retain(|id| fleet.snapshot().find(id).is_some_and(|one| selector.matches(&one.labels)));

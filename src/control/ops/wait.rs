@@ -12,6 +12,7 @@ use crate::control::rollout::subject::RolloutSubject;
 use crate::control::state::live::LiveFleet;
 use crate::control::state::settle::DeploymentProgress;
 use crate::control::state::status::{self, DeploymentState, DeploymentStatus, Phase};
+use crate::control::state::watch::listening_after;
 use crate::control::store::target::Target;
 use crate::protocol::names::DeploymentName;
 use crate::protocol::plan::Entry;
@@ -368,8 +369,7 @@ async fn follow_deployments(
         if all.iter().all(DeploymentProgress::is_settled) || Instant::now() >= deadline {
             return Ok(all);
         }
-        // A look at a large fleet takes long, and must leave most of the time for listening.
-        let pause = LOOK_EVERY.max(began.elapsed() * 5);
+        let pause = listening_after(began, LOOK_EVERY);
         let listening = fleet.watch.follow_for(pause, |update| update.note_loss(&mut lost));
         if unless_interrupted(observer, listening).await.is_none() {
             return Err(ErrorKind::Cancelled.because("stopped waiting; devices carry on"));

@@ -6,6 +6,7 @@ use super::live::LiveFleet;
 use super::snapshot::{FleetSnapshot, Member};
 use super::status::{self, Phase};
 use super::view::Liveness;
+use super::watch::listening_after;
 use crate::control::error::{ErrorKind, OpError, StoreError};
 use crate::protocol::keys::Key;
 use crate::protocol::names::{DeploymentName, DeviceId};
@@ -248,6 +249,7 @@ impl Condition {
         let mut reports_lost = None;
         let mut bucket_lost = None;
         loop {
+            let began = Instant::now();
             let damage = fleet.damage.clone().filter(|_| matches!(self, Self::Deployments(..)));
             let damage = damage.map(|cause| StoreError::Stored(Key::Plan.to_string(), cause));
             let mut obstacles =
@@ -269,7 +271,8 @@ impl Condition {
             } else if started.elapsed() >= timeout {
                 return Err(WaitError::Timeout(lines(obstacles)));
             }
-            fleet.watch.follow_for(LOOK_EVERY, |update| update.note_loss(&mut reports_lost)).await;
+            let pause = listening_after(began, LOOK_EVERY);
+            fleet.watch.follow_for(pause, |update| update.note_loss(&mut reports_lost)).await;
             if reports_lost.is_none() && read_at.elapsed() > READ_EVERY {
                 let left = timeout.saturating_sub(started.elapsed()).max(READ_EVERY);
                 let followed = tokio::time::timeout(left, fleet.follow()).await;

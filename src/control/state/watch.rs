@@ -15,6 +15,13 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant, SystemTime};
 
 const PAUSE: Duration = Duration::from_secs(2);
+const BACKLOG: usize = 256;
+
+/// How long to listen after a look that `began` then. One at a large fleet takes long, and must leave most
+/// of the time for its heartbeats.
+pub(crate) fn listening_after(began: tokio::time::Instant, least: Duration) -> Duration {
+    least.max(began.elapsed() * 5)
+}
 
 pub struct FleetWatch {
     reader: StreamReader,
@@ -163,10 +170,13 @@ impl FleetWatch {
         if self.listened_at.elapsed() < PAUSE {
             return;
         }
-        let began = self.now();
+        let (began, mut taken) = (self.now(), 0);
+        // After a backlog, the reader may have lost its consumer, and must make another.
+        let quiet = |taken| if taken < BACKLOG { PAUSE / 8 } else { PAUSE };
         while let Ok(update @ (Update::Item(_) | Update::CaughtUp)) =
-            tokio::time::timeout(PAUSE / 8, self.next()).await
+            tokio::time::timeout(quiet(taken), self.next()).await
         {
+            taken += 1;
             if matches!(update, Update::Item(id) if self.view.device(&id).is_some_and(|one| one.last_seen >= began))
             {
                 return;

@@ -76,6 +76,7 @@ pub(crate) async fn send(
         })
         .await?;
     }
+    fleet.watch.refresh().await;
     let written = bucket.try_update(&Key::Upgrades, |upgrades: &mut Upgrades| {
         enter(upgrades, fleet.snapshot(), order.clone(), supersede).map(|()| upgrades.clone())
     });
