@@ -26,6 +26,8 @@ const EXPIRE_EVERY: Duration = Duration::from_mins(10);
 /// The bucket is read each second. After this long the server may have hung, which heartbeats can't
 /// tell.
 const DOUBT_AFTER: Duration = Duration::from_millis(2500);
+/// Far longer than ticks are apart.
+const STALL: Duration = Duration::from_secs(1);
 /// A loss after this long is a new one. Otherwise a flapping link would keep dead devices listed
 /// for ever.
 const STEADY_AFTER: Duration = Duration::from_secs(10);
@@ -64,6 +66,8 @@ pub(crate) struct Board {
     updated_last: Option<DeviceId>,
     refreshed: Instant,
     expired: Instant,
+    ticked: Instant,
+    stalled_until: Instant,
 }
 
 impl Board {
@@ -89,6 +93,8 @@ impl Board {
             is_history_stale: false,
             outages: Vec::new(),
             expired: Instant::now(),
+            ticked: Instant::now(),
+            stalled_until: Instant::now(),
             is_cut_off: false,
             heard_at: now,
             hold,
@@ -262,7 +268,12 @@ impl Board {
     /// then it tells what to read next.
     pub(crate) fn tick(&mut self, reading: Reading, has_lost_reports: bool) -> Option<Wanted> {
         let now = self.fleet.watch.now();
-        let silence = reading.at.elapsed();
+        // While the hub itself is busy, as with the metrics of a large fleet, it can hear nothing.
+        if std::mem::replace(&mut self.ticked, Instant::now()).elapsed() > STALL && !self.is_cut_off
+        {
+            self.stalled_until = self.ticked;
+        }
+        let silence = reading.at.into_std().max(self.stalled_until).elapsed();
         // The server's clock has been put back, so the dates that were kept are wrong.
         if now + Duration::from_hours(1) < self.heard_at {
             self.history = History::default();

@@ -73,6 +73,22 @@ fn a_watch_says_when_the_server_has_hung() {
     assert!(!watch.stdout().contains("offline"));
 }
 
+/// The metrics of a large fleet hold it up as long.
+#[test]
+fn a_hub_that_was_held_up_does_not_blame_nats() {
+    let (nats, http) = (Nats::start(), free_port());
+    let hub = Process::spawn(&mut nats.ctl_command(&["serve", "--http", &http.to_string()]));
+    wait_ready(http, 200, "ok");
+    // With both held, the hub's next look comes before any answer.
+    nats.signal(Signal::STOP);
+    hub.signal(Signal::STOP);
+    std::thread::sleep(seconds(3.0));
+    hub.signal(Signal::CONT);
+    std::thread::sleep(seconds(0.3));
+    assert_eq!(http_get(http, "/readyz").unwrap().0, 200);
+    wait_ready(http, 503, "lost NATS");
+}
+
 /// nats-server 2.9.10 says nothing of a pull that expires just as a heartbeat arrives.
 #[test]
 fn a_watch_goes_on_without_a_gap_when_a_pull_expires_unannounced() {
