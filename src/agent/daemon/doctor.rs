@@ -85,6 +85,8 @@ pub(super) async fn examine(source: &Source) -> Result<ExitCode, Failure> {
     }
     if config.runtime_enabled {
         judge(examine_runtime(&config).await);
+    }
+    if config.takes_deployments() {
         for condition in super::findings::read(&config) {
             let code = HostCode::ALL.iter().find(|code| code.as_str() == condition.code);
             let cause = format!("{}: {}", condition.code, condition.message);
@@ -227,19 +229,16 @@ async fn examine_server(config: &Config, url: &NatsUrl) -> Result<(), Finding> {
             Fault::AuthRejected => {}
         }
     }
-    let offered = opened.as_ref().map(|session| session.client.server_info().tls_required);
-    match offered {
-        _ if url.demands_tls() || config.nats.tls.paths().next().is_some() => {
-            say("ok", "tls", "the server's certificate is valid");
-        }
-        Ok(true) => say("ok", "tls", "the server's certificate is valid"),
-        _ => say("-", "tls", "not required by this config"),
+    let is_offered = opened.as_ref().is_ok_and(|session| session.client.server_info().tls_required);
+    match is_offered || url.demands_tls() || config.nats.tls.paths().next().is_some() {
+        true => say("ok", "tls", "the server's certificate is valid"),
+        false => say("-", "tls", "not required by this config"),
     }
     check_clock()?;
     let mut session = opened.map_err(|error| finding("auth", error.cause, error.fix))?;
     say("ok", "auth", format_args!("{url} let this device in"));
     check_permissions(config, &mut session, handshake).await?;
-    if config.runtime_enabled {
+    if config.takes_deployments() {
         check_plan(config, &session, handshake).await?;
     }
     Ok(())

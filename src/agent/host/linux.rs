@@ -38,7 +38,7 @@ impl LinuxHost {
             system: System::new().ok(),
             sensors: Components::new_with_refreshed_list().ok(),
             cgroup: Cgroup::new(root),
-            disk: Disk::new(&config.state_dir, config.runtime_enabled),
+            disk: Disk::new(&config.state_dir, config.takes_deployments()),
             power: PowerSupply::new(root),
             os: os.collect::<Vec<_>>().join(" "),
             model: board::model(root),

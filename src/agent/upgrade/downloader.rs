@@ -59,7 +59,7 @@ fn refusal(cause: impl ToString) -> Setback {
 }
 
 impl Downloader {
-    pub(crate) async fn run(self, mut connection: Connection) -> Infallible {
+    pub(crate) async fn run(mut self, mut connection: Connection) -> Infallible {
         let (word, mut config) = (watch::Sender::default(), self.config.clone());
         // The first heartbeat must have this, or a driver would think that the device takes no part.
         let ledger = Ledger::load();
@@ -89,7 +89,8 @@ impl Downloader {
             tokio::select! {
                 Some(never) = async { Some(self.listen(source.as_ref()?, &word).await) } => return never,
                 Some(never) = async { Some(self.obey(source.as_ref()?, word.subscribe()).await) } => return never,
-                Ok(()) = connection.changed() => {}
+                // What was read on the last connection may be old by now.
+                Ok(()) = connection.changed() => self.readings.mark_unchanged(),
                 Ok(()) = async { config.wait_for(|new| new.allow.contains(&Permission::Upgrade) != allowed).await.map(drop) } => {}
                 else => std::future::pending().await,
             }
@@ -210,15 +211,10 @@ impl Downloader {
                 }
             };
             if let Err((state, reason)) = self.deliver(source, word, order, undo, &chunks).await {
-                let status = Some(UpgradeStatus {
-                    order: order.course.id,
-                    state,
-                    reason: Some(reason.clone()),
-                });
                 if setbacks == 0 {
-                    self.status.event(Level::Warning, &format!("upgrade-{state}"), reason);
+                    self.status.event(Level::Warning, &format!("upgrade-{state}"), reason.clone());
                 }
-                self.status.set_upgrade(status);
+                self.report(order.course.id, state, Some(reason));
                 sleep(if state == UpgradeState::Refused {
                     RETRY.cap
                 } else {

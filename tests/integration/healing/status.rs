@@ -147,6 +147,8 @@ fn a_leaf_node_that_keeps_the_plan_away_is_a_condition_and_the_documented_one_wo
     let _agent = Agent::start(&config);
     centre.wait_device(&id, "a condition", |info| codes(info) == ["plan-unreadable"]);
     examine("doctor", &config).fails(1, "Leaf nodes");
+    let host_only = config.replace("[agent]", "[agent]\nruntime_enabled = false\nallow = 'host'");
+    examine("doctor", &host_only).fails(1, "Leaf nodes");
 
     rig.nats.stop();
     rig.nats.configure(&leaf);
