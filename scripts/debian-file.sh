@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Unpacks one package of another Debian suite into a folder, from the mirror that apt uses.
+# On another system than Debian, DEBIAN_MIRROR names one, and debian-archive-keyring must be installed.
 # Usage: debian-file.sh SUITE PACKAGE FOLDER
 set -euo pipefail
 suite=$1 package=$2 folder=$3
@@ -9,8 +10,12 @@ label=Debian
 [[ $suite == *-security ]] && label=Debian-Security
 # shellcheck disable=SC2016 # apt's own placeholder
 mirror=$(apt-get indextargets --format '$(REPO_URI)' "Label: $label" | head -n 1)
+if [[ ${DEBIAN_MIRROR:-} ]]; then
+    mirror="[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${DEBIAN_MIRROR%/}${label#Debian}"
+    mirror=${mirror/%-Security/-security}
+fi
 [[ $mirror ]] || {
-    echo "apt has no Debian mirror to fetch $package from." >&2
+    echo "apt has no Debian mirror to fetch $package from; set DEBIAN_MIRROR to the URL of one." >&2
     exit 1
 }
 work=$(mktemp -d)

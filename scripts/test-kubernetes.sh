@@ -33,7 +33,7 @@ kube() {
         --cache-dir cache --warnings-as-errors "$@"
 }
 until kube get --raw /readyz >/dev/null 2>&1; do
-    if ((SECONDS > 900)) || ! kill -0 "${servers[@]}"; then
+    if ((SECONDS > 900)) || ! kill -0 "${servers[0]}" || ! kill -0 "${servers[1]}"; then
         tail api.log etcd.log
         exit 1
     fi

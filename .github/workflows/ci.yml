@@ -27,4 +27,7 @@ jobs:
           rustup toolchain install "$rust" --profile minimal --component clippy,rustfmt
           rustup default "$rust"
       - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get install -y debian-archive-keyring
       - run: .ci/run
+        env:
+          DEBIAN_MIRROR: ${{ vars.DEBIAN_MIRROR }}

@@ -28,11 +28,12 @@ jobs:
         if: github.ref_type == 'tag'
         run: test "$GITHUB_REF_NAME" = "v$(cargo pkgid | sed 's/.*[#@]//')"
       - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get install -y debian-archive-keyring
       - run: .ci/run
+        env:
+          DEBIAN_MIRROR: ${{ vars.DEBIAN_MIRROR }}
       - name: Build, and run what was built
-        run: |
-          sudo apt-get install -y debian-archive-keyring
-          SOURCE_DATE_EPOCH=$(git log -1 --format=%ct) make test-shipped
+        run: SOURCE_DATE_EPOCH=$(git log -1 --format=%ct) make test-shipped
       - uses: actions/upload-artifact@v4
         with:
           name: dist
