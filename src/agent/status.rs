@@ -78,7 +78,7 @@ pub struct State {
     pub record: DeviceRecord,
     pub workloads: BTreeMap<DeploymentName, WorkloadStatus>,
     pub upgrade: Option<UpgradeStatus>,
-    /// The highest generation that was seen of the keys and the upgrades.
+    /// The highest generation that was seen of the keys, the scopes and the upgrades.
     held: u64,
     is_unchecked: bool,
     /// Whether `record` has been read, or found not to exist.

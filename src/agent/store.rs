@@ -36,6 +36,11 @@ pub trait Store: Send + Sync {
 pub struct Folder(pub PathBuf);
 
 impl Folder {
+    /// A document, without the repair that [`Documents::load`] may make.
+    pub(super) fn peek<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        COPIES.iter().find_map(|end| unseal(&self.read(&format!("{name}{end}")).ok()??).ok())
+    }
+
     /// Names the folder in an error, and takes an absence for nothing.
     fn found<T>(&self, outcome: io::Result<T>) -> io::Result<Option<T>> {
         match outcome {

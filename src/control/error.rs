@@ -41,7 +41,7 @@ pub(crate) mod code {
                 "; check that most of the cluster's nodes are up and reach each other"
             }
             _ if is_no_storage(code, description) => {
-                "; a fleet reserves 512 MiB of the server's store, and needs room for heartbeats beside that, so free its disk or raise `max_file_store` in its `jetstream` block"
+                "; a fleet reserves at least 512 MiB of the server's store, and needs room for heartbeats beside that, so free its disk or raise `max_file_store` in its `jetstream` block"
             }
             _ => "",
         };

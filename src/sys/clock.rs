@@ -1,4 +1,4 @@
-//! The wall clock, which is only ever shown or doubted. Timers use the monotonic clock.
+//! The wall clock. Windows and schedules go by it once it is vouched for, and timers never do.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

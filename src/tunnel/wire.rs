@@ -23,7 +23,7 @@ pub const ABOUT: &str = "/about";
 pub const READY: &str = "/ready";
 /// On a CONNECT: only say whether the target exists.
 pub const PROBE: &str = "fleet-probe";
-/// On an operator's CONNECT: whose target is meant.
+/// On an operator's or another hub's request: whose target is meant.
 pub const WHOSE: &str = "fleet-device";
 const REASON: &str = "fleet-reason";
 

@@ -110,12 +110,8 @@ pub fn main() -> ExitCode {
         Some(Command::Enroll(args)) => block_on(join::once(&source, args)),
         Some(Command::Import { file }) => import(&source, file),
         Some(Command::Statuscheck(args)) => block_on(statuscheck::run(args)),
-        Some(Command::Helper) => {
-            super::helper::serve().map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
-        }
-        Some(Command::Seed { staging }) => {
-            super::seed::run(*staging).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
-        }
+        Some(Command::Helper) => plain(super::helper::serve()),
+        Some(Command::Seed { staging }) => plain(super::seed::run(*staging)),
         Some(Command::ChangeHost { at_boot }) => {
             logging::init(args.log_format);
             let done = if *at_boot {
@@ -123,17 +119,15 @@ pub fn main() -> ExitCode {
             } else {
                 super::host_change::apply(&source)
             };
-            done.map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
+            plain(done)
         }
-        Some(Command::ObeyReboot) => {
-            super::reboot::obey(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
-        }
+        Some(Command::ObeyReboot) => plain(super::reboot::obey(&source)),
         Some(Command::InstallUpgrade { rehearse: true }) => {
-            super::upgrade::rehearse(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
+            plain(super::upgrade::rehearse(&source))
         }
         Some(Command::InstallUpgrade { .. }) => {
             logging::init(args.log_format);
-            super::upgrade::install(&source).map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
+            plain(super::upgrade::install(&source))
         }
         None => {
             logging::init(args.log_format);
@@ -163,6 +157,10 @@ pub fn main() -> ExitCode {
             Failure::Io(_) => ExitCode::FAILURE,
         }
     })
+}
+
+fn plain(done: std::io::Result<()>) -> Result<ExitCode, Failure> {
+    done.map(|()| ExitCode::SUCCESS).map_err(Failure::Io)
 }
 
 fn check(source: &Source) -> Result<ExitCode, Failure> {

@@ -1,6 +1,7 @@
 //! Packs on the device's disk. A file holds one's chunks as they came, each with its check, so what has
 //! arrived outlasts a power cut, and only what is damaged is fetched again. The calls block.
 
+use crate::agent::parcel::Parcel;
 use crate::protocol::delivery::{CHUNK_BYTES, Pack};
 use crate::sys::atomic;
 use std::collections::VecDeque;
@@ -72,6 +73,13 @@ pub(crate) struct PackFile {
 }
 
 impl PackFile {
+    /// None unless the parcel has all of it, undamaged.
+    pub(crate) fn whole_in(parcel: &Parcel, pack: &Pack) -> Option<Self> {
+        let file =
+            Self { file: parcel.file.clone(), start: parcel.pack(pack)?, pack: pack.clone() };
+        file.lacking().is_empty().then_some(file)
+    }
+
     fn offset(&self, number: u64) -> u64 {
         self.start + number * CHUNK_BYTES as u64
     }

@@ -29,14 +29,7 @@ impl Route {
         shunned: &[BlobHash],
         (folder, parcel): (&Folder, Option<&Parcel>),
     ) -> io::Result<Self> {
-        let imported = |pack: &Pack| {
-            let file = PackFile {
-                file: parcel?.file.clone(),
-                start: parcel?.pack(pack)?,
-                pack: pack.clone(),
-            };
-            file.lacking().is_empty().then_some(file)
-        };
+        let imported = |pack: &Pack| PackFile::whole_in(parcel?, pack);
         let mut steps = Vec::<Step>::new();
         for layer in &catalogue.layers {
             let cost =

@@ -6,23 +6,14 @@ use crate::agent::enroll::foreign_owner;
 use crate::agent::parcel::{Parcel, Word};
 use crate::agent::plan::{self, known::Known};
 use crate::agent::preload;
-use crate::agent::store::{Folder, Store, unseal};
+use crate::agent::store::Folder;
 use crate::agent::trust::Guard;
 use crate::config::Config;
 use crate::sys::atomic;
-use serde::de::DeserializeOwned;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use tokio::sync::watch;
-
-/// Without the repair that the agent's own reading may make.
-fn saved<T: DeserializeOwned>(config: &Config, name: &str) -> Option<T> {
-    let folder = Folder(config.own_state_dir());
-    ["json", "copy"]
-        .iter()
-        .find_map(|end| unseal(&folder.read(&format!("{name}.{end}")).ok()??).ok())
-}
 
 /// Gives the lines to print.
 pub(in crate::agent) fn run(config: Config, file: &Path) -> Result<Vec<String>, String> {
@@ -34,8 +25,11 @@ pub(in crate::agent) fn run(config: Config, file: &Path) -> Result<Vec<String>, 
         Some(settings) => preload::as_enrolled(&config, settings, parcel.cover()?)?,
         None => config,
     });
-    let guard = Guard::new(watch::channel(config.clone()).1, saved(&config, plan::TRUST_DOCUMENT));
-    let known: Known = saved(&config, plan::DOCUMENT).unwrap_or_default();
+    let guard = Guard::new(
+        watch::channel(config.clone()).1,
+        Folder(config.own_state_dir()).peek(plan::TRUST_DOCUMENT),
+    );
+    let known: Known = Folder(config.own_state_dir()).peek(plan::DOCUMENT).unwrap_or_default();
     let verify =
         |parcel: &Parcel| parcel.verify(&config, &guard, known.record.clone().unwrap_or_default());
     let (word, path) = (verify(&parcel)?, super::path(&config));
@@ -47,15 +41,8 @@ pub(in crate::agent) fn run(config: Config, file: &Path) -> Result<Vec<String>, 
     }
     let mut lines = plan::foresee(known, word, &parcel, &guard, &config)?;
     let packs = parcel.packs()?;
-    for pack in &packs {
-        let own = parcel.pack(pack).map(|start| PackFile {
-            file: parcel.file.clone(),
-            start,
-            pack: pack.clone(),
-        });
-        if own.is_none_or(|own| !own.lacking().is_empty()) {
-            return Err("an image in it is damaged; copy the file again".into());
-        }
+    if packs.iter().any(|pack| PackFile::whole_in(&parcel, pack).is_none()) {
+        return Err("an image in it is damaged; copy the file again".into());
     }
     let copy = &mut |out: &mut std::fs::File| {
         let (user, group) = foreign_owner(&config.state_dir)?;

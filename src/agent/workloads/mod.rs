@@ -1,5 +1,5 @@
-//! Keeps this device's containers to its orders. It knows nothing of NATS, so it works the same
-//! offline.
+//! Keeps this device's containers to its orders. Only downloads, kept logs and changes to the host need
+//! NATS, and the rest works the same offline.
 
 mod autoscale;
 mod drift;

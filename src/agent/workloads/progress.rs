@@ -110,10 +110,12 @@ impl Progress {
 
     /// The release to get in place: the wanted one, unless a failure calls for the good one.
     pub(super) fn target(&self) -> Option<&String> {
+        self.good.as_ref().filter(|_| self.must_go_back()).or(self.wanted_id())
+    }
+
+    pub(super) fn must_go_back(&self) -> bool {
         let failed = self.failure.as_ref().map(|failure| &failure.release);
-        let go_back =
-            failed.is_some() && (failed == self.wanted_id() || failed == self.active.as_ref());
-        self.good.as_ref().filter(|_| go_back).or(self.wanted_id())
+        failed.is_some() && (failed == self.wanted_id() || failed == self.active.as_ref())
     }
 
     pub(super) fn is_on_probation(&self) -> bool {

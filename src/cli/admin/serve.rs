@@ -31,7 +31,7 @@ pub struct Args {
     /// The folder with gateway.pem, ca.pem and, for enrolling and renewing, more [default: the saved context's]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
-    /// Where to keep the revocations that it has seen [default: that folder]
+    /// Where to keep the revocations and the OIDC provider's keys that it has seen [default: that folder]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// A listener that leads to a device's target, with no login. May be repeated

@@ -108,7 +108,7 @@ pub(super) async fn start_agent(
         issue::device(context, Some(bucket), &id.parse().map_err(Error::msg)?, &options).await?;
     bundle.files.push(File::private("config.d/demo.toml", more.finish()));
     bundle::put(&bundle.files, &folder.join(&id))?;
-    processes.start(&id, "fleet-agent", &["--config", &format!("{id}/{CONFIG}")]).map(drop)
+    processes.start(&id, "fleet-agent", &["--config", &format!("{id}/{CONFIG}")])
 }
 
 pub(super) async fn wait_for_tunnels(context: &Saved, devices: usize) -> Result<()> {

@@ -21,8 +21,8 @@ impl Processes {
         Self { folder: folder.to_owned(), children: Vec::new() }
     }
 
-    /// Runs `program` in the folder with its output in `NAME.log`, and gives its process id.
-    pub(super) fn start(&mut self, name: &str, program: &str, args: &[&str]) -> Result<u32> {
+    /// Runs `program` in the folder with its output in `NAME.log`.
+    pub(super) fn start(&mut self, name: &str, program: &str, args: &[&str]) -> Result<()> {
         let path = find(program).with_context(|| {
             format!("{program} is not installed; `make demo` installs what is missing")
         })?;
@@ -31,13 +31,12 @@ impl Processes {
         self.spawn(name, command)
     }
 
-    pub(super) fn spawn(&mut self, name: &str, mut command: Command) -> Result<u32> {
+    pub(super) fn spawn(&mut self, name: &str, mut command: Command) -> Result<()> {
         let log = File::create(self.log(name))?;
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).kill_on_drop(true);
         let child = command.spawn().with_context(|| format!("can't run {name}"))?;
-        let pid = child.id().unwrap_or_default();
         self.children.push((name.to_owned(), child));
-        Ok(pid)
+        Ok(())
     }
 
     fn log(&self, name: &str) -> PathBuf {

@@ -27,10 +27,8 @@ pub struct GetArgs {
 }
 
 pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
-    let list = match args.selector.as_ref().filter(|_| !args.watch && args.id.is_none()) {
-        Some(wanted) => ops::query::matching_devices(target, wanted).await?,
-        None => ops::query::devices(target, args.id.as_ref()).await?,
-    };
+    let wanted = args.selector.as_ref().filter(|_| !args.watch);
+    let list = ops::query::devices_among(target, args.id.as_ref(), wanted).await?;
     let watch = list.watch();
     if watch.is_live_only() {
         output::note("note: the server has no JetStream, so only connected devices are listed");

@@ -10,6 +10,7 @@ use crate::protocol::names::DeviceId;
 use crate::protocol::permission::Permission;
 use crate::protocol::selector::Selector;
 use anyhow::{Result, bail};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// The longest that an update lock can hold.
@@ -36,7 +37,7 @@ pub(crate) async fn run(target: &Target, args: Args) -> Result<()> {
     let Some(id) = args.id else {
         let job =
             Job::prepare(target, &Scope::Matching(args.selector.unwrap_or_default()), task).await?;
-        let closed = job.lacking(Permission::Reboot);
+        let closed = BTreeSet::from_iter(job.lacking(Permission::Reboot));
         let open = Vec::from_iter(job.online().iter().filter(|id| !closed.contains(id)));
         let losses =
             (!open.is_empty()).then(|| format!("This reboots {}.", output::devices(&open)));

@@ -11,6 +11,8 @@ use crate::protocol::selector::Selector;
 use crate::protocol::workload::WorkloadStatus;
 use anyhow::{Context, Result};
 
+const DOWNLOADS_TOLD: usize = 20;
+
 #[derive(Debug, clap::Args)]
 pub struct GetArgs {
     /// Only this deployment's
@@ -26,7 +28,8 @@ pub struct GetArgs {
 }
 
 pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
-    let list = ops::query::devices(target, args.device.as_ref()).await?;
+    let list =
+        ops::query::devices_among(target, args.device.as_ref(), args.selector.as_ref()).await?;
     let watch = list.watch();
     if let Some(id) = &args.device {
         ops::query::require_device(target, watch, id).await?;
@@ -48,7 +51,7 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
         Some(name) => format!("No device reports a pod of {name}."),
         None => "No pods.".into(),
     })?;
-    let mut empty = 0;
+    let (mut empty, mut told) = (0, 0..DOWNLOADS_TOLD);
     for device in chosen() {
         for one in device
             .info
@@ -56,7 +59,7 @@ pub(crate) async fn get(target: &Target, args: GetArgs) -> Result<()> {
             .iter()
             .filter(|one| is_wanted(one) && one.pods.is_empty() && !one.is_well())
         {
-            match device.download(&one.name) {
+            match device.download(&one.name).filter(|_| told.next().is_some()) {
                 Some(download) => output::note(format_args!(
                     "note: {}/{} has no container yet ({download})",
                     device.info.device_id, one.name

@@ -58,7 +58,7 @@ pub(crate) async fn run(target: &Target, top: Top) -> Result<()> {
 }
 
 async fn devices(target: &Target, flags: Flags) -> Result<()> {
-    let list = ops::query::devices(target, None).await?;
+    let list = ops::query::devices_among(target, None, flags.selector.as_ref()).await?;
     let watch = list.watch();
     let selector = flags.selector.unwrap_or_default();
     let online =

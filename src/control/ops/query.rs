@@ -85,9 +85,16 @@ pub(crate) async fn devices(target: &Target, only: Option<&DeviceId>) -> OpResul
     list(target, only, LiveFleet::of(target, only).await).await
 }
 
-/// It may lack the devices that `wanted` doesn't match just now.
-pub(crate) async fn matching_devices(target: &Target, wanted: &Selector) -> OpResult<DeviceList> {
-    list(target, None, sieve::load(target, wanted).await).await
+/// As [`devices`], but it may lack those that `wanted` doesn't match just now.
+pub(crate) async fn devices_among(
+    target: &Target,
+    only: Option<&DeviceId>,
+    wanted: Option<&Selector>,
+) -> OpResult<DeviceList> {
+    match wanted.filter(|_| only.is_none()) {
+        Some(wanted) => list(target, None, sieve::load(target, wanted).await).await,
+        None => devices(target, only).await,
+    }
 }
 
 async fn list(

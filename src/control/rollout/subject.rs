@@ -1,5 +1,6 @@
 //! The two things that are rolled out: a version of a deployment, and a release of the agent.
 
+use super::history;
 use super::propose::affected;
 use crate::control::error::StoreError;
 use crate::control::state::live::LiveFleet;
@@ -67,10 +68,7 @@ impl RolloutSubject {
     pub(super) fn has_finished(&self, fleet: FleetSnapshot<'_>, id: u64) -> bool {
         match self {
             Self::Deployment(name) => fleet.plan.entry(name).is_some_and(|entry| {
-                entry
-                    .stable()
-                    .or(entry.rollout.is_none().then_some(entry))
-                    .is_some_and(|proven| proven.since() == id)
+                history::proven(entry).is_some_and(|proven| proven.since() == id)
             }),
             Self::Agent => {
                 fleet.upgrades.order(id).is_some_and(|order| order.course.state == State::Done)

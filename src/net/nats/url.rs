@@ -79,10 +79,7 @@ impl NatsUrl {
     }
 
     pub fn place(&self) -> HostPort {
-        HostPort {
-            host: self.address.host().trim_matches(['[', ']']).into(),
-            port: self.address.port(),
-        }
+        HostPort { host: self.address.host().into(), port: self.address.port() }
     }
 
     /// The hub that passes the connection on, if one does.

@@ -13,6 +13,8 @@ pub(super) async fn join(gateway: &Gateway, link: Link) {
     let open = &gateway.meters.relayed;
     if open.inc() < MAX_RELAYED {
         carry(gateway, link).await;
+    } else {
+        gateway.meters.turned_away.inc();
     }
     open.dec();
 }

@@ -4,7 +4,7 @@ use super::files;
 use crate::agent::host_change::handover::{
     FOLDER, Note, Outcome, Pending, REPORT, Report, Standing,
 };
-use crate::agent::store::{COPIES, Folder, Store, seal, unseal};
+use crate::agent::store::{COPIES, Folder, Store, seal};
 use crate::protocol::names::FleetName;
 use crate::protocol::signature::PublicKey;
 use crate::protocol::spec::Host;
@@ -89,8 +89,7 @@ fn mark() -> PathBuf {
 
 impl Ledger {
     pub(super) fn load() -> Self {
-        let read = |end| unseal(&Folder(FOLDER.into()).read(&format!("ledger{end}")).ok()??).ok();
-        let mut ledger: Self = COPIES.into_iter().find_map(read).unwrap_or_default();
+        let mut ledger: Self = Folder(FOLDER.into()).peek("ledger").unwrap_or_default();
         if let Some(change) = ledger.change.as_mut().filter(|it| it.step != Step::Undoing)
             && mark().metadata().is_ok_and(|it| it.len() == 0)
         {

@@ -388,10 +388,7 @@ impl Runtime for Podman {
             ports.find_map(|bound| Some((bound.ip.unwrap_or(loopback), bound.host_port_of(port)?)))
         } else {
             let about = self.inspect(&instance.id).await?;
-            let mut networks =
-                about["NetworkSettings"]["Networks"].as_object().into_iter().flatten();
-            networks
-                .find_map(|(_, network)| Some((network["IPAddress"].as_str()?.parse().ok()?, port)))
+            listing::addresses(&about).into_values().next().map(|ip| (ip.into(), port))
         };
         let address =
             address.ok_or_else(|| Fault::Passing("the container has no address".into()))?;

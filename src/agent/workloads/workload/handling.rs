@@ -35,7 +35,7 @@ impl Workload {
     pub(super) fn is_passed_over(&self, id: &InstanceId) -> bool {
         let is_leaving = self.is_resuming
             && self.incoming().is_some()
-            && self.running.iter().any(|old| old.id == *id)
+            && self.runs(id)
             && !self.staged.iter().any(|new| new.id == *id);
         is_leaving
             && self.life(id) != Some(ContainerState::Running)
@@ -57,7 +57,7 @@ impl Workload {
     pub(crate) fn recreate(&mut self, id: &InstanceId) -> Result<(), &'static str> {
         if self.is_drained() {
             return Err("the device is drained");
-        } else if self.life(id).is_none() || !self.running.iter().any(|one| one.id == *id) {
+        } else if self.life(id).is_none() || !self.runs(id) {
             return Err("it is being replaced already");
         }
         if self.progress.finished.remove(&id.to_string()).is_some() {

@@ -141,7 +141,7 @@ impl Workload {
             // What is not to start now needs nothing of the host.
             if self.finished(id).is_some() {
                 drifts.retain(|drift| drift.remedy == Remedy::Vacate);
-            } else if !self.running.iter().any(|one| one.id == *id) {
+            } else if !self.runs(id) {
                 drifts.retain(|drift| !matches!(drift.remedy, Remedy::Mend(_)));
             }
             (id.clone(), drifts)

@@ -93,10 +93,7 @@ impl Workload {
 
     /// Whether it goes back because a version has failed, rather than by an operator's wish.
     pub(super) fn is_mending(&self) -> bool {
-        let failed = self.progress.failure.as_ref().map(|failure| &failure.release);
-        let is_current =
-            failed == self.progress.wanted_id() || failed == self.progress.active.as_ref();
-        self.is_going_back() && failed.is_some() && is_current
+        self.is_going_back() && self.progress.must_go_back()
     }
 
     /// Whether the incoming release is ready to be put in place, but for its ports and its turn.
@@ -280,8 +277,7 @@ impl Workload {
 
     /// The release that a container is of, unless that has passed probation.
     pub(super) fn suspect(&self, id: &InstanceId) -> Option<&String> {
-        let is_active = self.running.iter().any(|one| one.id == *id);
-        let release = if is_active { self.progress.active.as_ref() } else { self.incoming() };
+        let release = if self.runs(id) { self.progress.active.as_ref() } else { self.incoming() };
         release.filter(|id| Some(*id) != self.progress.good.as_ref())
     }
 

@@ -157,7 +157,7 @@ impl Workload {
 
     /// Whether the incoming version could not start on this host as it is.
     pub(super) fn is_incoming_hindered(&self) -> bool {
-        let is_new = |one: &&Instance| !self.running.iter().any(|old| old.id == one.id);
+        let is_new = |one: &&Instance| !self.runs(&one.id);
         let mut drifts =
             self.staged.iter().filter(is_new).filter_map(|one| self.drifts.get(&one.id)).flatten();
         drifts.any(|drift| matches!(drift.kind, Kind::Clash | Kind::Unplugged))

@@ -54,7 +54,7 @@ pub(super) async fn principal(
         Role::Operator => {
             scopes::spread(&bucket, folder).await?;
             // A scoped operator's login is their account, which the register doesn't have.
-            logins += usize::from(bucket.scopes().await?.generation > 0);
+            logins += usize::from(bucket.scopes().await?.of(name).is_some());
             entry
         }
     };

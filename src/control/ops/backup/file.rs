@@ -43,8 +43,7 @@ pub struct Item {
 }
 
 impl Stored for Backup {
-    /// Room for a full bucket in Base64.
-    // The bucket of 100,000 devices at its fullest, in Base64.
+    /// The bucket of 100,000 devices at its fullest, in Base64.
     const MAX_BYTES: usize = 1536 << 20;
 }
 
@@ -62,6 +61,7 @@ pub(super) fn is_hollow(key: &str) -> bool {
     (is_merged(key) && tokens::id_of(key).is_none())
         || key.starts_with(EXPECTED)
         || key.starts_with("options.")
+        || key.starts_with("identity.oidc.")
 }
 
 impl Item {

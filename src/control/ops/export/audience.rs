@@ -5,6 +5,7 @@ use crate::control::error::OpResult;
 use crate::control::identity::tokens;
 use crate::control::state::live::LiveFleet;
 use crate::control::store::bucket::for_each;
+use crate::control::store::records;
 use crate::control::store::value::StoredValue;
 use crate::protocol::enroll::TokenId;
 use crate::protocol::keys::Key;
@@ -81,8 +82,7 @@ impl<'a> Audience<'a> {
             unknown.extend(own);
         }
         let chosen = BTreeSet::from_iter(members.iter().map(|member| member.id()));
-        let keys = bucket.keys("device.*").await?;
-        let ids = keys.iter().filter_map(|key| key.rsplit('.').next()?.parse::<DeviceId>().ok());
+        let ids = records::ids(bucket, None).await?.into_iter();
         let ids = ids.filter(|id| chosen.contains(id) || fleet.watch.view.device(id).is_none());
         let read = for_each(ids, |id| async move {
             Ok(bucket

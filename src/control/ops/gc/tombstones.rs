@@ -11,8 +11,8 @@ use crate::protocol::plan::{Plan, Slot};
 use crate::sys::clock;
 use std::time::Duration;
 
-/// Each write of the plan goes to every device, so tombstones go this many at a time. As many of the
-/// latest stay for an hour, for devices that a wiped server has yet to hear from.
+/// Dropping any makes every device read the whole plan, so tombstones go this many at a time. As many of
+/// the latest stay for an hour, for devices that a wiped server has yet to hear from.
 const BATCH: usize = 32;
 const RECENT: Duration = Duration::from_hours(1);
 

@@ -13,6 +13,7 @@ use crate::net::address::HttpsUrl;
 use crate::net::nats::{Credentials, Endpoint, NatsUrl};
 use crate::protocol::enroll::Token;
 use crate::protocol::names::DeviceId;
+use crate::protocol::names::is_loopback;
 use serde_json::Value;
 use std::net::IpAddr;
 use std::path::Path;
@@ -21,8 +22,7 @@ use std::path::Path;
 pub(super) fn check_reachable(context: &Context, options: &DeviceOptions) -> OpResult<()> {
     let is_local = |url: &NatsUrl| {
         let host = url.place().host;
-        host == "localhost"
-            || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
+        is_loopback(&host) || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified())
     };
     let urls = &context.target.nats.urls;
     if options.nats_urls.is_empty() && urls.iter().all(is_local) {

@@ -107,7 +107,7 @@ pub(crate) fn objects(installation: Installation, placement: &Placement) -> io::
         .to_vec();
     args.extend(served.into_iter().flat_map(|name| ["--namespace".into(), name]));
     args.extend(flags);
-    let mut deployment = objects.deployment(args, "512Mi")?;
+    let mut deployment = objects.deployment(args, "2Gi")?;
     // The Lease keeps two copies apart.
     deployment.strategy = None;
     if let Some(pod) = &mut deployment.template.spec {

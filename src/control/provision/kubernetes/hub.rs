@@ -97,7 +97,7 @@ pub(crate) fn objects(
         json!({ "persistentVolumeClaim": { "claimName": NAME } }),
         STATE_FOLDER,
     )?;
-    let mut deployment = objects.deployment(args, "1Gi")?;
+    let mut deployment = objects.deployment(args, "2Gi")?;
     // Devices may reach NATS through the gateway, so it takes traffic while the hub has lost NATS.
     for container in deployment.template.spec.iter_mut().flat_map(|pod| &mut pod.containers) {
         container.readiness_probe = container.liveness_probe.clone();

@@ -1,4 +1,4 @@
-// A square for each device. They are kept between updates, since there may be ten thousand.
+// A square for each device. They are kept between updates, since there may be twenty thousand.
 
 import { count, focusOn, h } from "./dom.js";
 import { rank, summary } from "./health.js";
