@@ -28,5 +28,6 @@ if [[ $1 == bench ]]; then
     exec cargo build --locked --target-dir "$folder" --profile speed --bin fleetctl --example load
 fi
 cargo build --locked --target-dir "$folder" --bins --example manual \
+    --config profile.dev.package.curve25519-dalek.opt-level=2 \
     --config profile.dev.package.fleet-agent.debug=false \
     --config profile.dev.package.fleet-agent.incremental=false
