@@ -11,8 +11,8 @@ label=Debian
 # shellcheck disable=SC2016 # apt's own placeholder
 mirror=$(apt-get indextargets --format '$(REPO_URI)' "Label: $label" | head -n 1)
 if [[ ${DEBIAN_MIRROR:-} ]]; then
-    mirror="[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${DEBIAN_MIRROR%/}${label#Debian}"
-    mirror=${mirror/%-Security/-security}
+    mirror="[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${DEBIAN_MIRROR%/}"
+    [[ $label == Debian ]] || mirror+=-security
 fi
 [[ $mirror ]] || {
     echo "apt has no Debian mirror to fetch $package from; set DEBIAN_MIRROR to the URL of one." >&2
