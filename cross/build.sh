@@ -56,18 +56,19 @@ get_zig
 get_std
 get_layout
 
-# Std is built here for every target. Without its backtraces, the agent is 240 KB smaller, and with its
-# smaller algorithms another 40 KB.
-flags=(--locked --target-dir "$out/own" "-Zbuild-std=std,panic_abort" -Zbuild-std-features=optimize_for_size)
+# Std is built here for every target. Without its backtraces, the agent is 240 KB smaller.
+flags=(--locked --target-dir "$out/own" "-Zbuild-std=std,panic_abort")
 for arch; do flags+=(--target "${triples[$arch]}"); done
 export RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$std
 # Panics abort, so nothing reads unwind tables. Paths in panic messages don't name the builder.
 export RUSTFLAGS="-C force-unwind-tables=no --remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo"
 RUSTFLAGS+=" -C link-self-contained=no --remap-path-prefix=$std=std"
 for program in ${PROGRAMS:-fleet-agent fleetctl}; do
-    profile=speed features=() own=
+    profile=speed features=(-Zbuild-std-features=) own=
     if [[ $program == fleet-agent ]]; then
-        profile=release features=(--no-default-features)
+        # Std's smaller algorithms save another 40 KB. They are not for fleetctl: with them, the median of
+        # 100,000 equal numbers takes minutes.
+        profile=release features=(--no-default-features -Zbuild-std-features=optimize_for_size)
         # These names stay the same from one build to the next, but for their ends.
         own=" -Z unstable-options -C symbol-mangling-version=legacy -C link-arg=-Wl,-T,$layout"
     fi
