@@ -18,6 +18,8 @@ fn the_released_agent_and_hub_take_a_scoped_operator_for_a_stranger() {
     site.fleetctl = NEW.fleetctl;
     let sam = site.operator("sam", "--role support");
     sam.ctl("ping till").fails(1, "is too old for a scoped operator");
+    // The new rights make the server drop the device, which hears nothing until it is back.
+    wait_until("the device", || ctl(&site, "ping till --timeout 2s").code == Some(0));
 
     // With an admin's login to NATS, so that only the signature stands in the way.
     let admin = site.admin();
