@@ -28,7 +28,10 @@ fn claim(port: u16) -> bool {
     let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("ports");
     std::fs::create_dir_all(&folder).unwrap();
     let lock = File::create(folder.join(port.to_string())).unwrap();
-    let is_free = lock.try_lock().is_ok() && TcpStream::connect(("127.0.0.1", port)).is_err();
+    // Only a refusal will do. A run that was killed leaves rules that forward its ports to nowhere.
+    let is_free = lock.try_lock().is_ok()
+        && TcpStream::connect_timeout(&([127, 0, 0, 1], port).into(), DEADLINE / 90)
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused);
     HELD.lock().unwrap().extend(is_free.then_some(lock));
     is_free
 }
