@@ -123,8 +123,8 @@ pub(crate) fn pods_of(device: &Device, liveness: Liveness) -> impl Iterator<Item
         let download = device.download(&workload.name);
         let schedules = &device.extras.schedules;
         let timetable = move |pod: &Pod| {
-            let name = Pods::one(&workload.name, &pod.name, pod.replica).to_string();
-            schedules.iter().find(|one| one.pod == name)
+            let name = || Pods::one(&workload.name, &pod.name, pod.replica).to_string();
+            schedules.iter().find(|one| one.pod == name())
         };
         workload.pods.iter().map(move |pod| ListedPod {
             device: id,

@@ -179,9 +179,10 @@ impl FleetWatch {
             taken += 1;
             if matches!(update, Update::Item(id) if self.view.device(&id).is_some_and(|one| one.last_seen >= began))
             {
-                return;
+                break;
             }
         }
+        self.listened_at = Instant::now();
     }
 
     /// Keeps up for `span`, and passes on each update.

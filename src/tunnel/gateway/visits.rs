@@ -264,6 +264,11 @@ impl Onward {
     pub(super) fn new(stream: SendStream<Chunk>) -> Self {
         Self(stream, Arc::default())
     }
+
+    /// Ends once nobody reads the stream any more.
+    pub(super) async fn abandoned(&mut self) {
+        let _ = std::future::poll_fn(|cx| self.0.poll_reset(cx)).await;
+    }
 }
 
 fn reset<T>(_: T) -> io::Error {

@@ -66,11 +66,10 @@ async fn tell_devices(gateway: &Gateway, mut body: Onward) -> io::Result<()> {
     let untold = gateway.sessions.follow();
     let mut changes = untold.subscribe();
     loop {
-        changes
-            .wait_for(|devices| !devices.is_empty())
-            .await
-            .map(drop)
-            .map_err(io::Error::other)?;
+        tokio::select! {
+            _ = changes.wait_for(|devices| !devices.is_empty()) => {}
+            () = body.abandoned() => return Ok(()),
+        }
         let lines = untold.send_replace(Default::default()).into_iter().map(|device| {
             let age = gateway
                 .sessions
