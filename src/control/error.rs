@@ -8,6 +8,7 @@ use std::fmt;
 
 /// JetStream's error numbers.
 pub(crate) mod code {
+    const NO_PEERS: u64 = 10005;
     pub(crate) const UNAVAILABLE: u64 = 10008;
     pub(crate) const NO_MESSAGE: u64 = 10037;
     pub(crate) const NO_ROOM_FOR_STREAM: u64 = 10047;
@@ -42,6 +43,9 @@ pub(crate) mod code {
             }
             _ if is_no_storage(code, description) => {
                 "; a fleet reserves at least 512 MiB of the server's store, and needs room for heartbeats beside that, so free its disk or raise `max_file_store` in its `jetstream` block"
+            }
+            NO_PEERS => {
+                "; a new stream needs every node of the cluster, so check that all are up, and if they run nats-server 2.10, restart them one by one"
             }
             _ => "",
         };
@@ -275,6 +279,14 @@ impl From<OpError> for StoreError {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_stream_that_finds_no_peers_names_the_nodes_or_else_their_disks() {
+        let advice =
+            |cause| code::explain(10005, &format!("no suitable peers for placement{cause}"));
+        assert!(advice("").contains("restart them one by one"));
+        assert!(advice(", insufficient storage").contains("max_file_store"));
+    }
 
     #[test]
     fn an_outage_is_worth_retrying_however_it_is_wrapped_and_a_refusal_is_not() {

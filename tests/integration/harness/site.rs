@@ -66,18 +66,7 @@ impl Site {
             days_ahead: 0,
         };
         (0..site.ports.len()).for_each(|node| site.start_nats(node));
-        // Now and then nats-server 2.10 leaves a node out of a new cluster until it is restarted.
-        let mut started = Instant::now();
-        wait_until("JetStream", || {
-            if site.ports.len() > 1 && started.elapsed() > DEADLINE / 3 {
-                for node in 0..site.ports.len() {
-                    site.stop_nats(node);
-                    site.start_nats(node);
-                }
-                started = Instant::now();
-            }
-            site.ctl(&["token", "list"]).code == Some(0)
-        });
+        wait_until("JetStream", || site.ctl(&["token", "list"]).code == Some(0));
         site.start_hub();
         site
     }
@@ -93,6 +82,10 @@ impl Site {
             command(&self.program, &["-c", &self.key(&format!("nats-server{name}.conf"))]);
         if self.days_ahead != 0 {
             shift_go_clock(&mut server, &self.dir, self.days_ahead);
+        }
+        if self.ports.len() > 1 {
+            // With more threads, a node of 2.10.23 to 2.10.29 can lose a race as it starts, and stay mute.
+            server.env("GOMAXPROCS", "1");
         }
         let server = Process::spawn(server.current_dir("/").gid(Self::group(node)));
         server.wait_log("Server is ready");
