@@ -168,18 +168,20 @@ const WITNESS: &str = "printf '[Service]\\nType=oneshot\\nExecStart=sh -c \"echo
 #[test]
 fn a_cut_at_any_step_leaves_files_and_units_all_old_or_all_new() {
     Shop::run(|shop| {
-        let version = |number: u32, is_sound: bool| {
+        let version = |number: u32, is_sound: bool, holds: bool| {
             let files = (0..12).map(|at| format!("'/etc/many/{at}'.text = \"{number}\\n\"\n"));
             let (tell, verdict) =
                 ("> /dev/console", if is_sound { "grep -q done /ran" } else { "false" });
+            // An emulated boot can take a minute to get its network. Only a failing check waits this out.
+            let within = if holds { "5m" } else { "20s" };
             let scripts = format!(
-                "confirm_within = '20s'\nrun = 'echo step-run {tell}; echo > /ran; sync; sleep 3; echo done > /ran; echo step-start {tell}'\n\
+                "confirm_within = '{within}'\nrun = 'echo step-run {tell}; echo > /ran; sync; sleep 3; echo done > /ran; echo step-start {tell}'\n\
                 check = 'echo step-check {tell}; {verdict}'\nundo = 'echo done > /ran'"
             );
             menu(&number.to_string(), &scripts) + &files.collect::<String>()
         };
         shop.machine.sh(WITNESS);
-        shop.deploy(&version(0, true));
+        shop.deploy(&version(0, true, true));
         // Each with the console's word for it, and whether the new version is to hold in the end.
         let steps = [
             ("step-write", true),
@@ -201,7 +203,7 @@ fn a_cut_at_any_step_leaves_files_and_units_all_old_or_all_new() {
                 shop.machine.limit_writes(20);
             }
             let before = shop.machine.console().len();
-            let apply = shop.apply(&version(new, step != "step-unwrite"), &["--wait"]);
+            let apply = shop.apply(&version(new, step != "step-unwrite", holds), &["--wait"]);
             shop.machine.wait_every(0.02, step, || shop.machine.console()[before..].contains(step));
             // What the script wrote last is on disk only once the step after it has begun.
             std::thread::sleep(seconds(
