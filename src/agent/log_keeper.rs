@@ -64,16 +64,6 @@ struct Batcher {
     full: Vec<Vec<u8>>,
 }
 
-/// Splits `2026-01-31T08:00:00.5+01:00 text`.
-fn dated(line: &[u8]) -> Option<(u64, &[u8])> {
-    let (stamp, text) = line.split_at(line.iter().position(|byte| *byte == b' ')?);
-    let stamp = str::from_utf8(stamp).ok()?;
-    let (local, zone) = stamp.split_at(stamp.rfind(['Z', '+', '-'])?);
-    let local = clock::since_epoch(humantime::parse_rfc3339_weak(local).ok()?).as_millis() as i64;
-    let minutes = zone.replace(':', "").parse::<i64>().map_or(0, |it| it / 100 * 60 + it % 100);
-    Some(((local - minutes * 60_000).try_into().ok()?, &text[1..]))
-}
-
 impl Batcher {
     fn rewind(&mut self, now_millis: u64) {
         // After the clock was put back, later lines may be dated before the cursor.
@@ -85,7 +75,7 @@ impl Batcher {
 
     fn take(&mut self, line: &[u8], bytes_a_second: u64) {
         // The agent's own word that the log started afresh.
-        let Some((millis, text)) = dated(line) else { return self.add(Some(line)) };
+        let Some((millis, text)) = clock::dated(line) else { return self.add(Some(line)) };
         let Cursor { millis: last, nth, .. } = self.cursor;
         if let Some((passed, has_overlap)) = self.seeking.take() {
             if millis < last || (millis == last && passed < nth) {

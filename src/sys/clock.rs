@@ -39,6 +39,16 @@ pub fn rfc3339_millis(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(printable(time)).to_string()
 }
 
+/// Splits `2026-01-31T08:00:00.5+01:00 text` into its Unix milliseconds and its text.
+pub(crate) fn dated(line: &[u8]) -> Option<(u64, &[u8])> {
+    let (stamp, text) = line.split_at(line.iter().position(|byte| *byte == b' ')?);
+    let stamp = str::from_utf8(stamp).ok()?;
+    let (local, zone) = stamp.split_at(stamp.rfind(['Z', '+', '-'])?);
+    let local = since_epoch(humantime::parse_rfc3339_weak(local).ok()?).as_millis() as i64;
+    let minutes = zone.replace(':', "").parse::<i64>().map_or(0, |it| it / 100 * 60 + it % 100);
+    Some(((local - minutes * 60_000).try_into().ok()?, &text[1..]))
+}
+
 fn printable(time: SystemTime) -> SystemTime {
     UNIX_EPOCH + since_epoch(time).min(YEAR_9999)
 }

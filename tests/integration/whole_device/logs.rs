@@ -35,6 +35,19 @@ fn the_last_lines_of_a_container_that_died_outlast_its_rollback_and_the_agent() 
 }
 
 #[test]
+fn last_lines_that_were_written_in_pieces_are_whole_in_a_short_log_and_a_long_one() {
+    let rig = Rig::start();
+    let device = rig.device("a", "");
+    for (name, before) in [("short", 0), ("long", 50_000)] {
+        let pieces =
+            "for piece in pan ic: ' no' ' database'; do printf \"$piece\"; sleep 0.1; done";
+        let crash = script("web", &format!("seq {before}; {pieces}; echo; exit 3"));
+        rig.apply(&manifest(name, &crash), &[]).ok();
+        rig.wait_reason(&device, name, "panic: no database");
+    }
+}
+
+#[test]
 fn kept_logs_catch_up_after_an_outage_lose_and_repeat_nothing_and_are_read_while_the_device_is_offline()
  {
     let rig = Rig::start();

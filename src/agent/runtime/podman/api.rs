@@ -23,7 +23,7 @@ const SYSTEM_SOCKET: &str = "/run/podman/podman.sock";
 const PACKAGED_SOCKET: &str = "/run/fleet-agent-podman.sock";
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 /// For reading.
-const QUICK: Duration = Duration::from_secs(15);
+pub(super) const QUICK: Duration = Duration::from_secs(15);
 /// For making and removing things, which can mean copying a volume's files on a slow card.
 pub(super) const SLOW: Duration = Duration::from_mins(5);
 

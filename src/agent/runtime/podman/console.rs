@@ -1,6 +1,6 @@
 //! A container's log, and commands run in it.
 
-use super::api::{self, Api, Error, SLOW, encode};
+use super::api::{self, Api, Error, QUICK, SLOW, encode};
 use crate::agent::helper::{self, Request};
 use crate::agent::runtime::Sink;
 use crate::net::http_client::Reply;
@@ -20,11 +20,16 @@ use tokio::sync::mpsc;
 const SETTLING: (u32, Duration) = (100, Duration::from_millis(50));
 const ROTATED: &[u8] =
     b"fleet-agent: the log reached its log_size and started afresh; lines near here may be missing\n";
+const LAST_LINES: usize = 200;
+/// More than anyone keeps of those.
+const LAST_BYTES: usize = 64 * 1024;
+/// For going through a whole log, which the container's restart waits for.
+const SEEKING: Duration = Duration::from_secs(3);
 const TORN_LINE: &str = "is not a valid container log line";
 
 /// Takes apart output in which each piece follows eight bytes: its stream, three zeros and its length.
 #[derive(Default)]
-pub(super) struct Unframer {
+struct Unframer {
     header: Vec<u8>,
     stderr: bool,
     left: usize,
@@ -32,7 +37,7 @@ pub(super) struct Unframer {
 
 impl Unframer {
     /// The next text in `rest`, and whether it is of standard error. A piece may span calls.
-    pub(super) fn next<'a>(&mut self, rest: &mut &'a [u8]) -> Option<(bool, &'a [u8])> {
+    fn next<'a>(&mut self, rest: &mut &'a [u8]) -> Option<(bool, &'a [u8])> {
         while self.left == 0 {
             self.header.push(*rest.split_off_first()?);
             if let [stream, _, _, _, a, b, c, d] = self.header[..] {
@@ -82,6 +87,43 @@ pub(super) async fn logs(
         unframer.pass(&chunk, sink).await;
     }
     Ok(())
+}
+
+/// The tail of podman 4.3 jumbles a line that was written in pieces, as those of a crash often are. So
+/// the tail only dates the last lines, which are then read from that time on, unless that takes too long.
+pub(super) async fn last_output(api: &Api, container: &str) -> String {
+    let read = async |query: &str, limit| {
+        let path = format!("{container}/logs?stdout=true&stderr=true{query}");
+        api::within(limit, last_lines(api, &path)).await.ok()
+    };
+    let tail = format!("&tail={LAST_LINES}");
+    let dated = read(&format!("{tail}&timestamps=true"), QUICK).await.unwrap_or_default();
+    let times = dated.lines().filter_map(|line| Some(clock::dated(line.as_bytes())?.0));
+    let since = match times.min().filter(|_| dated.lines().count() == LAST_LINES) {
+        Some(millis) => format!("&since={}", (millis / 1000).saturating_sub(1)),
+        None => String::new(),
+    };
+    match read(&since, SEEKING).await {
+        Some(lines) => lines,
+        None => read(&tail, QUICK).await.unwrap_or_default(),
+    }
+}
+
+async fn last_lines(api: &Api, path: &str) -> Result<String, Error> {
+    let mut reply = api.open(api::request(Method::GET, path), Bytes::new()).await?;
+    let (mut unframer, mut output) = (Unframer::default(), Vec::<u8>::new());
+    while let Some(chunk) = reply.chunk().await? {
+        let mut rest = &chunk[..];
+        while let Some((_, text)) = unframer.next(&mut rest) {
+            output.extend(text);
+        }
+        if output.len() > 2 * LAST_BYTES {
+            output.drain(..output.len() - LAST_BYTES);
+        }
+    }
+    let output = String::from_utf8_lossy(&output);
+    let lines = output.split_inclusive('\n');
+    Ok(lines.clone().skip(lines.count().saturating_sub(LAST_LINES)).collect())
 }
 
 /// podman refuses a tail while the last line is half written, as that of a busy container often is.

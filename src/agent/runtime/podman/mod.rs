@@ -44,8 +44,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc;
 
-const LAST_LINES: u32 = 200;
-
 pub struct Podman {
     api: Arc<Api>,
     owner: Owner,
@@ -119,17 +117,6 @@ impl Podman {
                 self.files.state.display()
             ))
         })
-    }
-
-    async fn last_output(&self, container: &str) -> String {
-        let logs = format!("{container}/logs?stdout=true&stderr=true&tail={LAST_LINES}");
-        let (frames, mut output) =
-            (self.api.read(&logs).await.unwrap_or_default(), Vec::<u8>::new());
-        let (mut unframer, mut rest) = (console::Unframer::default(), &frames[..]);
-        while let Some((_, text)) = unframer.next(&mut rest) {
-            output.extend(text);
-        }
-        String::from_utf8_lossy(&output).into_owned()
     }
 
     /// Asks again after each missing folder of the host that it has created.
@@ -373,7 +360,7 @@ impl Runtime for Podman {
 
     async fn remains(&self, id: &InstanceId) -> Result<ExitInfo, Fault> {
         let about = self.inspect(id).await?;
-        let last_output = self.last_output(&self.path(id, "")).await;
+        let last_output = console::last_output(&self.api, &self.path(id, "")).await;
         Ok(ExitInfo { out_of_memory: about["State"]["OOMKilled"] == true, last_output })
     }
 

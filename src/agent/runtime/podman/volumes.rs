@@ -126,7 +126,7 @@ impl Podman {
             };
             post("start").await?;
             let code = post("wait?interval=20ms").await?;
-            Ok((code.trim_ascii() == b"0", self.last_output(path).await))
+            Ok((code.trim_ascii() == b"0", super::console::last_output(&self.api, path).await))
         };
         let (is_done, said) = self.with_errand(container, run).await.map_err(classify)?;
         if !is_done {
