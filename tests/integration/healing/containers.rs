@@ -167,9 +167,14 @@ fn exec_leaves_no_monitor_behind() {
     rig.deploy(&manifest("shop", &script("app", "exec sleep 9999")));
     let (id, _) = rig.podman.running(".shop.").remove(0);
     (0..3).for_each(|_| drop(rig.ctl(&["exec", &device.id, "shop", "--", "true"]).ok()));
-    wait_until("only the container's own", || {
-        run(&mut command("pgrep", &["-cf", &format!("conmon .*-c {id}")])).out == "1\n"
-    });
+    let monitors = || run(&mut command("pgrep", &["-cf", &format!("conmon .*-c {id}")])).out;
+    wait_until("only the container's own", || monitors() == "1\n");
+
+    let shell = ["exec", &device.id, "shop", "--", "sh", "-c", "echo in; sleep 999"];
+    let shell = Process::spawn(&mut rig.nats.ctl_command(&shell));
+    shell.wait_stdout("in");
+    rig.ctl(&["delete", "deployment", "shop", "--yes"]).ok();
+    wait_until("none of a container that is gone", || monitors() == "0\n");
 }
 
 #[test]

@@ -8,8 +8,8 @@ use crate::protocol::command::{Exec, Input, LogQuery, Screen};
 use crate::sys::alarm::Alarm;
 use crate::sys::{clock, task};
 use bytes::Bytes;
-use hyper::Method;
 use hyper::header::{CONNECTION, UPGRADE};
+use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -167,7 +167,8 @@ impl Drop for Monitor {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 let about = api.get::<Value>(&format!("exec/{session}/json")).await;
                 // The signal would be passed on to a command that still runs.
-                if about.is_ok_and(|about| about["Running"] == false) {
+                let is_gone = |error: Error| error.is(StatusCode::NOT_FOUND);
+                if about.map_or_else(is_gone, |about| about["Running"] == false) {
                     return drop(
                         helper::ask::<()>(Request::EndExec(session), peer.is_rootless).await,
                     );
