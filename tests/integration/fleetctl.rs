@@ -1,5 +1,7 @@
 use crate::harness::*;
 use serde_json::{Value, json};
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 
 fn heartbeat(id: &str, labels: Value) -> Value {
@@ -50,6 +52,35 @@ fn selectors_and_fleets_narrow_a_listing() {
 
     assert_has(&nats.ctl(&["get", "devices", "a"]).ok(), "site=paris,tier=edge");
     assert_has(&nats.ctl(&["get", "devices", "-o", "wide"]).ok(), env!("CARGO_PKG_VERSION"));
+}
+
+/// The server itself does this about once in a thousand starts.
+#[test]
+fn a_listing_outlives_the_loss_of_each_connections_first_answer() {
+    let (nats, mut wire) = empty_fleet();
+    announce(&mut wire, &heartbeat("a", json!({})));
+    let (listener, port) = (TcpListener::bind("127.0.0.1:0").unwrap(), nats.port);
+    let url = format!("nats://{}", listener.local_addr().unwrap());
+    let (lost, losses) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let mut server = TcpStream::connect(("127.0.0.1", port)).unwrap();
+            let (mut from, mut to) = (client.try_clone().unwrap(), server.try_clone().unwrap());
+            std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+            let (mut lost, mut buffer) = (Some(lost.clone()), [0; 65_536]);
+            std::thread::spawn(move || {
+                while let Ok(length @ 1..) = server.read(&mut buffer) {
+                    match lost.take_if(|_| buffer.starts_with(b"MSG _INBOX")) {
+                        Some(lost) => drop(lost.send(())),
+                        None => drop(client.write_all(&buffer[..length])),
+                    }
+                }
+            });
+        }
+    });
+    let mut listing = nats.ctl_command(&["get", "devices", "-o", "json"]);
+    assert_eq!(ids(run(listing.env("NATS_URL", url))), ["a"]);
+    assert!(losses.try_iter().count() > 0);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
@@ -56,6 +56,7 @@ pub struct Connection {
     current: Mutex<Arc<Line>>,
     redialling: tokio::sync::Mutex<()>,
     retries: AtomicU64,
+    has_called: AtomicBool,
 }
 
 impl Connection {
@@ -71,6 +72,7 @@ impl Connection {
             home,
             redialling: tokio::sync::Mutex::default(),
             retries: AtomicU64::new(0),
+            has_called: AtomicBool::new(false),
         })
     }
 
@@ -150,7 +152,19 @@ impl Connection {
     ) -> Result<T, StoreError> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let subject = format!("{}.{operation}", self.api);
-        self.request(&subject, None, body.into(), jetstream::decode).await
+        let ask = || self.request(&subject, None, body.clone().into(), jetstream::decode);
+        let again = async {
+            sleep(FIRST_DEADLINE).await;
+            ask().await
+        };
+        // When an account's first requests come at once, a 2.9 server can lose an answer.
+        let is_first = !self.has_called.swap(true, Ordering::Relaxed);
+        let is_read =
+            ["STREAM.INFO.", "STREAM.MSG.GET."].iter().any(|it| operation.starts_with(it));
+        tokio::select! {
+            answer = ask() => answer,
+            answer = again, if is_first && is_read && !self.is_clustered => answer,
+        }
     }
 
     /// The stream of `report`. On first use it makes all the streams, and gives the devices that
