@@ -15,7 +15,10 @@ fn deploy(target: &Target, source: &str, options: ChangeOptions) -> Result<Outco
         wait::settle(applied.pending, Some(DEADLINE), &mut ()).await
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(runtime.spawn(work)).unwrap()
+    let task = runtime.spawn(work);
+    // A worker of tokio has 2 MiB, and an unoptimised program needs some of that for its own calls.
+    let thread = std::thread::Builder::new().stack_size(1280 << 10);
+    thread.spawn(move || runtime.block_on(task).unwrap()).unwrap().join().unwrap()
 }
 
 #[test]

@@ -152,7 +152,8 @@ impl Connection {
     ) -> Result<T, StoreError> {
         let body = if body.is_null() { String::new() } else { body.to_string() };
         let subject = format!("{}.{operation}", self.api);
-        let ask = || self.request(&subject, None, body.clone().into(), jetstream::decode);
+        // Boxed, since every caller's future would hold two of them.
+        let ask = || Box::pin(self.request(&subject, None, body.clone().into(), jetstream::decode));
         let again = async {
             sleep(FIRST_DEADLINE).await;
             ask().await

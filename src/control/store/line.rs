@@ -24,7 +24,8 @@ impl Line {
             ping_interval: Duration::from_secs(10),
             backlog: 65_536,
         };
-        let mut session = endpoint.connect(&dial).await?;
+        // Any request may dial again, so unboxed, a handshake's state would be in every future.
+        let mut session = Box::pin(endpoint.connect(&dial)).await?;
         let (client, url) = (session.client.clone(), session.url.clone());
         let (tell, broken) = watch::channel(None);
         let _listener = Task::spawn(async move {
