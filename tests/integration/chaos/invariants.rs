@@ -4,7 +4,7 @@ use super::operator::{DEPLOYMENTS, Operator, Version};
 use super::world::{Board, World};
 use crate::harness::*;
 use serde_json::Value;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 fn require(holds: bool, violation: impl FnOnce() -> String) -> Result<(), String> {
@@ -122,21 +122,33 @@ impl Board {
     }
 }
 
-/// An update makes the new container before it removes the old one. Only one that never started
-/// may go with no other in its place, since a podman that was killed can leave it half made.
+/// An update makes the new container before it removes the old one. Only two may go with no other in
+/// their place: one that never started, since a podman that was killed can leave it half made, and one
+/// that is made anew after its third crash, as on a full disk.
 fn removal_of_all(events: &[(&str, &str)]) -> Option<usize> {
-    let (mut existing, mut started) = (BTreeSet::new(), BTreeSet::new());
+    let mut starts = BTreeMap::new();
     (0..events.len()).find(|&at| match events[at] {
         ("remove", container) => {
-            existing.remove(container);
+            let was_working = matches!(starts.remove(container), Some(1 | 2));
             // Such a podman may also have made one without noting it, which then shows up next.
             let is_last = events.get(at + 1).is_none_or(|(status, _)| *status == "create");
-            started.remove(container) && existing.is_empty() && is_last
+            was_working && starts.is_empty() && is_last
         }
-        (status, container) => {
-            existing.extend(["create", "start"].contains(&status).then_some(container));
-            started.extend((status == "start").then_some(container));
+        (status @ ("create" | "start"), container) => {
+            *starts.entry(container).or_insert(0) += u32::from(status == "start");
             false
         }
+        _ => false,
     })
+}
+
+#[test]
+fn a_removal_counts_unless_it_is_part_of_an_update_or_a_repair() {
+    let removal = |starts, before: &[_]| {
+        let lives = [("start", "old"), ("died", "old")].repeat(starts);
+        let end = [("remove", "old"), ("create", "next")];
+        removal_of_all(&[&[("create", "old")], &lives[..], before, &end].concat()).is_some()
+    };
+    assert_eq!([0, 1, 2, 3].map(|starts| removal(starts, &[])), [false, true, true, false]);
+    assert!(!removal(1, &[("create", "new")]));
 }
