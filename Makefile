@@ -1,4 +1,4 @@
-.PHONY: demo test test-traefik traefik test-oidc oidc kubernetes test-compat test-api test-compose chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench hot-code release dist
+.PHONY: demo test test-traefik traefik test-oidc oidc test-faults cluster kubernetes test-compat test-api test-compose chaos test-all test-versions test-kubernetes test-shipped test-vm test-workflows lint bench hot-code release dist
 
 # A private server with three agents and a container on this machine, until Ctrl-C.
 demo:
@@ -9,7 +9,7 @@ demo:
 # The tests mostly wait, so more of them run at once than there are cores.
 test:
 	@scripts/deps.sh test
-	scripts/as-root.sh test --locked -- --test-threads=6 --skip traefik:: --skip by_oidc:: --skip ::slow_ --skip in_kubernetes:: $(FILTER)
+	scripts/as-root.sh test --locked -- --test-threads=6 --skip traefik:: --skip by_oidc:: --skip chaos:: --skip ::slow_ --skip in_kubernetes:: $(FILTER)
 
 # Apart from the others, since Debian has no Traefik and fetching it takes micromamba.
 test-traefik: traefik
@@ -26,6 +26,16 @@ test-oidc: oidc
 
 oidc:
 	@scripts/oidc-provider.sh
+
+# Apart too, since a killed node of Debian 12's nats-server may never catch up. Debian 13's is the oldest fit for a cluster.
+ON_CLUSTER = NATS_SERVER=$${NATS_SERVER:-$(CURDIR)/target/tools/nats-trixie/usr/sbin/nats-server} \
+	scripts/as-root.sh test --locked --test integration --
+test-faults: cluster
+	$(ON_CLUSTER) --test-threads=6 chaos::$(FILTER)
+
+cluster:
+	@scripts/deps.sh test
+	scripts/debian-file.sh trixie nats-server target/tools/nats-trixie
 
 # The promises to users of the last release.
 test-compat: test-api
@@ -50,19 +60,16 @@ test-compose:
 		PROJECTS=$(PROJECTS) SEED=$(SEED) CORPUS=$(CORPUS) \
 		scripts/as-root.sh test --locked --test integration -- --nocapture ::slow_$(FILTER)
 
-# The tests of that name again, at length. The same SEED gives the same faults.
+# The faults again, at length. The same SEED gives the same faults.
 FAULTS ?= 1000
 NODE_FAULTS ?= 30
 SEED ?= $(shell date +%s)
-chaos:
-	@scripts/deps.sh test
-	FAULTS=$(FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::a_seeded_run
-	scripts/debian-file.sh trixie nats-server target/tools/nats-trixie
-	NATS_SERVER=$${NATS_SERVER:-$(CURDIR)/target/tools/nats-trixie/usr/sbin/nats-server} \
-		NODE_FAULTS=$(NODE_FAULTS) SEED=$(SEED) scripts/as-root.sh test --locked --test integration -- --nocapture chaos::cluster
+chaos: cluster
+	FAULTS=$(FAULTS) SEED=$(SEED) $(ON_CLUSTER) --nocapture chaos::a_seeded_run
+	NODE_FAULTS=$(NODE_FAULTS) SEED=$(SEED) $(ON_CLUSTER) --nocapture chaos::cluster
 
 # With the slow suites.
-test-all: test test-traefik test-oidc test-compat test-compose chaos test-versions test-kubernetes test-shipped test-vm test-workflows
+test-all: test test-traefik test-oidc test-faults test-compat test-compose chaos test-versions test-kubernetes test-shipped test-vm test-workflows
 
 test-versions: traefik
 	@scripts/deps.sh test
