@@ -399,7 +399,9 @@ fn a_change_that_fills_the_disk_is_undone_once_and_a_file_that_cannot_be_put_bac
         till.agent.end(Signal::TERM);
         let (lib, card) = (till.agent.dir.join("lib"), till.root.join("card"));
         sh(&format!("mkdir {card}; mount -t tmpfs -o size=1m none {lib}; mount -t tmpfs none {card}; echo vendor > {card}/file"));
+        site.wait_device(&till.id, "stopped", |device| device["status"] == "stopped");
         till.agent.restart();
+        site.wait_device(&till.id, "online", |device| device["status"] == "online");
         till.watch();
         let change = |run: &str| till.manifest("big", &format!("run = '{run}'\nundo = 'echo undone >> ROOT/log'\nfiles.'ROOT/card/file'.text = 'new'"));
         apply(&site, &change("cat /dev/zero > /var/lib/filler || true"), &["--wait"]).fails(1, "No space left");
