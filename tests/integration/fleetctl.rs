@@ -54,9 +54,19 @@ fn selectors_and_fleets_narrow_a_listing() {
     assert_has(&nats.ctl(&["get", "devices", "-o", "wide"]).ok(), env!("CARGO_PKG_VERSION"));
 }
 
-/// The server itself does this about once in a thousand starts.
+/// The server itself does these about once in a thousand starts.
 #[test]
 fn a_listing_outlives_the_loss_of_each_connections_first_answer() {
+    list_with_first_answers(|_| String::new());
+}
+
+#[test]
+fn a_listing_outlives_a_first_answer_that_nobody_listens() {
+    list_with_first_answers(|to| format!("HMSG {to} 16 16\r\nNATS/1.0 503\r\n\r\n\r\n"));
+}
+
+/// `instead` gets the subject and the subscription that an answer was for.
+fn list_with_first_answers(instead: fn(String) -> String) {
     let (nats, mut wire) = empty_fleet();
     announce(&mut wire, &heartbeat("a", json!({})));
     let (listener, port) = (TcpListener::bind("127.0.0.1:0").unwrap(), nats.port);
@@ -70,16 +80,22 @@ fn a_listing_outlives_the_loss_of_each_connections_first_answer() {
             let (mut lost, mut buffer) = (Some(lost.clone()), [0; 65_536]);
             std::thread::spawn(move || {
                 while let Ok(length @ 1..) = server.read(&mut buffer) {
-                    match lost.take_if(|_| buffer.starts_with(b"MSG _INBOX")) {
-                        Some(lost) => drop(lost.send(())),
-                        None => drop(client.write_all(&buffer[..length])),
+                    let mut passed = buffer[..length].to_vec();
+                    if let Some(lost) = lost.take_if(|_| passed.starts_with(b"MSG _INBOX")) {
+                        let text = String::from_utf8_lossy(&passed);
+                        let to: Vec<_> = text.split(' ').skip(1).take(2).collect();
+                        passed = instead(to.join(" ")).into();
+                        lost.send(()).ok();
                     }
+                    drop(client.write_all(&passed));
                 }
             });
         }
     });
     let mut listing = nats.ctl_command(&["get", "devices", "-o", "json"]);
-    assert_eq!(ids(run(listing.env("NATS_URL", url))), ["a"]);
+    let listed = run(listing.env("NATS_URL", url));
+    assert_eq!(listed.err, "");
+    assert_eq!(ids(listed), ["a"]);
     assert!(losses.try_iter().count() > 0);
 }
 

@@ -50,6 +50,7 @@ pub struct Connection {
     /// Where this login finds JetStream's API.
     pub(super) api: &'static str,
     pub(super) is_clustered: bool,
+    has_jetstream: bool,
     /// The line that subscriptions are on.
     pub(super) home: Arc<Line>,
     /// The line that requests to JetStream take.
@@ -68,6 +69,7 @@ impl Connection {
             target: target.clone(),
             api: if target.is_read_only() { VIEW_API } else { API },
             is_clustered: server.jetstream && server.cluster.is_some(),
+            has_jetstream: server.jetstream,
             current: Mutex::new(home.clone()),
             home,
             redialling: tokio::sync::Mutex::default(),
@@ -119,6 +121,7 @@ impl Connection {
     ) -> Result<T, StoreError> {
         let started = Instant::now();
         let mut deadline = if self.is_clustered { FIRST_DEADLINE } else { DEADLINE };
+        let mut may_be_early = self.has_jetstream && subject.contains("JS.API.");
         loop {
             let line = self.line();
             let mut request = Request::new().payload(body.clone()).timeout(Some(deadline));
@@ -127,6 +130,11 @@ impl Connection {
             let answer = match line.unless_broken(sending).await.and_then(jetstream::answered) {
                 // Nobody listens on a stream's subjects while it has no leader.
                 Err(StoreError::NoJetStream) if self.is_clustered => Err(StoreError::Timeout),
+                // While one login makes the server load an account, a second gets in before its imports.
+                Err(StoreError::NoJetStream) if std::mem::take(&mut may_be_early) => {
+                    sleep(RETRY_PAUSE).await;
+                    continue;
+                }
                 answer => answer,
             };
             match answer.and_then(read) {
